@@ -1,0 +1,67 @@
+// The module relive._kernel, and the translation of its errors.
+#define RELIVE_IMPORTS_NUMPY
+#include <cerrno>
+#include <system_error>
+
+#include "common.hpp"
+
+namespace relive::binding {
+namespace {
+
+// The classes of relive.errors, kept for the life of the process.
+nb::handle not_enough_data, schema_error;
+
+void set_system_error(const std::system_error& error) {
+  if (error.code().value() == ENOMEM) return PyErr_SetString(PyExc_MemoryError, error.what());
+  const nb::object details = nb::steal(Py_BuildValue("(is)", error.code().value(), error.what()));
+  if (details.is_valid()) PyErr_SetObject(PyExc_OSError, details.ptr());
+}
+
+}  // namespace
+
+void set_python_error(const std::exception_ptr& exception) noexcept {
+  try {
+    std::rethrow_exception(exception);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const NotEnoughData& error) {
+    PyErr_SetString(not_enough_data.ptr(), error.what());
+  } catch (const Refused& error) {
+    PyErr_SetString(schema_error.ptr(), error.what());
+  } catch (const NotStored& error) {
+    PyErr_SetString(PyExc_KeyError, error.what());
+  } catch (const std::system_error& error) {
+    set_system_error(error);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::logic_error& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+NB_MODULE(_kernel, module) {
+  if (_import_array() < 0) throw nb::python_error();
+  // A daemon thread may rightly hold a buffer at exit.
+  nb::set_leak_warnings(false);
+
+  const nb::module_ errors = nb::module_::import_("relive.errors");
+  not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
+  schema_error = nb::object(errors.attr("SchemaError")).release();
+  nb::register_exception_translator(
+      [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
+
+  module.attr("HEADER_BYTES") = sizeof(Header);
+  module.attr("MAX_CAPACITY") = kMaxCapacity;
+  module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
+  module.attr("MAX_STREAMS") = kMaxStreams;
+  module.attr("MAX_DEPTH") = kMaxDepth;
+
+  bind_samplers(module);
+  bind_store(module);
+  bind_writer(module);
+  bind_reader(module);
+}
+
+}  // namespace relive::binding

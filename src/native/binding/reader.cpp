@@ -1,0 +1,90 @@
+// A prepared read, whose results come back as nested NumPy arrays.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../query.hpp"
+#include "nesting.hpp"
+
+namespace relive::binding {
+namespace {
+
+using OutputList =
+    std::vector<std::tuple<Rows, Quantity, size_t, nb::handle, std::vector<npy_intp>>>;
+
+std::vector<Output> outputs_of(const OutputList& list) {
+  std::vector<Output> outputs;
+  for (const auto& [rows, quantity, column, dtype, shape] : list) {
+    outputs.push_back({rows, quantity, column});
+  }
+  return outputs;
+}
+
+class Reader {
+ public:
+  Reader(std::shared_ptr<Store> store, const OutputList& outputs, nb::handle pattern)
+      : query_(std::move(store), outputs_of(outputs)), nesting_(pattern, outputs.size()) {
+    for (const auto& [rows, quantity, column, dtype, shape] : outputs) {
+      if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, quantity, column})) {
+        fail("an output's size is off");
+      }
+    }
+  }
+
+  // `steps` is a number to draw, or an array of ids.
+  nb::object read(nb::handle steps, size_t n_step, double gamma, double beta) {
+    Request request{Draw{}, n_step, gamma, beta};
+    size_t count;
+    if (nb::try_cast(steps, count, false)) {
+      request.steps = Draw{count};
+    } else {
+      count = request.steps.emplace<std::vector<Id>>(read_integers(steps)).size();
+    }
+    const double work = static_cast<double>(count) *
+                        (static_cast<double>(query_.row_bytes()) +
+                         static_cast<double>(n_step) * static_cast<double>(kCacheLine));
+    std::vector<Result> results =
+        locked(query_.store(), work > kLongCopy, [&] { return query_.run(request); });
+
+    std::vector<nb::object> arrays;
+    arrays.reserve(results.size());
+    for (auto& [memory, entries] : results) {
+      const npy_intp leading[] = {static_cast<npy_intp>(entries)};
+      arrays.push_back(wrap_array(std::move(memory), leading, types_[arrays.size()]));
+    }
+    return nesting_.build(arrays);
+  }
+
+ private:
+  Query query_;
+  Nesting nesting_;
+  std::vector<EntryType> types_;
+};
+
+}  // namespace
+
+void bind_reader(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Rows>(module, "Rows")
+      .value("FIRST", Rows::kFirst)
+      .value("LAST", Rows::kLast)
+      .value("WINDOW", Rows::kWindow);
+
+  nb::enum_<Quantity>(module, "Quantity")
+      .value("COLUMN", Quantity::kColumn)
+      .value("ID", Quantity::kId)
+      .value("TERMINATED", Quantity::kTerminated)
+      .value("TRUNCATED", Quantity::kTruncated)
+      .value("STEPS", Quantity::kSteps)
+      .value("RETURN", Quantity::kReturn)
+      .value("DISCOUNT", Quantity::kDiscount)
+      .value("WEIGHT", Quantity::kWeight)
+      .value("PROBABILITY", Quantity::kProbability);
+
+  nb::class_<Reader>(module, "Reader")
+      .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,
+           "outputs"_a, "pattern"_a)
+      .def("read", &Reader::read);
+}
+
+}  // namespace relive::binding

@@ -1,0 +1,43 @@
+// One function for each sampler. It returns the recipe from which a store builds its own.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+
+#include "../samplers/proportional.hpp"
+#include "../samplers/uniform.hpp"
+#include "common.hpp"
+
+namespace relive::binding {
+
+void bind_samplers(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<SamplerFactory>(module, "SamplerFactory");
+
+  module.def(
+      "uniform",
+      [](bool replace) -> SamplerFactory {
+        return [=](const Allocator&, const Ring& ring, const EpisodeIndex&) {
+          return std::make_unique<Uniform>(ring, replace);
+        };
+      },
+      "replace"_a);
+
+  module.def(
+      "proportional",
+      [](double alpha, double eps, double floor, bool normalize_by_buffer) -> SamplerFactory {
+        return [=](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+          const PriorityRule rule{alpha, eps, floor, normalize_by_buffer};
+          return std::make_unique<Proportional>(allocate, ring, rule);
+        };
+      },
+      "alpha"_a, "eps"_a, "floor"_a, "normalize_by_buffer"_a);
+
+  // For the tests: no seed can be relied on to land exactly on an edge of the tree.
+  module.def(
+      "pick_child",
+      [](const std::array<double, kFanOut>& masses, double offset) {
+        return pick_child(masses.data(), offset);
+      },
+      "masses"_a, "offset"_a);
+}
+
+}  // namespace relive::binding

@@ -1,0 +1,89 @@
+// The store's own methods.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "common.hpp"
+
+namespace relive::binding {
+namespace {
+
+using Pairs = std::vector<std::pair<size_t, size_t>>;
+
+// Past this many ids, a call that visits each counts as long.
+constexpr size_t kManyIds = 4096;
+
+void create_store(Store* self, nb::callable file_for, size_t capacity, size_t row_bytes,
+                  const Pairs& columns, const Pairs& continuity, const SamplerFactory& sampler,
+                  const Random::State& seed) {
+  Layout layout{row_bytes, {}, continuity};
+  for (const auto& [offset, bytes] : columns) layout.columns.push_back({offset, bytes});
+  const Allocator allocator = [&](const char* name, size_t bytes) {
+    return std::make_shared<Region>(bytes, nb::cast<int>(file_for(name)));
+  };
+  new (self) Store(allocator, capacity, std::move(layout), sampler, seed);
+}
+
+nb::dict counts(Store& store) {
+  const auto values = locked(store, false, [&] {
+    return std::to_array<std::pair<const char*, int64_t>>({
+        {"size", static_cast<int64_t>(store.ring().size())},
+        {"added", store.ring().head()},
+        {"sampled", store.counts().sampled},
+        {"episodes", store.index().episodes_ended()},
+        {"breaks", store.counts().breaks},
+        {"stale_updates", store.counts().stale_updates},
+        {"nbytes", static_cast<int64_t>(store.nbytes())},
+    });
+  });
+  nb::dict result;
+  for (const auto& [name, value] : values) result[name] = value;
+  return result;
+}
+
+nb::object stored_ids(Store& store) {
+  const auto [tail, size] =
+      locked(store, false, [&] { return std::pair(store.ring().tail(), store.ring().size()); });
+  return id_range(tail, size);
+}
+
+bool mostly_breaks(Store& store) {
+  return locked(store, false, [&] { return 2 * store.counts().breaks > store.ring().head(); });
+}
+
+size_t update_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
+  const auto ids = read_integers(id_array);
+  const auto errors = read_floats(error_array);
+  return locked(store, ids.size() > kManyIds, [&] { return store.update_priorities(ids, errors); });
+}
+
+nb::object priorities(Store& store, nb::handle id_array) {
+  const auto ids = read_integers(id_array);
+  return to_array(locked(store, ids.size() > kManyIds, [&] { return store.priorities(ids); }),
+                  NPY_DOUBLE);
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Store>(module, "Store")
+      .def("__init__", create_store, "file_for"_a, "capacity"_a, "row_bytes"_a, "columns"_a,
+           "continuity"_a, "sampler"_a, "seed"_a)
+      .def("size",
+           [](Store& store) { return locked(store, false, [&] { return store.ring().size(); }); })
+      .def("counts", counts)
+      .def("ids", stored_ids)
+      .def("mostly_breaks", mostly_breaks)
+      .def("update_priorities", update_priorities)
+      .def("priorities", priorities)
+      .def("drop_before",
+           [](Store& store, Id id) {
+             return locked(store, true, [&] { return store.drop_before(id); });
+           })
+      .def("clear", [](Store& store) { locked(store, true, [&] { store.clear(); }); })
+      .def("close", [](Store& store) { with_lock(store, true, [&] { store.close(); }); });
+}
+
+}  // namespace relive::binding

@@ -1,0 +1,102 @@
+#include "episode_index.hpp"
+
+namespace relive {
+
+EpisodeIndex::EpisodeIndex(const Allocator& allocate, Ring& ring)
+    : ring_(ring),
+      counts_(allocate, "episode counts"),
+      streams_(allocate, "streams", ring.capacity() + 2 * kMaxStreams),
+      episodes_(allocate, "episodes", ring.capacity()),
+      whole_(allocate, "whole episodes", ring.capacity()),
+      buckets_(allocate, "positions", ring.capacity()) {}
+
+void EpisodeIndex::reserve(size_t streams, size_t steps) {
+  if (streams > 0) {
+    if (streams > streams_.room()) fail<Refused>("too many streams are open: close some writers");
+    streams_.reserve(streams);
+  }
+  episodes_.reserve(steps);
+}
+
+uint32_t EpisodeIndex::open_stream() { return streams_.take(); }
+
+void EpisodeIndex::release_stream(uint32_t stream) {
+  end_episode(stream);
+  streams_[stream].released = true;
+  if (streams_[stream].stored.length() == 0) streams_.give_back(stream);
+}
+
+void EpisodeIndex::end_episode(uint32_t stream) {
+  Stream& record = streams_[stream];
+  if (!record.mid_episode) return;
+  if (record.episode) {
+    ring_.header(record.newest).flags |= kLast;
+    Episode& episode = episodes_[record.episode];
+    episode.ended = true;
+    if (episode.has_start) whole_.insert(episode.start);
+  }
+  record.episode = 0;
+  record.mid_episode = false;
+  ++counts_->ended;
+}
+
+void EpisodeIndex::end_all_episodes() {
+  streams_.for_each([this](uint32_t stream) { end_episode(stream); });
+}
+
+void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
+  const Id id = ring_.head();
+  const Slot slot = ring_.slot(id);
+  Stream& record = streams_[stream];
+  const uint32_t position = record.stored.end++;
+  const bool starts = !record.mid_episode;
+  if (record.episode) {
+    ring_.header(record.newest).next = static_cast<uint32_t>(id - record.newest);
+  } else {
+    record.episode = episodes_.take();
+    episodes_[record.episode] = {{position, position}, slot, starts, false};
+  }
+  ++episodes_[record.episode].stored.end;
+  record.newest = id;
+  record.mid_episode = true;
+
+  Slot& newest_in_bucket = bucket(stream, position);
+  ring_.header_in(slot) = {.flags = flags | (starts ? kFirst : 0u),
+                           .next = 0,
+                           .stream = stream,
+                           .episode = record.episode,
+                           .position = position,
+                           .collision = newest_in_bucket};
+  newest_in_bucket = slot;
+  if (flags) end_episode(stream);
+}
+
+void EpisodeIndex::unlink_tail() {
+  const Header& header = ring_.header(ring_.tail());
+  Stream& stream = streams_[header.stream];
+  Episode& episode = episodes_[header.episode];
+  if (episode.has_start && episode.ended) whole_.erase(episode.start);
+  episode.has_start = false;
+  if (++episode.stored.first == episode.stored.end) {
+    if (!episode.ended) stream.episode = 0;
+    episodes_.give_back(header.episode);
+  }
+  if (++stream.stored.first == stream.stored.end && stream.released) {
+    streams_.give_back(header.stream);
+  }
+}
+
+// A stream's steps take consecutive buckets, which suits the cache. Multiples of the golden ratio
+// spread the streams' starting points evenly.
+Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
+  const auto count = static_cast<uint32_t>(buckets_.size());
+  const uint32_t phase = (stream - 1) * 2654435769u;
+  const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
+  return buckets_[(start + position) % count];
+}
+
+size_t EpisodeIndex::nbytes() const {
+  return streams_.nbytes() + episodes_.nbytes() + whole_.nbytes() + buckets_.nbytes();
+}
+
+}  // namespace relive

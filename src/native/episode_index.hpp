@@ -1,0 +1,78 @@
+// Which steps belong together: streams, their episodes, and the step at any position of a stream.
+#pragma once
+
+#include <optional>
+
+#include "pool.hpp"
+#include "slot_set.hpp"
+
+namespace relive {
+
+// Stored positions [first, end) of a stream. They count modulo 2^32, so compare only differences.
+struct Span {
+  uint32_t first, end;
+
+  uint32_t length() const { return end - first; }
+  bool contains(uint32_t position) const { return position - first < length(); }
+};
+
+class EpisodeIndex {
+ public:
+  EpisodeIndex(const Allocator& allocate, Ring& ring);
+
+  // Backs the memory for so many new streams and steps, after which opening and linking can't fail.
+  void reserve(size_t streams, size_t steps);
+
+  uint32_t open_stream();
+  // Ends the stream's episode. The record lives on until its last step is evicted.
+  void release_stream(uint32_t stream);
+
+  // The stream's newest step, if that is stored and its episode has not ended.
+  std::optional<Id> open_step(uint32_t stream) const {
+    const Stream& record = streams_[stream];
+    return record.episode ? std::optional(record.newest) : std::nullopt;
+  }
+  void end_episode(uint32_t stream);
+  void end_all_episodes();
+
+  // Fills in the header of the step about to be published, and appends it to its stream.
+  void link_head(uint32_t stream, uint32_t flags);
+  // Forgets the step about to be evicted.
+  void unlink_tail();
+
+  int64_t episodes_ended() const { return counts_->ended; }
+  size_t nbytes() const;
+
+ private:
+  struct Stream {
+    Id newest;
+    Span stored;
+    uint32_t episode;  // the unfinished one, while any of it is stored
+    bool mid_episode;
+    bool released;
+  };
+  struct Episode {
+    Span stored;
+    Slot start;      // of its first step
+    bool has_start;  // whether that step is still stored
+    bool ended;
+  };
+  struct Counts {
+    int64_t ended;
+  };
+
+  Slot& bucket(uint32_t stream, uint32_t position) const;
+
+  Ring& ring_;
+  Record<Counts> counts_;
+  Pool<Stream> streams_;
+  Pool<Episode> episodes_;
+  SlotSet whole_;  // the first steps of episodes that have ended and lost nothing
+
+  // A hash table from (stream, position) to slot, chained through the rows, newest first. Only
+  // stored steps are looked up, and all that precedes one in its chain is newer and so stored too.
+  // Eviction therefore has nothing to remove.
+  FixedArray<Slot> buckets_;
+};
+
+}  // namespace relive

@@ -1,0 +1,173 @@
+#include "query.hpp"
+
+#include <numeric>
+
+#include "gather.hpp"
+
+namespace relive {
+namespace {
+
+constexpr size_t kPlanBytesPerRow = 64;
+constexpr size_t kMostRowsKept = size_t{1} << 16;
+
+template <class T, class Source, class Convert>
+Result convert_each(const Source& source, size_t count, Convert convert) {
+  Result result{allocate_result(source.size() * sizeof(T)), count};
+  std::transform(source.begin(), source.end(), reinterpret_cast<T*>(result.memory.get()), convert);
+  return result;
+}
+
+template <class T, class Source>
+Result copy_as(const Source& source, size_t count) {
+  return convert_each<T>(source, count, [](auto value) { return static_cast<T>(value); });
+}
+
+Result test_flag(std::span<const std::byte* const> rows, Flag flag) {
+  return convert_each<bool>(rows, rows.size(), [flag](const std::byte* row) {
+    return row && (reinterpret_cast<const Header*>(row)->flags & flag);
+  });
+}
+
+}  // namespace
+
+Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
+    : store_(std::move(store)), outputs_(std::move(outputs)) {
+  for (const Output& output : outputs_) {
+    wanted_.at(static_cast<size_t>(output.rows)) = true;
+    row_bytes_ += entry_bytes(output);
+  }
+}
+
+size_t Query::entry_bytes(const Output& output) const {
+  switch (output.quantity) {
+    case Quantity::kColumn:
+      return store_->layout().columns.at(output.column).bytes;
+    case Quantity::kReturn:
+      return store_->layout().columns[0].bytes;
+    case Quantity::kId:
+    case Quantity::kSteps:
+      return sizeof(int64_t);
+    case Quantity::kDiscount:
+    case Quantity::kWeight:
+    case Quantity::kProbability:
+      return sizeof(float);
+    case Quantity::kTerminated:
+    case Quantity::kTruncated:
+      return sizeof(bool);
+  }
+  fail("unknown quantity");
+}
+
+std::vector<Result> Query::run(const Request& request) {
+  // A read that fails must not use up random numbers.
+  Random random = store_->random();
+  pick(request, random);
+  choose_rows(request);
+  weigh(request);
+
+  std::vector<Result> results;
+  results.reserve(outputs_.size());
+  for (const Output& output : outputs_) results.push_back(fill(output));
+
+  store_->random() = random;
+  if (std::holds_alternative<Draw>(request.steps)) {
+    store_->counts().sampled += static_cast<int64_t>(plan_.picked.size());
+  }
+  if (plan_.picked.size() + plan_.window_steps.size() > kMostRowsKept) plan_ = {};
+  return results;
+}
+
+void Query::pick(const Request& request, Random& random) {
+  if (const auto* draw = std::get_if<Draw>(&request.steps)) {
+    if (draw->count == 0) fail("a draw needs at least one step");
+    require_room(draw->count);
+    if (store_->ring().size() == 0) fail<NotEnoughData>("the buffer is empty");
+    plan_.picked.resize(draw->count);
+    store_->sampler().draw(random, plan_.picked);
+  } else {
+    const auto& ids = std::get<std::vector<Id>>(request.steps);
+    require_room(ids.size());
+    store_->require_stored(ids);
+    plan_.picked = ids;
+  }
+}
+
+void Query::choose_rows(const Request& request) {
+  const Ring& ring = store_->ring();
+  walk_windows(ring, plan_.picked, request.n_step, request.gamma, store_->layout().reward_width(),
+               plan_.windows);
+  if (wanted_[static_cast<size_t>(Rows::kWindow)]) {
+    const auto& steps = plan_.windows.steps;
+    require_room(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
+    list_window_steps(ring, plan_.picked, plan_.windows, plan_.window_steps);
+  }
+  for (size_t kind = 0; kind < kRowKinds; ++kind) {
+    if (!wanted_[kind]) continue;
+    const auto ids = ids_of(static_cast<Rows>(kind));
+    plan_.rows[kind].resize(ids.size());
+    std::transform(ids.begin(), ids.end(), plan_.rows[kind].begin(),
+                   [&](Id id) { return id == kPadding ? nullptr : ring.row(id); });
+  }
+}
+
+// Steps that the caller chose need no correction, so they weigh 1.
+void Query::weigh(const Request& request) {
+  plan_.weights.assign(plan_.picked.size(), 1);
+  const PrioritySampler* sampler = store_->prioritized();
+  if (!sampler) return;
+  plan_.probabilities.resize(plan_.picked.size());
+  sampler->probabilities(plan_.picked, plan_.probabilities);
+  if (std::holds_alternative<Draw>(request.steps) && request.beta != 0) {
+    sampler->weigh(plan_.probabilities, request.beta, plan_.weights);
+  }
+}
+
+void Query::require_room(size_t rows) const {
+  if (rows > kMaxBatchBytes / (row_bytes_ + kPlanBytesPerRow)) {
+    fail("a batch of ", rows, " steps of ", row_bytes_, " bytes is past the limit of ",
+         kMaxBatchBytes >> 30, " GiB");
+  }
+}
+
+std::span<const Id> Query::ids_of(Rows rows) const {
+  switch (rows) {
+    case Rows::kFirst:
+      return plan_.picked;
+    case Rows::kLast:
+      return plan_.windows.last;
+    case Rows::kWindow:
+      return plan_.window_steps;
+  }
+  fail("unknown rows");
+}
+
+Result Query::fill(const Output& output) const {
+  const auto& rows = plan_.rows[static_cast<size_t>(output.rows)];
+  const Windows& windows = plan_.windows;
+  switch (output.quantity) {
+    case Quantity::kColumn: {
+      Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
+      gather(rows, store_->layout().columns[output.column], result.memory.get());
+      return result;
+    }
+    case Quantity::kId:
+      return copy_as<Id>(ids_of(output.rows), rows.size());
+    case Quantity::kTerminated:
+      return test_flag(rows, kTerminated);
+    case Quantity::kTruncated:
+      return test_flag(rows, kTruncated);
+    case Quantity::kSteps:
+      return copy_as<int64_t>(windows.steps, windows.steps.size());
+    case Quantity::kReturn:
+      return copy_as<float>(windows.returns, windows.steps.size());
+    case Quantity::kDiscount:
+      return copy_as<float>(windows.discounts, windows.discounts.size());
+    case Quantity::kWeight:
+      return copy_as<float>(plan_.weights, plan_.weights.size());
+    case Quantity::kProbability:
+      return copy_as<float>(plan_.probabilities, plan_.probabilities.size());
+  }
+  fail("unknown quantity");
+}
+
+}  // namespace relive

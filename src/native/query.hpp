@@ -1,0 +1,93 @@
+// A read: pick steps, let the views choose rows, and fill the arrays that were asked for.
+// All of it happens under one hold of the lock, so a batch is never torn.
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "result_memory.hpp"
+#include "store.hpp"
+#include "views.hpp"
+
+namespace relive {
+
+// The rows that an output is taken from.
+enum class Rows {
+  kFirst,   // the first step of each window
+  kLast,    // its last step
+  kWindow,  // every step of every window, end to end
+};
+inline constexpr size_t kRowKinds = 3;
+
+enum class Quantity {
+  kColumn,
+  kId,
+  kTerminated,
+  kTruncated,
+  // One for each window:
+  kSteps,
+  kReturn,
+  kDiscount,
+  // One for each step picked:
+  kWeight,
+  kProbability,
+};
+
+struct Output {
+  Rows rows;
+  Quantity quantity;
+  size_t column;  // for Quantity::kColumn
+};
+
+struct Draw {
+  size_t count;
+};
+
+struct Request {
+  std::variant<Draw, std::vector<Id>> steps;
+  size_t n_step;
+  double gamma;
+  double beta;
+};
+
+struct Result {
+  ResultMemory memory;
+  size_t count;  // of entries
+};
+
+class Query {
+ public:
+  Query(std::shared_ptr<Store> store, std::vector<Output> outputs);
+
+  Store& store() const { return *store_; }
+  // The size of one entry of an output, and of one of each.
+  size_t entry_bytes(const Output& output) const;
+  size_t row_bytes() const { return row_bytes_; }
+
+  // One result for each output. The caller holds the store's lock.
+  std::vector<Result> run(const Request& request);
+
+ private:
+  void pick(const Request& request, Random& random);
+  void weigh(const Request& request);
+  void choose_rows(const Request& request);
+  void require_room(size_t rows) const;
+  std::span<const Id> ids_of(Rows rows) const;
+  Result fill(const Output& output) const;
+
+  std::shared_ptr<Store> store_;
+  std::vector<Output> outputs_;
+  std::array<bool, kRowKinds> wanted_{};
+  size_t row_bytes_ = 0;
+
+  // Working memory, kept between runs under the store's lock.
+  struct Plan {
+    std::vector<Id> picked, window_steps;
+    Windows windows;
+    std::vector<double> probabilities;
+    std::vector<float> weights;
+    std::array<std::vector<const std::byte*>, kRowKinds> rows;
+  } plan_;
+};
+
+}  // namespace relive

@@ -1,0 +1,61 @@
+// Blackman and Vigna's xoshiro256++: small enough to checkpoint, and the same on every platform.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "errors.hpp"
+
+namespace relive {
+
+class Random {
+ public:
+  using State = std::array<uint64_t, 4>;
+
+  explicit Random(const State& state) : state_(state) {
+    if (state == State{}) fail("the random state must not be all zeros");
+  }
+
+  const State& state() const { return state_; }
+
+  uint64_t bits() {
+    auto& [a, b, c, d] = state_;
+    const uint64_t result = std::rotl(a + d, 23) + a;
+    const uint64_t shifted = b << 17;
+    c ^= a;
+    d ^= b;
+    b ^= c;
+    a ^= d;
+    c ^= shifted;
+    d = std::rotl(d, 45);
+    return result;
+  }
+
+  // Uniform in [0, 1).
+  double fraction() { return static_cast<double>(static_cast<int64_t>(bits() >> 11)) * 0x1p-53; }
+
+  // Exactly uniform in [0, bound), by Lemire's multiply-and-reject. `bound` is positive.
+  uint64_t below(uint64_t bound) {
+    __extension__ using Wide = unsigned __int128;
+    while (true) {
+      const Wide product = Wide{bits()} * bound;
+      const auto low = static_cast<uint64_t>(product);
+      if (low >= bound || low >= -bound % bound) return static_cast<uint64_t>(product >> 64);
+    }
+  }
+
+  template <class T>
+  void shuffle(std::span<T> values) {
+    for (size_t left = values.size(); left > 1; --left) {
+      std::swap(values[left - 1], values[below(left)]);
+    }
+  }
+
+ private:
+  State state_;
+};
+
+}  // namespace relive

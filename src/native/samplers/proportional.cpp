@@ -1,0 +1,88 @@
+#include "proportional.hpp"
+
+namespace relive {
+
+Proportional::Proportional(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+    : PrioritySampler(allocate, ring, rule), masses_(allocate, "masses", ring.capacity()) {
+  if (rule.normalize_by_buffer) least_.emplace(allocate, "least masses", ring.capacity());
+}
+
+void Proportional::draw(Random& random, std::span<Id> ids) {
+  if (masses_.root() <= 0) fail<NotEnoughData>("every stored step has priority 0");
+  const double slice = masses_.root() / static_cast<double>(ids.size());
+  std::vector<double> offsets(ids.size());
+  std::vector<size_t> nodes(ids.size(), 0);
+  for (size_t row = 0; row < ids.size(); ++row) {
+    offsets[row] = (static_cast<double>(row) + random.fraction()) * slice;
+  }
+  // The whole batch goes down a level at a time, so that its cache misses overlap.
+  for (size_t level = 0; level < masses_.depth(); ++level) {
+    const bool more_levels = level + 1 < masses_.depth();
+    for (size_t row = 0; row < ids.size(); ++row) {
+      const size_t child = pick_child(masses_.children(level, nodes[row]), offsets[row]);
+      nodes[row] = nodes[row] * kFanOut + child;
+      if (more_levels) prefetch(masses_.children(level + 1, nodes[row]));
+    }
+  }
+  for (size_t row = 0; row < ids.size(); ++row) {
+    ids[row] = ring_.id_in(static_cast<Slot>(nodes[row]));
+  }
+  // In slot order, a part of the batch would cover only a part of the buffer.
+  random.shuffle(ids);
+}
+
+void Proportional::update(std::span<const Slot> slots, std::span<const double> errors) {
+  if (slots.empty()) return;
+  for (const Slot slot : slots) prefetch_priority(slot);
+  for (size_t entry = 0; entry < slots.size(); ++entry) {
+    const double mass = mass_of(assign(slots[entry], &errors[entry]));
+    masses_.leaf(slots[entry]) = mass;
+    track_least(slots[entry], mass);
+  }
+  masses_.refresh(slots, ring_.slots_used());
+}
+
+void Proportional::probabilities(std::span<const Id> ids, std::span<double> out) const {
+  const double total = masses_.root();
+  for (size_t row = 0; row < ids.size(); ++row) {
+    out[row] = total > 0 ? masses_.leaf(ring_.slot(ids[row])) / total : 0;
+  }
+}
+
+double Proportional::least_probability() const {
+  return std::bit_cast<double>(~least_.value().root()) / masses_.root();
+}
+
+void Proportional::reserve(size_t steps) {
+  PrioritySampler::reserve(steps);
+  masses_.reserve(ring_.slots_used(steps));
+  if (least_) least_->reserve(ring_.slots_used(steps));
+}
+
+void Proportional::added(Slot slot, const double* error) {
+  const double mass = mass_of(assign(slot, error));
+  masses_.set(slot, mass);
+  track_least(slot, mass);
+}
+
+void Proportional::evicted(Slot slot) {
+  PrioritySampler::evicted(slot);
+  masses_.set(slot, 0);
+  track_least(slot, 0);
+}
+
+size_t Proportional::nbytes() const {
+  const size_t slots = ring_.slots_used();
+  return PrioritySampler::nbytes() + masses_.nbytes(slots) + (least_ ? least_->nbytes(slots) : 0);
+}
+
+// 0^0 would be 1, but a step with p = 0 is never drawn.
+double Proportional::mass_of(double priority) const {
+  return priority > 0 ? std::pow(priority, rule_.alpha) : 0;
+}
+
+void Proportional::track_least(Slot slot, double mass) {
+  if (least_) least_->set(slot, mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0);
+}
+
+}  // namespace relive

@@ -1,0 +1,51 @@
+// Draws in proportion to mass = p^alpha, one from each of `batch size` equal slices of the total.
+#pragma once
+
+#include "priority_sampler.hpp"
+
+namespace relive {
+
+class Proportional final : public PrioritySampler {
+ public:
+  Proportional(const Allocator& allocate, const Ring& ring, const PriorityRule& rule);
+
+  void draw(Random& random, std::span<Id> ids) override;
+  void update(std::span<const Slot> slots, std::span<const double> errors) override;
+  void probabilities(std::span<const Id> ids, std::span<double> out) const override;
+  double least_probability() const override;
+
+  void reserve(size_t steps) override;
+  void added(Slot slot, const double* error) override;
+  void evicted(Slot slot) override;
+  size_t nbytes() const override;
+
+ private:
+  double mass_of(double priority) const;
+  void track_least(Slot slot, double mass);
+
+  WideTree<Sum> masses_;
+  // The complement of a positive mass's bits, so that the largest entry is the least mass.
+  std::optional<WideTree<Largest>> least_;
+};
+
+// Which of eight children a point `offset` into their total mass falls in. `offset` becomes the
+// point's place within that child. The child is never empty, even if rounding has put the point
+// past the end; at least one must have mass.
+inline size_t pick_child(const double* masses, double& offset) {
+  double before[kFanOut];
+  double total = 0;
+  size_t child = 0;
+  for (size_t index = 0; index < kFanOut; ++index) {
+    before[index] = total;
+    total += masses[index];
+    child += total <= offset;
+  }
+  if (child == kFanOut) [[unlikely]] {
+    do --child;
+    while (child > 0 && masses[child] == 0);
+  }
+  offset -= before[child];
+  return child;
+}
+
+}  // namespace relive

@@ -1,0 +1,99 @@
+// A tree over one value for each slot, whose nodes have eight children: one cache line.
+// A parent is always recomputed from its children, so rounding errors can't build up.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "../ring.hpp"
+
+namespace relive {
+
+inline constexpr size_t kFanOut = 8;
+
+struct Sum {
+  using Value = double;
+  static double of(const double* v) {
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+  }
+};
+
+struct Largest {
+  using Value = uint64_t;
+  static uint64_t of(const uint64_t* v) {
+    using std::max;
+    return max(max(max(v[0], v[1]), max(v[2], v[3])), max(max(v[4], v[5]), max(v[6], v[7])));
+  }
+};
+
+template <class Combine>
+class WideTree {
+ public:
+  using Value = typename Combine::Value;
+
+  WideTree(const Allocator& allocate, const char* name, size_t capacity)
+      : starts_(level_starts(capacity)), nodes_(allocate, name, starts_.back()) {
+    reserve(0);
+  }
+
+  // Level 0 is the root and level `depth()` the leaves.
+  size_t depth() const { return starts_.size() - 2; }
+  Value root() const { return nodes_[0]; }
+  Value& leaf(Slot slot) const { return node(depth(), slot); }
+  const Value* children(size_t level, size_t index) const {
+    return nodes_.range(starts_[level + 1] + index * kFanOut, kFanOut);
+  }
+
+  void reserve(size_t slots) { nodes_.back(nodes_for(slots)); }
+  size_t nbytes(size_t slots) const { return nodes_for(slots) * sizeof(Value); }
+
+  void set(Slot slot, Value value) {
+    size_t index = slot;
+    for (size_t level = depth(); node(level, index) != value; --level) {
+      node(level, index) = value;
+      if (level == 0) break;
+      index /= kFanOut;
+      value = Combine::of(children(level - 1, index));
+    }
+  }
+
+  // Recomputes the ancestors of leaves that were written directly, a level at a time.
+  void refresh(std::span<const Slot> slots, size_t slots_used) {
+    size_t shift = 0;
+    for (size_t level = depth(); level-- > 0;) {
+      shift += 3;
+      const size_t nodes_in_use = ((slots_used - 1) >> shift) + 1;
+      if (nodes_in_use <= slots.size()) {
+        for (size_t index = 0; index < nodes_in_use; ++index) recompute(level, index);
+      } else {
+        for (const size_t slot : slots) recompute(level, slot >> shift);
+      }
+    }
+  }
+
+ private:
+  static size_t whole_lines(size_t nodes) { return (nodes + kFanOut - 1) / kFanOut * kFanOut; }
+
+  // The leaves come last, so that they can be backed as the ring fills.
+  static std::vector<size_t> level_starts(size_t capacity) {
+    std::vector<size_t> widths{whole_lines(capacity)};
+    for (size_t width = capacity; widths.size() == 1 || width > 1;) {
+      width = whole_lines(width) / kFanOut;
+      widths.push_back(whole_lines(width));
+    }
+    std::vector<size_t> starts{0};
+    for (; !widths.empty(); widths.pop_back()) starts.push_back(starts.back() + widths.back());
+    return starts;
+  }
+
+  size_t nodes_for(size_t slots) const { return starts_[depth()] + whole_lines(slots); }
+  Value& node(size_t level, size_t index) const { return nodes_[starts_[level] + index]; }
+  void recompute(size_t level, size_t index) {
+    node(level, index) = Combine::of(children(level, index));
+  }
+
+  std::vector<size_t> starts_;
+  Array<Value> nodes_;
+};
+
+}  // namespace relive

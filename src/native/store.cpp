@@ -1,0 +1,217 @@
+#include "store.hpp"
+
+#include "gather.hpp"
+
+namespace relive {
+namespace {
+
+Layout checked(Layout layout) {
+  const auto& columns = layout.columns;
+  if (columns.empty() || columns[0].offset != sizeof(Header) || columns[0].bytes == 0 ||
+      columns[0].bytes % sizeof(float) != 0) {
+    fail("the first column must be the reward");
+  }
+  for (const auto [offset, bytes] : columns) {
+    if (offset < sizeof(Header) || offset > layout.row_bytes || bytes > layout.row_bytes - offset) {
+      fail("a column lies outside the row");
+    }
+  }
+  for (const auto& [obs, next_obs] : layout.continuity) {
+    if (columns.at(obs).bytes != columns.at(next_obs).bytes) fail("paired columns differ in size");
+  }
+  return layout;
+}
+
+template <class T>
+const T& entry_for(const std::vector<T>& values, size_t row) {
+  return values[values.size() == 1 ? 0 : row];
+}
+
+}  // namespace
+
+Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
+             const SamplerFactory& sampler, const Random::State& seed)
+    : allocate_([&](const char* name, size_t bytes) {
+        return regions_.emplace_back(allocate(name, bytes));
+      }),
+      layout_(checked(std::move(layout))),
+      lock_(allocate),
+      counts_(allocate_, "counts"),
+      ring_(allocate_, capacity, layout_.row_bytes),
+      index_(allocate_, ring_),
+      sampler_(sampler(allocate_, ring_, index_)),
+      prioritized_(dynamic_cast<PrioritySampler*>(sampler_.get())),
+      random_(seed) {
+  allocate_ = nullptr;
+}
+
+Id Store::append(StreamTable& table, const Steps& steps) {
+  const auto covers_steps = [&](size_t entries) { return entries == 1 || entries == steps.count; };
+  if (steps.columns.size() != layout_.columns.size() || !covers_steps(steps.streams.size()) ||
+      !(steps.priorities.empty() || covers_steps(steps.priorities.size()))) {
+    fail("the arrays of a write differ in length");
+  }
+  check_rewards(steps.columns[0], steps.count);
+  if (!steps.priorities.empty()) require_priorities().check(steps.priorities, "priority");
+  reserve(table, steps);
+
+  // Nothing below can fail.
+  const Id first = ring_.head();
+  for (size_t row = 0; row < steps.count; ++row) {
+    uint32_t& stream = table[static_cast<size_t>(entry_for(steps.streams, row))];
+    if (!stream) stream = index_.open_stream();
+    if (const auto previous = index_.open_step(stream); previous && !follows(*previous, steps, row)) {
+      index_.end_episode(stream);
+      ++counts_->breaks;
+    }
+    if (ring_.size() == ring_.capacity()) evict_oldest();
+
+    const Slot slot = ring_.slot(ring_.head());
+    std::byte* target = ring_.row_in(slot);
+    for (size_t column = 0; column < steps.columns.size(); ++column) {
+      const auto [offset, bytes] = layout_.columns[column];
+      copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
+    }
+    index_.link_head(stream, (steps.terminated[row] != std::byte{0} ? kTerminated : 0u) |
+                                 (steps.truncated[row] != std::byte{0} ? kTruncated : 0u));
+    sampler_->added(slot, steps.priorities.empty() ? nullptr : &entry_for(steps.priorities, row));
+    ring_.publish_head();
+  }
+  return first;
+}
+
+void Store::check_rewards(const std::byte* rewards, size_t count) const {
+  const size_t width = layout_.reward_width();
+  for (size_t entry = 0; entry < count * width; ++entry) {
+    float reward;
+    std::memcpy(&reward, rewards + entry * sizeof reward, sizeof reward);
+    if (!std::isfinite(reward)) {
+      fail<Refused>("reward: expected finite values, got ", reward, " in row ", entry / width);
+    }
+  }
+}
+
+// Checks the stream numbers, and backs all the memory that the steps can need.
+void Store::reserve(StreamTable& table, const Steps& steps) {
+  size_t new_streams = 0;
+  size_t table_size = table.size();
+  for (const int64_t stream : steps.streams) {
+    const auto number = static_cast<size_t>(stream);
+    if (number >= kMaxStreams) {
+      fail<Refused>("stream: expected a number from 0 to ", kMaxStreams - 1, ", got ", stream);
+    }
+    new_streams += number >= table.size() || !table[number];
+    table_size = std::max(table_size, number + 1);
+  }
+  table.resize(table_size);
+  index_.reserve(std::min(new_streams, table_size), steps.count);
+  ring_.reserve(steps.count);
+  sampler_->reserve(steps.count);
+}
+
+bool Store::follows(Id previous, const Steps& steps, size_t row) const {
+  const std::byte* stored = ring_.row(previous);
+  for (const auto& [obs, next_obs] : layout_.continuity) {
+    const auto [offset, bytes] = layout_.columns[next_obs];
+    if (std::memcmp(stored + offset, steps.columns[obs] + row * bytes, bytes) != 0) return false;
+  }
+  return true;
+}
+
+void Store::evict_oldest() {
+  const Slot slot = ring_.slot(ring_.tail());
+  index_.unlink_tail();
+  ring_.evict_oldest();
+  sampler_->evicted(slot);
+}
+
+void Store::end_episodes(const StreamTable& table, std::optional<size_t> stream) {
+  if (stream) {
+    if (*stream < table.size() && table[*stream]) index_.end_episode(table[*stream]);
+    return;
+  }
+  for (const uint32_t record : table) {
+    if (record) index_.end_episode(record);
+  }
+}
+
+void Store::release_streams(StreamTable& table) {
+  for (const uint32_t record : table) {
+    if (record) index_.release_stream(record);
+  }
+  table.clear();
+}
+
+size_t Store::update_priorities(std::span<const Id> ids, std::span<const double> errors) {
+  if (ids.size() != errors.size()) fail("ids and errors differ in length");
+  PrioritySampler& sampler = require_priorities();
+  require_issued(ids);
+  sampler.check(errors, "errors");
+  std::vector<Slot> slots(ids.size());
+  std::vector<double> kept_errors(ids.size());
+  size_t kept = 0;
+  for (size_t entry = 0; entry < ids.size(); ++entry) {
+    if (ring_.holds(ids[entry])) {
+      slots[kept] = ring_.slot(ids[entry]);
+      kept_errors[kept++] = errors[entry];
+    } else {
+      counts_->stale_updates += ids[entry] != kPadding;
+    }
+  }
+  sampler.update({slots.data(), kept}, {kept_errors.data(), kept});
+  return kept;
+}
+
+std::vector<double> Store::priorities(std::span<const Id> ids) const {
+  const PrioritySampler& sampler = require_priorities();
+  require_stored(ids);
+  std::vector<double> values;
+  values.reserve(ids.size());
+  for (const Id id : ids) values.push_back(sampler.priority(ring_.slot(id)));
+  return values;
+}
+
+size_t Store::drop_before(Id id) {
+  if (id < 0 || id > ring_.head()) {
+    fail("can't drop before id ", id, ": expected 0 to ", ring_.head(), ", the next id");
+  }
+  const size_t before = ring_.size();
+  while (ring_.tail() < id) evict_oldest();
+  return before - ring_.size();
+}
+
+void Store::clear() {
+  index_.end_all_episodes();
+  drop_before(ring_.head());
+}
+
+void Store::close() {
+  closed_ = true;
+  for (const auto& region : regions_) region->release();
+}
+
+void Store::require_stored(std::span<const Id> ids) const {
+  for (const Id id : ids) {
+    if (ring_.holds(id)) continue;
+    if (ring_.size() == 0) fail<NotStored>("id ", id, " is not stored: the buffer is empty");
+    fail<NotStored>("id ", id, " is not stored: the buffer holds ids ", ring_.tail(), " to ",
+                    ring_.head() - 1);
+  }
+}
+
+void Store::require_issued(std::span<const Id> ids) const {
+  for (const Id id : ids) {
+    if (id < kPadding || id >= ring_.head()) {
+      fail("id ", id, " was never issued: the next id is ", ring_.head());
+    }
+  }
+}
+
+PrioritySampler& Store::require_priorities() const {
+  if (!prioritized_) {
+    fail("this buffer's sampler has no priorities: pass sampler=relive.Prioritized()");
+  }
+  return *prioritized_;
+}
+
+}  // namespace relive

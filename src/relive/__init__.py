@@ -1,0 +1,24 @@
+"""Fast, exact experience replay for reinforcement learning."""
+
+from relive.batch import Batch
+from relive.buffer import Buffer, Stats
+from relive.errors import NotEnoughData, ReliveError, ReliveWarning, SchemaError
+from relive.samplers import Prioritized, Uniform
+from relive.schema import Schema
+from relive.writer import Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "NotEnoughData",
+    "Prioritized",
+    "ReliveError",
+    "ReliveWarning",
+    "Schema",
+    "SchemaError",
+    "Stats",
+    "Uniform",
+    "Writer",
+]

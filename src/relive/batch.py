@@ -1,0 +1,138 @@
+"""What a read returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from relive.casting import is_tensor
+from relive.errors import MissingKey
+from relive.nests import Nest, map_leaves
+
+if TYPE_CHECKING:
+    import torch
+    from tensordict import TensorDict
+
+# Every key that relive itself may put in a batch.
+BATCH_KEYS = (
+    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+    *("discount", "steps", "id", "weight", "probability"),
+    *("valid", "is_first", "is_last", "anchor_id", "relabelled", "source", "local_id"),
+)
+
+_WHY_MISSING = {
+    "discount": "pass gamma= to the call that made it. There is no default, since a wrong one "
+    "would train silently",
+    "probability": "the buffer's sampler has no priorities",
+}
+
+
+class Batch(Mapping[str, Any]):
+    """A read-only mapping from keys to arrays, in the nesting that was stored.
+
+    `batch.obs` is `batch["obs"]`, and an index that isn't a string selects rows. `size` counts
+    rows, and `len` counts keys. An extra named like a method, such as `values`, is reached by
+    `batch["values"]` only.
+    """
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: dict[str, Nest]) -> None:
+        self._values = values
+
+    @property
+    def size(self) -> int:
+        """The number of rows: 1 for a row that an integer selected."""
+        shape = self._values["weight"].shape
+        return int(shape[0]) if shape else 1
+
+    def to_torch(self, device: torch.device | str | None = None) -> Batch:
+        """The same batch as tensors. On the CPU they share the arrays' memory."""
+        import torch
+
+        def convert(array: Any) -> torch.Tensor:
+            return torch.as_tensor(array, device=device)
+
+        return Batch(map_leaves(convert, self._values))
+
+    def to_tensordict(self, device: torch.device | str | None = None) -> TensorDict:
+        """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on."""
+        from tensordict import TensorDict
+
+        values = _with_string_keys(self.to_torch(device)._values)
+        return TensorDict(values, batch_size=values["weight"].shape, device=device)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            try:
+                return self._values[index]
+            except KeyError:
+                reason = _WHY_MISSING.get(index, f"its keys are {', '.join(self._values)}")
+                raise MissingKey(f"this batch has no {index!r}: {reason}") from None
+        if is_tensor(index) and not is_tensor(self._values["weight"]):
+            index = index.numpy(force=True)  # NumPy would take a 1-element tensor for an int
+        return Batch(map_leaves(lambda array: array[index], self._values))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_values":  # not set yet, while unpickling
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._values]
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both hold equal arrays under the same keys. NaN equals NaN."""
+        return isinstance(other, Batch) and _equal(self._values, other._values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._values,)
+
+    def __repr__(self) -> str:
+        shown = (f"{key}={_layout(nest)}".replace("'", "") for key, nest in self._values.items())
+        return f"Batch({', '.join(shown)})"
+
+
+def _layout(nest: Nest) -> Nest:
+    return map_leaves(lambda array: f"{array.dtype}{list(array.shape)}", nest)
+
+
+def _equal(a: Nest, b: Nest) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return _layout(a) == _layout(b) and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _with_string_keys(nest: Nest) -> Nest:
+    if not isinstance(nest, dict | tuple):
+        return nest
+    children = nest.items() if isinstance(nest, dict) else enumerate(nest)
+    return {str(key): _with_string_keys(child) for key, child in children}
+
+
+def _key_property(key: str) -> property:
+    def read(batch: Batch) -> Any:
+        try:
+            return batch._values[key]
+        except KeyError:
+            return batch[key]  # raises, with the reason
+
+    return property(read)
+
+
+# Python reaches `__getattr__` only after a failed search, which takes ten times as long.
+for _key in BATCH_KEYS:
+    setattr(Batch, _key, _key_property(_key))

@@ -1,0 +1,28 @@
+"""Nests: dicts and tuples, to any depth, with anything else as their leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+Nest: TypeAlias = Any
+Path: TypeAlias = tuple[str | int, ...]
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    if type(nest) is dict:
+        return {key: map_leaves(function, child) for key, child in nest.items()}
+    if type(nest) is tuple:
+        return tuple(map_leaves(function, child) for child in nest)
+    return function(nest)
+
+
+def leaves(nest: Nest) -> Iterator[Any]:
+    if type(nest) is dict or type(nest) is tuple:
+        for child in nest.values() if type(nest) is dict else nest:
+            yield from leaves(child)
+    else:
+        yield nest
+
+
+def spell(path: Path) -> str:
+    """A path as Python would index it: `obs['arm'][0]`."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

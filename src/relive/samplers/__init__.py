@@ -1,0 +1,7 @@
+"""Samplers decide which steps are drawn. Each is an immutable description of a rule."""
+
+from relive.samplers.base import Sampler
+from relive.samplers.prioritized import Prioritized
+from relive.samplers.uniform import Uniform
+
+__all__ = ["Prioritized", "Sampler", "Uniform"]

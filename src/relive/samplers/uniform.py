@@ -1,0 +1,21 @@
+from dataclasses import dataclass
+
+from relive import _kernel, arguments
+from relive.samplers.base import Sampler
+
+
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """Draws every stored step alike.
+
+    With `replace=False` the steps of a batch are distinct, and a batch larger than the buffer
+    raises `NotEnoughData`.
+    """
+
+    replace: bool = True
+
+    def __post_init__(self) -> None:
+        self._settle(replace=arguments.switch("replace", self.replace))
+
+    def _factory(self) -> _kernel.SamplerFactory:
+        return _kernel.uniform(self.replace)

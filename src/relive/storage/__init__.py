@@ -1,0 +1,1 @@
+"""Where a buffer's bytes live, and how they are written and fetched."""

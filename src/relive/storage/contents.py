@@ -1,0 +1,45 @@
+"""What a buffer and its writers share: a storage that may not exist yet."""
+
+import os
+import threading
+
+from relive.errors import NotEnoughData
+from relive.schema import Schema
+from relive.storage.host import Storage
+from relive.storage.settings import Settings
+
+
+class Contents:
+    """The storage is built once the schema is known, which may be at the first add."""
+
+    # Held only while a writer binds to a storage. From then on the kernel's lock does everything.
+    binding = threading.RLock()
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.storage: Storage | None = None
+        self.closed = False
+
+    def build(self, schema: Schema) -> Storage:
+        return Storage(schema, self.settings)
+
+    def existing(self) -> Storage | None:
+        if self.closed:
+            raise ValueError("the buffer is closed")
+        return self.storage
+
+    def for_draw(self) -> Storage:
+        storage = self.existing()
+        if storage is None:
+            raise NotEnoughData("the buffer is empty")
+        return storage
+
+    def close(self) -> None:
+        with self.binding:
+            self.closed = True
+        if self.storage:
+            self.storage.store.close()
+
+
+# The thread that held the lock doesn't exist in a forked child.
+os.register_at_fork(after_in_child=lambda: setattr(Contents, "binding", threading.RLock()))

@@ -1,0 +1,80 @@
+"""Storage in the host's memory: the kernel's store, and the translation of fields to columns."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from relive import _kernel
+from relive.casting import BOOL, FLOAT32, INT64
+from relive.nests import Nest, map_leaves
+from relive.schema import STEP_KEYS, Field, Schema, pair_up
+from relive.storage.interface import Pen, Quantity, Read, Take
+from relive.storage.layout import Layout
+from relive.storage.memory import HeapMemory, Memory
+from relive.storage.settings import Settings
+
+_DTYPES = {
+    Quantity.ID: INT64,
+    Quantity.STEPS: INT64,
+    Quantity.TERMINATED: BOOL,
+    Quantity.TRUNCATED: BOOL,
+}
+
+
+class Storage:
+    def __init__(self, schema: Schema, settings: Settings) -> None:
+        self.schema = schema
+        self.settings = settings
+        self.fields = schema.fields
+        self.layout = Layout(schema)
+        # The order in which a pen takes a step's arrays.
+        self._written = [*self.layout.fields, self.fields["terminated"], self.fields["truncated"]]
+        self._reads: dict[Hashable, Read] = {}
+        memory: Memory = HeapMemory()
+        self.store = _kernel.Store(
+            memory.file_for,
+            settings.capacity,
+            self.layout.row_bytes,
+            self.layout.columns,
+            self.layout.continuity if settings.check_continuity else [],
+            settings.sampler._factory(),
+            np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
+        )
+
+    def pen(self) -> Pen:
+        numbers = {field: number for number, field in enumerate(self._written)}
+        patterns = map_leaves(numbers.__getitem__, self.fields)
+        arguments = [patterns.pop(key) for key in STEP_KEYS]
+        types = [(field.dtype, field.shape) for field in self._written]
+        return _kernel.Writer(self.store, types, (*arguments, patterns))
+
+    def convert(self, step: Mapping[str, Any], rows: tuple[int, ...]) -> list[Any]:
+        """Checks the values of a write, and returns them as `Pen.write` takes them."""
+        arrays = {field: field.convert(value, rows) for field, value in pair_up(self.fields, step)}
+        return [arrays[field] for field in self._written]
+
+    def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+        """The read of `plan(storage, *options)`, a nest of `Take`. It is prepared only once."""
+        key = (plan, options)
+        read = self._reads.get(key)
+        if read is None:
+            read = self._reads[key] = self._prepare(plan(self, *options))
+        return read
+
+    def _prepare(self, takes: Nest) -> Read:
+        outputs: list[_kernel.Output] = []
+
+        def number(take: Take) -> int:
+            outputs.append(self._output(take))
+            return len(outputs) - 1
+
+        pattern = map_leaves(number, takes)
+        return _kernel.Reader(self.store, outputs, pattern).read
+
+    def _output(self, take: Take) -> "_kernel.Output":
+        what = take.what
+        if isinstance(what, Field):
+            return take.rows, Quantity.COLUMN, self.layout.column_of[what], what.dtype, what.shape
+        shape = self.fields["reward"].shape if what is Quantity.RETURN else ()
+        return take.rows, what, 0, _DTYPES.get(what, FLOAT32), shape

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+from scipy import stats
+
+import relive
+
+
+def add_run(target, rewards, start=0, end=None, **options):
+    """Adds steps whose observation counts up from `start`. `end` is the last step's flag."""
+    ids = []
+    for t, reward in enumerate(rewards):
+        last = t == len(rewards) - 1
+        flags = last and end == "terminated", last and end == "truncated"
+        ids.append(target.add(float(start + t), 0, reward, float(start + t + 1), *flags, **options))
+    return ids
+
+
+def filled(count, capacity=None, **options):
+    """A buffer whose step i has observation i and reward i."""
+    buffer = relive.Buffer(capacity or count, **{"seed": 0, **options})
+    steps = np.arange(count, dtype=np.float32)
+    never = np.zeros(count, bool)
+    buffer.extend(steps, np.arange(count), steps, steps + 1, never, never)
+    return buffer
+
+
+def with_priorities(priorities, capacity=None, **options):
+    sampler = relive.Prioritized(**{"alpha": 1, "eps": 0, **options})
+    buffer = filled(len(priorities), capacity, sampler=sampler)
+    buffer.update_priorities(np.arange(len(priorities)), priorities)
+    return buffer
+
+
+def assert_frequencies(draws, weights):
+    """Chi-square: `draws` follow the dict `weights`, and hold nothing that it leaves out."""
+    weights = {value: weight for value, weight in weights.items() if weight > 0}
+    values, counts = np.unique(np.asarray(draws), return_counts=True)
+    seen = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    assert seen.keys() <= weights.keys()
+    expected = np.array(list(weights.values()), float)
+    expected *= counts.sum() / expected.sum()
+    assert expected.min() >= 5, "too few draws for the test to mean anything"
+    assert stats.chisquare([seen.get(value, 0) for value in weights], expected).pvalue > 1e-3
+
+
+def assert_same(actual, expected):
+    """The same nesting, shapes, dtypes and bytes."""
+    if isinstance(expected, dict | relive.Batch):
+        assert set(actual) == set(expected)
+        for key in expected:
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, tuple):
+        assert isinstance(actual, tuple)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert actual.tobytes() == expected.tobytes(), f"{actual} != {expected}"
+
+
+def run_python(code, *arguments, timeout=120):
+    """Runs code in a fresh interpreter, which must succeed. Returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

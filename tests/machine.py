@@ -1,0 +1,248 @@
+"""A state machine that makes the same calls on a buffer and on the naive model.
+
+Rewards are small integers and gamma is a power of two, so returns must match bit for bit.
+"""
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from model import Model, stack
+
+import relive
+
+streams = st.integers(0, 2)
+writers = st.integers(0, 1)
+errors = st.sampled_from([0.0, 0.25, -2.0, 3.0, 50.0])
+priorities = st.none() | errors
+# What happens in a step. "jump" is a reset that no flag announces.
+events = st.sampled_from(["go"] * 7 + ["jump", "terminated", "truncated", "both"])
+n_steps = st.sampled_from([1, 2, 3, 50])
+gammas = st.sampled_from([0.5, 1.0])
+SAMPLERS = [
+    relive.Uniform(),
+    relive.Uniform(replace=False),
+    relive.Prioritized(alpha=0.5, beta=1, eps=0),
+    relive.Prioritized(alpha=1, beta=0.5, eps=0.25, normalize="buffer"),
+    relive.Prioritized(alpha=0.4, beta=0, floor=1),
+]
+
+
+def has_steps(machine):
+    return machine.model.stored
+
+
+def has_priorities(machine):
+    return hasattr(machine.sampler, "alpha")
+
+
+class BufferMachine(RuleBasedStateMachine):
+    @initialize(
+        capacity=st.sampled_from([1, 2, 5, 8, 9, 13, 70]),
+        sampler=st.sampled_from(SAMPLERS),
+        check_continuity=st.sampled_from([True, True, False]),
+        reward_shape=st.sampled_from([(), (2,)]),
+        seed=st.integers(0, 100),
+        laps=st.sampled_from([0, 1.5, 2.3]),
+    )
+    def start(self, capacity, sampler, check_continuity, reward_shape, seed, laps):
+        self.sampler, self.reward_shape = sampler, reward_shape
+        self.rng = np.random.default_rng(seed)
+        options = {"sampler": sampler, "check_continuity": check_continuity, "seed": seed}
+        self.buffer = relive.Buffer(capacity, **options, **self.storage_options())
+        rule = getattr(sampler, "eps", 1e-6), getattr(sampler, "floor", 0)
+        self.model = Model(capacity, check_continuity, *rule)
+        self.writers = [self.buffer, self.buffer.writer()]
+        self.generations = [0, 0]
+        self.current_obs = {}
+        for _ in range(int(laps * capacity)):
+            event = self.rng.choice(["go"] * 8 + ["jump", "terminated", "truncated"])
+            self.add(0, int(self.rng.integers(3)), event, None, False)
+
+    def teardown(self):
+        if hasattr(self, "buffer"):
+            self.buffer.close()
+
+    def storage_options(self):
+        return {}
+
+    def new_obs(self, previous):
+        rng = self.rng
+        return {
+            "achieved_goal": rng.integers(0, 3, 1).astype(np.float32),
+            "desired_goal": rng.integers(0, 3, 1).astype(np.float32),
+            "body": (rng.integers(0, 255, (2, 3), np.uint8), np.float64(rng.random())),
+        }
+
+    def name(self, writer, stream):
+        return writer, self.generations[writer], stream
+
+    def next_step(self, writer, stream, event):
+        name, rng = self.name(writer, stream), self.rng
+        obs = self.current_obs.pop(name, None)
+        if obs is None or event == "jump":
+            obs = self.new_obs(None)
+        values = {
+            "obs": obs,
+            "action": np.int64(rng.integers(9)),
+            "reward": rng.integers(-4, 5, self.reward_shape).astype(np.float32),
+            "next_obs": self.new_obs(obs),
+            "terminated": np.bool_(event in ("terminated", "both")),
+            "truncated": np.bool_(event in ("truncated", "both")),
+            "cost": np.float32(rng.integers(3)),
+            "next_mask": rng.random(3) < 0.5,
+        }
+        # Sometimes the next episode starts where this one ended, and only the flag parts them.
+        if event in ("go", "jump") or rng.random() < 0.3:
+            self.current_obs[name] = values["next_obs"]
+        return values
+
+    def priority_for(self, priority):
+        return priority if has_priorities(self) else None
+
+    def read(self, batch):
+        """A batch as a dict of NumPy arrays."""
+        return dict(batch)
+
+    @rule(writer=writers, stream=streams, event=events, priority=priorities, plain=st.booleans())
+    def add(self, writer, stream, event, priority, plain):
+        values, priority = self.next_step(writer, stream, event), self.priority_for(priority)
+        given = values | {"terminated": [float(values["terminated"])]} if plain else values
+        id = self.writers[writer].add(**given, stream=stream, priority=priority)
+        assert id == self.model.add(self.name(writer, stream), values, priority)
+
+    @rule(
+        writer=writers,
+        rows=st.lists(st.tuples(streams, events, errors), min_size=1, max_size=12),
+        with_priorities=st.booleans(),
+        container=st.sampled_from([list, np.array]),
+    )
+    def add_batch(self, writer, rows, with_priorities, container):
+        steps = [self.next_step(writer, stream, event) for stream, event, _ in rows]
+        given = self.priority_for([row[2] for row in rows] if with_priorities else None)
+        ids = self.writers[writer].add_batch(
+            **stack(steps),
+            streams=container([row[0] for row in rows]),
+            priority=given and container(given),
+        )
+        assert ids.tolist() == [
+            self.model.add(self.name(writer, stream), values, given and error)
+            for (stream, _, error), values in zip(rows, steps, strict=True)
+        ]
+
+    @rule(
+        writer=writers,
+        stream=streams,
+        rows=st.lists(events, min_size=1, max_size=20),
+        priority=priorities,
+    )
+    def extend(self, writer, stream, rows, priority):
+        steps = [self.next_step(writer, stream, event) for event in rows]
+        priority = self.priority_for(priority)
+        ids = self.writers[writer].extend(**stack(steps), stream=stream, priority=priority)
+        name = self.name(writer, stream)
+        assert ids.tolist() == [self.model.add(name, values, priority) for values in steps]
+
+    @rule(writer=writers, fault=st.sampled_from(["reward", "stream", "shape"]))
+    def refused_batch(self, writer, fault):
+        steps = stack([self.next_step(writer, 99, "go") for _ in range(3)])
+        if fault == "reward":
+            steps["reward"][-1] = np.nan
+        elif fault == "shape":
+            steps["cost"] = steps["cost"][:2]
+        with pytest.raises(relive.SchemaError):
+            self.writers[writer].add_batch(**steps, streams=[0, 1, -1 if fault == "stream" else 2])
+
+    @rule(writer=writers, stream=st.none() | streams)
+    def end_episode(self, writer, stream):
+        self.writers[writer].end_episode(stream)
+        self.model.end_episodes(lambda name: name[0] == writer and stream in (None, name[2]))
+
+    @rule(explicitly=st.booleans())
+    def replace_writer(self, explicitly):
+        if explicitly:
+            self.writers[1].close()
+        self.writers[1] = self.buffer.writer()
+        self.generations[1] += 1
+        self.model.end_episodes(lambda name: name[0] == 1)
+
+    @precondition(has_steps)
+    @rule(count=st.integers(-2, 3), everything=st.sampled_from([False] * 4 + [True]))
+    def drop(self, count, everything):
+        model = self.model
+        if everything:
+            self.buffer.clear()
+            model.end_episodes(lambda name: True)
+            model.tail = len(model.steps)
+        else:
+            id = min(max(model.tail + count, 0), len(model.steps))
+            assert self.buffer.drop_before(id) == max(id - model.tail, 0)
+            model.tail = max(id, model.tail)
+
+    def some_ids(self, count):
+        """Stored, evicted and padding ids, with duplicates."""
+        return self.rng.integers(max(self.model.tail - 3, -1), len(self.model.steps), count)
+
+    @precondition(lambda self: has_steps(self) and has_priorities(self))
+    @rule(values=st.lists(errors, min_size=1, max_size=8))
+    def update_priorities(self, values):
+        ids = self.some_ids(len(values))
+        assert self.buffer.update_priorities(ids, values) == self.model.update_priorities(
+            ids, values
+        )
+
+    def drawable(self):
+        return [step.id for step in self.model.stored if step.priority > 0]
+
+    def can_draw(self, size):
+        distinct = self.sampler == relive.Uniform(replace=False)
+        return len(self.drawable()) >= (size if distinct else 1)
+
+    def check_draw(self, ids, batch):
+        """Checks the drawn ids and their weights, and removes those from the batch."""
+        assert set(ids) <= set(self.drawable())
+        if self.sampler == relive.Uniform(replace=False):
+            assert len(set(ids)) == len(ids)
+        weights = np.ones(len(ids))
+        if has_priorities(self):
+            chances = self.model.probabilities(self.sampler.alpha)
+            drawn = np.array([chances[id] for id in ids])
+            among = drawn if self.sampler.normalize == "batch" else chances.values()
+            weights = (drawn / min(filter(None, among))) ** -self.sampler.beta
+            np.testing.assert_allclose(batch.pop("probability"), drawn, rtol=1e-6)
+        np.testing.assert_allclose(batch.pop("weight"), weights, rtol=1e-6)
+
+    @rule(size=st.sampled_from([2, 6]), n_step=n_steps, gamma=gammas, clip=st.booleans())
+    def sample(self, size, n_step, gamma, clip):
+        transform = np.sign if clip else None
+        options = {"n_step": n_step, "gamma": gamma, "reward_transform": transform}
+        if not self.can_draw(size):
+            with pytest.raises(relive.NotEnoughData):
+                self.buffer.sample(size, **options)
+            return
+        batch = self.read(self.buffer.sample(size, **options))
+        self.check_draw(batch["id"].tolist(), batch)
+        rows = [self.model.transition(id, n_step, gamma, transform) for id in batch["id"]]
+        assert_same(batch, stack(rows))
+
+    @invariant()
+    def holds_what_the_model_holds(self):
+        model, stats = self.model, self.buffer.stats()
+        ids = [step.id for step in model.stored]
+        assert self.buffer.ids().tolist() == ids
+        assert (len(self.buffer), stats.size, stats.added) == (len(ids), len(ids), len(model.steps))
+        assert (stats.breaks, stats.episodes) == (model.breaks, model.episodes_ended)
+        assert stats.stale_updates == model.stale_updates
+        if not ids:
+            return
+        batch = self.read(self.buffer.get(ids, n_step=3, gamma=0.5))
+        assert (batch.pop("weight") == 1).all()
+        if has_priorities(self):
+            assert self.buffer.priorities(ids).tolist() == [s.priority for s in model.stored]
+            self.check_probabilities(batch.pop("probability"))
+        assert_same(batch, stack([model.transition(id, 3, 0.5) for id in ids]))
+
+    def check_probabilities(self, given):
+        expected = list(self.model.probabilities(self.sampler.alpha).values())
+        np.testing.assert_allclose(given, expected, rtol=1e-6)

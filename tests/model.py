@@ -1,0 +1,118 @@
+"""A naive replay buffer: a list of every step ever added, and loops that follow the contract."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+def as_bytes(value):
+    if isinstance(value, dict):
+        return {key: as_bytes(child) for key, child in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(as_bytes, value))
+    return np.asarray(value).tobytes()
+
+
+def stack(rows):
+    first = rows[0]
+    if isinstance(first, dict):
+        return {key: stack([row[key] for row in rows]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(stack(list(column)) for column in zip(*rows, strict=True))
+    return np.stack(rows)
+
+
+@dataclass(eq=False)
+class Episode:
+    steps: list = field(default_factory=list)
+    ended: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    id: int
+    values: dict
+    stream: list
+    episode: Episode
+    priority: float = 1.0
+    explicit: bool = False
+
+
+class Model:
+    def __init__(self, capacity, check_continuity=True, eps=0.0, floor=0.0):
+        self.capacity, self.check_continuity = capacity, check_continuity
+        self.eps, self.floor = eps, floor
+        self.steps = []
+        self.tail = 0
+        self.streams = {}
+        self.breaks = self.stale_updates = 0
+
+    @property
+    def stored(self):
+        return self.steps[self.tail :]
+
+    @property
+    def episodes_ended(self):
+        return len({step.episode for step in self.steps if step.episode.ended})
+
+    def add(self, stream_name, values, priority=None):
+        stream = self.streams.setdefault(stream_name, [])
+        previous = stream[-1] if stream and not stream[-1].episode.ended else None
+        # An evicted step can't be compared with, so the flags decide.
+        comparable = previous and self.check_continuity and previous.id >= self.tail
+        if comparable and as_bytes(previous.values["next_obs"]) != as_bytes(values["obs"]):
+            previous.episode.ended = True
+            previous = None
+            self.breaks += 1
+        self.tail = max(self.tail, len(self.steps) + 1 - self.capacity)
+
+        step = Step(len(self.steps), values, stream, previous.episode if previous else Episode())
+        step.priority = max((s.priority for s in self.stored if s.explicit), default=1.0)
+        step.episode.steps.append(step)
+        step.episode.ended = bool(values["terminated"] or values["truncated"])
+        stream.append(step)
+        self.steps.append(step)
+        if priority is not None:
+            self.update_priorities([step.id], [priority])
+        return step.id
+
+    def end_episodes(self, matches):
+        for name, stream in self.streams.items():
+            if stream and matches(name):
+                stream[-1].episode.ended = True
+
+    def still_stored(self, ids, values):
+        self.stale_updates += sum(0 <= id < self.tail for id in ids)
+        pairs = zip(ids, values, strict=True)
+        return [(self.steps[id], value) for id, value in pairs if id >= self.tail]
+
+    def update_priorities(self, ids, errors):
+        applied = self.still_stored(ids, errors)
+        for step, error in applied:
+            step.priority, step.explicit = max(abs(error) + self.eps, self.floor), True
+        return len(applied)
+
+    def probabilities(self, alpha):
+        masses = {s.id: s.priority**alpha if s.priority else 0.0 for s in self.stored}
+        total = sum(masses.values())
+        return {id: mass / total if total else 0.0 for id, mass in masses.items()}
+
+    def window(self, id, n_step):
+        return [step.values for step in self.steps[id].episode.steps if step.id >= id][:n_step]
+
+    def transition(self, id, n_step, gamma, transform=None):
+        return summarise(id, self.window(id, n_step), gamma, transform)
+
+
+def summarise(id, window, gamma, transform=None):
+    first, last = window[0], window[-1]
+    rewards = [transform(step["reward"]) if transform else step["reward"] for step in window]
+    row = {key: (last if key.startswith("next_") else first)[key] for key in first}
+    return row | {
+        "terminated": last["terminated"],
+        "truncated": last["truncated"],
+        "reward": np.float32(sum(gamma**i * np.float64(r) for i, r in enumerate(rewards))),
+        "discount": np.float32(0 if last["terminated"] else gamma ** len(window)),
+        "steps": np.int64(len(window)),
+        "id": np.int64(id),
+    }
