@@ -17,9 +17,9 @@ constexpr size_t kHugePage = size_t{2} << 20;
 size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
 
 [[noreturn]] void fail_system(int error, const char* action, size_t bytes) {
-  throw std::system_error(error, std::generic_category(),
-                          "can't " + std::string(action) + " " + std::to_string(bytes) +
-                              " bytes for the buffer");
+  throw std::system_error(
+      error, std::generic_category(),
+      "can't " + std::string(action) + " " + std::to_string(bytes) + " bytes for the buffer");
 }
 
 // Huge pages need an aligned start, so map more than is needed and trim both ends.

@@ -60,7 +60,8 @@ Id Store::append(StreamTable& table, const Steps& steps) {
   for (size_t row = 0; row < steps.count; ++row) {
     uint32_t& stream = table[static_cast<size_t>(entry_for(steps.streams, row))];
     if (!stream) stream = index_.open_stream();
-    if (const auto previous = index_.open_step(stream); previous && !follows(*previous, steps, row)) {
+    if (const auto previous = index_.open_step(stream);
+        previous && !follows(*previous, steps, row)) {
       index_.end_episode(stream);
       ++counts_->breaks;
     }

@@ -54,7 +54,10 @@ class PrioritySampler : public Sampler {
                              ? least_probability()
                              : *std::min_element(probabilities.begin(), probabilities.end());
     for (size_t row = 0; row < out.size(); ++row) {
-      out[row] = static_cast<float>(std::pow(least / probabilities[row], beta));
+      // The weight is float32 anyway, and its power is much the faster, where the ratio fits.
+      const double ratio = least / probabilities[row];
+      out[row] = ratio > 1e-30 ? std::pow(static_cast<float>(ratio), static_cast<float>(beta))
+                               : static_cast<float>(std::pow(ratio, beta));
     }
   }
 
@@ -63,18 +66,28 @@ class PrioritySampler : public Sampler {
   size_t nbytes() const override { return entries_.nbytes(ring_.slots_used()); }
 
  protected:
-  // Stores and returns the priority of a new or updated step.
+  // Stores and returns the priority of a new step.
   double assign(Slot slot, const double* error) {
     const uint64_t largest = entries_.root();
     const uint64_t inherited =
         largest & kExplicit ? largest & ~kExplicit : std::bit_cast<uint64_t>(1.0);
-    const uint64_t entry =
-        error ? std::bit_cast<uint64_t>(from_error(*error)) | kExplicit : inherited;
-    entries_.set(slot, entry);
-    return std::bit_cast<double>(entry & ~kExplicit);
+    entries_.set(slot, error ? explicit_entry(*error) : inherited);
+    return priority(slot);
   }
 
-  void prefetch_priority(Slot slot) const { prefetch(&entries_.leaf(slot)); }
+  void assign_all(std::span<const Slot> slots, std::span<const double> errors) {
+    std::vector<uint64_t> entries(slots.size());
+    for (size_t entry = 0; entry < slots.size(); ++entry) {
+      entries[entry] = explicit_entry(errors[entry]);
+    }
+    entries_.set_all(slots, entries);
+  }
+
+  void prefetch_priority(Slot slot) const { entries_.prefetch_leaf(slot); }
+
+  double from_error(double error) const {
+    return std::max(std::abs(error) + rule_.eps, rule_.floor);
+  }
 
   const PriorityRule rule_;
 
@@ -83,8 +96,8 @@ class PrioritySampler : public Sampler {
   // they order like p, the explicit ones above the rest, so the root is what a new step inherits.
   static constexpr uint64_t kExplicit = uint64_t{1} << 63;
 
-  double from_error(double error) const {
-    return std::max(std::abs(error) + rule_.eps, rule_.floor);
+  uint64_t explicit_entry(double error) const {
+    return std::bit_cast<uint64_t>(from_error(error)) | kExplicit;
   }
 
   const double largest_allowed_;

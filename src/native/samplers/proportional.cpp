@@ -32,14 +32,17 @@ void Proportional::draw(Random& random, std::span<Id> ids) {
 }
 
 void Proportional::update(std::span<const Slot> slots, std::span<const double> errors) {
-  if (slots.empty()) return;
-  for (const Slot slot : slots) prefetch_priority(slot);
+  std::vector<double> masses(slots.size());
   for (size_t entry = 0; entry < slots.size(); ++entry) {
-    const double mass = mass_of(assign(slots[entry], &errors[entry]));
-    masses_.leaf(slots[entry]) = mass;
-    track_least(slots[entry], mass);
+    prefetch_priority(slots[entry]);  // arrives while the powers are taken
+    masses_.prefetch_leaf(slots[entry]);
+    masses[entry] = mass_of(from_error(errors[entry]));
   }
-  masses_.refresh(slots, ring_.slots_used());
+  assign_all(slots, errors);
+  masses_.set_all(slots, masses);
+  for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
+    track_least(slots[entry], masses[entry]);
+  }
 }
 
 void Proportional::probabilities(std::span<const Id> ids, std::span<double> out) const {

@@ -57,18 +57,29 @@ class WideTree {
     }
   }
 
-  // Recomputes the ancestors of leaves that were written directly, a level at a time.
-  void refresh(std::span<const Slot> slots, size_t slots_used) {
-    size_t shift = 0;
+  // Sets many leaves, and then goes up a level at a time, so that the cache misses overlap.
+  void set_all(std::span<const Slot> slots, std::span<const Value> values) {
+    std::vector<size_t> changed(slots.begin(), slots.end());
+    for (size_t entry = 0; entry < slots.size(); ++entry) leaf(slots[entry]) = values[entry];
+    size_t count = changed.size();
     for (size_t level = depth(); level-- > 0;) {
-      shift += 3;
-      const size_t nodes_in_use = ((slots_used - 1) >> shift) + 1;
-      if (nodes_in_use <= slots.size()) {
-        for (size_t index = 0; index < nodes_in_use; ++index) recompute(level, index);
-      } else {
-        for (const size_t slot : slots) recompute(level, slot >> shift);
+      Value* const parents = nodes_.range(starts_[level], starts_[level + 1] - starts_[level]);
+      const Value* const below = children(level, 0);
+      size_t kept = 0;
+      for (size_t entry = 0; entry < count; ++entry) {
+        const size_t index = changed[entry] / kFanOut;
+        const Value value = Combine::of(below + index * kFanOut);
+        changed[kept] = index;
+        kept += parents[index] != value;
+        parents[index] = value;
       }
+      count = kept;
     }
+  }
+
+  void prefetch_leaf(Slot slot) const {
+    prefetch(&leaf(slot));
+    prefetch(&node(depth() - 1, slot / kFanOut));
   }
 
  private:
@@ -88,9 +99,6 @@ class WideTree {
 
   size_t nodes_for(size_t slots) const { return starts_[depth()] + whole_lines(slots); }
   Value& node(size_t level, size_t index) const { return nodes_[starts_[level] + index]; }
-  void recompute(size_t level, size_t index) {
-    node(level, index) = Combine::of(children(level, index));
-  }
 
   std::vector<size_t> starts_;
   Array<Value> nodes_;

@@ -1,0 +1,36 @@
+"""Synthetic steps with HalfCheetah's shapes, in episodes that really continue."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+OBS, ACTION = 17, 6
+EPISODE = 1000
+
+
+class Steps(NamedTuple):
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+
+    def at(self, index: Any) -> "Steps":
+        return Steps(*(column[index] for column in self))
+
+
+def make_steps(length: int, envs: int | None = None, episode: int = EPISODE) -> Steps:
+    """Arrays with leading axes `(length,)` or `(length, envs)`. The last step ends an episode."""
+    rng, rows = np.random.default_rng(0), () if envs is None else (envs,)
+    states = rng.random((length + 1, *rows, OBS), np.float32)
+    truncated = np.zeros((length, *rows), bool)
+    truncated[episode - 1 :: episode] = truncated[-1] = True
+    return Steps(
+        states[:-1],
+        rng.random((length, *rows, ACTION), np.float32),
+        rng.random((length, *rows), np.float32),
+        states[1:],
+        np.zeros_like(truncated),
+        truncated,
+    )

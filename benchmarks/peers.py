@@ -1,0 +1,279 @@
+"""Each library behind the same few verbs, set up as its documentation advises.
+
+`prepare` turns a step into the form that the library takes from an environment, outside the clock.
+What a user would have to build on every step, such as a TensorDict, is built on the clock. Every
+buffer is filled before it is timed.
+"""
+
+import logging
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import cpprb
+import flashbax
+import jax
+import numpy as np
+import tianshou.data
+import torch
+import torchrl.data
+from gymnasium import spaces
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from tensordict import TensorDict
+
+import relive
+from benchmarks.data import ACTION, OBS, Steps, make_steps
+from benchmarks.timing import Work
+
+logging.getLogger("torchrl").setLevel(logging.WARNING)
+torch.set_num_threads(1)  # more threads only slow down work this small
+
+BATCH = 256
+ALPHA, BETA = 0.6, 0.4
+
+
+def next_errors(dtype: Any = np.float32) -> Callable[[], Any]:
+    return cycle(np.random.default_rng(0).exponential(size=(61, BATCH)).astype(dtype)).__next__
+
+
+def step_source(envs: int | None, prepare: Callable[[Steps], Any]) -> Callable[[], Any]:
+    steps = make_steps(200, envs)
+    return cycle([prepare(steps.at(t)) for t in range(200)]).__next__
+
+
+class Relive:
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        sampler = relive.Prioritized(ALPHA, BETA) if prioritized else relive.Uniform()
+        self.buffer, self.envs = relive.Buffer(len(data.obs), sampler=sampler, seed=0), envs
+        self.buffer.extend(*data)
+
+    def adding(self) -> Work:
+        step = step_source(self.envs, tuple)
+        add = self.buffer.add_batch if self.envs else self.buffer.add
+        return lambda: add(*step())
+
+    def sampling(self, n_step: int = 1) -> Work:
+        return lambda: self.buffer.sample(BATCH, n_step=n_step, gamma=0.99)
+
+    def prioritizing(self) -> Work:
+        errors, buffer = next_errors(), self.buffer
+        return lambda: buffer.update_priorities(buffer.sample(BATCH, gamma=0.99).id, errors())
+
+
+class NumpyRing:
+    """The buffer that people write for themselves. It checks nothing."""
+
+    def __init__(self, data: Steps, envs: int | None = None) -> None:
+        self.columns = [column.copy() for column in data[:5]]
+        self.size, self.head, self.envs = len(data.obs), 0, envs
+        self.rng = np.random.default_rng(0)
+
+    def adding(self) -> Work:
+        step, count = step_source(self.envs, lambda s: s[:5]), self.envs or 1
+        obs, action, reward, next_obs, done = self.columns
+
+        def add() -> None:
+            at = slice(self.head, self.head + count) if self.envs else self.head
+            obs[at], action[at], reward[at], next_obs[at], done[at] = step()
+            self.head = (self.head + count) % self.size
+
+        return add
+
+    def sampling(self) -> Work:
+        def sample() -> list[Any]:
+            rows = self.rng.integers(self.size, size=BATCH)
+            return [column[rows] for column in self.columns]
+
+        return sample
+
+
+class Cpprb:
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        fields = {"obs": {"shape": OBS}, "act": {"shape": ACTION}, "next_obs": {"shape": OBS}}
+        fields |= {"rew": {}, "done": {}}
+        size, self.envs = len(data.obs), envs
+        self.buffer = (
+            cpprb.PrioritizedReplayBuffer(size, fields, alpha=ALPHA)
+            if prioritized
+            else cpprb.ReplayBuffer(size, fields)
+        )
+        self.buffer.add(**self.prepare(data))
+
+    @staticmethod
+    def prepare(step: Steps) -> dict[str, Any]:
+        return dict(zip(("obs", "act", "rew", "next_obs", "done"), step[:5], strict=True))
+
+    def adding(self) -> Work:
+        step = step_source(self.envs, self.prepare)
+        return lambda: self.buffer.add(**step())
+
+    def sampling(self) -> Work:
+        return lambda: self.buffer.sample(BATCH)
+
+    def prioritizing(self) -> Work:
+        errors, buffer = next_errors(), self.buffer
+        return lambda: buffer.update_priorities(buffer.sample(BATCH, BETA)["indexes"], errors())
+
+
+class Sb3:
+    def __init__(self, data: Steps, envs: int | None = None, n_step: int = 1) -> None:
+        boxes = [spaces.Box(0, 1, (width,), np.float32) for width in (OBS, ACTION)]
+        self.envs = envs or 1
+        options: dict[str, Any] = {"device": "cpu", "n_envs": self.envs}
+        self.buffer = (
+            NStepReplayBuffer(len(data.obs), *boxes, n_steps=n_step, **options)
+            if n_step > 1
+            else ReplayBuffer(len(data.obs), *boxes, **options)
+        )
+        # It has no bulk add.
+        names = "observations", "actions", "rewards", "next_observations", "dones", "timeouts"
+        for name, column in zip(names, (*data[:4], data.truncated, data.truncated), strict=True):
+            target = getattr(self.buffer, name)
+            target[:] = column.reshape(target.shape)
+        self.buffer.full = True
+
+    def adding(self) -> Work:
+        infos: list[dict[str, Any]] = [{}] * self.envs
+        step = step_source(
+            self.envs, lambda s: (s.obs, s.next_obs, s.action, s.reward, s.terminated, infos)
+        )
+        return lambda: self.buffer.add(*step())
+
+    def sampling(self) -> Work:
+        return lambda: self.buffer.sample(BATCH)
+
+
+class Tianshou:
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        size, self.envs = len(data.obs), envs
+        if envs:
+            self.buffer = tianshou.data.VectorReplayBuffer(size, envs)
+            return
+        self.buffer = tianshou.data.ReplayBuffer.from_data(
+            *data[:3], data.terminated, data.truncated, data.truncated, data.next_obs
+        )
+        if prioritized:
+            source, self.buffer = (
+                self.buffer,
+                tianshou.data.PrioritizedReplayBuffer(size, ALPHA, BETA),
+            )
+            self.buffer.update(source)
+
+    def adding(self) -> Work:
+        names = "obs", "act", "rew", "obs_next", "terminated", "truncated"
+        step = step_source(self.envs, lambda s: dict(zip(names, s, strict=True)))
+        return lambda: self.buffer.add(tianshou.data.Batch(**step()))
+
+    def sampling(self) -> Work:
+        return lambda: self.buffer.sample(BATCH)
+
+    def prioritizing(self) -> Work:
+        errors, buffer = next_errors(), self.buffer
+        return lambda: buffer.update_weight(buffer.sample(BATCH)[1], errors())
+
+
+class TorchRl:
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        size, self.envs = len(data.obs), envs
+        sampler = torchrl.data.PrioritizedSampler(size, ALPHA, BETA) if prioritized else None
+        self.buffer = torchrl.data.ReplayBuffer(
+            storage=torchrl.data.LazyTensorStorage(size), sampler=sampler, batch_size=BATCH
+        )
+        self.buffer.extend(TensorDict(self.prepare(data), [size]))
+
+    @staticmethod
+    def prepare(step: Steps) -> dict[str, torch.Tensor]:
+        return {name: torch.as_tensor(value) for name, value in step._asdict().items()}
+
+    def adding(self) -> Work:
+        step = step_source(self.envs, self.prepare)
+        if self.envs:
+            return lambda: self.buffer.extend(TensorDict(step(), [self.envs]))
+        return lambda: self.buffer.add(TensorDict(step(), []))
+
+    def sampling(self) -> Work:
+        return self.buffer.sample
+
+    def prioritizing(self) -> Work:
+        errors, buffer = next_errors(), self.buffer
+        return lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], errors())
+
+
+class Flashbax:
+    """Every call is jitted, donates the state that it replaces, and is waited for."""
+
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        size, self.envs = len(data.obs), envs
+
+        def make(**options: Any) -> Any:
+            if prioritized:
+                return flashbax.make_prioritised_flat_buffer(
+                    size, 64, BATCH, priority_exponent=ALPHA, **options
+                )
+            return flashbax.make_flat_buffer(size, 64, BATCH, add_batch_size=envs, **options)
+
+        self.buffer, bulk = make(), make(add_sequences=True)
+        self.state = self.buffer.init(self.prepare(data.at(0)))
+        rows = (envs, -1) if envs else (-1,)
+        columns = jax.tree.map(lambda x: x.reshape(*rows, *x.shape[1:]), self.prepare(data))
+        self.state = bulk.add(self.state, columns)
+        self.key = jax.random.key(0)
+
+    @staticmethod
+    def prepare(step: Steps) -> dict[str, Any]:
+        # It reads the next observation from the following row.
+        fields = {"obs": step.obs, "action": step.action, "reward": step.reward}
+        return jax.device_put(fields | {"done": step.terminated})
+
+    def adding(self) -> Work:
+        step, add = step_source(self.envs, self.prepare), jax.jit(self.buffer.add, donate_argnums=0)
+
+        def work() -> None:
+            self.state = add(self.state, step())
+            self.state.current_index.block_until_ready()
+
+        return work
+
+    def sampling(self) -> Work:
+        @jax.jit
+        def sample(state: Any, key: Any) -> Any:
+            key, used = jax.random.split(key)
+            return self.buffer.sample(state, used), key
+
+        def work() -> Any:
+            batch, self.key = sample(self.state, self.key)
+            self.key.block_until_ready()
+            return batch
+
+        return work
+
+    def prioritizing(self) -> Work:
+        errors, sample = next_errors(), self.sampling()
+        update = jax.jit(self.buffer.set_priorities, donate_argnums=0)
+
+        def work() -> None:
+            self.state = update(self.state, sample().indices, errors())
+            self.state.current_index.block_until_ready()
+
+        return work
+
+
+PEERS: dict[str, Any] = {
+    "cpprb": Cpprb,
+    "SB3": Sb3,
+    "Tianshou": Tianshou,
+    "TorchRL": TorchRl,
+    "Flashbax": Flashbax,
+}
+
+
+def prioritized_peers(data: Steps) -> dict[str, Work]:
+    works = {
+        name: PEERS[name](data, prioritized=True).prioritizing()
+        for name in ("cpprb", "Tianshou", "Flashbax")
+    }
+    if torch.__version__.startswith("2.14.1"):
+        works["TorchRL"] = TorchRl(data, prioritized=True).prioritizing()
+    else:
+        print("\nTorchRL is left out below: its prioritized sampler loads only with torch 2.14.1.")
+    return works

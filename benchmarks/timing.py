@@ -1,0 +1,73 @@
+"""Interleaved timing, and the tables that report it."""
+
+import os
+import platform
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import version
+from typing import TypeAlias
+
+import psutil
+
+Work: TypeAlias = Callable[[], object]
+
+ROUNDS = 15
+SECONDS_PER_TURN = 0.04
+
+
+def race(contenders: Mapping[str, Work], rounds: int = ROUNDS) -> dict[str, float]:
+    """Median microseconds per call. The contenders take turns, so that noise hits all alike."""
+    calls = {name: _calls_per_turn(work) for name, work in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            times[name].append(timeit.timeit(work, number=calls[name]) / calls[name])
+    return {name: statistics.median(seconds) * 1e6 for name, seconds in times.items()}
+
+
+def _calls_per_turn(work: Work) -> int:
+    work()  # compiles, where a peer does that
+    calls, deadline = 0, time.perf_counter() + SECONDS_PER_TURN
+    while calls == 0 or time.perf_counter() < deadline:
+        work()
+        calls += 1
+    return calls
+
+
+def show(title: str, figures: Mapping[str, float], unit: str = "us") -> None:
+    """Prints figures, each also as a multiple of the first."""
+    print(f"\n{title}")
+    reference = next(iter(figures.values()))
+    for name, figure in figures.items():
+        print(f"  {name:<34}{figure:>13,.2f} {unit:<6}{figure / reference:>8.2f}x", flush=True)
+
+
+def at_least(label: str, ratio: float, target: float) -> None:
+    _verdict(label, ratio, f"at least {target:g}", ratio >= target)
+
+
+def at_most(label: str, ratio: float, target: float) -> None:
+    _verdict(label, ratio, f"at most {target:g}", ratio <= target)
+
+
+def _verdict(label: str, figure: float, target: str, met: bool) -> None:
+    print(f"  -> {label}: {figure:,.2f} ({target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def lead_over(times: Mapping[str, float], peers: Iterable[str], target: float) -> None:
+    fastest = min((peer for peer in peers if peer in times), key=times.__getitem__)
+    at_least(f"speed against {fastest}", times[fastest] / times["relive"], target)
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def describe_machine() -> str:
+    packages = "numpy", "torch", "cpprb", "stable-baselines3", "tianshou", "torchrl", "flashbax"
+    return (
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n"
+        + ", ".join(f"{package} {version(package)}" for package in packages)
+    )

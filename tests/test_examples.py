@@ -1,0 +1,32 @@
+"""Runs each example as a user would, at a size that takes seconds."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, folder, *arguments):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def figures(pattern, text):
+    return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
+
+
+def test_dqn_learns_cartpole(tmp_path):
+    printed = run("dqn_cartpole", tmp_path, "--max-steps", 20_000)
+    assert figures(r"Mean return ([\d.]+)", printed)[0] > 100  # random play gets about 22
+    assert (tmp_path / "dqn_cartpole.png").stat().st_size > 0
+
+
+def test_priorities_speed_up_blind_cliffwalk(tmp_path):
+    printed = run("blind_cliffwalk", tmp_path, "--largest", 8, "--seeds", 5)
+    longest_chain = printed.splitlines()[-2]
+    assert min(figures(r"([\d.]+)x", longest_chain)[1:]) > 2
+    assert (tmp_path / "blind_cliffwalk.png").stat().st_size > 0
