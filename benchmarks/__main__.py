@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["core", "scaling"]
+SUITES = ["core", "scaling", "views"]
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ SAMPLERS = [
     relive.Prioritized(alpha=0.5, beta=1, eps=0),
     relive.Prioritized(alpha=1, beta=0.5, eps=0.25, normalize="buffer"),
     relive.Prioritized(alpha=0.4, beta=0, floor=1),
+    relive.PerEpisode(2),
 ]
 
 
@@ -193,17 +194,22 @@ class BufferMachine(RuleBasedStateMachine):
         )
 
     def drawable(self):
+        if isinstance(self.sampler, relive.PerEpisode):
+            return [step.id for steps in self.model.whole_episodes() for step in steps]
         return [step.id for step in self.model.stored if step.priority > 0]
 
-    def can_draw(self, size):
+    def can_draw(self, size, fits=lambda id: True):
         distinct = self.sampler == relive.Uniform(replace=False)
-        return len(self.drawable()) >= (size if distinct else 1)
+        return sum(map(fits, self.drawable())) >= (size if distinct else 1)
 
     def check_draw(self, ids, batch):
         """Checks the drawn ids and their weights, and removes those from the batch."""
         assert set(ids) <= set(self.drawable())
         if self.sampler == relive.Uniform(replace=False):
             assert len(set(ids)) == len(ids)
+        if isinstance(self.sampler, relive.PerEpisode):
+            episodes = [self.model.steps[id].episode for id in ids]
+            assert episodes[::2] == episodes[1::2]
         weights = np.ones(len(ids))
         if has_priorities(self):
             chances = self.model.probabilities(self.sampler.alpha)
@@ -225,6 +231,107 @@ class BufferMachine(RuleBasedStateMachine):
         self.check_draw(batch["id"].tolist(), batch)
         rows = [self.model.transition(id, n_step, gamma, transform) for id in batch["id"]]
         assert_same(batch, stack(rows))
+
+    @rule(
+        size=st.sampled_from([2, 4]),
+        burn_in=st.integers(0, 2),
+        length=st.integers(1, 4),
+        cross_episodes=st.booleans(),
+        pad=st.booleans(),
+    )
+    def sample_sequences(self, size, burn_in, length, cross_episodes, pad):
+        def around(anchor):
+            return self.model.sequence(anchor, burn_in, length, cross_episodes)
+
+        def draw():
+            options = {"burn_in": burn_in, "cross_episodes": cross_episodes, "pad": pad}
+            return self.read(self.buffer.sample_sequences(size, length, gamma=0.5, **options))
+
+        if not self.can_draw(size, lambda id: pad or all(around(id))):
+            with pytest.raises(relive.NotEnoughData):
+                draw()
+            return
+        batch = draw()
+        anchors = batch.pop("anchor_id").tolist()
+        self.check_draw(anchors, batch)
+        assert pad or batch["valid"].all()
+        rows = [[self.model.sequence_row(step, 0.5) for step in around(id)] for id in anchors]
+        assert_same(batch, stack(list(map(stack, rows))))
+
+    def check_episode(self, batch, steps):
+        batch = self.read(batch)
+        batch.pop("weight"), batch.pop("probability", None)
+        assert_same(batch, stack([self.model.transition(step.id, 2, 0.5) for step in steps]))
+
+    @rule(count=st.integers(1, 3), replace=st.booleans())
+    def sample_episodes(self, count, replace):
+        whole = {steps[0].id: steps for steps in self.model.whole_episodes()}
+        if len(whole) < (1 if replace else count):
+            with pytest.raises(relive.NotEnoughData):
+                self.buffer.sample_episodes(count, replace=replace)
+            return
+        episodes = self.buffer.sample_episodes(count, replace=replace, n_step=2, gamma=0.5)
+        assert len(episodes) == count
+        for episode in episodes:
+            first = int(episode.id[0])
+            self.check_episode(episode, whole[first] if replace else whole.pop(first))
+
+    @precondition(has_steps)
+    @rule()
+    def get_episode(self):
+        step = self.rng.choice(self.model.stored)
+        episode = self.buffer.get_episode(step.id, n_step=2, gamma=0.5)
+        self.check_episode(episode, self.model.stored_part(step.episode.steps))
+
+    @precondition(lambda self: self.can_draw(2))
+    @rule(
+        strategy=st.sampled_from(["future", "final", "episode", "random"]),
+        ends_at_goal=st.booleans(),
+        n_step=n_steps,
+        clip=st.booleans(),
+    )
+    def sample_with_hindsight(self, strategy, ends_at_goal, n_step, clip):
+        def reached(achieved, desired, info):
+            return (achieved == desired).all(axis=1)
+
+        def reward(achieved, desired, info):
+            rewards = reached(achieved, desired, info) * 3 - info["cost"]
+            return np.stack([rewards, -rewards], 1) if self.reward_shape else rewards
+
+        ending = reached if ends_at_goal else None
+        hindsight = relive.Hindsight(reward, strategy=strategy, terminated_fn=ending)
+        window = n_step, 0.5, np.sign if clip else None
+        options = dict(zip(("n_step", "gamma", "reward_transform"), window, strict=True))
+        size = 8 if self.can_draw(8) else 2
+        batch = self.read(self.buffer.sample(size, hindsight=hindsight, **options))
+        self.check_draw(batch["id"].tolist(), batch)
+        rows = []
+        goals = batch["obs"]["desired_goal"]
+        for id, goal, relabelled in zip(batch["id"], goals, batch.pop("relabelled"), strict=True):
+            if relabelled:
+                steps = self.model.goal_steps(id, strategy)
+                assert goal in [step.values["next_obs"]["achieved_goal"] for step in steps]
+                rows.append(self.model.relabelled(id, goal, hindsight, *window))
+            else:
+                rows.append(self.model.transition(id, *window))
+        assert_same(batch, stack(rows))
+
+    @precondition(has_steps)
+    @rule(name=st.sampled_from(["cost", "reward"]))
+    def update(self, name):
+        ids, shape = self.some_ids(6), self.reward_shape if name == "reward" else ()
+        values = self.rng.integers(0, 3, (6, *shape)).astype(np.float32)
+        applied = self.buffer.update(ids.reshape(2, 3), **{name: values.reshape(2, 3, *shape)})
+        assert applied == self.model.update(ids, name, values)
+
+    @invariant()
+    def lists_the_whole_episodes(self):
+        whole, listed = self.model.whole_episodes(), self.buffer.episodes()
+        assert self.buffer.num_episodes == len(whole)
+        assert listed.first_id.tolist() == [steps[0].id for steps in whole]
+        assert listed.length.tolist() == [len(steps) for steps in whole]
+        totals = [sum(step.values["reward"] for step in steps).tolist() for steps in whole]
+        assert listed.total_reward.tolist() == totals
 
     @invariant()
     def holds_what_the_model_holds(self):

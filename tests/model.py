@@ -1,6 +1,8 @@
 """A naive replay buffer: a list of every step ever added, and loops that follow the contract."""
 
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -20,6 +22,12 @@ def stack(rows):
     if isinstance(first, tuple):
         return tuple(stack(list(column)) for column in zip(*rows, strict=True))
     return np.stack(rows)
+
+
+def zeros_like(value):
+    if isinstance(value, dict):
+        return {key: zeros_like(child) for key, child in value.items()}
+    return tuple(map(zeros_like, value)) if isinstance(value, tuple) else np.zeros_like(value)
 
 
 @dataclass(eq=False)
@@ -100,6 +108,66 @@ class Model:
     def window(self, id, n_step):
         return [step.values for step in self.steps[id].episode.steps if step.id >= id][:n_step]
 
+    def update(self, ids, name, values):
+        applied = self.still_stored(ids, values)
+        for step, value in applied:
+            step.values = step.values | {name: value}
+        return len(applied)
+
+    def stored_part(self, steps):
+        return [step for step in steps if step.id >= self.tail]
+
+    def whole_episodes(self):
+        starts = [step for step in self.stored if step is step.episode.steps[0]]
+        return [step.episode.steps for step in starts if step.episode.ended]
+
+    def sequence(self, anchor, burn_in, length, cross_episodes):
+        """The steps around an anchor, with None for padding."""
+        step = self.steps[anchor]
+        run = self.stored_part(step.stream if cross_episodes else step.episode.steps)
+        at = run.index(step)
+        return [run[i] if 0 <= i < len(run) else None for i in range(at - burn_in, at + length)]
+
+    def sequence_row(self, step, gamma):
+        if step is None:
+            return zeros_like(self.sequence_row(self.stored[0], gamma)) | {"id": np.int64(-1)}
+        episode = step.episode
+        return self.transition(step.id, 1, gamma) | {
+            "valid": np.True_,
+            "is_first": np.bool_(step is episode.steps[0]),
+            "is_last": np.bool_(step is episode.steps[-1] and episode.ended),
+        }
+
+    def goal_steps(self, id, strategy):
+        episode = self.stored_part(self.steps[id].episode.steps)
+        future = [step for step in episode if step.id >= id]
+        return {"future": future, "final": episode[-1:], "episode": episode}.get(
+            strategy, self.stored
+        )
+
+    def relabelled(self, id, goal, hindsight, n_step, gamma, transform=None):
+        def ask(function, values, desired):
+            info = {name: np.array([values[name]]) for name in ("cost", "next_mask")}
+            return function(
+                np.array([values["next_obs"]["achieved_goal"]]), np.array([desired]), info
+            )[0]
+
+        window = []
+        for values in self.window(id, n_step):
+            new = values | {"reward": np.float32(ask(hindsight.reward_fn, values, goal))}
+            for name in ("obs", "next_obs"):
+                new[name] = values[name] | {"desired_goal": goal}
+            window.append(new)
+            if hindsight.terminated_fn is None:
+                continue
+            if ask(hindsight.terminated_fn, values, goal):
+                new["terminated"] = np.True_
+                break
+            old_goal = values["next_obs"]["desired_goal"]
+            if values["terminated"] and ask(hindsight.terminated_fn, values, old_goal):
+                new["terminated"], new["truncated"] = np.False_, np.True_
+        return summarise(id, window, gamma, transform)
+
     def transition(self, id, n_step, gamma, transform=None):
         return summarise(id, self.window(id, n_step), gamma, transform)
 
@@ -111,7 +179,9 @@ def summarise(id, window, gamma, transform=None):
     return row | {
         "terminated": last["terminated"],
         "truncated": last["truncated"],
-        "reward": np.float32(sum(gamma**i * np.float64(r) for i, r in enumerate(rewards))),
+        "reward": np.float32(
+            reduce(add, (gamma**i * np.float64(r) for i, r in enumerate(rewards)))
+        ),
         "discount": np.float32(0 if last["terminated"] else gamma ** len(window)),
         "steps": np.int64(len(window)),
         "id": np.int64(id),

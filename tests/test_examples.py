@@ -30,3 +30,17 @@ def test_priorities_speed_up_blind_cliffwalk(tmp_path):
     longest_chain = printed.splitlines()[-2]
     assert min(figures(r"([\d.]+)x", longest_chain)[1:]) > 2
     assert (tmp_path / "blind_cliffwalk.png").stat().st_size > 0
+
+
+def test_hindsight_solves_what_plain_dqn_cannot(tmp_path):
+    printed = run("her_bit_flipping", tmp_path, "--bits", 15, "--cycles", 150)
+    with_hindsight, without = figures(r"(\d+)% success", printed)
+    assert with_hindsight >= 80
+    assert without <= 10
+    assert (tmp_path / "her_bit_flipping.png").stat().st_size > 0
+
+
+def test_only_the_agent_with_memory_learns_to_recall(tmp_path):
+    with_memory, without = figures(r"(\d+)% right", run("recurrent_dqn", tmp_path))
+    assert with_memory >= 95
+    assert without <= 60

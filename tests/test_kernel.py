@@ -37,7 +37,7 @@ def reader(column=1, dtype=F32, shape=(2,), pattern=0):
 
 def test_the_unspoilt_calls_work():
     assert write() == 0
-    assert reader().read(np.zeros(0, np.int64), 1, 1.0, 0.0).shape == (0, 2)
+    assert reader().read(np.zeros(0, np.int64), 1, 1.0, 0.0, None).shape == (0, 2)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,13 @@ def test_the_unspoilt_calls_work():
         lambda: reader(shape=(-2, -1)),
         lambda: reader(dtype=np.dtype(object), shape=()),
         lambda: reader(pattern=1),
-        lambda: reader().read(np.zeros(1, np.int32), 1, 1.0, 0.0),
-        lambda: reader().read(2**63, 1, 1.0, 0.0),
+        lambda: reader().read(np.zeros(1, np.int32), 1, 1.0, 0.0, None),
+        lambda: reader().read(2**63, 1, 1.0, 0.0, None),
+        lambda: reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(2**32 - 1, 1, False, True)),
+        lambda: reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(0, 0, False, True)),
+        lambda: store().update(np.int64([-1]), [(2, np.zeros(8, np.uint8))]),
+        lambda: store().update(np.int64([-1]), [(1, np.zeros(7, np.uint8))]),
+        lambda: store(sampler=_kernel.per_episode(0)),
     ],
 )
 def test_a_malformed_call_is_an_exception(call):

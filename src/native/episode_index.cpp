@@ -86,6 +86,39 @@ void EpisodeIndex::unlink_tail() {
   }
 }
 
+// All places follow their chains a link at a time, so that the cache misses overlap.
+void EpisodeIndex::locate(std::span<const Place> places, std::span<Id> ids) const {
+  struct Search {
+    uint32_t entry;
+    Slot slot;
+  };
+  std::vector<Search> searches(places.size());
+  size_t count = 0;
+  for (uint32_t entry = 0; entry < places.size(); ++entry) {
+    ids[entry] = kPadding;
+    if (const auto [stream, position] = places[entry]; stream) {
+      searches[count++] = {entry, bucket(stream, position)};
+    }
+  }
+  constexpr size_t kAhead = 32;
+  for (size_t links = 0; count > 0; ++links) {
+    if (links > ring_.size()) fail<std::out_of_range>("a position is not in the episode index");
+    for (size_t index = 0; index < std::min(count, kAhead); ++index) {
+      prefetch(ring_.row_in(searches[index].slot));
+    }
+    size_t kept = 0;
+    for (size_t index = 0; index < count; ++index) {
+      if (index + kAhead < count) prefetch(ring_.row_in(searches[index + kAhead].slot));
+      const auto [entry, slot] = searches[index];
+      const Header& step = ring_.header_in(slot);
+      ids[entry] = ring_.id_in(slot);
+      searches[kept] = {entry, step.collision};
+      kept += (step.stream != places[entry].stream) | (step.position != places[entry].position);
+    }
+    count = kept;
+  }
+}
+
 // A stream's steps take consecutive buckets, which suits the cache. Multiples of the golden ratio
 // spread the streams' starting points evenly.
 Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "pool.hpp"
 #include "slot_set.hpp"
@@ -14,6 +16,11 @@ struct Span {
 
   uint32_t length() const { return end - first; }
   bool contains(uint32_t position) const { return position - first < length(); }
+};
+
+// A step, by its position in its stream. Stream 0 stands for padding.
+struct Place {
+  uint32_t stream = 0, position = 0;
 };
 
 class EpisodeIndex {
@@ -39,6 +46,19 @@ class EpisodeIndex {
   void link_head(uint32_t stream, uint32_t flags);
   // Forgets the step about to be evicted.
   void unlink_tail();
+
+  // What is stored of a step's episode and stream.
+  Span episode_span(const Header& step) const { return episodes_[step.episode].stored; }
+  Span stream_span(const Header& step) const { return streams_[step.stream].stored; }
+  // The id at each place, all of which are stored or padding, in O(1) each.
+  void locate(std::span<const Place> places, std::span<Id> ids) const;
+
+  // A whole episode has ended and lost no step.
+  bool is_whole(const Header& step) const {
+    return episodes_[step.episode].ended && episodes_[step.episode].has_start;
+  }
+  size_t whole_count() const { return whole_.size(); }
+  Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
 
   int64_t episodes_ended() const { return counts_->ended; }
   size_t nbytes() const;
@@ -67,7 +87,7 @@ class EpisodeIndex {
   Record<Counts> counts_;
   Pool<Stream> streams_;
   Pool<Episode> episodes_;
-  SlotSet whole_;  // the first steps of episodes that have ended and lost nothing
+  SlotSet whole_;  // the first steps of whole episodes
 
   // A hash table from (stream, position) to slot, chained through the rows, newest first. Only
   // stored steps are looked up, and all that precedes one in its chain is newer and so stored too.

@@ -53,6 +53,9 @@ size_t Query::entry_bytes(const Output& output) const {
       return sizeof(float);
     case Quantity::kTerminated:
     case Quantity::kTruncated:
+    case Quantity::kIsFirst:
+    case Quantity::kIsLast:
+    case Quantity::kValid:
       return sizeof(bool);
   }
   fail("unknown quantity");
@@ -60,53 +63,91 @@ size_t Query::entry_bytes(const Output& output) const {
 
 std::vector<Result> Query::run(const Request& request) {
   // A read that fails must not use up random numbers.
-  Random random = store_->random();
-  pick(request, random);
-  choose_rows(request);
+  Draws draws = store_->draws();
+  pick(request, draws.random);
+  choose_rows(request, draws.random);
   weigh(request);
 
   std::vector<Result> results;
   results.reserve(outputs_.size());
   for (const Output& output : outputs_) results.push_back(fill(output));
 
-  store_->random() = random;
   if (std::holds_alternative<Draw>(request.steps)) {
-    store_->counts().sampled += static_cast<int64_t>(plan_.picked.size());
+    draws.steps += std::ssize(plan_.first) - std::ranges::count(plan_.first, kPadding);
   }
-  if (plan_.picked.size() + plan_.window_steps.size() > kMostRowsKept) plan_ = {};
+  store_->set_draws(draws);
+  if (plan_.first.size() + plan_.window_steps.size() > kMostRowsKept) plan_ = {};
   return results;
 }
 
 void Query::pick(const Request& request, Random& random) {
+  const auto& sequence = request.sequence;
+  if (sequence && (sequence->length == 0 || sequence->width() > kMaxSequence)) {
+    fail("a sequence's length is out of range");
+  }
+  if (sequence && request.goals) fail("sequences take no hindsight goals");
+  const auto require_room_for = [&](size_t count) {
+    require_room(count);
+    if (sequence) require_room(count * sequence->width());
+  };
   if (const auto* draw = std::get_if<Draw>(&request.steps)) {
     if (draw->count == 0) fail("a draw needs at least one step");
-    require_room(draw->count);
+    require_room_for(draw->count);
     if (store_->ring().size() == 0) fail<NotEnoughData>("the buffer is empty");
     plan_.picked.resize(draw->count);
-    store_->sampler().draw(random, plan_.picked);
+    if (sequence && !sequence->pad) {
+      const FullSequences full(store_->ring(), store_->index(), *sequence);
+      store_->sampler().draw_anchors(random, plan_.picked, full);
+    } else {
+      store_->sampler().draw(random, plan_.picked);
+    }
   } else {
     const auto& ids = std::get<std::vector<Id>>(request.steps);
-    require_room(ids.size());
+    require_room_for(ids.size());
     store_->require_stored(ids);
     plan_.picked = ids;
   }
 }
 
-void Query::choose_rows(const Request& request) {
+void Query::choose_rows(const Request& request, Random& random) {
   const Ring& ring = store_->ring();
-  walk_windows(ring, plan_.picked, request.n_step, request.gamma, store_->layout().reward_width(),
+  if (request.sequence) {
+    expand_sequences(ring, store_->index(), *request.sequence, plan_.picked, plan_.first);
+  } else {
+    plan_.first = plan_.picked;
+  }
+  walk_windows(ring, plan_.first, request.n_step, request.gamma, store_->layout().reward_width(),
                plan_.windows);
   if (wanted_[static_cast<size_t>(Rows::kWindow)]) {
     const auto& steps = plan_.windows.steps;
     require_room(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
-    list_window_steps(ring, plan_.picked, plan_.windows, plan_.window_steps);
+    list_window_steps(ring, plan_.first, plan_.windows, plan_.window_steps);
   }
+  plan_.goals.clear();
+  if (request.goals) {
+    draw_goals(ring, store_->index(), *request.goals, random, plan_.first, plan_.goals);
+  }
+  list_relabelled();
   for (size_t kind = 0; kind < kRowKinds; ++kind) {
     if (!wanted_[kind]) continue;
     const auto ids = ids_of(static_cast<Rows>(kind));
     plan_.rows[kind].resize(ids.size());
     std::transform(ids.begin(), ids.end(), plan_.rows[kind].begin(),
                    [&](Id id) { return id == kPadding ? nullptr : ring.row(id); });
+  }
+}
+
+void Query::list_relabelled() {
+  plan_.relabelled.clear();
+  plan_.relabelled_goals.clear();
+  if (plan_.window_steps.empty()) return;
+  auto step = plan_.window_steps.begin();
+  for (size_t row = 0; row < plan_.goals.size(); ++row) {
+    for (const auto end = step + plan_.windows.steps[row]; step != end; ++step) {
+      if (plan_.goals[row] == kPadding) continue;
+      plan_.relabelled.push_back(*step);
+      plan_.relabelled_goals.push_back(plan_.goals[row]);
+    }
   }
 }
 
@@ -131,8 +172,16 @@ void Query::require_room(size_t rows) const {
 
 std::span<const Id> Query::ids_of(Rows rows) const {
   switch (rows) {
-    case Rows::kFirst:
+    case Rows::kAnchor:
       return plan_.picked;
+    case Rows::kGoal:
+      return plan_.goals;
+    case Rows::kRelabelled:
+      return plan_.relabelled;
+    case Rows::kRelabelledGoal:
+      return plan_.relabelled_goals;
+    case Rows::kFirst:
+      return plan_.first;
     case Rows::kLast:
       return plan_.windows.last;
     case Rows::kWindow:
@@ -147,7 +196,11 @@ Result Query::fill(const Output& output) const {
   switch (output.quantity) {
     case Quantity::kColumn: {
       Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
-      gather(rows, store_->layout().columns[output.column], result.memory.get());
+      const Column column = store_->layout().columns[output.column];
+      if (output.rows == Rows::kGoal) {  // no walk has been to these rows
+        for (const std::byte* row : rows) prefetch(row ? row + column.offset : row);
+      }
+      gather(rows, column, result.memory.get());
       return result;
     }
     case Quantity::kId:
@@ -156,6 +209,12 @@ Result Query::fill(const Output& output) const {
       return test_flag(rows, kTerminated);
     case Quantity::kTruncated:
       return test_flag(rows, kTruncated);
+    case Quantity::kIsFirst:
+      return test_flag(rows, kFirst);
+    case Quantity::kIsLast:
+      return test_flag(rows, kLast);
+    case Quantity::kValid:
+      return copy_as<bool>(rows, rows.size());
     case Quantity::kSteps:
       return copy_as<int64_t>(windows.steps, windows.steps.size());
     case Quantity::kReturn:

@@ -5,25 +5,33 @@
 #include <array>
 #include <variant>
 
+#include "episodes.hpp"
 #include "result_memory.hpp"
 #include "store.hpp"
-#include "views.hpp"
+#include "windows.hpp"
 
 namespace relive {
 
 // The rows that an output is taken from.
 enum class Rows {
-  kFirst,   // the first step of each window
-  kLast,    // its last step
-  kWindow,  // every step of every window, end to end
+  kFirst,           // the first step of each window
+  kLast,            // its last step
+  kWindow,          // every step of every window, end to end
+  kAnchor,          // the steps picked: in a sequence, those that the rest are built around
+  kGoal,            // the steps that give hindsight goals
+  kRelabelled,      // the part of kWindow whose windows have a new goal
+  kRelabelledGoal,  // for each of those, the step that gives that goal
 };
-inline constexpr size_t kRowKinds = 3;
+inline constexpr size_t kRowKinds = 7;
 
 enum class Quantity {
   kColumn,
   kId,
   kTerminated,
   kTruncated,
+  kIsFirst,
+  kIsLast,
+  kValid,  // not padding
   // One for each window:
   kSteps,
   kReturn,
@@ -48,6 +56,8 @@ struct Request {
   size_t n_step;
   double gamma;
   double beta;
+  std::optional<SequenceShape> sequence;
+  std::optional<GoalRule> goals;
 };
 
 struct Result {
@@ -70,7 +80,8 @@ class Query {
  private:
   void pick(const Request& request, Random& random);
   void weigh(const Request& request);
-  void choose_rows(const Request& request);
+  void choose_rows(const Request& request, Random& random);
+  void list_relabelled();
   void require_room(size_t rows) const;
   std::span<const Id> ids_of(Rows rows) const;
   Result fill(const Output& output) const;
@@ -82,7 +93,7 @@ class Query {
 
   // Working memory, kept between runs under the store's lock.
   struct Plan {
-    std::vector<Id> picked, window_steps;
+    std::vector<Id> picked, first, window_steps, goals, relabelled, relabelled_goals;
     Windows windows;
     std::vector<double> probabilities;
     std::vector<float> weights;

@@ -28,6 +28,8 @@ struct Header {
   uint32_t episode;   // likewise
   uint32_t position;  // in the stream, modulo 2^32
   Slot collision;     // the step that had this one's bucket in the episode index before
+
+  const float* reward() const { return reinterpret_cast<const float*>(this + 1); }
 };
 
 // A field's bytes within a row.

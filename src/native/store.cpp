@@ -41,7 +41,7 @@ Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
       index_(allocate_, ring_),
       sampler_(sampler(allocate_, ring_, index_)),
       prioritized_(dynamic_cast<PrioritySampler*>(sampler_.get())),
-      random_(seed) {
+      draws_{Random(seed)} {
   allocate_ = nullptr;
 }
 
@@ -143,24 +143,35 @@ void Store::release_streams(StreamTable& table) {
   table.clear();
 }
 
+size_t Store::update(std::span<const Id> ids, std::span<const ColumnValues> values) {
+  require_issued(ids);
+  for (const auto [column, data] : values) {
+    if (column == 0) check_rewards(data, ids.size());
+  }
+  const std::vector<size_t> entries = entries_to_apply(ids);
+  for (const size_t entry : entries) {
+    for (const auto [column, data] : values) {
+      const auto [offset, bytes] = layout_.columns.at(column);
+      copy_field(ring_.row(ids[entry]) + offset, data + entry * bytes, bytes);
+    }
+  }
+  return entries.size();
+}
+
 size_t Store::update_priorities(std::span<const Id> ids, std::span<const double> errors) {
   if (ids.size() != errors.size()) fail("ids and errors differ in length");
   PrioritySampler& sampler = require_priorities();
   require_issued(ids);
   sampler.check(errors, "errors");
-  std::vector<Slot> slots(ids.size());
-  std::vector<double> kept_errors(ids.size());
-  size_t kept = 0;
-  for (size_t entry = 0; entry < ids.size(); ++entry) {
-    if (ring_.holds(ids[entry])) {
-      slots[kept] = ring_.slot(ids[entry]);
-      kept_errors[kept++] = errors[entry];
-    } else {
-      counts_->stale_updates += ids[entry] != kPadding;
-    }
+  const std::vector<size_t> entries = entries_to_apply(ids);
+  std::vector<Slot> slots(entries.size());
+  std::vector<double> kept_errors(entries.size());
+  for (size_t kept = 0; kept < entries.size(); ++kept) {
+    slots[kept] = ring_.slot(ids[entries[kept]]);
+    kept_errors[kept] = errors[entries[kept]];
   }
-  sampler.update({slots.data(), kept}, {kept_errors.data(), kept});
-  return kept;
+  sampler.update(slots, kept_errors);
+  return entries.size();
 }
 
 std::vector<double> Store::priorities(std::span<const Id> ids) const {
@@ -198,6 +209,21 @@ void Store::require_stored(std::span<const Id> ids) const {
     fail<NotStored>("id ", id, " is not stored: the buffer holds ids ", ring_.tail(), " to ",
                     ring_.head() - 1);
   }
+}
+
+// The entries of an update whose steps are stored. It counts those that have been evicted.
+std::vector<size_t> Store::entries_to_apply(std::span<const Id> ids) {
+  std::vector<size_t> entries(ids.size());
+  size_t kept = 0;
+  int64_t stale = 0;
+  for (size_t entry = 0; entry < ids.size(); ++entry) {
+    entries[kept] = entry;
+    kept += ids[entry] >= ring_.tail();
+    stale += ids[entry] < ring_.tail() && ids[entry] != kPadding;
+  }
+  counts_->stale_updates += stale;
+  entries.resize(kept);
+  return entries;
 }
 
 void Store::require_issued(std::span<const Id> ids) const {

@@ -32,11 +32,23 @@ struct Steps {
   std::vector<double> priorities;
 };
 
+// New values for one column, end to end.
+struct ColumnValues {
+  size_t column;
+  const std::byte* data;
+};
+
 // A writer's own stream numbers: the record of the episode index for each, or 0.
 using StreamTable = std::vector<uint32_t>;
 
 struct Counts {
   int64_t sampled, breaks, stale_updates;
+};
+
+// How far this process has come in drawing.
+struct Draws {
+  Random random;
+  int64_t steps = 0;
 };
 
 class Store {
@@ -51,7 +63,12 @@ class Store {
   Sampler& sampler() { return *sampler_; }
   // Null unless the sampler has priorities.
   PrioritySampler* prioritized() const { return prioritized_; }
-  Random& random() { return random_; }
+  const Draws& draws() const { return draws_; }
+  // Records a read that has succeeded, or with an earlier state takes back those since.
+  void set_draws(const Draws& draws) {
+    counts_->sampled += draws.steps - draws_.steps;
+    draws_ = draws;
+  }
   Counts& counts() const { return *counts_; }
   size_t nbytes() const { return ring_.nbytes() + index_.nbytes() + sampler_->nbytes(); }
 
@@ -60,7 +77,8 @@ class Store {
   void end_episodes(const StreamTable& table, std::optional<size_t> stream);
   void release_streams(StreamTable& table);
 
-  // Skips evicted and padding ids, and returns how many entries it applied.
+  // These two skip evicted and padding ids, and return how many entries they applied.
+  size_t update(std::span<const Id> ids, std::span<const ColumnValues> values);
   size_t update_priorities(std::span<const Id> ids, std::span<const double> errors);
   std::vector<double> priorities(std::span<const Id> ids) const;
 
@@ -78,6 +96,7 @@ class Store {
   void reserve(StreamTable& table, const Steps& steps);
   bool follows(Id previous, const Steps& steps, size_t row) const;
   void evict_oldest();
+  std::vector<size_t> entries_to_apply(std::span<const Id> ids);
   void require_issued(std::span<const Id> ids) const;
   PrioritySampler& require_priorities() const;
 
@@ -90,7 +109,7 @@ class Store {
   EpisodeIndex index_;
   std::unique_ptr<Sampler> sampler_;
   PrioritySampler* prioritized_;
-  Random random_;
+  Draws draws_;
   bool closed_ = false;
 };
 

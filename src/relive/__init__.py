@@ -3,8 +3,10 @@
 from relive.batch import Batch
 from relive.buffer import Buffer, Stats
 from relive.errors import NotEnoughData, ReliveError, ReliveWarning, SchemaError
-from relive.samplers import Prioritized, Uniform
+from relive.samplers import PerEpisode, Prioritized, Uniform
 from relive.schema import Schema
+from relive.views.hindsight import Hindsight
+from relive.views.sequences import sequence_priority
 from relive.writer import Writer
 
 __version__ = "0.1.0"
@@ -12,7 +14,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "Hindsight",
     "NotEnoughData",
+    "PerEpisode",
     "Prioritized",
     "ReliveError",
     "ReliveWarning",
@@ -21,4 +25,5 @@ __all__ = [
     "Stats",
     "Uniform",
     "Writer",
+    "sequence_priority",
 ]

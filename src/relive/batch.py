@@ -23,6 +23,7 @@ BATCH_KEYS = (
 _WHY_MISSING = {
     "discount": "pass gamma= to the call that made it. There is no default, since a wrong one "
     "would train silently",
+    "relabelled": "pass hindsight= to the call that made it",
     "probability": "the buffer's sampler has no priorities",
 }
 

@@ -11,15 +11,18 @@ import numpy as np
 from relive import arguments
 from relive.batch import Batch
 from relive.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
-from relive.errors import SchemaError, warn
+from relive.errors import NotStored, SchemaError, warn
 from relive.samplers import Sampler, Uniform
 from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Schema
 from relive.storage.contents import Contents
 from relive.storage.host import Storage
 from relive.storage.settings import Settings
-from relive.views.nstep import RewardTransform, check_gamma, read_transitions
-from relive.views.plans import field_names
+from relive.views.attempts import attempt
+from relive.views.episodes import Episodes, draw_episodes, read_episode, tabulate
+from relive.views.hindsight import Hindsight, Relabeller
+from relive.views.nstep import RewardTransform, Windows
+from relive.views.sequences import sequence_plan, sequence_shape
 from relive.writer import Writer, Writing
 
 
@@ -71,6 +74,9 @@ class Buffer(Writing):
     ) -> None:
         super().__init__(Contents(Settings(capacity, sampler, seed, check_continuity)))
         self._warned_of_breaks = False
+        self._relabeller: Relabeller | None = (
+            None  # the latest, which the next read is likely to want
+        )
         if schema is not None:
             if not isinstance(schema, Schema):
                 raise TypeError(f"schema must be a relive.Schema, got {type(schema).__name__}")
@@ -88,6 +94,7 @@ class Buffer(Writing):
         n_step: int = 1,
         gamma: float | None = None,
         beta: float | None = None,
+        hindsight: Hindsight | None = None,
         reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
@@ -107,6 +114,7 @@ class Buffer(Writing):
             n_step: The most steps in a window.
             gamma: The discount. Without it `n_step` must be 1, and the batch has no `discount`.
             beta: The exponent of the importance weights, in place of the sampler's.
+            hindsight: Relabels rows with goals that were reached.
             reward_transform: Maps an array of single rewards, before they are summed.
             fields: Which of `obs`, `action`, `next_obs` and the extras to fetch. By default, all.
 
@@ -115,7 +123,7 @@ class Buffer(Writing):
         """
         count = arguments.integer("batch_size", batch_size)
         beta = resolve_beta(self._contents.settings.sampler, beta)
-        return self._read(count, n_step, gamma, beta, reward_transform, fields)
+        return self._read(count, beta, Windows(n_step, gamma, reward_transform, fields), hindsight)
 
     def get(
         self,
@@ -123,6 +131,7 @@ class Buffer(Writing):
         *,
         n_step: int = 1,
         gamma: float | None = None,
+        hindsight: Hindsight | None = None,
         reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
@@ -134,25 +143,97 @@ class Buffer(Writing):
         ids = to_ids(ids)
         if not same_but_for_unit_axes(ids.shape, (ids.size,)):
             raise SchemaError(f"ids: expected one axis, got shape {ids.shape}")
-        self._require_storage_for(ids, KeyError)
-        return self._read(ids, n_step, gamma, 0.0, reward_transform, fields)
+        self._require_storage_for(ids, NotStored)
+        return self._read(ids, 0.0, Windows(n_step, gamma, reward_transform, fields), hindsight)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        gamma: float | None = None,
+        beta: float | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draws runs of one-step rows, with the leading axes `(batch_size, burn_in + length)`.
+
+        The sampler draws the step at index `burn_in`. Its `anchor_id`, `weight` and `probability`
+        are `(batch_size,)`. Positions outside the episode, evicted or not yet written are zeros,
+        with `valid` false and `id` -1. `is_first` and `is_last` mark an episode's ends.
+
+        Args:
+            batch_size: The number of sequences.
+            length: The steps from the anchor on.
+            burn_in: The steps before the anchor.
+            cross_episodes: Whether a sequence follows its stream through resets.
+            pad: If False, only sequences that need no padding are drawn.
+            gamma: If given, the batch has a one-step `discount`.
+            beta: As in `sample`.
+            fields: As in `sample`.
+
+        Raises:
+            NotEnoughData: The buffer is empty, or has no full sequence under `pad=False`.
+        """
+        count = arguments.integer("batch_size", batch_size)
+        shape = sequence_shape(length, burn_in, cross_episodes, pad)
+        beta = resolve_beta(self.sampler, beta)
+        windows, storage = Windows(1, gamma, None, fields), self._contents.for_draw()
+        if burn_in + length > 1:
+            self._warn_of_breaks(storage)
+        read = storage.reader(sequence_plan, windows.names, windows.has_gamma)
+        return Batch(read(count, 1, windows.gamma, beta, shape))
+
+    def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
+        """Draws episodes that have ended and are stored whole, uniformly, whatever the sampler.
+
+        Each is a batch of its T steps in order, as `get(ids, **options)` builds it.
+
+        Raises:
+            NotEnoughData: There is no such episode or, without `replace`, fewer than `count`.
+        """
+        count, replace = arguments.integer("count", count), arguments.switch("replace", replace)
+        storage = self._contents.for_draw()
+        self._warn_of_breaks(storage)
+        return draw_episodes(storage, count, replace, lambda ids: self.get(ids, **options))
+
+    def get_episode(self, id: int, **options: Any) -> Batch:
+        """The stored part of the episode that holds this step, as `get(ids, **options)` builds it.
+
+        Raises:
+            KeyError: The step isn't stored.
+        """
+        ids = to_ids(id, "id")
+        if ids.size != 1:
+            raise SchemaError(f"id: expected one id, got shape {ids.shape}")
+        self._require_storage_for(ids, NotStored)
+        storage = self._contents.for_draw()
+        self._warn_of_breaks(storage)
+        return read_episode(storage, ids.item(), lambda ids: self.get(ids, **options))
+
+    def episodes(self) -> Episodes:
+        """Arrays of the `first_id`, `length` and `total_reward` of each whole episode.
+
+        It reads every stored reward, so call it for reports and not on every step.
+        """
+        return tabulate(self._contents.existing())
 
     def _read(
-        self,
-        steps: int | Array,
-        n_step: int,
-        gamma: float | None,
-        beta: float,
-        reward_transform: RewardTransform | None,
-        fields: Iterable[str] | None,
+        self, steps: int | Array, beta: float, windows: Windows, hindsight: Hindsight | None
     ) -> Batch:
-        n_step = arguments.integer("n_step", n_step)
-        gamma = check_gamma(n_step, gamma)
         storage = self._contents.for_draw()
-        if n_step > 1:
+        if windows.n_step > 1 or hindsight is not None:
             self._warn_of_breaks(storage)
-        names = field_names(fields)
-        return Batch(read_transitions(storage, steps, n_step, gamma, beta, reward_transform, names))
+        if hindsight is not None:
+            relabeller = self._relabeller
+            if relabeller is None or relabeller.hindsight is not hindsight:
+                relabeller = self._relabeller = Relabeller(hindsight, storage)
+            return Batch(attempt(storage, lambda: relabeller.read(windows, steps, beta)))
+        if windows.transform:
+            return Batch(attempt(storage, lambda: windows.read(storage, steps, beta)))
+        return Batch(windows.read(storage, steps, beta))
 
     def _warn_of_breaks(self, storage: Storage) -> None:
         if not self._warned_of_breaks and storage.store.mostly_breaks():
@@ -163,6 +244,26 @@ class Buffer(Writing):
                 "stream or, if observations change between steps on purpose, pass "
                 "check_continuity=False to trust the flags alone"
             )
+
+    def update(self, ids: Any, **values: Any) -> int:
+        """Rewrites extras or `reward` of stored steps, and returns how many entries it applied.
+
+        `ids` has any shape, which leads each value's shape. Evicted ids and the padding id -1 are
+        skipped. With duplicates the last wins.
+
+        Raises:
+            ValueError: A value doesn't fit, or an id was never issued. Nothing has changed.
+        """
+        ids = to_ids(ids)
+        storage = self._contents.storage or self._require_storage_for(ids[ids != -1], ValueError)
+        if storage is None:
+            return 0
+        allowed = ("reward", *storage.schema.extras)
+        if not values:
+            raise TypeError(f"update needs values for some of {', '.join(allowed)}")
+        for name in values.keys() - allowed:
+            raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
+        return storage.update(ids, values)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Sets p = max(|error| + eps, floor) for each id, and returns how many it set.
@@ -184,7 +285,7 @@ class Buffer(Writing):
         """The priority p of each id, as float64 in the ids' shape. KeyError if one isn't stored."""
         require_priorities(self._contents.settings.sampler, "priorities")
         ids = to_ids(ids)
-        storage = self._require_storage_for(ids, KeyError)
+        storage = self._require_storage_for(ids, NotStored)
         return storage.store.priorities(ids).reshape(ids.shape) if storage else np.empty(ids.shape)
 
     def _require_storage_for(self, ids: Array, error: type[Exception]) -> Storage | None:
@@ -236,6 +337,12 @@ class Buffer(Writing):
         """The fields of a step, or None until the first add."""
         storage = self._contents.storage
         return storage.schema if storage else None
+
+    @property
+    def num_episodes(self) -> int:
+        """The number of episodes that have ended and are stored whole."""
+        storage = self._contents.existing()
+        return storage.store.whole_episodes() if storage else 0
 
     @property
     def nbytes(self) -> int:

@@ -26,8 +26,10 @@ def to_array(name: str, value: Any) -> Array:
 
     Floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly.
     """
+    if type(value) is np.ndarray and value.dtype.char in "?lqfd":
+        return value
     try:
-        array = value if type(value) is np.ndarray else np.asarray(_on_host(value))
+        array = np.asarray(_on_host(value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise SchemaError(
             f"{name}: expected numbers in a regular shape, got {reprlib.repr(value)} ({error})"

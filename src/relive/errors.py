@@ -19,10 +19,16 @@ class NotEnoughData(ReliveError, RuntimeError):
     """The buffer doesn't hold what a draw needs, or doesn't yet."""
 
 
+class NotStored(ReliveError, KeyError):
+    """A read names a step that isn't in the buffer."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
 class MissingKey(ReliveError, KeyError, AttributeError):
     """A batch lacks a key. It serves both `batch[key]` and `batch.key`."""
 
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
+    __str__ = Exception.__str__
 
 
 class ReliveWarning(UserWarning):

@@ -7,12 +7,13 @@ Nest: TypeAlias = Any
 Path: TypeAlias = tuple[str | int, ...]
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Calls `function` on each leaf, and on whatever lies at the same path in `others`."""
     if type(nest) is dict:
-        return {key: map_leaves(function, child) for key, child in nest.items()}
+        return {key: map_leaves(function, nest[key], *[o[key] for o in others]) for key in nest}
     if type(nest) is tuple:
-        return tuple(map_leaves(function, child) for child in nest)
-    return function(nest)
+        return tuple(map_leaves(function, *group) for group in zip(nest, *others, strict=True))
+    return function(nest, *others)
 
 
 def leaves(nest: Nest) -> Iterator[Any]:

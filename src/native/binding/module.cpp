@@ -9,7 +9,7 @@ namespace relive::binding {
 namespace {
 
 // The classes of relive.errors, kept for the life of the process.
-nb::handle not_enough_data, schema_error;
+nb::handle not_enough_data, not_stored, schema_error;
 
 void set_system_error(const std::system_error& error) {
   if (error.code().value() == ENOMEM) return PyErr_SetString(PyExc_MemoryError, error.what());
@@ -29,7 +29,7 @@ void set_python_error(const std::exception_ptr& exception) noexcept {
   } catch (const Refused& error) {
     PyErr_SetString(schema_error.ptr(), error.what());
   } catch (const NotStored& error) {
-    PyErr_SetString(PyExc_KeyError, error.what());
+    PyErr_SetString(not_stored.ptr(), error.what());
   } catch (const std::system_error& error) {
     set_system_error(error);
   } catch (const std::bad_alloc&) {
@@ -48,6 +48,7 @@ NB_MODULE(_kernel, module) {
 
   const nb::module_ errors = nb::module_::import_("relive.errors");
   not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
+  not_stored = nb::object(errors.attr("NotStored")).release();
   schema_error = nb::object(errors.attr("SchemaError")).release();
   nb::register_exception_translator(
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
@@ -56,6 +57,7 @@ NB_MODULE(_kernel, module) {
   module.attr("MAX_CAPACITY") = kMaxCapacity;
   module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
   module.attr("MAX_STREAMS") = kMaxStreams;
+  module.attr("MAX_SEQUENCE") = kMaxSequence;
   module.attr("MAX_DEPTH") = kMaxDepth;
 
   bind_samplers(module);

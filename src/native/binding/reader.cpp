@@ -28,19 +28,26 @@ class Reader {
       if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, quantity, column})) {
         fail("an output's size is off");
       }
+      per_anchor_.push_back(rows == Rows::kAnchor);
     }
   }
 
-  // `steps` is a number to draw, or an array of ids.
-  nb::object read(nb::handle steps, size_t n_step, double gamma, double beta) {
-    Request request{Draw{}, n_step, gamma, beta};
+  // `steps` is a number to draw, or an array of ids. `view` is a SequenceShape, a GoalRule or None.
+  nb::object read(nb::handle steps, size_t n_step, double gamma, double beta, nb::handle view) {
+    Request request{Draw{}, n_step, gamma, beta, {}, {}};
+    if (nb::isinstance<SequenceShape>(view)) {
+      request.sequence = nb::cast<SequenceShape>(view);
+    } else if (!view.is_none()) {
+      request.goals = nb::cast<GoalRule>(view);
+    }
+    const size_t width = request.sequence ? request.sequence->width() : 1;
     size_t count;
     if (nb::try_cast(steps, count, false)) {
       request.steps = Draw{count};
     } else {
       count = request.steps.emplace<std::vector<Id>>(read_integers(steps)).size();
     }
-    const double work = static_cast<double>(count) *
+    const double work = static_cast<double>(count) * static_cast<double>(width) *
                         (static_cast<double>(query_.row_bytes()) +
                          static_cast<double>(n_step) * static_cast<double>(kCacheLine));
     std::vector<Result> results =
@@ -49,8 +56,13 @@ class Reader {
     std::vector<nb::object> arrays;
     arrays.reserve(results.size());
     for (auto& [memory, entries] : results) {
-      const npy_intp leading[] = {static_cast<npy_intp>(entries)};
-      arrays.push_back(wrap_array(std::move(memory), leading, types_[arrays.size()]));
+      const size_t output = arrays.size();
+      const bool in_sequences =
+          request.sequence && entries == count * width && !per_anchor_[output];
+      const npy_intp leading[] = {static_cast<npy_intp>(in_sequences ? count : entries),
+                                  static_cast<npy_intp>(width)};
+      arrays.push_back(
+          wrap_array(std::move(memory), {leading, in_sequences ? 2u : 1u}, types_[output]));
     }
     return nesting_.build(arrays);
   }
@@ -59,6 +71,7 @@ class Reader {
   Query query_;
   Nesting nesting_;
   std::vector<EntryType> types_;
+  std::vector<bool> per_anchor_;
 };
 
 }  // namespace
@@ -68,13 +81,29 @@ void bind_reader(nb::module_& module) {
   nb::enum_<Rows>(module, "Rows")
       .value("FIRST", Rows::kFirst)
       .value("LAST", Rows::kLast)
-      .value("WINDOW", Rows::kWindow);
+      .value("WINDOW", Rows::kWindow)
+      .value("ANCHOR", Rows::kAnchor)
+      .value("GOAL", Rows::kGoal)
+      .value("RELABELLED", Rows::kRelabelled)
+      .value("RELABELLED_GOAL", Rows::kRelabelledGoal);
+
+  nb::enum_<GoalStrategy>(module, "GoalStrategy")
+      .value("future", GoalStrategy::kFuture)
+      .value("final", GoalStrategy::kFinal)
+      .value("episode", GoalStrategy::kEpisode)
+      .value("random", GoalStrategy::kRandom);
+  nb::class_<GoalRule>(module, "GoalRule").def(nb::init<GoalStrategy, double>());
+  nb::class_<SequenceShape>(module, "SequenceShape")
+      .def(nb::init<uint32_t, uint32_t, bool, bool>());
 
   nb::enum_<Quantity>(module, "Quantity")
       .value("COLUMN", Quantity::kColumn)
       .value("ID", Quantity::kId)
       .value("TERMINATED", Quantity::kTerminated)
       .value("TRUNCATED", Quantity::kTruncated)
+      .value("IS_FIRST", Quantity::kIsFirst)
+      .value("IS_LAST", Quantity::kIsLast)
+      .value("VALID", Quantity::kValid)
       .value("STEPS", Quantity::kSteps)
       .value("RETURN", Quantity::kReturn)
       .value("DISCOUNT", Quantity::kDiscount)
@@ -84,7 +113,7 @@ void bind_reader(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,
            "outputs"_a, "pattern"_a)
-      .def("read", &Reader::read);
+      .def("read", &Reader::read, "steps"_a, "n_step"_a, "gamma"_a, "beta"_a, "view"_a.none());
 }
 
 }  // namespace relive::binding

@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
+#include "../samplers/per_episode.hpp"
 #include "../samplers/proportional.hpp"
 #include "../samplers/uniform.hpp"
 #include "common.hpp"
@@ -15,8 +16,10 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "uniform",
       [](bool replace) -> SamplerFactory {
-        return [=](const Allocator&, const Ring& ring, const EpisodeIndex&) {
-          return std::make_unique<Uniform>(ring, replace);
+        return [=](const Allocator&, const Ring& ring,
+                   const EpisodeIndex&) -> std::unique_ptr<Sampler> {
+          if (replace) return std::make_unique<Uniform>(ring);
+          return std::make_unique<Distinct>(ring);
         };
       },
       "replace"_a);
@@ -30,6 +33,15 @@ void bind_samplers(nb::module_& module) {
         };
       },
       "alpha"_a, "eps"_a, "floor"_a, "normalize_by_buffer"_a);
+
+  module.def(
+      "per_episode",
+      [](size_t steps) -> SamplerFactory {
+        return [=](const Allocator&, const Ring& ring, const EpisodeIndex& index) {
+          return std::make_unique<PerEpisode>(ring, index, steps);
+        };
+      },
+      "steps"_a);
 
   // For the tests: no seed can be relied on to land exactly on an edge of the tree.
   module.def(

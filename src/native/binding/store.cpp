@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "../episodes.hpp"
 #include "common.hpp"
 
 namespace relive::binding {
@@ -52,6 +53,19 @@ bool mostly_breaks(Store& store) {
   return locked(store, false, [&] { return 2 * store.counts().breaks > store.ring().head(); });
 }
 
+size_t update(Store& store, nb::handle id_array,
+              const std::vector<std::pair<size_t, nb::object>>& arrays) {
+  const auto ids = read_integers(id_array);
+  std::vector<ColumnValues> values;
+  size_t total = 0;
+  for (const auto& [column, array] : arrays) {
+    const size_t bytes = ids.size() * store.layout().columns.at(column).bytes;
+    values.push_back({column, bytes_of(array, bytes)});
+    total += bytes;
+  }
+  return locked(store, total > kLongCopy, [&] { return store.update(ids, values); });
+}
+
 size_t update_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
   const auto ids = read_integers(id_array);
   const auto errors = read_floats(error_array);
@@ -64,10 +78,39 @@ nb::object priorities(Store& store, nb::handle id_array) {
                   NPY_DOUBLE);
 }
 
+nb::object episode_ids(Store& store, Id member) {
+  const EpisodeSteps steps = locked(store, false, [&] {
+    store.require_stored({&member, 1});
+    return list_episode_steps(store.ring(), store.index(), {&member, 1});
+  });
+  return to_array(steps.ids, NPY_INT64);
+}
+
+nb::tuple draw_episode_ids(Store& store, size_t count, bool replace) {
+  const EpisodeSteps steps = locked(store, count > kManyIds, [&] {
+    Draws draws = store.draws();
+    const auto starts = draw_episodes(store.index(), draws.random, count, replace);
+    EpisodeSteps listed = list_episode_steps(store.ring(), store.index(), starts);
+    draws.steps += std::ssize(listed.ids);
+    store.set_draws(draws);
+    return listed;
+  });
+  return nb::make_tuple(to_array(steps.ids, NPY_INT64), to_array(steps.lengths, NPY_INT64));
+}
+
+nb::tuple episode_table(Store& store) {
+  const EpisodeTable table = locked(store, true, [&] {
+    return tabulate_episodes(store.ring(), store.index(), store.layout().reward_width());
+  });
+  return nb::make_tuple(to_array(table.first_ids, NPY_INT64), to_array(table.lengths, NPY_INT64),
+                        to_array(table.returns, NPY_DOUBLE));
+}
+
 }  // namespace
 
 void bind_store(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<Draws>(module, "Draws");
   nb::class_<Store>(module, "Store")
       .def("__init__", create_store, "file_for"_a, "capacity"_a, "row_bytes"_a, "columns"_a,
            "continuity"_a, "sampler"_a, "seed"_a)
@@ -76,6 +119,18 @@ void bind_store(nb::module_& module) {
       .def("counts", counts)
       .def("ids", stored_ids)
       .def("mostly_breaks", mostly_breaks)
+      .def("whole_episodes",
+           [](Store& store) {
+             return locked(store, false, [&] { return store.index().whole_count(); });
+           })
+      .def("episode_ids", episode_ids)
+      .def("draw_episode_ids", draw_episode_ids)
+      .def("episode_table", episode_table)
+      .def("draws",
+           [](Store& store) { return locked(store, false, [&] { return store.draws(); }); })
+      .def("set_draws",
+           [](Store& store, Draws draws) { locked(store, false, [&] { store.set_draws(draws); }); })
+      .def("update", update)
       .def("update_priorities", update_priorities)
       .def("priorities", priorities)
       .def("drop_before",

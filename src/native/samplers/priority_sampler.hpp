@@ -66,6 +66,10 @@ class PrioritySampler : public Sampler {
   size_t nbytes() const override { return entries_.nbytes(ring_.slots_used()); }
 
  protected:
+  void relative_chances(std::span<const Id> ids, std::span<double> out) const override {
+    probabilities(ids, out);
+  }
+
   // Stores and returns the priority of a new step.
   double assign(Slot slot, const double* error) {
     const uint64_t largest = entries_.root();

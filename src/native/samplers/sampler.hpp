@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "../episode_index.hpp"
 #include "../random.hpp"
+#include "../sequences.hpp"
 
 namespace relive {
 
@@ -15,6 +15,8 @@ class Sampler {
 
   // Fills `ids` with stored steps, or throws NotEnoughData. The ring is not empty.
   virtual void draw(Random& random, std::span<Id> ids) = 0;
+  // The same, given that each step anchors a sequence with no padding.
+  virtual void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
 
   // Backs the memory for so many more steps, after which the next two can't fail.
   virtual void reserve(size_t /*steps*/) {}
@@ -25,10 +27,19 @@ class Sampler {
   virtual size_t nbytes() const { return 0; }
 
  protected:
+  // The chances of stored steps, listed oldest first, up to a common factor.
+  virtual void relative_chances(std::span<const Id> /*ids*/, std::span<double> out) const {
+    std::fill(out.begin(), out.end(), 1);
+  }
+
   const Ring& ring_;
 };
 
 using SamplerFactory =
     std::function<std::unique_ptr<Sampler>(const Allocator&, const Ring&, const EpisodeIndex&)>;
+
+// Distinct numbers below `bound`, every ordering of every choice alike, in O(out.size()) time.
+// `out` is no longer than `bound`.
+void draw_distinct(Random& random, size_t bound, std::span<Id> out);
 
 }  // namespace relive

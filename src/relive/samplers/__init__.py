@@ -1,7 +1,8 @@
 """Samplers decide which steps are drawn. Each is an immutable description of a rule."""
 
 from relive.samplers.base import Sampler
+from relive.samplers.per_episode import PerEpisode
 from relive.samplers.prioritized import Prioritized
 from relive.samplers.uniform import Uniform
 
-__all__ = ["Prioritized", "Sampler", "Uniform"]
+__all__ = ["PerEpisode", "Prioritized", "Sampler", "Uniform"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive.casting import BOOL, FLOAT32, INT64
+from relive.casting import BOOL, FLOAT32, INT64, Array
 from relive.nests import Nest, map_leaves
 from relive.schema import STEP_KEYS, Field, Schema, pair_up
 from relive.storage.interface import Pen, Quantity, Read, Take
@@ -19,6 +19,9 @@ _DTYPES = {
     Quantity.STEPS: INT64,
     Quantity.TERMINATED: BOOL,
     Quantity.TRUNCATED: BOOL,
+    Quantity.IS_FIRST: BOOL,
+    Quantity.IS_LAST: BOOL,
+    Quantity.VALID: BOOL,
 }
 
 
@@ -53,6 +56,15 @@ class Storage:
         """Checks the values of a write, and returns them as `Pen.write` takes them."""
         arrays = {field: field.convert(value, rows) for field, value in pair_up(self.fields, step)}
         return [arrays[field] for field in self._written]
+
+    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
+        """Rewrites the named fields of stored steps."""
+        arrays = [
+            (self.layout.column_of[field], field.convert(value, ids.shape))
+            for name in values
+            for field, value in pair_up(self.fields[name], values[name], (name,))
+        ]
+        return self.store.update(ids, arrays)
 
     def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
         """The read of `plan(storage, *options)`, a nest of `Take`. It is prepared only once."""

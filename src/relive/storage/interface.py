@@ -10,6 +10,7 @@ from relive.schema import Field
 
 Rows: TypeAlias = _kernel.Rows
 Quantity: TypeAlias = _kernel.Quantity
+View: TypeAlias = _kernel.SequenceShape | _kernel.GoalRule | None
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Take:
 
 
 class Read(Protocol):
-    def __call__(self, steps: int | Array, n_step: int, gamma: float, beta: float, /) -> Nest:
+    def __call__(
+        self, steps: int | Array, n_step: int, gamma: float, beta: float, view: View, /
+    ) -> Nest:
         """Draws so many steps, or takes these ids. Returns an array for each `Take`."""
 
 

@@ -1,75 +1,85 @@
 """N-step transitions, built when they are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from relive import arguments
-from relive.casting import FLOAT32, Array, to_array
+from relive.casting import FLOAT32, Array, same_but_for_unit_axes, to_array
 from relive.nests import Nest
 from relive.storage.host import Storage
 from relive.storage.interface import Rows, Take
-from relive.views.plans import Names, batch_plan
+from relive.views.plans import Names, batch_plan, field_names
 
 RewardTransform: TypeAlias = Callable[[Array], Any]
 
-
-def check_gamma(n_step: int, gamma: float | None) -> float | None:
-    if gamma is not None:
-        return arguments.number("gamma", gamma, most=1)
-    if n_step > 1:
-        raise ValueError(
-            f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a wrong "
-            "one would train silently"
-        )
-    return None
+_LARGEST_REWARD = np.finfo(FLOAT32).max
 
 
-def read_transitions(
-    storage: Storage,
-    steps: int | Array,
-    n_step: int,
-    gamma: float | None,
-    beta: float,
-    reward_transform: RewardTransform | None,
-    names: Names,
-) -> dict[str, Nest]:
-    plan = batch_plan if reward_transform is None else _plan_with_rewards
-    read = storage.reader(plan, names, gamma is not None)
-    values: dict[str, Nest] = read(steps, n_step, gamma or 0.0, beta)
-    if reward_transform is not None:
-        rewards = transformed(reward_transform, values["reward"])
-        values["reward"] = discounted_sums(rewards, values["steps"], gamma)
-    return values
+class Windows:
+    """The options of an n-step read, checked."""
+
+    __slots__ = ("gamma", "has_gamma", "n_step", "names", "transform")
+
+    def __init__(
+        self,
+        n_step: int,
+        gamma: float | None,
+        reward_transform: RewardTransform | None,
+        fields: Iterable[str] | None,
+    ) -> None:
+        self.n_step = arguments.integer("n_step", n_step)
+        self.has_gamma = gamma is not None
+        self.gamma = 0.0 if gamma is None else arguments.number("gamma", gamma, most=1)
+        if gamma is None and n_step > 1:
+            raise ValueError(
+                f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a "
+                "wrong one would train silently"
+            )
+        if reward_transform is not None:
+            arguments.function("reward_transform", reward_transform)
+        self.transform = reward_transform
+        self.names = field_names(fields)
+
+    def read(self, storage: Storage, steps: int | Array, beta: float) -> dict[str, Nest]:
+        plan = plan_with_rewards if self.transform else batch_plan
+        read = storage.reader(plan, self.names, self.has_gamma)
+        values: dict[str, Nest] = read(steps, self.n_step, self.gamma, beta, None)
+        if self.transform:
+            values["reward"] = self.returns(values["reward"], values["steps"])
+        return values
+
+    def returns(self, rewards: Array, steps: Array) -> Array:
+        """sum_i gamma^i transform(r_i), for windows of `steps` rewards laid end to end."""
+        if self.transform:
+            rewards = checked_rewards("reward_transform", self.transform(rewards), rewards.shape)
+        if len(rewards) == len(steps):
+            return rewards.astype(FLOAT32, copy=bool(self.transform))  # which may keep its array
+        starts = steps.cumsum() - steps
+        powers = self.gamma ** np.arange(steps.max())
+        scales = powers[np.arange(len(rewards)) - starts.repeat(steps)]
+        sums: Array = np.add.reduceat((rewards.T * scales).T, starts)
+        return sums.astype(FLOAT32, order="C")
 
 
-def _plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> Nest:
+def plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
     """In place of each window's return, the rewards of all its steps."""
     rewards = Take(Rows.WINDOW, storage.fields["reward"])
     return batch_plan(storage, names, with_discount) | {"reward": rewards}
 
 
-def transformed(reward_transform: RewardTransform, rewards: Array) -> Array:
-    return checked_rewards("reward_transform", reward_transform(rewards), rewards.shape)
+def checked_result(source: str, result: Any, shape: tuple[int, ...]) -> Array:
+    """What a user's function returned, as an array of this shape."""
+    array = to_array(f"the result of {source}", result)
+    if not same_but_for_unit_axes(array.shape, shape):
+        raise ValueError(f"{source} must return an array of shape {shape}, got {array.shape}")
+    return array.reshape(shape)
 
 
 def checked_rewards(source: str, result: Any, shape: tuple[int, ...]) -> Array:
-    """What a user's function returned, if that is a finite array of this shape."""
-    rewards = to_array(f"the result of {source}", result)
-    if rewards.shape != shape:
-        raise ValueError(f"{source} must return an array of shape {shape}, got {rewards.shape}")
-    finite = np.abs(rewards) <= np.finfo(FLOAT32).max
-    if not finite.all():
+    rewards = checked_result(source, result, shape)
+    finite = np.isfinite(rewards) if rewards.itemsize <= 4 else np.abs(rewards) <= _LARGEST_REWARD
+    if np.count_nonzero(finite) < finite.size:  # quicker than `all` on a batch's few values
         raise ValueError(f"{source} must return finite float32 values, got {rewards[~finite][0]}")
     return rewards
-
-
-def discounted_sums(rewards: Array, steps: Array, gamma: float | None) -> Array:
-    """sum_i gamma^i r_i for windows of `steps` rewards each, laid end to end in `rewards`."""
-    if len(rewards) == len(steps):
-        return rewards.astype(FLOAT32)
-    starts = steps.cumsum() - steps
-    scales = np.power(gamma or 0.0, np.arange(len(rewards)) - starts.repeat(steps))
-    sums: Array = np.add.reduceat((rewards.T * scales).T, starts)
-    return sums.astype(FLOAT32)

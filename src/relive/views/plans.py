@@ -40,9 +40,9 @@ def batch_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str,
         plan["discount"] = Take(Rows.FIRST, Quantity.DISCOUNT)
     plan["steps"] = Take(Rows.FIRST, Quantity.STEPS)
     plan["id"] = Take(Rows.FIRST, Quantity.ID)
-    plan["weight"] = Take(Rows.FIRST, Quantity.WEIGHT)
+    plan["weight"] = Take(Rows.ANCHOR, Quantity.WEIGHT)
     if isinstance(storage.settings.sampler, PrioritySampler):
-        plan["probability"] = Take(Rows.FIRST, Quantity.PROBABILITY)
+        plan["probability"] = Take(Rows.ANCHOR, Quantity.PROBABILITY)
     for name in names or ():
         if name not in plan:
             raise ValueError(f"fields: {name!r} is not one of {', '.join(optional)}")

@@ -1,4 +1,4 @@
-// Views choose the rows that a batch is built from. They read headers and rewards, and no more.
+// N-step windows. Like every view, they read headers and rewards, and no more.
 #pragma once
 
 #include <span>

@@ -1,18 +1,19 @@
-#include "views.hpp"
+#include "windows.hpp"
 
 namespace relive {
 namespace {
 
 constexpr size_t kRowsAhead = 16;
-// A narrow row is fetched whole, since the gather will want it next.
-constexpr size_t kMostPrefetched = 4 * kCacheLine;
+// The gather will want the rest of the row next. Past this, the hardware prefetches by itself.
+constexpr size_t kMostPrefetched = 10 * kCacheLine;
 
 void prefetch_row(const Ring& ring, Id id) {
   if (id == kPadding) return;
   const std::byte* row = ring.row(id);
-  const size_t bytes = std::min(ring.row_bytes(), kMostPrefetched);
-  for (size_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(row + offset);
-  prefetch(row + bytes - 1);
+  const std::byte* end = row + std::min(ring.row_bytes(), kMostPrefetched);
+  for (row -= reinterpret_cast<uintptr_t>(row) % kCacheLine; row < end; row += kCacheLine) {
+    prefetch(row);
+  }
 }
 
 }  // namespace
@@ -41,14 +42,18 @@ void walk_windows(const Ring& ring, std::span<const Id> first, size_t n_step, do
       }
       const uint32_t row = open[index];
       const Header& header = ring.header(windows.last[row]);
-      const auto* reward = reinterpret_cast<const float*>(&header + 1);
+      const float* reward = header.reward();
       double* sum = &windows.returns[row * reward_width];
       for (size_t part = 0; part < reward_width; ++part) {
         sum[part] = step == 0 ? reward[part] : sum[part] + scale * reward[part];
       }
       if (step + 1 < n_step && header.next) {
         windows.last[row] += header.next;
-        prefetch_row(ring, windows.last[row]);
+        if (step + 2 < n_step) {
+          prefetch(ring.row(windows.last[row]));  // mid-window, the header and reward will do
+        } else {
+          prefetch_row(ring, windows.last[row]);
+        }
         open[still_open++] = row;
       } else {
         windows.steps[row] = static_cast<int64_t>(step + 1);

@@ -1,0 +1,107 @@
+"""Hindsight batches and sequences, on 200,000 steps."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torchrl.data
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv
+from tensordict import TensorDict
+
+import relive
+from benchmarks.data import make_steps
+from benchmarks.peers import BATCH, TorchRl
+from benchmarks.timing import Work, at_most, lead_over, race, show
+
+SIZE = 200_000
+WIDTHS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
+
+
+class FetchShapes(gym.Env[Any, Any]):
+    """FetchPush's spaces and sparse reward, without the simulator."""
+
+    observation_space = gym.spaces.Dict(
+        {key: gym.spaces.Box(0, 1, (width,), np.float64) for key, width in WIDTHS.items()}
+    )
+    action_space = gym.spaces.Box(0, 1, (4,), np.float32)
+
+    def compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
+        return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
+
+
+def goal_steps(size: int, episode: int) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    states = {key: rng.random((size + 1, width)) for key, width in WIDTHS.items()}
+    obs = {key: rows[:-1] for key, rows in states.items()}
+    next_obs = {key: rows[1:] for key, rows in states.items()}
+    truncated = np.arange(1, size + 1) % episode == 0
+    return (
+        obs,
+        rng.random((size, 4), np.float32),
+        -np.ones(size),
+        next_obs,
+        truncated & False,
+        truncated,
+    )
+
+
+def our_hindsight(size: int = SIZE, episode: int = 50, n_step: int = 1) -> Work:
+    buffer = relive.Buffer(size, seed=0)
+    buffer.extend(*goal_steps(size, episode))
+    hindsight = relive.Hindsight(FetchShapes().compute_reward)
+    return lambda: buffer.sample(BATCH, n_step=n_step, gamma=0.98, hindsight=hindsight)
+
+
+def sb3_hindsight() -> Work:
+    env = DummyVecEnv([FetchShapes])
+    buffer = HerReplayBuffer(SIZE, env.observation_space, env.action_space, env, device="cpu")
+    obs, action, reward, next_obs, _, done = goal_steps(SIZE, 50)
+    for t in range(SIZE):
+        before, after = ({key: rows[t : t + 1] for key, rows in o.items()} for o in (obs, next_obs))
+        buffer.add(before, after, action[t : t + 1], reward[t : t + 1], done[t : t + 1], [{}])
+    return lambda: buffer.sample(BATCH)
+
+
+def hindsight() -> None:
+    ours = our_hindsight()
+    times = race(
+        {"relive": ours, "relive, 3-step": our_hindsight(n_step=3), "SB3": sb3_hindsight()}
+    )
+    show("a hindsight batch of 256, reward function included", times)
+    lead_over(times, ["SB3"], 10)
+
+    times = race(
+        {
+            "episodes of 50": ours,
+            "episodes of 5,000": our_hindsight(episode=5000),
+            "2,000,000 steps": our_hindsight(size=10 * SIZE),
+        }
+    )
+    show("the same, by episode length and size", times)
+    base, long_episodes, large = times.values()
+    at_most("episodes 100 times as long", long_episodes / base, 2)
+    at_most("ten times the steps", large / base, 2)
+
+
+def sequences() -> None:
+    data = make_steps(SIZE)
+    ours = relive.Buffer(SIZE, seed=0)
+    ours.extend(*data)
+    sampler = torchrl.data.SliceSampler(slice_len=64, traj_key="episode", cache_values=True)
+    theirs = torchrl.data.ReplayBuffer(
+        storage=torchrl.data.LazyTensorStorage(SIZE), sampler=sampler, batch_size=32 * 64
+    )
+    episode = torch.arange(SIZE) // 1000
+    theirs.extend(TensorDict(TorchRl.prepare(data) | {"episode": episode}, [SIZE]))
+    times = race(
+        {"relive": lambda: ours.sample_sequences(32, 64, pad=False), "TorchRL": theirs.sample}
+    )
+    show("32 full sequences of 64 steps", times)
+    lead_over(times, ["TorchRL"], 5)
+
+
+if __name__ == "__main__":
+    hindsight()
+    sequences()

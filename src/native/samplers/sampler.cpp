@@ -1,0 +1,58 @@
+#include "sampler.hpp"
+
+#include <numeric>
+
+namespace relive {
+
+// Rejection is exact and quick unless full sequences are rare. After as many tries as a scan of
+// the ring would cost, the scan settles it, and also tells when there is none.
+void Sampler::draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
+  const size_t budget = 8 * ids.size() + ring_.size() / 16;
+  std::span<Id> missing = ids;
+  for (size_t tries = 0; !missing.empty() && tries < budget;) {
+    tries += missing.size();
+    draw(random, missing);
+    for (const Id id : missing) prefetch(ring_.row(id));
+    missing = {std::remove_if(missing.begin(), missing.end(), [&](Id id) { return !full.at(id); }),
+               missing.end()};
+  }
+  if (!missing.empty()) {
+    std::vector<Id> anchors;
+    for (Id id = ring_.tail(); id < ring_.head(); ++id) {
+      if (full.at(id)) anchors.push_back(id);
+    }
+    std::vector<double> totals(anchors.size());
+    relative_chances(anchors, totals);
+    std::partial_sum(totals.begin(), totals.end(), totals.begin());
+    if (anchors.empty() || totals.back() <= 0) full.fail_for_want_of("a");
+    for (Id& id : missing) {
+      const double point = totals.back() * (1 - random.fraction());
+      const auto found = std::lower_bound(totals.begin(), totals.end(), point);
+      id = anchors[static_cast<size_t>(found - totals.begin())];
+    }
+  }
+  random.shuffle(ids);
+}
+
+// Floyd's algorithm, over an open-addressed set.
+void draw_distinct(Random& random, size_t bound, std::span<Id> out) {
+  std::vector<uint32_t> taken(std::bit_ceil(4 * out.size()), 0);
+  const auto claim = [&](size_t number) {
+    const auto entry = static_cast<uint32_t>(number + 1);
+    for (size_t probe = (number * 0x9e3779b97f4a7c15u) >> 24;; ++probe) {
+      uint32_t& place = taken[probe & (taken.size() - 1)];
+      if (place == entry) return false;
+      if (place == 0) return place = entry, true;
+    }
+  };
+  size_t largest = bound - out.size();
+  for (Id& chosen : out) {
+    size_t number = random.below(largest + 1);
+    if (!claim(number)) claim(number = largest);
+    chosen = static_cast<Id>(number);
+    ++largest;
+  }
+  random.shuffle(out);
+}
+
+}  // namespace relive

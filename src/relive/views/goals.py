@@ -1,0 +1,64 @@
+"""Where the goals lie in an observation."""
+
+import numpy as np
+
+from relive.casting import Array
+from relive.errors import SchemaError
+from relive.nests import Nest
+from relive.schema import Field
+
+
+class GoalPart:
+    """The achieved or the desired goal: a key of a dict observation, or a slice of a flat one."""
+
+    def __init__(self, option: str, where: str | int | slice, obs: Nest) -> None:
+        self.key = None if isinstance(where, slice) else where
+        self.columns = where if isinstance(where, slice) else slice(None)
+        if isinstance(where, slice):
+            self.field = _flat_field(option, where, obs)
+            self.shape: tuple[int, ...] = (len(range(*where.indices(self.field.shape[0]))),)
+        else:
+            self.field = _keyed_field(option, where, obs)
+            self.shape = self.field.shape
+            # With each goal as one opaque item, NumPy's masked copy is several times faster.
+            self._item = np.dtype((np.void, self.field.nbytes))
+
+    def cut(self, rows: Array) -> Array:
+        """The goals in rows of `self.field`."""
+        return rows[:, self.columns] if self.key is None else rows
+
+    def overwrite(self, obs: Nest, goals: Array, rows: Array) -> None:
+        """Puts `goals` into a batch of observations, where the mask `rows` is set."""
+        if self.key is None:
+            np.copyto(obs[:, self.columns], goals, where=rows[:, None])
+        elif goals.size:
+            item = self._item
+            np.putmask(np.frombuffer(obs[self.key], item), rows, np.frombuffer(goals, item))
+
+
+def _keyed_field(option: str, key: str | int, obs: Nest) -> Field:
+    if not isinstance(obs, dict):
+        raise SchemaError(
+            f"hindsight: the observation isn't a dict, so it has no key {key!r}. For a flat one, "
+            f"pass slices, such as {option}=slice(0, 3)"
+        )
+    if key not in obs:
+        raise SchemaError(
+            f"hindsight: the observation has no key {key!r}, only {list(obs)}. "
+            f"Name the right one with {option}="
+        )
+    field = obs[key]
+    if not isinstance(field, Field):
+        raise SchemaError(f"hindsight: the goal obs[{key!r}] must be one array, not a nest")
+    return field
+
+
+def _flat_field(option: str, columns: slice, obs: Nest) -> Field:
+    if not isinstance(obs, Field) or len(obs.shape) != 1:
+        raise SchemaError(f"hindsight: a slice needs a flat observation, and this one is {obs}")
+    width = obs.shape[0]
+    # Python would clip a slice that reaches too far, and hide the mistake.
+    too_far = any(abs(bound or 0) > width for bound in (columns.start, columns.stop))
+    if too_far or not range(*columns.indices(width)):
+        raise SchemaError(f"hindsight: {option}={columns} doesn't fit {width} values")
+    return obs

@@ -1,0 +1,195 @@
+"""Hindsight experience replay: transitions relabelled, when they are read, with goals that were
+in fact reached.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from relive import _kernel, arguments
+from relive.casting import BOOL, Array, cast
+from relive.errors import SchemaError
+from relive.nests import Nest, map_leaves
+from relive.storage.host import Storage
+from relive.storage.interface import Quantity, Rows, Take
+from relive.views.attempts import unless_evicted
+from relive.views.goals import GoalPart
+from relive.views.nstep import Windows, checked_result, checked_rewards, plan_with_rewards
+from relive.views.plans import Names, is_from_last_step, take
+
+GoalFunction: TypeAlias = Callable[[Array, Array, dict[str, Any]], Any]
+Key: TypeAlias = str | int | None
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """How to relabel a batch (Andrychowicz et al., 2017). Storage is never changed.
+
+    Each row is relabelled with probability `ratio`, and marked in `batch.relabelled`. Its new goal
+    is the achieved goal in the `next_obs` of a step j, and replaces the desired goal in both `obs`
+    and `next_obs`. Every reward of its n-step window is computed again.
+
+    Attributes:
+        reward_fn: `reward_fn(achieved, desired, info)`, like Gymnasium-Robotics' `compute_reward`.
+            It gets NumPy arrays of N rows, and `info` maps each extra's name to its N rows.
+        strategy: Which step is j, for a row at step t. `"future"`: any from t to the episode's last
+            stored step. `"final"`: that last step. `"episode"`: any stored step of the episode.
+            `"random"`: any stored step. An unfinished episode serves as far as it goes.
+        ratio: The share of rows to relabel. k goals for each real one is k / (k + 1).
+        terminated_fn: Tells, with the same arguments, which steps end the task. A window then stops
+            at the first that does under the new goal. A stored termination that only the old goal
+            explains becomes a truncation. Without it, the stored flags stay.
+        achieved: The key of the achieved goal in a dict observation, or its slice of a flat one.
+        desired: Likewise, for the desired goal.
+    """
+
+    reward_fn: GoalFunction
+    _: KW_ONLY
+    strategy: str = "future"
+    ratio: float = 0.8
+    terminated_fn: GoalFunction | None = None
+    achieved: str | int | slice = "achieved_goal"
+    desired: str | int | slice = "desired_goal"
+
+    def __post_init__(self) -> None:
+        arguments.function("reward_fn", self.reward_fn)
+        if self.terminated_fn is not None:
+            arguments.function("terminated_fn", self.terminated_fn)
+        arguments.choice("strategy", self.strategy, _kernel.GoalStrategy.__members__)
+        vars(self)["ratio"] = arguments.number("ratio", self.ratio, most=1)
+        for name, where in (("achieved", self.achieved), ("desired", self.desired)):
+            if not isinstance(where, str | int | slice):
+                raise TypeError(f"{name} must be a key or a slice, got {where!r}")
+        if self.achieved == self.desired:
+            raise ValueError(f"achieved and desired must differ, and both are {self.desired!r}")
+
+
+class Relabeller:
+    """A `Hindsight`, fitted to one storage's observations."""
+
+    def __init__(self, hindsight: Hindsight, storage: Storage) -> None:
+        if not isinstance(hindsight, Hindsight):
+            raise TypeError(f"hindsight must be a relive.Hindsight, got {hindsight!r}")
+        self.hindsight, self.storage = hindsight, storage
+        self.achieved = GoalPart("achieved", hindsight.achieved, storage.fields["next_obs"])
+        self.desired = GoalPart("desired", hindsight.desired, storage.fields["next_obs"])
+        self.rule = _kernel.GoalRule(_kernel.GoalStrategy[hindsight.strategy], hindsight.ratio)
+        self.plan_options = self.achieved.key, self.desired.key, bool(hindsight.terminated_fn)
+        if self.achieved.shape != self.desired.shape:
+            raise SchemaError(
+                f"hindsight: the achieved goal has shape {self.achieved.shape}, and the desired "
+                f"one {self.desired.shape}"
+            )
+
+    def read(self, windows: Windows, steps: int | Array, beta: float) -> Nest:
+        hindsight = self.hindsight
+        read = self.storage.reader(_plan, windows.names, windows.has_gamma, *self.plan_options)
+        values, parts = read(steps, windows.n_step, windows.gamma, beta, self.rule)
+
+        # A "row" is one of the batch, and an "entry" is one step of one row's window.
+        relabelled, rewards, lengths = values["relabelled"], values["reward"], values["steps"]
+        one_step = len(rewards) == len(lengths)
+        changed = relabelled if one_step else relabelled.repeat(lengths)
+        achieved, goals = self.achieved.cut(parts["achieved"]), self._as_goals(parts["goals"])
+        kept = None
+        if len(achieved):
+            if hindsight.terminated_fn:
+                kept = self._end_windows(hindsight.terminated_fn, windows, values, parts)
+            result = hindsight.reward_fn(achieved, goals, parts["info"])
+            shape = (len(achieved), *rewards.shape[1:])
+            rewards[changed] = checked_rewards("reward_fn", result, shape)
+        values["reward"] = windows.returns(
+            rewards if kept is None else rewards[kept], values["steps"]
+        )
+
+        if kept is not None and not kept.all():
+            shortened = (values["steps"] < lengths).nonzero()[0]
+            last_entries = lengths.cumsum() - lengths + values["steps"] - 1
+            self._fetch_last_steps(values, shortened, parts["id"][last_entries[shortened]])
+        row_goals = self._as_goals(parts["row_goals"])
+        for name in ("obs", "next_obs"):
+            if name in values:
+                self.desired.overwrite(values[name], row_goals, relabelled)
+        return values
+
+    def _as_goals(self, outcomes: Array) -> Array:
+        goals, dtype = self.achieved.cut(outcomes), self.desired.field.dtype
+        return goals if goals.dtype == dtype else cast("hindsight goal", goals, dtype)
+
+    def _end_windows(
+        self,
+        terminated_fn: GoalFunction,
+        windows: Windows,
+        values: dict[str, Nest],
+        parts: dict[str, Nest],
+    ) -> Array:
+        """Sets `steps`, the flags and `discount` under the new goals.
+
+        Returns the mask of the entries that are still in their window.
+        """
+        lengths, terminated, truncated = values["steps"], values["terminated"], values["truncated"]
+        row_of = np.arange(len(lengths)).repeat(lengths)
+        offsets = np.arange(len(row_of)) - (lengths.cumsum() - lengths)[row_of]
+        entries = values["relabelled"][row_of].nonzero()[0]
+
+        def terminates(chosen: Array, goals: Array) -> Array:
+            # Indexing copies, so the function can't spoil what `reward_fn` gets.
+            achieved = self.achieved.cut(parts["achieved"])[chosen]
+            info = map_leaves(lambda column: column[chosen], parts["info"])
+            result = checked_result(
+                "terminated_fn", terminated_fn(achieved, goals, info), chosen.shape
+            )
+            return cast("the result of terminated_fn", result, BOOL)
+
+        reached = entries[
+            terminates(np.arange(len(entries)), self._as_goals(parts["goals"]).copy())
+        ]
+        steps = values["steps"] = lengths.copy()
+        np.minimum.at(steps, row_of[reached], offsets[reached] + 1)
+
+        in_doubt = values["relabelled"] & terminated
+        in_doubt[row_of[reached]] = False
+        if (rows := in_doubt.nonzero()[0]).size:
+            last_entries = (lengths * values["relabelled"]).cumsum()[rows] - 1
+            lapsed = rows[terminates(last_entries, self.desired.cut(parts["old_goals"])[rows])]
+            terminated[lapsed], truncated[lapsed] = False, True
+        terminated[row_of[reached]] = True
+        truncated &= steps == lengths
+        if windows.has_gamma:
+            values["discount"][:] = windows.gamma**steps * ~terminated
+        kept: Array = offsets < steps[row_of]
+        return kept
+
+    def _fetch_last_steps(self, values: dict[str, Nest], rows: Array, ids: Array) -> None:
+        """Replaces `next_obs` and the like in rows whose window now ends sooner, at `ids`."""
+        names = tuple(filter(is_from_last_step, values))
+        read = self.storage.reader(_plan_of_last_steps, names)
+        fetched = unless_evicted(lambda: read(ids, 1, 0.0, 0.0, None))
+        map_leaves(lambda new, old: old.__setitem__(rows, new), fetched, values)
+
+
+def _plan(
+    storage: Storage, names: Names, with_discount: bool, achieved: Key, desired: Key, may_end: bool
+) -> Nest:
+    fields = storage.fields
+
+    def part(key: Key) -> Any:
+        return fields["next_obs"] if key is None else fields["next_obs"][key]
+
+    values = plan_with_rewards(storage, names, with_discount)
+    values["relabelled"] = Take(Rows.GOAL, Quantity.VALID)
+    parts = {
+        "row_goals": Take(Rows.GOAL, part(achieved)),
+        "achieved": Take(Rows.RELABELLED, part(achieved)),
+        "goals": Take(Rows.RELABELLED_GOAL, part(achieved)),
+        "info": {name: take(Rows.RELABELLED, fields[name]) for name in storage.schema.extras},
+    }
+    if may_end:
+        parts |= {"old_goals": Take(Rows.LAST, part(desired)), "id": Take(Rows.WINDOW, Quantity.ID)}
+    return values, parts
+
+
+def _plan_of_last_steps(storage: Storage, names: tuple[str, ...]) -> Nest:
+    return {name: take(Rows.FIRST, storage.fields[name]) for name in names}
