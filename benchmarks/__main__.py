@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["core", "scaling", "views"]
+SUITES = ["core", "scaling", "views", "images"]
 
 
 def main() -> None:

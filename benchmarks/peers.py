@@ -26,7 +26,6 @@ from benchmarks.data import ACTION, OBS, Steps, make_steps
 from benchmarks.timing import Work
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
-torch.set_num_threads(1)  # more threads only slow down work this small
 
 BATCH = 256
 ALPHA, BETA = 0.6, 0.4

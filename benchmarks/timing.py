@@ -10,6 +10,9 @@ from importlib.metadata import version
 from typing import TypeAlias
 
 import psutil
+import torch
+
+torch.set_num_threads(1)  # more threads only slow down work this small
 
 Work: TypeAlias = Callable[[], object]
 

@@ -44,3 +44,8 @@ def test_only_the_agent_with_memory_learns_to_recall(tmp_path):
     with_memory, without = figures(r"(\d+)% right", run("recurrent_dqn", tmp_path))
     assert with_memory >= 95
     assert without <= 60
+
+
+def test_atari_replay_fits_in_little_memory(tmp_path):
+    printed = run("atari_replay", tmp_path, "--steps", 3000)
+    assert figures(r"([\d,]+) bytes a step", printed)[0] < 700

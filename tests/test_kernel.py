@@ -11,17 +11,31 @@ TYPES = [(F32, ()), (F32, (2,)), (BOOL, ()), (BOOL, ())]
 PATTERNS = ((), 1, 0, (), 2, 3, {})
 
 
-def store(**changes):
-    options = {
-        "file_for": lambda name: -1,
-        "capacity": 4,
+STACKED = {
+    "row_bytes": HEADER + 32,
+    "columns": [(HEADER, 4), (HEADER + 4, 12), (HEADER + 16, 12)],
+    "channels": [(1, 2, 1, 1, 8)],
+}
+
+
+def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
+    layout = {
         "row_bytes": HEADER + 16,
         "columns": [(HEADER, 4), (HEADER + 4, 8)],
-        "continuity": [],
-        "sampler": _kernel.uniform(True),
-        "seed": [1, 2, 3, 4],
+        "small_leaves": [],
+        "channels": [],
+        "compressed": False,
+        "check_continuity": True,
     }
-    return _kernel.Store(**options | changes)
+    layout = _kernel.Layout(**layout | changes)
+    return _kernel.Store(lambda name: -1, capacity, layout, sampler or _kernel.uniform(True), seed)
+
+
+def write_frames(start=0, size=8, count=1):
+    frames = np.zeros(8, np.uint8), np.int64([start] * count), np.int64([size] * count)
+    leaves = [np.float32([0]), frames, frames, np.bool_([0]), np.bool_([0])]
+    writer = _kernel.Writer(store(**STACKED), [*TYPES[:2], *TYPES[1:]], PATTERNS)
+    return writer.write(1, leaves, np.int64([0]), None)
 
 
 def write(count=1, action=8, streams=1, priorities=None):
@@ -36,7 +50,7 @@ def reader(column=1, dtype=F32, shape=(2,), pattern=0):
 
 
 def test_the_unspoilt_calls_work():
-    assert write() == 0
+    assert write() == write_frames() == 0
     assert reader().read(np.zeros(0, np.int64), 1, 1.0, 0.0, None).shape == (0, 2)
 
 
@@ -50,8 +64,20 @@ def test_the_unspoilt_calls_work():
         lambda: store(columns=[]),
         lambda: store(columns=[(HEADER, 4), (0, 4)]),
         lambda: store(columns=[(HEADER, 4), (HEADER + 4, 2**64 - 8)]),
-        lambda: store(continuity=[(0, 1)]),
-        lambda: store(continuity=[(5, 5)]),
+        lambda: store(small_leaves=[(0, 1)]),
+        lambda: store(small_leaves=[(5, 5)]),
+        lambda: store(**STACKED | {"channels": [(1, 2, 1, 2, 8)]}),
+        lambda: store(**STACKED | {"channels": [(1, 1, 1, 1, 8)]}),
+        lambda: store(**STACKED | {"channels": [(1, 2, 2**40, 1, 2**40)]}),
+        lambda: store(**STACKED).update(np.int64([-1]), [(1, np.zeros(12, np.uint8))]),
+        lambda: store(**STACKED).settle_dictionary(b"too long by far"),
+        lambda: write_frames(start=1),
+        lambda: write_frames(start=-1),
+        lambda: write_frames(size=7),
+        lambda: write_frames(count=2),
+        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 1, np.int64([1]), 1, 1, 8),
+        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 2, np.int64([1]), 1, 1, 8),
+        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 1, np.int64([0]), 1, 0, 8),
         lambda: store(seed=[0] * 4),
         lambda: store(sampler=_kernel.proportional(np.nan, 0, 0, False)),
         lambda: store().drop_before(1),

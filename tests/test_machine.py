@@ -1,6 +1,51 @@
+import tempfile
+
+import numpy as np
 import pytest
 from machine import BufferMachine
 
 pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 
+
+class FrameMachine(BufferMachine):
+    """Observations with a stack that is padded in several ways, and now and then isn't a stack."""
+
+    axis, compress, on_disk = 0, False, False
+
+    def storage_options(self):
+        return {
+            "frame_stack": {"pixels": 3},
+            "stack_axis": self.axis,
+            "compress": self.compress,
+            "scratch_dir": tempfile.gettempdir() if self.on_disk else None,
+        }
+
+    def new_obs(self, previous):
+        rng = self.rng
+        frame = rng.integers(0, 255, (1, 2, 1500), np.uint8) * (rng.random() < 0.8)
+        if previous is not None and rng.random() < 0.9:
+            older = np.moveaxis(previous["pixels"], self.axis, 0)[1:]
+        else:
+            older = np.repeat(frame * rng.choice(np.uint8([0, 1, 2])), 2, axis=0)
+        pixels = np.ascontiguousarray(np.moveaxis(np.concatenate([older, frame]), 0, self.axis))
+        large = np.full(300, rng.integers(2), np.float32)
+        return super().new_obs(previous) | {"pixels": pixels, "large": large}
+
+
+class ChannelsLastOnDisk(FrameMachine):
+    axis, on_disk = -1, True
+
+
+class Compressed(FrameMachine):
+    compress = True
+
+
+class CompressedOnDisk(FrameMachine):
+    axis, compress, on_disk = 1, True, True
+
+
 TestInMemory = BufferMachine.TestCase
+TestFrames = FrameMachine.TestCase
+TestChannelsLastOnDisk = ChannelsLastOnDisk.TestCase
+TestCompressed = Compressed.TestCase
+TestCompressedOnDisk = CompressedOnDisk.TestCase

@@ -34,10 +34,10 @@ class EpisodeIndex {
   // Ends the stream's episode. The record lives on until its last step is evicted.
   void release_stream(uint32_t stream);
 
-  // The stream's newest step, if that is stored and its episode has not ended.
-  std::optional<Id> open_step(uint32_t stream) const {
+  // The stream's newest step, if that is stored.
+  std::optional<Id> newest_step(uint32_t stream) const {
     const Stream& record = streams_[stream];
-    return record.episode ? std::optional(record.newest) : std::nullopt;
+    return record.stored.length() > 0 ? std::optional(record.newest) : std::nullopt;
   }
   void end_episode(uint32_t stream);
   void end_all_episodes();

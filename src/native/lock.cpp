@@ -23,10 +23,15 @@ void after_fork() {
   registry().mutex.unlock();
 }
 
+void in_child() {
+  for (Lock* lock : registry().locks) lock->mark_inherited();
+  after_fork();
+}
+
 Registry& registry() {
   // Never destroyed: a buffer may outlive the statics at exit.
   static Registry* const instance = [] {
-    pthread_atfork(before_fork, after_fork, after_fork);
+    pthread_atfork(before_fork, after_fork, in_child);
     return new Registry;
   }();
   return *instance;

@@ -21,8 +21,13 @@ class Lock {
   void lock() { pthread_mutex_lock(&*mutex_); }
   void unlock() { pthread_mutex_unlock(&*mutex_); }
 
+  // Whether this process got the lock by a fork.
+  bool inherited() const { return inherited_; }
+  void mark_inherited() { inherited_ = true; }
+
  private:
   Record<pthread_mutex_t> mutex_;
+  bool inherited_ = false;
 };
 
 }  // namespace relive

@@ -50,6 +50,8 @@ class Pool {
     }
   }
 
+  size_t live() const { return ledger().live; }
+  size_t created() const { return ledger().created; }
   size_t room() const { return entries_.size() - 1 - ledger().live; }
   size_t nbytes() const { return (size_t{1} + ledger().created) * sizeof(Entry); }
 

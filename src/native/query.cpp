@@ -34,14 +34,26 @@ Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
     : store_(std::move(store)), outputs_(std::move(outputs)) {
   for (const Output& output : outputs_) {
     wanted_.at(static_cast<size_t>(output.rows)) = true;
-    row_bytes_ += entry_bytes(output);
+    // Frame numbers stand for the stack that Python will make of them.
+    const bool stands_for_stack = output.quantity == Quantity::kFrameNumbers;
+    row_bytes_ += stands_for_stack ? channel_for(output).stack.bytes() : entry_bytes(output);
   }
 }
 
 size_t Query::entry_bytes(const Output& output) const {
   switch (output.quantity) {
     case Quantity::kColumn:
-      return store_->layout().columns.at(output.column).bytes;
+      if (store_->layout().compressed && store_->layout().channel_of(output.column)) {
+        fail("the kernel can't decode frames");
+      }
+      return store_->layout().value_bytes(output.column);
+    case Quantity::kFrameNumbers:
+      return channel_for(output).stack.frames * sizeof(int64_t);
+    case Quantity::kFrameData:
+      return 1;
+    case Quantity::kFrameSizes:
+    case Quantity::kFrameKeys:
+      return sizeof(int64_t);
     case Quantity::kReturn:
       return store_->layout().columns[0].bytes;
     case Quantity::kId:
@@ -70,6 +82,7 @@ std::vector<Result> Query::run(const Request& request) {
 
   std::vector<Result> results;
   results.reserve(outputs_.size());
+  plan_.tables.clear();
   for (const Output& output : outputs_) results.push_back(fill(output));
 
   if (std::holds_alternative<Draw>(request.steps)) {
@@ -190,19 +203,84 @@ std::span<const Id> Query::ids_of(Rows rows) const {
   fail("unknown rows");
 }
 
-Result Query::fill(const Output& output) const {
+const Channel& Query::channel_for(const Output& output) const {
+  const Channel* channel = store_->layout().channel_of(output.column);
+  if (!channel) fail("column ", output.column, " has no frames");
+  return *channel;
+}
+
+Result Query::fill_column(const Output& output) const {
+  const auto& rows = plan_.rows[static_cast<size_t>(output.rows)];
+  const Layout& layout = store_->layout();
+  const Column column = layout.columns[output.column];
+  Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
+  if (output.rows == Rows::kGoal) {  // no walk has been to these rows
+    for (const std::byte* row : rows) prefetch(row ? row + column.offset : row);
+  }
+  const Channel* channel = layout.channel_of(output.column);
+  if (!channel) {
+    gather(rows, column, result.memory.get());
+    return result;
+  }
+  const Stack& stack = channel->stack;
+  std::vector<Piece> pieces(stack.frames);
+  std::byte* out = result.memory.get();
+  for (const std::byte* row : rows) {
+    if (row) {
+      std::ranges::transform(layout.frames_in(row, output.column), pieces.begin(),
+                             [&](Frame frame) { return store_->frames().read(frame); });
+      join_frames(stack, pieces.data(), out);
+    } else {
+      std::memset(out, 0, stack.bytes());
+    }
+    out += stack.bytes();
+  }
+  return result;
+}
+
+Result Query::fill_from_table(const Output& output) {
+  const Channel& channel = channel_for(output);
+  FrameTable& table = plan_.tables[&channel];
+  const auto& frames = table.frames();
+  if (output.quantity == Quantity::kFrameKeys) {
+    return convert_each<int64_t>(frames, frames.size(), FrameTable::key);
+  }
+  if (output.quantity == Quantity::kFrameSizes) {
+    return convert_each<int64_t>(frames, frames.size(), [](Frame frame) { return frame.bytes; });
+  }
+  if (output.quantity == Quantity::kFrameData) {
+    size_t bytes = 0;
+    for (const Frame frame : frames) {
+      prefetch(store_->frames().read(frame).data());
+      bytes += frame.bytes;
+    }
+    Result result{allocate_result(bytes), bytes};
+    std::byte* out = result.memory.get();
+    for (const Frame frame : frames) out = std::ranges::copy(store_->frames().read(frame), out).out;
+    return result;
+  }
+  const auto& rows = plan_.rows[static_cast<size_t>(output.rows)];
+  Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
+  auto* out = reinterpret_cast<int64_t*>(result.memory.get());
+  for (const std::byte* row : rows) {
+    for (size_t index = 0; index < channel.stack.frames; ++index) {
+      *out++ = row ? table.number(store_->layout().frames_in(row, output.column)[index]) : kPadding;
+    }
+  }
+  return result;
+}
+
+Result Query::fill(const Output& output) {
   const auto& rows = plan_.rows[static_cast<size_t>(output.rows)];
   const Windows& windows = plan_.windows;
   switch (output.quantity) {
-    case Quantity::kColumn: {
-      Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
-      const Column column = store_->layout().columns[output.column];
-      if (output.rows == Rows::kGoal) {  // no walk has been to these rows
-        for (const std::byte* row : rows) prefetch(row ? row + column.offset : row);
-      }
-      gather(rows, column, result.memory.get());
-      return result;
-    }
+    case Quantity::kColumn:
+      return fill_column(output);
+    case Quantity::kFrameNumbers:
+    case Quantity::kFrameData:
+    case Quantity::kFrameSizes:
+    case Quantity::kFrameKeys:
+      return fill_from_table(output);
     case Quantity::kId:
       return copy_as<Id>(ids_of(output.rows), rows.size());
     case Quantity::kTerminated:

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "episodes.hpp"
+#include "frame_table.hpp"
 #include "result_memory.hpp"
 #include "store.hpp"
 #include "windows.hpp"
@@ -39,12 +40,18 @@ enum class Quantity {
   // One for each step picked:
   kWeight,
   kProbability,
+  // A channel's column as numbers in a table of distinct frames:
+  kFrameNumbers,
+  // That table, as far as the outputs before have filled it:
+  kFrameData,
+  kFrameSizes,
+  kFrameKeys,
 };
 
 struct Output {
   Rows rows;
   Quantity quantity;
-  size_t column;  // for Quantity::kColumn
+  size_t column;  // for Quantity::kColumn and the frame quantities
 };
 
 struct Draw {
@@ -84,7 +91,10 @@ class Query {
   void list_relabelled();
   void require_room(size_t rows) const;
   std::span<const Id> ids_of(Rows rows) const;
-  Result fill(const Output& output) const;
+  const Channel& channel_for(const Output& output) const;
+  Result fill(const Output& output);
+  Result fill_column(const Output& output) const;
+  Result fill_from_table(const Output& output);
 
   std::shared_ptr<Store> store_;
   std::vector<Output> outputs_;
@@ -97,6 +107,7 @@ class Query {
     Windows windows;
     std::vector<double> probabilities;
     std::vector<float> weights;
+    std::unordered_map<const Channel*, FrameTable> tables;
     std::array<std::vector<const std::byte*>, kRowKinds> rows;
   } plan_;
 };

@@ -66,6 +66,7 @@ Region::Region(size_t size, int file) : size_(round_up(std::max<size_t>(size, 1)
                           : mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (mapped == MAP_FAILED) fail_system(errno, "reserve", size);
   data_ = static_cast<std::byte*>(mapped);
+  if (file >= 0) madvise(data_, size_, MADV_RANDOM);  // reading ahead would only crowd the cache
   if (file >= 0 && (file_ = fcntl(file, F_DUPFD_CLOEXEC, 0)) < 0) {
     const int error = errno;
     release();

@@ -27,6 +27,7 @@ class Region {
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
+  bool in_file() const { return file_ >= 0; }
 
   // Makes the first `bytes` safe to touch, or throws: a full disk must not become a SIGBUS.
   void back(size_t bytes) {
@@ -57,7 +58,7 @@ class Array {
 
   T& operator[](size_t index) const { return *range(index, 1); }
   T* range(size_t first, size_t count) const {
-    if (first >= count_ || count > count_ - first) {
+    if (count > count_ || first > count_ - count) {
       fail<std::out_of_range>("index ", first, " is outside an array of ", count_);
     }
     return data_ + first;

@@ -6,19 +6,7 @@ namespace relive {
 namespace {
 
 Layout checked(Layout layout) {
-  const auto& columns = layout.columns;
-  if (columns.empty() || columns[0].offset != sizeof(Header) || columns[0].bytes == 0 ||
-      columns[0].bytes % sizeof(float) != 0) {
-    fail("the first column must be the reward");
-  }
-  for (const auto [offset, bytes] : columns) {
-    if (offset < sizeof(Header) || offset > layout.row_bytes || bytes > layout.row_bytes - offset) {
-      fail("a column lies outside the row");
-    }
-  }
-  for (const auto& [obs, next_obs] : layout.continuity) {
-    if (columns.at(obs).bytes != columns.at(next_obs).bytes) fail("paired columns differ in size");
-  }
+  layout.check();
   return layout;
 }
 
@@ -39,10 +27,20 @@ Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
       counts_(allocate_, "counts"),
       ring_(allocate_, capacity, layout_.row_bytes),
       index_(allocate_, ring_),
+      frames_(allocate_, layout_, capacity),
       sampler_(sampler(allocate_, ring_, index_)),
       prioritized_(dynamic_cast<PrioritySampler*>(sampler_.get())),
       draws_{Random(seed)} {
   allocate_ = nullptr;
+  in_files_ = std::ranges::any_of(regions_, &Region::in_file);
+  for (size_t column = 0; column < layout_.columns.size(); ++column) {
+    if (!layout_.channel_of(column)) inline_columns_.push_back(column);
+  }
+  for (const auto& [obs, next_obs, stack] : layout_.channels) {
+    logged_.resize(logged_.size() + 2 * stack.frames);
+    if (stack.outer > 1) separated_.resize(std::max(separated_.size(), 2 * stack.bytes()));
+  }
+  pieces_.resize(logged_.size());
 }
 
 Id Store::append(StreamTable& table, const Steps& steps) {
@@ -60,19 +58,18 @@ Id Store::append(StreamTable& table, const Steps& steps) {
   for (size_t row = 0; row < steps.count; ++row) {
     uint32_t& stream = table[static_cast<size_t>(entry_for(steps.streams, row))];
     if (!stream) stream = index_.open_stream();
-    if (const auto previous = index_.open_step(stream);
-        previous && !follows(*previous, steps, row)) {
+    const auto newest = index_.newest_step(stream);
+    const std::byte* previous = newest ? ring_.row(*newest) : nullptr;
+    const bool frames_follow = log_frames(previous, steps, row);
+    if (layout_.check_continuity && newest && !(ring_.header(*newest).flags & kLast) &&
+        !(frames_follow && small_leaves_follow(previous, steps, row))) {
       index_.end_episode(stream);
       ++counts_->breaks;
     }
     if (ring_.size() == ring_.capacity()) evict_oldest();
 
     const Slot slot = ring_.slot(ring_.head());
-    std::byte* target = ring_.row_in(slot);
-    for (size_t column = 0; column < steps.columns.size(); ++column) {
-      const auto [offset, bytes] = layout_.columns[column];
-      copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
-    }
+    write_row(ring_.row_in(slot), steps, row);
     index_.link_head(stream, (steps.terminated[row] != std::byte{0} ? kTerminated : 0u) |
                                  (steps.truncated[row] != std::byte{0} ? kTruncated : 0u));
     sampler_->added(slot, steps.priorities.empty() ? nullptr : &entry_for(steps.priorities, row));
@@ -105,22 +102,88 @@ void Store::reserve(StreamTable& table, const Steps& steps) {
     table_size = std::max(table_size, number + 1);
   }
   table.resize(table_size);
+  if (!layout_.channels.empty()) frames_.reserve(most_frame_bytes(steps));
   index_.reserve(std::min(new_streams, table_size), steps.count);
   ring_.reserve(steps.count);
   sampler_->reserve(steps.count);
 }
 
-bool Store::follows(Id previous, const Steps& steps, size_t row) const {
-  const std::byte* stored = ring_.row(previous);
-  for (const auto& [obs, next_obs] : layout_.continuity) {
+// What the steps would take if no frame were shared. It also checks frames that come ready made.
+size_t Store::most_frame_bytes(const Steps& steps) const {
+  size_t bytes = 0;
+  for (const Channel& channel : layout_.channels) {
+    for (const size_t column : {channel.obs, channel.next_obs}) {
+      if (steps.columns[column]) {
+        if (layout_.compressed) fail("this store takes compressed frames only");
+        bytes += steps.count * channel.stack.bytes();
+        continue;
+      }
+      const auto& pieces = steps.frames.at(column);
+      if (pieces.size() != steps.count * channel.stack.frames) fail("a stack lacks frames");
+      const size_t longest = layout_.longest_frame(channel);
+      for (const Piece piece : pieces) {
+        if (piece.size() > longest || piece.size() < (layout_.compressed ? 1 : longest)) {
+          fail("a frame can't have ", piece.size(), " bytes");
+        }
+        bytes += piece.size();
+      }
+    }
+  }
+  return bytes;
+}
+
+bool Store::small_leaves_follow(const std::byte* previous, const Steps& steps, size_t row) const {
+  for (const auto& [obs, next_obs] : layout_.small_leaves) {
     const auto [offset, bytes] = layout_.columns[next_obs];
-    if (std::memcmp(stored + offset, steps.columns[obs] + row * bytes, bytes) != 0) return false;
+    if (std::memcmp(previous + offset, steps.columns[obs] + row * bytes, bytes) != 0) return false;
   }
   return true;
 }
 
+// Puts a step's frames in the log, while the step before is sure to be there to share them.
+// Returns whether they continue from that step.
+bool Store::log_frames(const std::byte* previous, const Steps& steps, size_t row) {
+  bool follow = true;
+  Frame* out = logged_.data();
+  for (const auto& [obs, next_obs, stack] : layout_.channels) {
+    size_t half = 0;
+    for (const size_t column : {obs, next_obs}) {
+      Piece* pieces = &pieces_[half * stack.frames];
+      if (const std::byte* values = steps.columns[column]) {
+        std::byte* spare = stack.outer > 1 ? &separated_[half * stack.bytes()] : nullptr;
+        split_frames(stack, values + row * stack.bytes(), spare, pieces);
+      } else {
+        std::copy_n(&steps.frames[column][row * stack.frames], stack.frames, pieces);
+      }
+      ++half;
+    }
+    const auto before = previous ? layout_.frames_in(previous, next_obs) : std::span<const Frame>();
+    follow &= frames_.add(ring_.head(), {pieces_.data(), 2 * stack.frames}, before, out);
+    out += 2 * stack.frames;
+  }
+  return follow;
+}
+
+void Store::write_row(std::byte* target, const Steps& steps, size_t row) const {
+  for (const size_t column : inline_columns_) {
+    const auto [offset, bytes] = layout_.columns[column];
+    copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
+  }
+  const Frame* frames = logged_.data();
+  for (const auto& [obs, next_obs, stack] : layout_.channels) {
+    for (const size_t column : {obs, next_obs}) {
+      std::memcpy(target + layout_.columns[column].offset, frames, stack.frames * sizeof(Frame));
+      frames += stack.frames;
+    }
+  }
+}
+
 void Store::evict_oldest() {
   const Slot slot = ring_.slot(ring_.tail());
+  for (const Channel& channel : layout_.channels) {
+    frames_.release(layout_.frames_in(ring_.row_in(slot), channel.obs));
+    frames_.release(layout_.frames_in(ring_.row_in(slot), channel.next_obs));
+  }
   index_.unlink_tail();
   ring_.evict_oldest();
   sampler_->evicted(slot);
@@ -146,6 +209,7 @@ void Store::release_streams(StreamTable& table) {
 size_t Store::update(std::span<const Id> ids, std::span<const ColumnValues> values) {
   require_issued(ids);
   for (const auto [column, data] : values) {
+    if (layout_.channel_of(column)) fail("frames can't be rewritten");
     if (column == 0) check_rewards(data, ids.size());
   }
   const std::vector<size_t> entries = entries_to_apply(ids);

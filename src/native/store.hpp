@@ -6,25 +6,18 @@
 #include <vector>
 
 #include "episode_index.hpp"
+#include "frame_log.hpp"
 #include "lock.hpp"
 #include "samplers/priority_sampler.hpp"
 
 namespace relive {
 
-// Where a step's fields lie in a row. Column 0 is the reward: float32, right after the header.
-struct Layout {
-  size_t row_bytes;
-  std::vector<Column> columns;
-  // The (obs, next_obs) columns that must agree for a step to continue its episode.
-  std::vector<std::pair<size_t, size_t>> continuity;
-
-  size_t reward_width() const { return columns[0].bytes / sizeof(float); }
-};
-
 // The steps of one write. Each array has `count` entries, end to end.
 struct Steps {
   size_t count = 0;
   std::vector<const std::byte*> columns;
+  // A channel's column may come as frames instead, and then its entry above is null.
+  std::vector<std::vector<Piece>> frames;
   const std::byte* terminated = nullptr;
   const std::byte* truncated = nullptr;
   // These two may hold a single entry for all the steps, and `priorities` none.
@@ -60,6 +53,7 @@ class Store {
   const Layout& layout() const { return layout_; }  // constant, and so needs no lock
   const Ring& ring() const { return ring_; }
   const EpisodeIndex& index() const { return index_; }
+  FrameLog& frames() { return frames_; }
   Sampler& sampler() { return *sampler_; }
   // Null unless the sampler has priorities.
   PrioritySampler* prioritized() const { return prioritized_; }
@@ -70,7 +64,9 @@ class Store {
     draws_ = draws;
   }
   Counts& counts() const { return *counts_; }
-  size_t nbytes() const { return ring_.nbytes() + index_.nbytes() + sampler_->nbytes(); }
+  size_t nbytes() const {
+    return ring_.nbytes() + index_.nbytes() + frames_.nbytes() + sampler_->nbytes();
+  }
 
   // Returns the first of the new ids, which are consecutive.
   Id append(StreamTable& table, const Steps& steps);
@@ -85,16 +81,26 @@ class Store {
   size_t drop_before(Id id);
   void clear();
 
-  // Gives the memory back. After it, only `closed` and `close` may be called.
+  // Gives the memory back. After it, only these two may be called.
   void close();
-  bool closed() const { return closed_; }
+  // Null if the store can be used.
+  const char* why_unusable() const {
+    if (closed_) return "the buffer is closed";
+    // The files would be shared with the parent, and the lock and the index not.
+    if (in_files_ && lock_.inherited())
+      return "a buffer with scratch_dir can't be used after a fork";
+    return nullptr;
+  }
 
   void require_stored(std::span<const Id> ids) const;
 
  private:
   void check_rewards(const std::byte* rewards, size_t count) const;
   void reserve(StreamTable& table, const Steps& steps);
-  bool follows(Id previous, const Steps& steps, size_t row) const;
+  size_t most_frame_bytes(const Steps& steps) const;
+  bool small_leaves_follow(const std::byte* previous, const Steps& steps, size_t row) const;
+  bool log_frames(const std::byte* previous, const Steps& steps, size_t row);
+  void write_row(std::byte* target, const Steps& steps, size_t row) const;
   void evict_oldest();
   std::vector<size_t> entries_to_apply(std::span<const Id> ids);
   void require_issued(std::span<const Id> ids) const;
@@ -107,10 +113,17 @@ class Store {
   Record<Counts> counts_;
   Ring ring_;
   EpisodeIndex index_;
+  FrameLog frames_;
   std::unique_ptr<Sampler> sampler_;
   PrioritySampler* prioritized_;
   Draws draws_;
-  bool closed_ = false;
+  bool in_files_ = false, closed_ = false;
+
+  // Working memory for the row being written.
+  std::vector<size_t> inline_columns_;
+  std::vector<Frame> logged_;  // for each channel, the frames of `obs` and then of `next_obs`
+  std::vector<Piece> pieces_;
+  std::vector<std::byte> separated_;
 };
 
 }  // namespace relive

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from relive.schema import Schema
 from relive.storage.contents import Contents
 from relive.storage.host import Storage
 from relive.storage.settings import Settings
+from relive.storage.stacks import FrameStack
 from relive.views.attempts import attempt
 from relive.views.episodes import Episodes, draw_episodes, read_episode, tabulate
 from relive.views.hindsight import Hindsight, Relabeller
@@ -61,6 +63,13 @@ class Buffer(Writing):
         schema: The fields of a step. By default the first add settles them.
         check_continuity: Whether a step whose `obs` isn't the last `next_obs` begins a new
             episode. If False, only the flags and `end_episode` end episodes.
+        frame_stack: How many frames an observation holds, so that each is stored only once. For a
+            nested observation it is a dict, such as `{"pixels": 4}`. You still add and get whole
+            stacks, and data that isn't really a stack costs memory but stays exact.
+        stack_axis: The axis along which those frames lie.
+        compress: Whether large observations are compressed, losslessly.
+        scratch_dir: A folder in which to keep the steps, in mapped files that are gone after
+            `close`. It serves buffers larger than memory.
     """
 
     def __init__(
@@ -71,8 +80,14 @@ class Buffer(Writing):
         seed: int | None = None,
         schema: Schema | None = None,
         check_continuity: bool = True,
+        frame_stack: FrameStack = None,
+        stack_axis: int = 0,
+        compress: bool = False,
+        scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(Contents(Settings(capacity, sampler, seed, check_continuity)))
+        images = frame_stack, stack_axis, compress
+        settings = Settings(capacity, sampler, seed, check_continuity, *images, scratch_dir)
+        super().__init__(Contents(settings))
         self._warned_of_breaks = False
         self._relabeller: Relabeller | None = (
             None  # the latest, which the next read is likely to want

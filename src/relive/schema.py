@@ -196,3 +196,10 @@ def pair_up(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Field, 
         )
     for key in fields if isinstance(fields, dict) else range(len(fields)):
         yield from pair_up(fields[key], value[key], (*path, key))
+
+
+def convert_step(
+    fields: Nest, step: Mapping[str, Any], rows: tuple[int, ...]
+) -> dict[Field, Array]:
+    """Checks the values of a write, and returns the array of each field."""
+    return {field: field.convert(value, rows) for field, value in pair_up(fields, step)}

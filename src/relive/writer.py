@@ -10,21 +10,16 @@ from relive import _kernel, arguments
 from relive.casting import INT64, Array, same_but_for_unit_axes, to_array, to_floats, to_ids
 from relive.errors import SchemaError
 from relive.samplers.base import require_priorities
-from relive.schema import STEP_KEYS, describe
+from relive.schema import STEP_KEYS, convert_step, describe
 from relive.storage.contents import Contents
 from relive.storage.host import Storage
-from relive.storage.interface import Pen
+from relive.storage.interface import NoFastPath, Pen
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
 
 
-class _NoPen:
+class _NoPen(NoFastPath):
     """Stands in until a writer's first add, so that the fast path needs no test."""
-
-    def try_add(self, *arguments: Any) -> None:
-        return None
-
-    try_add_batch = try_extend = try_add
 
 
 class Writing:
@@ -153,7 +148,8 @@ class Writing:
                 self._require_open()
                 if contents.storage is None:
                     examples = {key: step[key] for key in (*STEP_KEYS[:3], *extras)}
-                    storage = contents.build(describe(examples, batched=bool(rows)))
+                    schema = describe(examples, batched=bool(rows))
+                    storage = contents.build(schema, convert_step(schema.fields, step, rows))
                     pen = storage.pen()
                     ids = write(storage, pen)  # only an add that succeeds settles the schema
                     contents.storage, self._pen = storage, pen

@@ -27,6 +27,7 @@ void set_python_error(const std::exception_ptr& exception) noexcept;
 void bind_samplers(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_writer(nb::module_& module);
+void bind_frames(nb::module_& module);
 void bind_reader(nb::module_& module);
 
 // Work on fewer bytes is over sooner than the GIL could be handed on and taken back.
@@ -72,7 +73,7 @@ auto with_lock(Store& store, bool is_long, Work work) {
 template <class Work>
 auto locked(Store& store, bool is_long, Work work) {
   return with_lock(store, is_long, [&] {
-    if (store.closed()) fail("the buffer is closed");
+    if (const char* reason = store.why_unusable()) fail(reason);
     return work();
   });
 }

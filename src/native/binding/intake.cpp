@@ -62,6 +62,20 @@ const std::byte* Intake::take_converted(nb::handle value, size_t bytes) {
   return bytes_of(value, bytes);
 }
 
+std::vector<Piece> Intake::take_frames(nb::tuple frames) {
+  const size_t total = nb::len(nb::object(frames[0]));
+  const std::byte* data = take_converted(frames[0], total);
+  const auto starts = read_integers(frames[1]), sizes = read_integers(frames[2]);
+  std::vector<Piece> pieces(starts.size());
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    const auto start = static_cast<size_t>(starts[index]),
+               size = static_cast<size_t>(sizes.at(index));
+    if (start > total || size > total - start) fail("a frame lies outside its array");
+    pieces[index] = {data + start, size};
+  }
+  return pieces;
+}
+
 template <class T>
 T* Intake::room_for(size_t leaf, size_t count) {
   std::vector<uint64_t>& words = converted_[leaf];

@@ -26,6 +26,8 @@ class Intake {
                         std::optional<size_t> rows);
   // Takes an array that Python has converted.
   const std::byte* take_converted(nb::handle value, size_t bytes);
+  // Takes frames as a tuple: an array of bytes, and the start and size of each frame within it.
+  std::vector<Piece> take_frames(nb::tuple frames);
 
  private:
   template <class T>

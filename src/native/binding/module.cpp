@@ -54,6 +54,7 @@ NB_MODULE(_kernel, module) {
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
 
   module.attr("HEADER_BYTES") = sizeof(Header);
+  module.attr("FRAME_REFERENCE_BYTES") = sizeof(Frame);
   module.attr("MAX_CAPACITY") = kMaxCapacity;
   module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
   module.attr("MAX_STREAMS") = kMaxStreams;
@@ -63,6 +64,7 @@ NB_MODULE(_kernel, module) {
   bind_samplers(module);
   bind_store(module);
   bind_writer(module);
+  bind_frames(module);
   bind_reader(module);
 }
 

@@ -28,7 +28,7 @@ class Reader {
       if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, quantity, column})) {
         fail("an output's size is off");
       }
-      per_anchor_.push_back(rows == Rows::kAnchor);
+      per_step_.push_back(rows != Rows::kAnchor && quantity < Quantity::kFrameData);
     }
   }
 
@@ -57,8 +57,7 @@ class Reader {
     arrays.reserve(results.size());
     for (auto& [memory, entries] : results) {
       const size_t output = arrays.size();
-      const bool in_sequences =
-          request.sequence && entries == count * width && !per_anchor_[output];
+      const bool in_sequences = request.sequence && entries == count * width && per_step_[output];
       const npy_intp leading[] = {static_cast<npy_intp>(in_sequences ? count : entries),
                                   static_cast<npy_intp>(width)};
       arrays.push_back(
@@ -71,7 +70,7 @@ class Reader {
   Query query_;
   Nesting nesting_;
   std::vector<EntryType> types_;
-  std::vector<bool> per_anchor_;
+  std::vector<bool> per_step_;  // whether an output has an entry for each step of a sequence
 };
 
 }  // namespace
@@ -108,7 +107,11 @@ void bind_reader(nb::module_& module) {
       .value("RETURN", Quantity::kReturn)
       .value("DISCOUNT", Quantity::kDiscount)
       .value("WEIGHT", Quantity::kWeight)
-      .value("PROBABILITY", Quantity::kProbability);
+      .value("PROBABILITY", Quantity::kProbability)
+      .value("FRAME_NUMBERS", Quantity::kFrameNumbers)
+      .value("FRAME_DATA", Quantity::kFrameData)
+      .value("FRAME_SIZES", Quantity::kFrameSizes)
+      .value("FRAME_KEYS", Quantity::kFrameKeys);
 
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,

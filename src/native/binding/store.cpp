@@ -15,15 +15,22 @@ using Pairs = std::vector<std::pair<size_t, size_t>>;
 // Past this many ids, a call that visits each counts as long.
 constexpr size_t kManyIds = 4096;
 
-void create_store(Store* self, nb::callable file_for, size_t capacity, size_t row_bytes,
-                  const Pairs& columns, const Pairs& continuity, const SamplerFactory& sampler,
-                  const Random::State& seed) {
-  Layout layout{row_bytes, {}, continuity};
-  for (const auto& [offset, bytes] : columns) layout.columns.push_back({offset, bytes});
+void create_layout(Layout* self, size_t row_bytes, const Pairs& columns, const Pairs& small_leaves,
+                   const std::vector<std::array<size_t, 5>>& channels, bool compressed,
+                   bool check_continuity) {
+  new (self) Layout{row_bytes, {}, small_leaves, {}, compressed, check_continuity};
+  for (const auto& [offset, bytes] : columns) self->columns.push_back({offset, bytes});
+  for (const auto& [obs, next_obs, outer, frames, inner] : channels) {
+    self->channels.push_back({obs, next_obs, {outer, frames, inner}});
+  }
+}
+
+void create_store(Store* self, nb::callable file_for, size_t capacity, const Layout& layout,
+                  const SamplerFactory& sampler, const Random::State& seed) {
   const Allocator allocator = [&](const char* name, size_t bytes) {
     return std::make_shared<Region>(bytes, nb::cast<int>(file_for(name)));
   };
-  new (self) Store(allocator, capacity, std::move(layout), sampler, seed);
+  new (self) Store(allocator, capacity, layout, sampler, seed);
 }
 
 nb::dict counts(Store& store) {
@@ -41,6 +48,13 @@ nb::dict counts(Store& store) {
   nb::dict result;
   for (const auto& [name, value] : values) result[name] = value;
   return result;
+}
+
+nb::bytes settle_dictionary(Store& store, nb::bytes offered) {
+  const Piece piece(static_cast<const std::byte*>(offered.data()), offered.size());
+  const auto settled =
+      locked(store, false, [&] { return store.frames().settle_dictionary(piece); });
+  return nb::bytes(settled.data(), settled.size());
 }
 
 nb::object stored_ids(Store& store) {
@@ -111,11 +125,18 @@ nb::tuple episode_table(Store& store) {
 void bind_store(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Draws>(module, "Draws");
+  nb::class_<Layout>(module, "Layout")
+      .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "small_leaves"_a, "channels"_a,
+           "compressed"_a, "check_continuity"_a);
   nb::class_<Store>(module, "Store")
-      .def("__init__", create_store, "file_for"_a, "capacity"_a, "row_bytes"_a, "columns"_a,
-           "continuity"_a, "sampler"_a, "seed"_a)
+      .def("__init__", create_store, "file_for"_a, "capacity"_a, "layout"_a, "sampler"_a, "seed"_a)
+      .def("settle_dictionary", settle_dictionary)
       .def("size",
            [](Store& store) { return locked(store, false, [&] { return store.ring().size(); }); })
+      .def("frame_bytes",
+           [](Store& store) {
+             return locked(store, false, [&] { return store.frames().nbytes(); });
+           })
       .def("counts", counts)
       .def("ids", stored_ids)
       .def("mostly_breaks", mostly_breaks)

@@ -33,7 +33,8 @@ class Writer {
     for (const auto& [dtype, shape] : types) {
       const size_t leaf = types_.size();
       const size_t bytes = types_.emplace_back(dtype, shape).bytes;
-      if (bytes != (leaf < columns.size() ? columns[leaf].bytes : 1)) fail("a field's size is off");
+      if (bytes != (leaf < columns.size() ? store_->layout().value_bytes(leaf) : 1))
+        fail("a field's size is off");
       step_bytes_ += bytes;
     }
     for (const nb::handle pattern : patterns) nestings_.emplace_back(pattern, types.size());
@@ -62,6 +63,7 @@ class Writer {
         !take_priority(arguments[kValueArguments + 1], call->steps)) {
       return nb::none();
     }
+    if (std::ranges::count(call->leaves, nullptr) > 0) fail("a field is missing from the nesting");
     const Id first = append(*call);
     return rows ? id_range(first, *rows) : nb::int_(first);
   }
@@ -71,8 +73,14 @@ class Writer {
     if (leaves.size() != types_.size()) fail("expected ", types_.size(), " arrays");
     if (count > SIZE_MAX / step_bytes_) fail("too many steps");
     Lease call(*this, count);
+    call->steps.frames.resize(types_.size());
     for (size_t leaf = 0; leaf < types_.size(); ++leaf) {
-      call->leaves[leaf] = call->intake.take_converted(leaves[leaf], count * types_[leaf].bytes);
+      const nb::object value = leaves[leaf];
+      if (nb::isinstance<nb::tuple>(value) && store_->layout().channel_of(leaf)) {
+        call->steps.frames[leaf] = call->intake.take_frames(nb::borrow<nb::tuple>(value));
+      } else {
+        call->leaves[leaf] = call->intake.take_converted(value, count * types_[leaf].bytes);
+      }
     }
     call->steps.streams = read_integers(streams);
     if (!priorities.is_none()) call->steps.priorities = read_floats(priorities);
@@ -85,7 +93,7 @@ class Writer {
 
   void close() {
     with_lock(*store_, false, [&] {
-      if (!store_->closed()) store_->release_streams(table_);
+      if (!store_->why_unusable()) store_->release_streams(table_);
       closed_ = true;
     });
   }
@@ -110,6 +118,7 @@ class Writer {
     }
     ~Lease() {
       call_->intake.finish();
+      call_->steps.frames.clear();
       if (call_->steps.count * sizeof(int64_t) <= kLongCopy) home_ = std::move(call_);
     }
     Call* operator->() const { return call_.get(); }
@@ -154,9 +163,6 @@ class Writer {
   }
 
   Id append(Call& call) {
-    for (const std::byte* leaf : call.leaves) {
-      if (!leaf) fail("a field is missing from the nesting");
-    }
     const auto flags = call.leaves.end() - 2;
     call.steps.columns.assign(call.leaves.begin(), flags);
     call.steps.terminated = flags[0];

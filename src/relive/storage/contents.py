@@ -3,10 +3,13 @@
 import os
 import threading
 
-from relive.errors import NotEnoughData
+from relive.errors import NotEnoughData, warn
 from relive.schema import Schema
+from relive.storage.footprint import Example, check_size
 from relive.storage.host import Storage
+from relive.storage.layout import Layout
 from relive.storage.settings import Settings
+from relive.storage.stacks import LARGE_LEAF
 
 
 class Contents:
@@ -19,9 +22,23 @@ class Contents:
         self.settings = settings
         self.storage: Storage | None = None
         self.closed = False
+        self._kind = Storage
+        if settings.compress:  # the codec is imported now, so that a missing one shows early
+            from relive.storage.compressed import CompressedStorage
 
-    def build(self, schema: Schema) -> Storage:
-        return Storage(schema, self.settings)
+            self._kind = CompressedStorage
+
+    def build(self, schema: Schema, example: Example | None = None) -> Storage:
+        settings = self.settings
+        layout = Layout(schema, settings)
+        check_size(layout, settings, example)
+        if settings.compress and not layout.channels:
+            warn(
+                f"compress=True has no effect: it applies to observations of {LARGE_LEAF:,} bytes "
+                "or more, and to those that frame_stack names"
+            )
+            return Storage(schema, settings, layout)
+        return self._kind(schema, settings, layout)
 
     def existing(self) -> Storage | None:
         if self.closed:

@@ -8,13 +8,15 @@ import numpy as np
 from relive import _kernel
 from relive.casting import BOOL, FLOAT32, INT64, Array
 from relive.nests import Nest, map_leaves
-from relive.schema import STEP_KEYS, Field, Schema, pair_up
+from relive.schema import STEP_KEYS, Schema, convert_step, pair_up
 from relive.storage.interface import Pen, Quantity, Read, Take
 from relive.storage.layout import Layout
-from relive.storage.memory import HeapMemory, Memory
 from relive.storage.settings import Settings
 
-_DTYPES = {
+_DTYPES: dict[Quantity, np.dtype[Any]] = {
+    Quantity.FRAME_DATA: np.dtype(np.uint8),
+    Quantity.FRAME_SIZES: INT64,
+    Quantity.FRAME_KEYS: INT64,
     Quantity.ID: INT64,
     Quantity.STEPS: INT64,
     Quantity.TERMINATED: BOOL,
@@ -26,24 +28,20 @@ _DTYPES = {
 
 
 class Storage:
-    def __init__(self, schema: Schema, settings: Settings) -> None:
-        self.schema = schema
-        self.settings = settings
+    def __init__(self, schema: Schema, settings: Settings, layout: Layout) -> None:
+        self.schema, self.settings, self.layout = schema, settings, layout
         self.fields = schema.fields
-        self.layout = Layout(schema)
         # The order in which a pen takes a step's arrays.
-        self._written = [*self.layout.fields, self.fields["terminated"], self.fields["truncated"]]
+        self._written = [*layout.column_of, self.fields["terminated"], self.fields["truncated"]]
         self._reads: dict[Hashable, Read] = {}
-        memory: Memory = HeapMemory()
-        self.store = _kernel.Store(
-            memory.file_for,
-            settings.capacity,
-            self.layout.row_bytes,
-            self.layout.columns,
-            self.layout.continuity if settings.check_continuity else [],
-            settings.sampler._factory(),
-            np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
-        )
+        with settings.memory() as memory:
+            self.store = _kernel.Store(
+                memory.file_for,
+                settings.capacity,
+                layout.for_kernel,
+                settings.sampler._factory(),
+                np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
+            )
 
     def pen(self) -> Pen:
         numbers = {field: number for number, field in enumerate(self._written)}
@@ -54,7 +52,7 @@ class Storage:
 
     def convert(self, step: Mapping[str, Any], rows: tuple[int, ...]) -> list[Any]:
         """Checks the values of a write, and returns them as `Pen.write` takes them."""
-        arrays = {field: field.convert(value, rows) for field, value in pair_up(self.fields, step)}
+        arrays = convert_step(self.fields, step, rows)
         return [arrays[field] for field in self._written]
 
     def update(self, ids: Array, values: Mapping[str, Any]) -> int:
@@ -85,8 +83,13 @@ class Storage:
         return _kernel.Reader(self.store, outputs, pattern).read
 
     def _output(self, take: Take) -> "_kernel.Output":
-        what = take.what
-        if isinstance(what, Field):
-            return take.rows, Quantity.COLUMN, self.layout.column_of[what], what.dtype, what.shape
-        shape = self.fields["reward"].shape if what is Quantity.RETURN else ()
-        return take.rows, what, 0, _DTYPES.get(what, FLOAT32), shape
+        rows, what, form = take.rows, take.what, take.form
+        if isinstance(what, Quantity):
+            shape = self.fields["reward"].shape if what is Quantity.RETURN else ()
+            return rows, what, 0, _DTYPES.get(what, FLOAT32), shape
+        column = self.layout.column_of[what]
+        if form is Quantity.COLUMN:
+            return rows, form, column, what.dtype, what.shape
+        if form is Quantity.FRAME_NUMBERS:
+            return rows, form, column, INT64, (self.layout.channel_of[what].stack.frames,)
+        return rows, form, column, _DTYPES[form], ()

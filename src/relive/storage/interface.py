@@ -19,6 +19,7 @@ class Take:
 
     rows: Rows
     what: Field | Quantity
+    form: Quantity = Quantity.COLUMN  # of a field: its values, or its frames as they are stored
 
 
 class Read(Protocol):
@@ -44,3 +45,23 @@ class Pen(Protocol):
     ) -> int: ...
     def end_episodes(self, stream: int | None) -> None: ...
     def close(self) -> None: ...
+
+
+class NoFastPath:
+    def try_add(self, *arguments: Any) -> None:
+        return None
+
+    try_add_batch = try_extend = try_add
+
+
+class ConvertingPen(NoFastPath):
+    """The base of pens that have work to do in Python before the kernel's pen takes a step."""
+
+    def __init__(self, pen: Pen) -> None:
+        self._pen = pen
+
+    def end_episodes(self, stream: int | None) -> None:
+        self._pen.end_episodes(stream)
+
+    def close(self) -> None:
+        self._pen.close()

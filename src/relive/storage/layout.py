@@ -1,32 +1,55 @@
 """Where each field of a step lies in a row of the ring."""
 
+from itertools import accumulate
+from typing import NamedTuple
+
 from relive import _kernel
 from relive.nests import leaves
 from relive.schema import Field, Schema
+from relive.storage.settings import Settings
+from relive.storage.stacks import Stack, choose_stacks
 
 CACHE_LINE = 64
 
 
+class Channel(NamedTuple):
+    """A leaf of the observation that lives in the frame log."""
+
+    obs: Field
+    next_obs: Field
+    stack: Stack
+
+
 class Layout:
-    """A row is a header, then the reward, then what a window takes from its first step, and last
-    what it takes from its last step. So each end of a window is one run of cache lines.
+    """A row is a header, the reward, the references to frames, what a window takes from its first
+    step, and what it takes from its last. So each end of a window is one run of cache lines.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, settings: Settings) -> None:
         fields = schema.fields
-        names = ["reward", "obs", "action", *schema.extras, "next_obs"]
-        self.fields: list[Field] = [field for name in names for field in leaves(fields[name])]
-        self.column_of = {field: column for column, field in enumerate(self.fields)}
-        self.continuity = [
-            (self.column_of[obs], self.column_of[next_obs])
-            for obs, next_obs in zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True)
-        ]
+        pairs = dict(zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True))
+        stacks = choose_stacks(fields["obs"], settings.frame_stack, settings.stack_axis)
+        self.channels = [Channel(obs, pairs.pop(obs), stack) for obs, stack in stacks.items()]
+        self.channel_of = {field: channel for channel in self.channels for field in channel[:2]}
 
-        self.columns: list[tuple[int, int]] = []  # (offset, bytes)
-        end = _kernel.HEADER_BYTES
-        for field in self.fields:
-            self.columns.append((end, field.nbytes))
-            end += field.nbytes
+        sizes = {fields["reward"]: fields["reward"].nbytes}
+        for field, channel in self.channel_of.items():
+            sizes[field] = channel.stack.frames * _kernel.FRAME_REFERENCE_BYTES
+        for name in ("obs", "action", *schema.extras, "next_obs"):
+            sizes |= {field: field.nbytes for field in leaves(fields[name]) if field not in sizes}
+        self.column_of: dict[Field, int] = {field: column for column, field in enumerate(sizes)}
+
+        *offsets, end = accumulate(sizes.values(), initial=_kernel.HEADER_BYTES)
         # Whole cache lines save a miss on most reads, which is worth a little padding.
         padding = -end % CACHE_LINE
         self.row_bytes = end + (padding if padding <= end // 16 else -end % 8)
+
+        column = self.column_of
+        self.for_kernel = _kernel.Layout(
+            self.row_bytes,
+            list(zip(offsets, sizes.values(), strict=True)),
+            [(column[obs], column[next_obs]) for obs, next_obs in pairs.items()],
+            [(column[obs], column[next_obs], *stack) for obs, next_obs, stack in self.channels],
+            settings.compress,
+            settings.check_continuity,
+        )

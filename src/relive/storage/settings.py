@@ -1,9 +1,13 @@
 """The options of a buffer, checked."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from relive import _kernel, arguments
 from relive.samplers import Sampler
+from relive.storage.memory import Memory, ScratchMemory
+from relive.storage.stacks import FrameStack, checked_frame_stack
 
 
 @dataclass
@@ -12,6 +16,10 @@ class Settings:
     sampler: Sampler
     seed: int | None
     check_continuity: bool
+    frame_stack: FrameStack
+    stack_axis: int
+    compress: bool
+    scratch_dir: Any
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)
@@ -22,3 +30,15 @@ class Settings:
         if self.seed is not None:
             self.seed = arguments.integer("seed", self.seed, least=0, most=2**128)
         self.check_continuity = arguments.switch("check_continuity", self.check_continuity)
+        self.frame_stack = checked_frame_stack(self.frame_stack)
+        self.stack_axis = arguments.integer("stack_axis", self.stack_axis, least=-32, most=31)
+        if self.stack_axis and self.frame_stack is None:
+            raise ValueError("stack_axis means nothing without frame_stack")
+        self.compress = arguments.switch("compress", self.compress)
+        if self.scratch_dir is not None:
+            self.scratch_dir = Path(self.scratch_dir).expanduser().absolute()
+            with self.memory() as memory:
+                memory.file_for("rows")  # fails now, not at the first add
+
+    def memory(self) -> Memory:
+        return Memory() if self.scratch_dir is None else ScratchMemory(self.scratch_dir)

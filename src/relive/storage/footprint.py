@@ -1,0 +1,77 @@
+"""The early warning for a buffer that won't fit when it is full."""
+
+from collections.abc import Mapping
+
+from relive.casting import Array
+from relive.errors import warn
+from relive.nests import Nest
+from relive.samplers.base import PrioritySampler
+from relive.schema import Field
+from relive.storage.layout import Channel, Layout
+from relive.storage.settings import Settings
+from relive.storage.stacks import split
+
+INDEX_BYTES = 5
+PRIORITY_BYTES = 19
+DEEPEST_GUESS = 16
+
+Example = Mapping[Field, Array]  # the first steps, if they are known
+
+
+def check_size(layout: Layout, settings: Settings, example: Example | None) -> None:
+    """Expects one new frame for each step, unless the example shows that the data isn't a stack."""
+    frame_bytes, hints = 0, []
+    for channel in [] if settings.compress else layout.channels:
+        stack = channel.stack
+        if stack.frames == 1:
+            frame_bytes += stack.frame_bytes
+            hints += _stack_hint(channel, example)
+        elif not example or stack.moved_on(example[channel.obs], example[channel.next_obs]):
+            frame_bytes += stack.frame_bytes
+        else:
+            frame_bytes += channel.obs.nbytes
+            hints.append(f"check stack_axis, since {channel.obs.name} doesn't look stacked on it")
+    warn_if_too_large(layout, settings, frame_bytes, tuple(hints))
+
+
+def warn_if_too_large(
+    layout: Layout, settings: Settings, frame_bytes: float, hints: tuple[str, ...] = ()
+) -> None:
+    """`frame_bytes` is what each step adds to the frame log."""
+    per_step = layout.row_bytes + frame_bytes
+    if settings.scratch_dir is None:
+        per_step += INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
+    memory = settings.memory()
+    needed, room = settings.capacity * per_step, memory.room()
+    if needed <= room:
+        return
+    options = list(hints)
+    if layout.channels and not settings.compress:
+        options.append("pass compress=True")
+    if any(channel.obs.dtype.kind == "f" for channel in layout.channels):
+        options.append("store images as uint8")
+    if settings.scratch_dir is None:
+        options.append("pass scratch_dir= to keep it on disk")
+    options.append(f"lower the capacity to under {int(room // per_step):,}")
+    warn(
+        f"when full, this buffer will need about {needed / 1e9:,.3g} GB ({settings.capacity:,} "
+        f"steps of {per_step:,.0f} bytes), and there is {room / 1e9:,.3g} GB {memory.description}. "
+        f"To make it fit: {'; or '.join(options)}"
+    )
+
+
+def _stack_hint(channel: Channel, example: Example | None) -> list[str]:
+    field = channel.obs
+    if not example:
+        return [f"pass frame_stack=, if {field.name} is a stack of frames"]
+    for frames in range(DEEPEST_GUESS, 1, -1):
+        for axis in (0, -1):
+            if field.shape[axis] % frames == 0:
+                stack = split(field, frames, axis)
+                if stack.moved_on(example[field], example[channel.next_obs]):
+                    option: Nest = frames
+                    for key in reversed(field.path[1:]):
+                        option = {key: option}
+                    options = f"frame_stack={option}" + (", stack_axis=-1" if axis else "")
+                    return [f"pass {options}, since {field.name} looks like a stack of frames"]
+    return []
