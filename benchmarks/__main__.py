@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["core", "scaling", "views", "images"]
+SUITES = ["core", "scaling", "views", "images", "checkpoints"]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "quick",
@@ -6,7 +6,10 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=60,
+    phases=[Phase.explicit, Phase.generate],  # shrinking takes minutes: use the profile below
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1500)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=1500, phases=list(Phase)
+)
 settings.load_profile("quick")

@@ -68,3 +68,22 @@ def run_python(code, *arguments, timeout=120):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def varied_buffer(**options):
+    """A wrapped buffer with a bit of everything. The files in tests/data hold exactly this."""
+    options = {"sampler": relive.Prioritized(), "frame_stack": {"pixels": 3}, "seed": 5, **options}
+    buffer, clocks = relive.Buffer(30, **options), [0, 100, 170]
+
+    def obs(t):
+        frames = np.arange(t, t + 3, dtype=np.uint8)[:, None] + np.uint8(np.arange(400) > 99)
+        return {"pixels": frames, "joints": (np.float16([t, -t]), t)}
+
+    for step in range(47):
+        stream = step * step % 7 % 3
+        t = clocks[stream] = clocks[stream] + 1 + 9 * (step % 13 == 0)
+        ends = step % 11 == 0, step % 8 == 0
+        buffer.add(obs(t), step, [step, 0.5], obs(t + 1), *ends, stream=stream, state=[t / 4] * 2)
+    if isinstance(buffer.sampler, relive.Prioritized):
+        buffer.update_priorities([20, 33, 46], [0.25, 8, 2])
+    return buffer

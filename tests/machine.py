@@ -3,6 +3,9 @@
 Rewards are small integers and gamma is a power of two, so returns must match bit for bit.
 """
 
+import pickle
+import tempfile
+
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -20,6 +23,7 @@ priorities = st.none() | errors
 events = st.sampled_from(["go"] * 7 + ["jump", "terminated", "truncated", "both"])
 n_steps = st.sampled_from([1, 2, 3, 50])
 gammas = st.sampled_from([0.5, 1.0])
+PLACEMENT = ("scratch_dir", "device", "shared")
 SAMPLERS = [
     relive.Uniform(),
     relive.Uniform(replace=False),
@@ -180,6 +184,27 @@ class BufferMachine(RuleBasedStateMachine):
             id = min(max(model.tail + count, 0), len(model.steps))
             assert self.buffer.drop_before(id) == max(id - model.tail, 0)
             model.tail = max(id, model.tail)
+
+    @rule(pickled=st.booleans())
+    def resume_from_a_checkpoint(self, pickled):
+        """The other writer is gone, and with `check_continuity` off so are all open episodes."""
+        saved = self.buffer
+        with tempfile.TemporaryDirectory() as folder:
+            saved.save(f"{folder}/file")
+            placement = {k: v for k, v in self.storage_options().items() if k in PLACEMENT and v}
+            self.buffer = relive.Buffer.load(f"{folder}/file", **placement)
+        if pickled and not placement:
+            self.buffer = pickle.loads(pickle.dumps(saved))
+        self.writers[1].close()
+        if not self.model.check_continuity:
+            saved.end_episode()
+        self.model.end_episodes(lambda name: name[0] == 1 or not self.model.check_continuity)
+        self.writers = [self.buffer, self.buffer.writer()]
+        self.generations[1] += 1
+        if self.can_draw(2):
+            assert_same(self.read(self.buffer.sample(2)), self.read(saved.sample(2)))
+        assert self.buffer.stats().sampled == saved.stats().sampled
+        saved.close()
 
     def some_ids(self, count):
         """Stored, evicted and padding ids, with duplicates."""

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from relive.cli import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
@@ -18,6 +20,7 @@ def program(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     exec(compile(program(page), page.name, "exec"), {"__name__": "__main__"})
 
 
@@ -25,3 +28,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_command_lines_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    lines = re.findall(r"^relive (.*)", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
+    assert [main(line.replace("20000", "500").split()) for line in lines] == [0] * 4

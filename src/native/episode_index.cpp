@@ -44,6 +44,12 @@ void EpisodeIndex::end_all_episodes() {
   streams_.for_each([this](uint32_t stream) { end_episode(stream); });
 }
 
+int64_t EpisodeIndex::episodes_begun() const {
+  int64_t count = counts_->ended;
+  streams_.for_each([&](uint32_t stream) { count += streams_[stream].mid_episode; });
+  return count;
+}
+
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
   const Id id = ring_.head();
   const Slot slot = ring_.slot(id);

@@ -39,6 +39,9 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.stored.length() > 0 ? std::optional(record.newest) : std::nullopt;
   }
+  bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
+  // Lets the stream's next step continue an episode whose earlier steps are gone.
+  void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
   void end_episode(uint32_t stream);
   void end_all_episodes();
 
@@ -61,6 +64,9 @@ class EpisodeIndex {
   Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
 
   int64_t episodes_ended() const { return counts_->ended; }
+  // A checkpoint keeps this count instead, since a load ends some episodes that were open.
+  int64_t episodes_begun() const;
+  void set_episodes_begun(int64_t count) { counts_->ended += count - episodes_begun(); }
   size_t nbytes() const;
 
  private:

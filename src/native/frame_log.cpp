@@ -119,6 +119,18 @@ void FrameLog::release_block(uint32_t block) {
   if (--blocks_[block].references == 0) blocks_.give_back(block);
 }
 
+std::pair<ResultMemory, size_t> FrameLog::copy_out(std::span<const Frame> frames) const {
+  size_t bytes = 0;
+  for (const Frame frame : frames) {
+    prefetch(read(frame).data());
+    bytes += frame.bytes;
+  }
+  ResultMemory data = allocate_result(bytes);
+  std::byte* out = data.get();
+  for (const Frame frame : frames) out = std::ranges::copy(read(frame), out).out;
+  return {std::move(data), bytes};
+}
+
 std::vector<std::byte> FrameLog::settle_dictionary(Piece offered) {
   if (state_->dictionary_bytes == 0 && !offered.empty()) {
     if (offered.size() != dictionary_.size()) fail("the dictionary's size is off");

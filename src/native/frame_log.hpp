@@ -6,6 +6,7 @@
 
 #include "layout.hpp"
 #include "pool.hpp"
+#include "result_memory.hpp"
 
 namespace relive {
 
@@ -26,6 +27,9 @@ class FrameLog {
     return {data_.range((frame.block - size_t{1}) * block_bytes_ + frame.offset, frame.bytes),
             frame.bytes};
   }
+
+  // The frames end to end, and how many bytes that is.
+  std::pair<ResultMemory, size_t> copy_out(std::span<const Frame> frames) const;
 
   // The codec's dictionary. The first that is offered stays for good, and is returned.
   std::vector<std::byte> settle_dictionary(Piece offered);

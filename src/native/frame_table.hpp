@@ -1,4 +1,4 @@
-// The distinct frames of one channel that a read touches, for Python to decode or to save.
+// The distinct frames of one channel that a read touches, for Python to decode.
 #pragma once
 
 #include <unordered_map>
@@ -9,12 +9,10 @@ namespace relive {
 
 class FrameTable {
  public:
-  // No two stored frames have the same key.
-  static int64_t key(Frame frame) { return int64_t{frame.block} << 32 | frame.offset; }
-
   // Frames are numbered in the order in which they first come.
   int64_t number(Frame frame) {
-    const auto [entry, is_new] = numbers_.try_emplace(key(frame), std::ssize(frames_));
+    const int64_t key = int64_t{frame.block} << 32 | frame.offset;
+    const auto [entry, is_new] = numbers_.try_emplace(key, std::ssize(frames_));
     if (is_new) frames_.push_back(frame);
     return entry->second;
   }

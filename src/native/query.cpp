@@ -52,7 +52,6 @@ size_t Query::entry_bytes(const Output& output) const {
     case Quantity::kFrameData:
       return 1;
     case Quantity::kFrameSizes:
-    case Quantity::kFrameKeys:
       return sizeof(int64_t);
     case Quantity::kReturn:
       return store_->layout().columns[0].bytes;
@@ -242,22 +241,12 @@ Result Query::fill_from_table(const Output& output) {
   const Channel& channel = channel_for(output);
   FrameTable& table = plan_.tables[&channel];
   const auto& frames = table.frames();
-  if (output.quantity == Quantity::kFrameKeys) {
-    return convert_each<int64_t>(frames, frames.size(), FrameTable::key);
-  }
   if (output.quantity == Quantity::kFrameSizes) {
     return convert_each<int64_t>(frames, frames.size(), [](Frame frame) { return frame.bytes; });
   }
   if (output.quantity == Quantity::kFrameData) {
-    size_t bytes = 0;
-    for (const Frame frame : frames) {
-      prefetch(store_->frames().read(frame).data());
-      bytes += frame.bytes;
-    }
-    Result result{allocate_result(bytes), bytes};
-    std::byte* out = result.memory.get();
-    for (const Frame frame : frames) out = std::ranges::copy(store_->frames().read(frame), out).out;
-    return result;
+    auto [data, bytes] = store_->frames().copy_out(frames);
+    return {std::move(data), bytes};
   }
   const auto& rows = plan_.rows[static_cast<size_t>(output.rows)];
   Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
@@ -279,7 +268,6 @@ Result Query::fill(const Output& output) {
     case Quantity::kFrameNumbers:
     case Quantity::kFrameData:
     case Quantity::kFrameSizes:
-    case Quantity::kFrameKeys:
       return fill_from_table(output);
     case Quantity::kId:
       return copy_as<Id>(ids_of(output.rows), rows.size());

@@ -45,7 +45,6 @@ enum class Quantity {
   // That table, as far as the outputs before have filled it:
   kFrameData,
   kFrameSizes,
-  kFrameKeys,
 };
 
 struct Output {

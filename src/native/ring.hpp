@@ -12,6 +12,7 @@ using Id = int64_t;
 using Slot = uint32_t;
 
 inline constexpr Id kPadding = -1;
+inline constexpr Id kMaxId = Id{1} << 62;
 
 enum Flag : uint32_t {
   kTerminated = 1,
@@ -74,6 +75,12 @@ class Ring {
   }
   void reserve(size_t count) { rows_.back(slots_used(count) * row_bytes_); }
   size_t nbytes() const { return slots_used() * row_bytes_; }
+
+  // Makes a ring that has never held a step go on from a checkpoint's oldest.
+  void start_at(Id id, Slot slot) {
+    if (head() != 0 || id < 0 || id > kMaxId || slot >= capacity_) fail("can't start at id ", id);
+    *state_ = {.head = id, .tail = id, .lap_start = id - slot, .wrapped = false};
+  }
 
   // The fences keep the compiler to the write order: evict, write, publish.
   void evict_oldest() {

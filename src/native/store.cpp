@@ -25,6 +25,7 @@ Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
       layout_(checked(std::move(layout))),
       lock_(allocate),
       counts_(allocate_, "counts"),
+      pause_(allocate_, "pause"),
       ring_(allocate_, capacity, layout_.row_bytes),
       index_(allocate_, ring_),
       frames_(allocate_, layout_, capacity),
@@ -43,14 +44,16 @@ Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
   pieces_.resize(logged_.size());
 }
 
-Id Store::append(StreamTable& table, const Steps& steps) {
+Id Store::append(StreamTable& table, Steps& steps) {
   const auto covers_steps = [&](size_t entries) { return entries == 1 || entries == steps.count; };
   if (steps.columns.size() != layout_.columns.size() || !covers_steps(steps.streams.size()) ||
-      !(steps.priorities.empty() || covers_steps(steps.priorities.size()))) {
+      !(steps.priorities.empty() || covers_steps(steps.priorities.size())) ||
+      !(steps.entries.empty() || steps.entries.size() == steps.count)) {
     fail("the arrays of a write differ in length");
   }
   check_rewards(steps.columns[0], steps.count);
   if (!steps.priorities.empty()) require_priorities().check(steps.priorities, "priority");
+  for (auto& entry : steps.entries) entry = require_priorities().entry_from_checkpoint(entry);
   reserve(table, steps);
 
   // Nothing below can fail.
@@ -61,8 +64,11 @@ Id Store::append(StreamTable& table, const Steps& steps) {
     const auto newest = index_.newest_step(stream);
     const std::byte* previous = newest ? ring_.row(*newest) : nullptr;
     const bool frames_follow = log_frames(previous, steps, row);
-    if (layout_.check_continuity && newest && !(ring_.header(*newest).flags & kLast) &&
-        !(frames_follow && small_leaves_follow(previous, steps, row))) {
+    const auto marks = steps.marks ? std::to_integer<uint32_t>(steps.marks[row]) : 0;
+    if (steps.marks) {
+      marks& kFirst ? index_.end_episode(stream) : index_.resume_episode(stream);
+    } else if (layout_.check_continuity && newest && !(ring_.header(*newest).flags & kLast) &&
+               !(frames_follow && small_leaves_follow(previous, steps, row))) {
       index_.end_episode(stream);
       ++counts_->breaks;
     }
@@ -70,9 +76,14 @@ Id Store::append(StreamTable& table, const Steps& steps) {
 
     const Slot slot = ring_.slot(ring_.head());
     write_row(ring_.row_in(slot), steps, row);
-    index_.link_head(stream, (steps.terminated[row] != std::byte{0} ? kTerminated : 0u) |
+    index_.link_head(stream, (marks & kLast) |
+                                 (steps.terminated[row] != std::byte{0} ? kTerminated : 0u) |
                                  (steps.truncated[row] != std::byte{0} ? kTruncated : 0u));
-    sampler_->added(slot, steps.priorities.empty() ? nullptr : &entry_for(steps.priorities, row));
+    if (steps.entries.empty()) {
+      sampler_->added(slot, steps.priorities.empty() ? nullptr : &entry_for(steps.priorities, row));
+    } else {
+      prioritized_->insert(slot, steps.entries[row]);
+    }
     ring_.publish_head();
   }
   return first;
@@ -95,7 +106,8 @@ void Store::reserve(StreamTable& table, const Steps& steps) {
   size_t table_size = table.size();
   for (const int64_t stream : steps.streams) {
     const auto number = static_cast<size_t>(stream);
-    if (number >= kMaxStreams) {
+    // A checkpoint has the streams of all writers, which may be more than one writer may have.
+    if (number >= (steps.marks ? ring_.capacity() : kMaxStreams)) {
       fail<Refused>("stream: expected a number from 0 to ", kMaxStreams - 1, ", got ", stream);
     }
     new_streams += number >= table.size() || !table[number];
@@ -229,12 +241,12 @@ size_t Store::update_priorities(std::span<const Id> ids, std::span<const double>
   sampler.check(errors, "errors");
   const std::vector<size_t> entries = entries_to_apply(ids);
   std::vector<Slot> slots(entries.size());
-  std::vector<double> kept_errors(entries.size());
+  std::vector<PrioritySampler::Entry> updated(entries.size());
   for (size_t kept = 0; kept < entries.size(); ++kept) {
     slots[kept] = ring_.slot(ids[entries[kept]]);
-    kept_errors[kept] = errors[entries[kept]];
+    updated[kept] = sampler.entry_from_error(errors[entries[kept]]);
   }
-  sampler.update(slots, kept_errors);
+  sampler.update(slots, updated);
   return entries.size();
 }
 
@@ -243,7 +255,7 @@ std::vector<double> Store::priorities(std::span<const Id> ids) const {
   require_stored(ids);
   std::vector<double> values;
   values.reserve(ids.size());
-  for (const Id id : ids) values.push_back(sampler.priority(ring_.slot(id)));
+  for (const Id id : ids) values.push_back(sampler.priority_of(sampler.entry(ring_.slot(id))));
   return values;
 }
 
@@ -256,9 +268,9 @@ size_t Store::drop_before(Id id) {
   return before - ring_.size();
 }
 
-void Store::clear() {
+size_t Store::clear() {
   index_.end_all_episodes();
-  drop_before(ring_.head());
+  return drop_before(ring_.head());
 }
 
 void Store::close() {

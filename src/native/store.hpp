@@ -23,6 +23,10 @@ struct Steps {
   // These two may hold a single entry for all the steps, and `priorities` none.
   std::vector<int64_t> streams;
   std::vector<double> priorities;
+  // From a checkpoint only: each step's kFirst and kLast, which replace the test of continuity,
+  // and its priority entry, if it has one.
+  const std::byte* marks = nullptr;
+  std::vector<PrioritySampler::Entry> entries;
 };
 
 // New values for one column, end to end.
@@ -42,6 +46,22 @@ struct Counts {
 struct Draws {
   Random random;
   int64_t steps = 0;
+};
+
+// What a checkpoint holds beside the steps.
+struct Progress {
+  Id first_id = 0;
+  Slot first_slot = 0;
+  size_t steps = 0;
+  int64_t sampled = 0, breaks = 0, episodes = 0, stale_updates = 0;  // episodes begun
+  Random::State random{};
+  std::vector<int64_t> sampler_state;
+};
+
+// A stream that a loaded buffer goes on writing to.
+struct KeptStream {
+  size_t number, number_in_checkpoint;
+  bool mid_episode;
 };
 
 class Store {
@@ -69,7 +89,7 @@ class Store {
   }
 
   // Returns the first of the new ids, which are consecutive.
-  Id append(StreamTable& table, const Steps& steps);
+  Id append(StreamTable& table, Steps& steps);
   void end_episodes(const StreamTable& table, std::optional<size_t> stream);
   void release_streams(StreamTable& table);
 
@@ -78,8 +98,9 @@ class Store {
   size_t update_priorities(std::span<const Id> ids, std::span<const double> errors);
   std::vector<double> priorities(std::span<const Id> ids) const;
 
+  // These two return how many steps they evicted.
   size_t drop_before(Id id);
-  void clear();
+  size_t clear();
 
   // Gives the memory back. After it, only these two may be called.
   void close();
@@ -92,6 +113,19 @@ class Store {
     return nullptr;
   }
 
+  // While a save reads the store, other threads' changes must wait.
+  void pause();
+  void resume() { pause_->process = 0; }
+  bool is_paused() const { return pause_->process != 0 && must_wait(); }
+  Progress progress() const;
+
+  // A load calls the first of these, appends the steps, and then calls the other two.
+  void start_at(Id first_id, Slot first_slot);
+  void set_progress(const Progress& progress);
+  // Releases the streams that aren't kept.
+  void renumber_streams(StreamTable& table, std::span<const KeptStream> kept);
+
+  PrioritySampler& require_priorities() const;
   void require_stored(std::span<const Id> ids) const;
 
  private:
@@ -104,13 +138,19 @@ class Store {
   void evict_oldest();
   std::vector<size_t> entries_to_apply(std::span<const Id> ids);
   void require_issued(std::span<const Id> ids) const;
-  PrioritySampler& require_priorities() const;
+  bool must_wait() const;
+
+  struct Pause {
+    pid_t process;
+    pthread_t thread;
+  };
 
   std::vector<std::shared_ptr<Region>> regions_;  // all but the lock's, which outlives `close`
   Allocator allocate_;                            // set during construction only
   const Layout layout_;
   Lock lock_;
   Record<Counts> counts_;
+  Record<Pause> pause_;
   Ring ring_;
   EpisodeIndex index_;
   FrameLog frames_;

@@ -2,7 +2,7 @@
 
 from relive.batch import Batch
 from relive.buffer import Buffer, Stats
-from relive.errors import NotEnoughData, ReliveError, ReliveWarning, SchemaError
+from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
 from relive.samplers import PerEpisode, Prioritized, Uniform
 from relive.schema import Schema
 from relive.views.hindsight import Hindsight
@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "CheckpointError",
     "Hindsight",
     "NotEnoughData",
     "PerEpisode",

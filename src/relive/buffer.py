@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from relive import arguments
 from relive.batch import Batch
 from relive.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
+from relive.checkpoint.atomic import replacing
+from relive.checkpoint.loading import Loading
+from relive.checkpoint.reading import naming_the_file
+from relive.checkpoint.writing import write_checkpoint
 from relive.errors import NotStored, SchemaError, warn
 from relive.samplers import Sampler, Uniform
 from relive.samplers.base import require_priorities, resolve_beta
@@ -325,6 +330,42 @@ class Buffer(Writing):
         if storage := self._contents.existing():
             storage.store.clear()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint. `path` holds the old file or the new one, whatever happens.
+
+        Other threads' draws go on meanwhile, and their changes wait.
+        """
+        with replacing(path) as file:
+            self._write_to(file)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Buffer:
+        """Reads a checkpoint. The buffer then gives the batches that the saved one would have.
+
+        `overrides` are arguments of the constructor, such as `capacity` (the newest steps are
+        kept), `sampler` or `seed`. Placement isn't saved: a load is in memory by default.
+
+        Raises:
+            CheckpointError: The file is damaged, foreign, or from a newer version.
+        """
+        with open(path, "rb") as file, naming_the_file(path):
+            return cls._read_from(file, overrides)
+
+    def _write_to(self, file: BinaryIO) -> None:
+        write_checkpoint(file, self._contents.settings, self._contents.existing(), self._own_pen())
+
+    @classmethod
+    def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
+        loading = Loading(file, overrides)
+        buffer = cls(**loading.options)
+        if buffer._contents.storage:
+            buffer._pen = loading.restore(buffer._contents.storage)
+        return buffer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._write_to(file := io.BytesIO())
+        return _unpickle, (type(self), file.getvalue())
+
     def close(self) -> None:
         """Frees the buffer's memory. Batches already drawn stay valid."""
         self._contents.close()
@@ -381,3 +422,8 @@ class Buffer(Writing):
             f"<Buffer with {len(self):,} of {self.capacity:,} steps in "
             f"{self.nbytes / 1e6:,.1f} MB, {self.sampler}, {self.schema or 'no schema yet'}>"
         )
+
+
+def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:
+    """Pickles refer to this function by name, so it must stay here."""
+    return cls._read_from(io.BytesIO(checkpoint), {})

@@ -12,6 +12,7 @@ from relive.errors import SchemaError
 Array: TypeAlias = NDArray[Any]
 
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
+UINT8, UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 

@@ -19,6 +19,10 @@ class NotEnoughData(ReliveError, RuntimeError):
     """The buffer doesn't hold what a draw needs, or doesn't yet."""
 
 
+class CheckpointError(ReliveError, ValueError):
+    """A file is damaged, isn't a checkpoint, or comes from a newer version of relive."""
+
+
 class NotStored(ReliveError, KeyError):
     """A read names a step that isn't in the buffer."""
 

@@ -115,8 +115,11 @@ class Writing:
         if stream is not None:
             stream = arguments.integer("stream", stream, least=0, most=_kernel.MAX_STREAMS - 1)
         self._require_open()
-        if not isinstance(self._pen, _NoPen):
-            self._pen.end_episodes(stream)
+        if pen := self._own_pen():
+            pen.end_episodes(stream)
+
+    def _own_pen(self) -> Pen | None:
+        return None if isinstance(self._pen, _NoPen) else self._pen
 
     def _convert_and_write(
         self,
@@ -175,8 +178,8 @@ class Writer(Writing):
         """Ends this writer's open episodes. It can't write afterwards."""
         with self._contents.binding:
             self._closed = True
-        if not isinstance(self._pen, _NoPen):
-            self._pen.close()
+        if pen := self._own_pen():
+            pen.close()
 
     def __enter__(self) -> Writer:
         return self

@@ -78,6 +78,12 @@ nb::object wrap_array(ResultMemory memory, std::span<const npy_intp> leading,
   return array;
 }
 
+nb::object wrap_bytes(ResultMemory memory, size_t count) {
+  const npy_intp shape[] = {static_cast<npy_intp>(count)};
+  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+  return wrap_array(std::move(memory), shape, EntryType(dtype, {}));
+}
+
 nb::object new_vector(size_t count, int type_number) {
   const auto length = static_cast<npy_intp>(count);
   return checked(PyArray_SimpleNew(1, &length, type_number));

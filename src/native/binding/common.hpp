@@ -28,6 +28,7 @@ void bind_samplers(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_writer(nb::module_& module);
 void bind_frames(nb::module_& module);
+void bind_snapshot(nb::module_& module);
 void bind_reader(nb::module_& module);
 
 // Work on fewer bytes is over sooner than the GIL could be handed on and taken back.
@@ -78,6 +79,27 @@ auto locked(Store& store, bool is_long, Work work) {
   });
 }
 
+// Sleeps a moment without the GIL, and lets Ctrl-C through.
+inline void wait_a_moment() {
+  {
+    const WithoutGil released;
+    usleep(200);
+  }
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// `locked`, for work that changes the store and returns a value. It waits for a save to finish.
+template <class Work>
+auto changing(Store& store, bool is_long, Work work) {
+  for (;; wait_a_moment()) {
+    auto result = locked(store, is_long, [&]() -> std::optional<decltype(work())> {
+      if (store.is_paused()) return std::nullopt;
+      return work();
+    });
+    if (result) return *std::move(result);
+  }
+}
+
 // The dtype and shape of one entry of an array.
 struct EntryType {
   EntryType(nb::handle dtype, std::vector<npy_intp> entry_shape);
@@ -108,6 +130,7 @@ std::vector<double> read_floats(nb::handle value);
 nb::object wrap_array(ResultMemory memory, std::span<const npy_intp> leading,
                       const EntryType& type);
 
+nb::object wrap_bytes(ResultMemory memory, size_t count);
 nb::object new_vector(size_t count, int type_number);
 nb::object id_range(Id first, size_t count);
 

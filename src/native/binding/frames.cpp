@@ -8,9 +8,7 @@ namespace {
 
 nb::object empty_bytes(size_t count) {
   if (count > kMaxBatchBytes) fail("too many bytes");
-  const npy_intp shape[] = {static_cast<npy_intp>(count)};
-  const nb::object dtype = nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
-  return wrap_array(allocate_result(count), shape, EntryType(dtype, {}));
+  return wrap_bytes(allocate_result(count), count);
 }
 
 // `numbers` has `stack.frames` entries for each value. A padding number gives a frame of zeros.

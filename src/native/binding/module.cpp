@@ -65,6 +65,7 @@ NB_MODULE(_kernel, module) {
   bind_store(module);
   bind_writer(module);
   bind_frames(module);
+  bind_snapshot(module);
   bind_reader(module);
 }
 

@@ -110,8 +110,7 @@ void bind_reader(nb::module_& module) {
       .value("PROBABILITY", Quantity::kProbability)
       .value("FRAME_NUMBERS", Quantity::kFrameNumbers)
       .value("FRAME_DATA", Quantity::kFrameData)
-      .value("FRAME_SIZES", Quantity::kFrameSizes)
-      .value("FRAME_KEYS", Quantity::kFrameKeys);
+      .value("FRAME_SIZES", Quantity::kFrameSizes);
 
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,

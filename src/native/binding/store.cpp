@@ -77,13 +77,14 @@ size_t update(Store& store, nb::handle id_array,
     values.push_back({column, bytes_of(array, bytes)});
     total += bytes;
   }
-  return locked(store, total > kLongCopy, [&] { return store.update(ids, values); });
+  return changing(store, total > kLongCopy, [&] { return store.update(ids, values); });
 }
 
 size_t update_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
   const auto ids = read_integers(id_array);
   const auto errors = read_floats(error_array);
-  return locked(store, ids.size() > kManyIds, [&] { return store.update_priorities(ids, errors); });
+  return changing(store, ids.size() > kManyIds,
+                  [&] { return store.update_priorities(ids, errors); });
 }
 
 nb::object priorities(Store& store, nb::handle id_array) {
@@ -156,9 +157,17 @@ void bind_store(nb::module_& module) {
       .def("priorities", priorities)
       .def("drop_before",
            [](Store& store, Id id) {
-             return locked(store, true, [&] { return store.drop_before(id); });
+             return changing(store, true, [&] { return store.drop_before(id); });
            })
-      .def("clear", [](Store& store) { locked(store, true, [&] { store.clear(); }); })
+      .def("clear", [](Store& store) { changing(store, true, [&] { return store.clear(); }); })
+      .def("start_at", [](Store& store, Id id,
+                          Slot slot) { locked(store, false, [&] { store.start_at(id, slot); }); })
+      .def("progress",
+           [](Store& store) { return locked(store, false, [&] { return store.progress(); }); })
+      .def("set_progress",
+           [](Store& store, Progress progress) {
+             locked(store, false, [&] { store.set_progress(progress); });
+           })
       .def("close", [](Store& store) { with_lock(store, true, [&] { store.close(); }); });
 }
 

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
@@ -68,8 +69,10 @@ class Writer {
     return rows ? id_range(first, *rows) : nb::int_(first);
   }
 
-  // Writes arrays that Python has converted, and returns the first id.
-  Id write(size_t count, nb::list leaves, nb::handle streams, nb::handle priorities) {
+  // Writes arrays that Python has converted, and returns the first id. Steps from a checkpoint come
+  // with `marks`, and their `priorities` are then entries.
+  Id write(size_t count, nb::list leaves, nb::handle streams, nb::handle priorities,
+           nb::handle marks) {
     if (leaves.size() != types_.size()) fail("expected ", types_.size(), " arrays");
     if (count > SIZE_MAX / step_bytes_) fail("too many steps");
     Lease call(*this, count);
@@ -83,12 +86,39 @@ class Writer {
       }
     }
     call->steps.streams = read_integers(streams);
-    if (!priorities.is_none()) call->steps.priorities = read_floats(priorities);
+    if (!marks.is_none()) call->steps.marks = call->intake.take_converted(marks, count);
+    if (!priorities.is_none() && marks.is_none()) {
+      call->steps.priorities = read_floats(priorities);
+    } else if (!priorities.is_none()) {
+      const auto entries = read_integers(priorities);
+      call->steps.entries.assign(entries.begin(), entries.end());
+    }
     return append(*call);
   }
 
   void end_episodes(std::optional<size_t> stream) {
-    locked(*store_, false, [&] { store_->end_episodes(table_, stream); });
+    changing(*store_, false, [&] { return store_->end_episodes(table_, stream), true; });
+  }
+
+  // For each stream in use: its number, its record, and whether it is in an episode.
+  std::vector<std::tuple<size_t, uint32_t, bool>> streams() {
+    return locked(*store_, false, [&] {
+      std::vector<std::tuple<size_t, uint32_t, bool>> listed;
+      for (size_t number = 0; number < table_.size(); ++number) {
+        if (const uint32_t stream = table_[number]) {
+          listed.emplace_back(number, stream, store_->index().is_mid_episode(stream));
+        }
+      }
+      return listed;
+    });
+  }
+
+  void renumber(const std::vector<std::tuple<size_t, int64_t, bool>>& streams) {
+    std::vector<KeptStream> kept;
+    for (const auto& [number, old_number, mid_episode] : streams) {
+      kept.push_back({number, static_cast<size_t>(old_number), mid_episode});
+    }
+    locked(*store_, true, [&] { store_->renumber_streams(table_, kept); });
   }
 
   void close() {
@@ -115,6 +145,8 @@ class Writer {
       call_->leaves.assign(writer.types_.size(), nullptr);
       call_->steps.count = count;
       call_->steps.priorities.clear();
+      call_->steps.entries.clear();
+      call_->steps.marks = nullptr;
     }
     ~Lease() {
       call_->intake.finish();
@@ -167,7 +199,7 @@ class Writer {
     call.steps.columns.assign(call.leaves.begin(), flags);
     call.steps.terminated = flags[0];
     call.steps.truncated = flags[1];
-    return locked(*store_, call.steps.count * step_bytes_ > kLongCopy, [&] {
+    return changing(*store_, call.steps.count * step_bytes_ > kLongCopy, [&] {
       if (closed_) fail("the writer is closed");
       return store_->append(table_, call.steps);
     });
@@ -214,7 +246,10 @@ void bind_writer(nb::module_& module) {
   nb::class_<Writer>(module, "Writer", nb::type_slots(writer_slots))
       .def(nb::init<std::shared_ptr<Store>, const TypeList&, nb::tuple>(), "store"_a, "types"_a,
            "patterns"_a)
-      .def("write", &Writer::write, "count"_a, "leaves"_a, "streams"_a, "priorities"_a.none())
+      .def("write", &Writer::write, "count"_a, "leaves"_a, "streams"_a, "priorities"_a.none(),
+           "marks"_a.none() = nb::none())
+      .def("streams", &Writer::streams)
+      .def("renumber", &Writer::renumber)
       .def("end_episodes", &Writer::end_episodes, "stream"_a.none())
       .def("close", &Writer::close);
 }

@@ -18,9 +18,9 @@ class PrioritySampler : public Sampler {
   PrioritySampler(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
       : Sampler(ring),
         rule_(rule),
+        entries_(allocate, "priorities", ring.capacity()),
         // Keeps the sum of p^alpha over any buffer finite.
-        largest_allowed_(std::pow(1e290, 1 / std::max(rule.alpha, 1.0))),
-        entries_(allocate, "priorities", ring.capacity()) {
+        largest_allowed_(std::pow(1e290, 1 / std::max(rule.alpha, 1.0))) {
     if (!(rule.alpha >= 0 && rule.eps >= 0 && rule.floor >= 0 &&
           from_error(0) <= largest_allowed_)) {
       fail("alpha, eps or floor is out of range");
@@ -37,12 +37,32 @@ class PrioritySampler : public Sampler {
     }
   }
 
-  double priority(Slot slot) const {
-    return std::bit_cast<double>(entries_.leaf(slot) & ~kExplicit);
+  // The bits of p, with the sign bit set if p was given and not inherited. As integers, entries
+  // order like p, with the explicit ones above the rest. So the largest is what a new step
+  // inherits.
+  using Entry = uint64_t;
+  Entry entry(Slot slot) const { return entries_.leaf(slot); }
+  static double priority_of(Entry entry) { return std::bit_cast<double>(entry & ~kExplicit); }
+  Entry entry_from_error(double error) const {
+    return std::bit_cast<Entry>(from_error(error)) | kExplicit;
+  }
+  // A checkpoint's entry, under this sampler's floor.
+  Entry entry_from_checkpoint(Entry entry) const {
+    const double priority = priority_of(entry);
+    check({&priority, 1}, "priority");
+    return entry & kExplicit ? std::bit_cast<Entry>(std::max(priority, rule_.floor)) | kExplicit
+                             : entry;
   }
 
-  // Sets the priorities of stored steps from checked errors. With duplicates the last wins.
-  virtual void update(std::span<const Slot> slots, std::span<const double> errors) = 0;
+  void added(Slot slot, const double* error) final {
+    const Entry largest = entries_.root();
+    const Entry inherited = largest & kExplicit ? largest & ~kExplicit : std::bit_cast<Entry>(1.0);
+    insert(slot, error ? entry_from_error(*error) : inherited);
+  }
+  // Takes in the step that is about to be published.
+  virtual void insert(Slot slot, Entry entry) = 0;
+  // Changes the entries of stored steps. With duplicates the last wins.
+  virtual void update(std::span<const Slot> slots, std::span<const Entry> entries) = 0;
 
   // P(i) of a stored step, and the least positive one in the buffer.
   virtual void probabilities(std::span<const Id> ids, std::span<double> out) const = 0;
@@ -70,42 +90,17 @@ class PrioritySampler : public Sampler {
     probabilities(ids, out);
   }
 
-  // Stores and returns the priority of a new step.
-  double assign(Slot slot, const double* error) {
-    const uint64_t largest = entries_.root();
-    const uint64_t inherited =
-        largest & kExplicit ? largest & ~kExplicit : std::bit_cast<uint64_t>(1.0);
-    entries_.set(slot, error ? explicit_entry(*error) : inherited);
-    return priority(slot);
-  }
+  const PriorityRule rule_;
+  WideTree<Largest> entries_;
 
-  void assign_all(std::span<const Slot> slots, std::span<const double> errors) {
-    std::vector<uint64_t> entries(slots.size());
-    for (size_t entry = 0; entry < slots.size(); ++entry) {
-      entries[entry] = explicit_entry(errors[entry]);
-    }
-    entries_.set_all(slots, entries);
-  }
-
-  void prefetch_priority(Slot slot) const { entries_.prefetch_leaf(slot); }
+ private:
+  static constexpr Entry kExplicit = Entry{1} << 63;
 
   double from_error(double error) const {
     return std::max(std::abs(error) + rule_.eps, rule_.floor);
   }
 
-  const PriorityRule rule_;
-
- private:
-  // An entry is the bits of p, with the sign bit set if p was given and not inherited. As integers
-  // they order like p, the explicit ones above the rest, so the root is what a new step inherits.
-  static constexpr uint64_t kExplicit = uint64_t{1} << 63;
-
-  uint64_t explicit_entry(double error) const {
-    return std::bit_cast<uint64_t>(from_error(error)) | kExplicit;
-  }
-
   const double largest_allowed_;
-  WideTree<Largest> entries_;
 };
 
 }  // namespace relive

@@ -31,14 +31,14 @@ void Proportional::draw(Random& random, std::span<Id> ids) {
   random.shuffle(ids);
 }
 
-void Proportional::update(std::span<const Slot> slots, std::span<const double> errors) {
+void Proportional::update(std::span<const Slot> slots, std::span<const Entry> entries) {
   std::vector<double> masses(slots.size());
   for (size_t entry = 0; entry < slots.size(); ++entry) {
-    prefetch_priority(slots[entry]);  // arrives while the powers are taken
+    entries_.prefetch_leaf(slots[entry]);  // arrives while the powers are taken
     masses_.prefetch_leaf(slots[entry]);
-    masses[entry] = mass_of(from_error(errors[entry]));
+    masses[entry] = mass_of(priority_of(entries[entry]));
   }
-  assign_all(slots, errors);
+  entries_.set_all(slots, entries);
   masses_.set_all(slots, masses);
   for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
     track_least(slots[entry], masses[entry]);
@@ -62,8 +62,9 @@ void Proportional::reserve(size_t steps) {
   if (least_) least_->reserve(ring_.slots_used(steps));
 }
 
-void Proportional::added(Slot slot, const double* error) {
-  const double mass = mass_of(assign(slot, error));
+void Proportional::insert(Slot slot, Entry entry) {
+  entries_.set(slot, entry);
+  const double mass = mass_of(priority_of(entry));
   masses_.set(slot, mass);
   track_least(slot, mass);
 }

@@ -10,12 +10,12 @@ class Proportional final : public PrioritySampler {
   Proportional(const Allocator& allocate, const Ring& ring, const PriorityRule& rule);
 
   void draw(Random& random, std::span<Id> ids) override;
-  void update(std::span<const Slot> slots, std::span<const double> errors) override;
+  void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
   void probabilities(std::span<const Id> ids, std::span<double> out) const override;
   double least_probability() const override;
 
   void reserve(size_t steps) override;
-  void added(Slot slot, const double* error) override;
+  void insert(Slot slot, Entry entry) override;
   void evicted(Slot slot) override;
   size_t nbytes() const override;
 

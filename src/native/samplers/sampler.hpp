@@ -24,6 +24,12 @@ class Sampler {
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
   virtual void evicted(Slot /*slot*/) {}
 
+  // What a checkpoint must keep, beyond the priorities and the random state.
+  virtual std::vector<int64_t> state() const { return {}; }
+  virtual void set_state(std::span<const int64_t> /*state*/) {
+    fail("this sampler keeps no state");
+  }
+
   virtual size_t nbytes() const { return 0; }
 
  protected:

@@ -5,7 +5,7 @@ from typing import Any
 
 from relive import _kernel
 from relive.casting import Array
-from relive.errors import ReliveError, needs
+from relive.errors import CheckpointError, needs
 
 with needs("zstandard", "compress"):
     import zstandard
@@ -29,17 +29,16 @@ class Codec(threading.local):
         self._decompressor = zstandard.ZstdDecompressor(dict_data=content)
 
     def decode(self, data: Any, count: int) -> Array:
-        """The bytes of `count` frames, whose compressed forms lie end to end in `data`."""
+        """The bytes of `count` frames, whose compressed forms lie end to end in `data`.
+
+        Only a checkpoint that was put together by hand can bring in frames that don't decode.
+        """
         frames = _kernel.empty_bytes(count * self.frame_bytes)
         try:
             with self._decompressor.stream_reader(data, read_across_frames=True) as reader:
                 whole = not count or (reader.readinto(frames) == len(frames) and not reader.read(1))
         except zstandard.ZstdError as error:
-            raise DamagedFrames(f"a compressed frame is damaged: {error}") from error
+            raise CheckpointError(f"a compressed frame is damaged: {error}") from error
         if not whole:
-            raise DamagedFrames("a compressed frame has the wrong size")
+            raise CheckpointError("a compressed frame has the wrong size")
         return frames
-
-
-class DamagedFrames(ReliveError, ValueError):
-    """Only a checkpoint that was made by hand can lead to this."""

@@ -99,19 +99,31 @@ class _CompressingPen(ConvertingPen):
         self._storage = storage
         self._newest: dict[tuple[Channel, int], tuple[list[bytes], list[bytes]]] = {}
 
-    def write(self, count: int, leaves: list[Any], streams: Array, priorities: Array | None) -> int:
-        layout = self._storage.layout
-        codecs = self._storage.codecs(
-            channel.stack.view(leaves[layout.column_of[channel.next_obs]])[0, -1].tobytes()
-            for channel in layout.channels
-        )
+    def write(
+        self,
+        count: int,
+        leaves: list[Any],
+        streams: Array,
+        priorities: Array | None,
+        marks: Array | None = None,
+    ) -> int:
+        layout, leaves = self._storage.layout, list(leaves)
+        columns = {
+            c: (layout.column_of[c.obs], layout.column_of[c.next_obs]) for c in layout.channels
+        }
+        stacks = {
+            channel: (channel.stack.view(leaves[obs]), channel.stack.view(leaves[next_obs]))
+            for channel, (obs, next_obs) in columns.items()
+            if not isinstance(leaves[obs], tuple)  # a checkpoint's frames are compressed already
+        }
+        codecs = self._storage.codecs(next_obs[0, -1].tobytes() for _, next_obs in stacks.values())
         stream_of_row = streams.ravel().tolist() * (count // streams.size)
-        leaves = list(leaves)
-        for channel, codec in codecs.items():
-            obs, next_obs = layout.column_of[channel.obs], layout.column_of[channel.next_obs]
-            stacks = channel.stack.view(leaves[obs]), channel.stack.view(leaves[next_obs])
-            leaves[obs], leaves[next_obs] = self._encode(channel, codec, stream_of_row, *stacks)
-        first = self._pen.write(count, leaves, streams, priorities)
+        for channel, both in stacks.items():
+            obs, next_obs = columns[channel]
+            leaves[obs], leaves[next_obs] = self._encode(
+                channel, codecs[channel], stream_of_row, *both
+            )
+        first = self._pen.write(count, leaves, streams, priorities, marks)
         self._storage.judge_size()
         return first
 

@@ -8,7 +8,7 @@ import numpy as np
 from relive import _kernel
 from relive.casting import BOOL, FLOAT32, INT64, Array
 from relive.nests import Nest, map_leaves
-from relive.schema import STEP_KEYS, Schema, convert_step, pair_up
+from relive.schema import STEP_KEYS, Field, Schema, convert_step, pair_up
 from relive.storage.interface import Pen, Quantity, Read, Take
 from relive.storage.layout import Layout
 from relive.storage.settings import Settings
@@ -16,7 +16,6 @@ from relive.storage.settings import Settings
 _DTYPES: dict[Quantity, np.dtype[Any]] = {
     Quantity.FRAME_DATA: np.dtype(np.uint8),
     Quantity.FRAME_SIZES: INT64,
-    Quantity.FRAME_KEYS: INT64,
     Quantity.ID: INT64,
     Quantity.STEPS: INT64,
     Quantity.TERMINATED: BOOL,
@@ -32,7 +31,7 @@ class Storage:
         self.schema, self.settings, self.layout = schema, settings, layout
         self.fields = schema.fields
         # The order in which a pen takes a step's arrays.
-        self._written = [*layout.column_of, self.fields["terminated"], self.fields["truncated"]]
+        self.written = [*layout.column_of, self.fields["terminated"], self.fields["truncated"]]
         self._reads: dict[Hashable, Read] = {}
         with settings.memory() as memory:
             self.store = _kernel.Store(
@@ -44,16 +43,16 @@ class Storage:
             )
 
     def pen(self) -> Pen:
-        numbers = {field: number for number, field in enumerate(self._written)}
+        numbers = {field: number for number, field in enumerate(self.written)}
         patterns = map_leaves(numbers.__getitem__, self.fields)
         arguments = [patterns.pop(key) for key in STEP_KEYS]
-        types = [(field.dtype, field.shape) for field in self._written]
+        types = [(field.dtype, field.shape) for field in self.written]
         return _kernel.Writer(self.store, types, (*arguments, patterns))
 
     def convert(self, step: Mapping[str, Any], rows: tuple[int, ...]) -> list[Any]:
         """Checks the values of a write, and returns them as `Pen.write` takes them."""
         arrays = convert_step(self.fields, step, rows)
-        return [arrays[field] for field in self._written]
+        return [arrays[field] for field in self.written]
 
     def update(self, ids: Array, values: Mapping[str, Any]) -> int:
         """Rewrites the named fields of stored steps."""
@@ -63,6 +62,10 @@ class Storage:
             for field, value in pair_up(self.fields[name], values[name], (name,))
         ]
         return self.store.update(ids, arrays)
+
+    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
+        """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
+        return snapshot.column(self.layout.column_of[field], first, count)
 
     def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
         """The read of `plan(storage, *options)`, a nest of `Take`. It is prepared only once."""

@@ -34,15 +34,23 @@ class Pen(Protocol):
 
     The `try_` methods take `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, the
     dict of extras, the stream or streams, and the priority. They return None, having done nothing,
-    if a value needs converting first. `write` takes converted values.
+    if a value needs converting first. `write` takes converted values. `marks`, `streams` and
+    `renumber` serve checkpoints.
     """
 
     def try_add(self, *arguments: Any) -> int | None: ...
     def try_add_batch(self, *arguments: Any) -> Array | None: ...
     def try_extend(self, *arguments: Any) -> Array | None: ...
     def write(
-        self, count: int, leaves: list[Any], streams: Array, priorities: Array | None
+        self,
+        count: int,
+        leaves: list[Any],
+        streams: Array,
+        priorities: Array | None,
+        marks: Array | None = None,
     ) -> int: ...
+    def streams(self) -> list[tuple[int, int, bool]]: ...
+    def renumber(self, streams: list[tuple[int, int, bool]], /) -> None: ...
     def end_episodes(self, stream: int | None) -> None: ...
     def close(self) -> None: ...
 
@@ -59,6 +67,12 @@ class ConvertingPen(NoFastPath):
 
     def __init__(self, pen: Pen) -> None:
         self._pen = pen
+
+    def streams(self) -> list[tuple[int, int, bool]]:
+        return self._pen.streams()
+
+    def renumber(self, streams: list[tuple[int, int, bool]], /) -> None:
+        self._pen.renumber(streams)
 
     def end_episodes(self, stream: int | None) -> None:
         self._pen.end_episodes(stream)

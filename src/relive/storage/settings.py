@@ -19,7 +19,7 @@ class Settings:
     frame_stack: FrameStack
     stack_axis: int
     compress: bool
-    scratch_dir: Any
+    scratch_dir: Any = None
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)

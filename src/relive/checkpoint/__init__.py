@@ -1,0 +1,1 @@
+"""Checkpoints: a zip of logical columns. docs/checkpoints.md describes the format."""

@@ -1,0 +1,41 @@
+"""The `relive` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from relive import __version__
+from relive.cli import convert, inspect, record, verify
+from relive.cli.text import one_line
+from relive.errors import CheckpointError
+
+COMMANDS = {"record": record, "inspect": inspect, "verify": verify, "convert": convert}
+BAD_CHECKPOINT, FAILED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 for a bad checkpoint, or 2 for any other failure."""
+    parser = argparse.ArgumentParser(
+        "relive", description="Record, check and convert replay buffers."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    options = parser.parse_args(arguments)
+
+    def show_warning(message: Any, *details: Any) -> None:
+        print(f"relive: warning: {one_line(str(message))}", file=sys.stderr)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            COMMANDS[options.command].run(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:  # an env or a dataset's library may raise anything
+        print(f"relive: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
+        return BAD_CHECKPOINT if isinstance(error, CheckpointError) else FAILED
+    return 0

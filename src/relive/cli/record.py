@@ -1,0 +1,40 @@
+"""Collect a random policy's experience from a Gymnasium env."""
+
+import argparse
+from contextlib import closing
+
+from relive import arguments
+from relive.buffer import Buffer
+from relive.checkpoint.atomic import replacing
+from relive.cli.text import printable
+from relive.progress import progress
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "env", help="an id such as CartPole-v1, or module:id to import a module first"
+    )
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--output", required=True, metavar="FILE")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--compress", action="store_true", help="compress images, losslessly")
+
+
+def run(options: argparse.Namespace) -> None:
+    from relive.integrations.gymnasium import gym, record  # type: ignore[attr-defined]
+
+    steps = arguments.integer("--steps", options.steps)
+    buffer = Buffer(steps, seed=options.seed, compress=options.compress)
+    name = f"ale_py:{options.env}" if options.env.startswith("ALE/") else options.env
+    # The file is opened first, so that a bad path shows before the work and not after it.
+    with replacing(options.output) as file, closing(record(gym.make(name), buffer)) as env:
+        env.action_space.seed(options.seed)
+        env.reset(seed=options.seed)
+        with progress("recording", steps) as advance:
+            for _ in range(steps):
+                _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+                if terminated or truncated:
+                    env.reset()
+                advance(1)
+        buffer._write_to(file)
+    print(f"{printable(options.output)}: {steps:,} steps, {buffer.num_episodes:,} whole episodes")

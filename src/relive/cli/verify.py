@@ -1,0 +1,15 @@
+"""Check every byte of a checkpoint. The exit status is 0 if it is sound, and 1 if not."""
+
+import argparse
+
+from relive.checkpoint.survey import survey_file
+from relive.cli.text import printable
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file")
+
+
+def run(options: argparse.Namespace) -> None:
+    steps = survey_file(options.file).checkpoint.steps
+    print(f"{printable(options.file)}: sound, {steps:,} steps")

@@ -1,0 +1,154 @@
+"""Whatever a file holds, loading it gives a sound buffer or a CheckpointError."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, varied_buffer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relive
+from relive.checkpoint.reading import Checkpoint
+from relive.checkpoint.survey import Survey
+
+SOUND = [path.read_bytes() for path in sorted((Path(__file__).parent / "data").glob("*.relive"))]
+COMPRESSED = SOUND[0]
+FRAMES = "frames/obs/pixels"
+many = settings(max_examples=8 * settings.default.max_examples)
+
+pytestmark = pytest.mark.filterwarnings("ignore::relive.ReliveWarning")
+
+
+def load(data):
+    return relive.Buffer._read_from(io.BytesIO(data), {})
+
+
+def members(data):
+    with np.load(io.BytesIO(data)) as file:
+        return dict(file) | {"manifest.json": json.loads(file["manifest.json"])}
+
+
+def zipped(contents):
+    """A file with valid checksums."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, value in contents.items():
+            if name == "manifest.json":
+                archive.writestr(name, json.dumps(value))
+            else:
+                with archive.open(f"{name}.npy", "w") as member:
+                    np.save(member, value)
+    return file.getvalue()
+
+
+def altered(at):
+    return COMPRESSED[:at] + bytes([COMPRESSED[at] ^ 4]) + COMPRESSED[at + 1 :]
+
+
+def with_manifest(**changes):
+    contents = members(COMPRESSED)
+    return zipped(contents | {"manifest.json": contents["manifest.json"] | changes})
+
+
+def with_entry(name, index, value):
+    contents = members(COMPRESSED)
+    contents[name][index] = value
+    return zipped(contents)
+
+
+def test_a_file_put_together_again_unchanged_loads():
+    assert len(load(zipped(members(COMPRESSED)))) == 30
+
+
+@pytest.mark.parametrize(
+    ("message", "data"),
+    [
+        ("is empty", b""),
+        ("not a relive checkpoint", b"\x80\x04 a pickle"),
+        ("not a relive checkpoint", zipped({"observations": np.zeros(3)})),
+        ("not a relive checkpoint", zipped({"manifest.json": {"format": "other"}})),
+        ("cut short", COMPRESSED[:2]),
+        ("cut short", COMPRESSED[:-30]),
+        ("altered: the checksum of manifest", altered(200)),
+        ("altered: the checksum of action", altered(COMPRESSED.index(b"action.npy") + 200)),
+        ("version 2, and this relive reads up to 1", with_manifest(version=2)),
+        ("capacity must be at most", with_manifest(capacity=10**15)),
+        ("steps must be at most", with_manifest(steps=10**15)),
+        (r"isn't .*\[2000000000", with_manifest(steps=2 * 10**9, capacity=2 * 10**9)),
+        ("first_slot", with_manifest(first_slot=30)),
+        ("sampler must be one of", with_manifest(sampler={"name": "__class__"})),
+        ("stream number is out of range", with_entry("stream", 5, 4_000_000_000)),
+        ("out of turn", with_entry("is_first", slice(None), True)),
+        ("past its end", with_entry("terminated", slice(None), True)),
+        ("writer.npy has a stream", with_entry("writer", (0, 1), 77)),
+        ("priority out of range", with_entry("priority", 3, np.nan)),
+        ("reward that isn't finite", with_entry("reward", 3, np.inf)),
+        ("reference out of range", with_entry(f"{FRAMES}/references", 4, 10**12)),
+        ("reference out of range", with_entry(f"{FRAMES}/references", 4, -1)),
+        ("impossible size", with_entry(f"{FRAMES}/ends", 4, 10**12)),
+        ("action.npy isn't", zipped(members(COMPRESSED) | {"action": np.full(30, None)})),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
+    if "action" not in message:  # anything but damage to the bulk is found before a store is built
+        monkeypatch.delattr(relive._kernel, "Store")
+    (path := tmp_path / "file").write_bytes(data)
+    with pytest.raises(relive.CheckpointError, match=f"{path}: .*{message}"):
+        relive.Buffer.load(path)
+
+
+@many
+@given(st.sampled_from(SOUND), st.data())
+def test_damage_is_noticed_or_harmless(sound, data):
+    damaged = bytearray(sound)
+    # Half of the damage goes to the table of contents, which has no checksum.
+    places = st.integers(0, len(sound) - 1) | st.integers(len(sound) - 1400, len(sound) - 1)
+    for at in data.draw(st.lists(places, min_size=1, max_size=3)):
+        damaged[at] = data.draw(st.integers(0, 255))
+    try:
+        loaded = load(damaged[: data.draw(st.none() | st.none() | places)])
+    except relive.CheckpointError:
+        return
+    assert_same(loaded.sample_sequences(20, 5), varied_buffer().sample_sequences(20, 5))
+
+
+odd_numbers = st.sampled_from([-1, 0, 1, 2, 3, 29, 31, 2**31 - 1, 2**32, 2**63, 2**64, 0.5])
+odd_values = st.recursive(
+    odd_numbers | st.sampled_from([None, True, "", "uint8", "Uniform", float("nan")]),
+    lambda values: st.lists(values, max_size=4) | st.dictionaries(st.just("dict"), values),
+    max_leaves=4,
+)
+
+
+def spoil(node, data):
+    key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+    if node[key] and isinstance(node[key], dict | list) and data.draw(st.integers(0, 5)):
+        spoil(node[key], data)
+    elif data.draw(st.integers(0, 5)):
+        node[key] = data.draw(odd_values)
+    else:
+        del node[key]
+
+
+@many
+@given(st.sampled_from(SOUND), st.data())
+def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
+    contents = members(sound)
+    name = data.draw(st.just("manifest.json") | st.sampled_from(list(contents)))
+    if name == "manifest.json":
+        spoil(contents[name], data)
+    else:
+        raw = contents[name].reshape(-1).view(np.uint8)
+        raw[data.draw(st.integers(0, len(raw) - 1))] = data.draw(st.integers(0, 255))
+    try:
+        loaded = load(zipped(contents))
+        loaded.get(loaded.ids(), n_step=9, gamma=1)
+        loaded.sample_sequences(20, 5, cross_episodes=True)
+        survey = Survey(Checkpoint(io.BytesIO(zipped(contents))))
+    except relive.CheckpointError:
+        return
+    assert survey.returns.count == loaded.num_episodes == len(loaded.episodes().length)
