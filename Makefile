@@ -5,12 +5,17 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find src/native -type f) \
            $(shell find src/relive -type d -not -name __pycache__)
 BIN := .venv/bin
 
-.PHONY: install test lint demo bench clean
+.DELETE_ON_ERROR:
+.PHONY: install test test-hosts lint demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
 test: lint
 	$(BIN)/pytest
+
+test-hosts: .venv-agilerl/relive.stamp .venv-ding/relive.stamp
+	.venv-agilerl/bin/pytest --confcutdir=tests/hosts tests/hosts/test_agilerl.py
+	.venv-ding/bin/pytest --confcutdir=tests/hosts tests/hosts/test_ding.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -20,8 +25,12 @@ lint: install
 demo: install
 	$(BIN)/python examples/dqn_cartpole.py
 
-bench: .venv-bench/relive.stamp
+bench: .venv-bench/relive.stamp $(if $(SUITES),,bench-hosts)
 	.venv-bench/bin/python -m benchmarks $(SUITES)
+
+bench-hosts: .venv-agilerl/relive.stamp .venv-ding/relive.stamp
+	.venv-agilerl/bin/python -m benchmarks.agilerl_adapter
+	.venv-ding/bin/python -m benchmarks.ding_adapter
 
 clean:
 	rm -rf .venv .venv-* build
@@ -38,6 +47,14 @@ endef
 
 .venv-bench/packages.stamp: benchmarks/requirements.txt requirements-dev.txt
 	$(create_environment)
+
+.venv-agilerl/packages.stamp: tests/hosts/requirements-agilerl.txt
+	$(create_environment)
+
+# DI-engine's own requirements conflict with torch's, so they are listed by hand.
+.venv-ding/packages.stamp: tests/hosts/requirements-ding.txt
+	$(create_environment)
+	$(@D)/bin/pip install --quiet --no-deps DI-engine==0.5.3
 
 %/relive.stamp: %/packages.stamp $(SOURCES)
 	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/pip install --quiet --no-build-isolation --no-deps -e . \

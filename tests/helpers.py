@@ -3,9 +3,12 @@ import sys
 import textwrap
 
 import numpy as np
+import torch
 from scipy import stats
 
 import relive
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def add_run(target, rewards, start=0, end=None, **options):

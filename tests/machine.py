@@ -106,6 +106,10 @@ class BufferMachine(RuleBasedStateMachine):
     def priority_for(self, priority):
         return priority if has_priorities(self) else None
 
+    def given(self, values):
+        """Values in the form in which they are handed to the buffer."""
+        return values
+
     def read(self, batch):
         """A batch as a dict of NumPy arrays."""
         return dict(batch)
@@ -113,7 +117,9 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(writer=writers, stream=streams, event=events, priority=priorities, plain=st.booleans())
     def add(self, writer, stream, event, priority, plain):
         values, priority = self.next_step(writer, stream, event), self.priority_for(priority)
-        given = values | {"terminated": [float(values["terminated"])]} if plain else values
+        given = (
+            values | {"terminated": [float(values["terminated"])]} if plain else self.given(values)
+        )
         id = self.writers[writer].add(**given, stream=stream, priority=priority)
         assert id == self.model.add(self.name(writer, stream), values, priority)
 
@@ -127,7 +133,7 @@ class BufferMachine(RuleBasedStateMachine):
         steps = [self.next_step(writer, stream, event) for stream, event, _ in rows]
         given = self.priority_for([row[2] for row in rows] if with_priorities else None)
         ids = self.writers[writer].add_batch(
-            **stack(steps),
+            **self.given(stack(steps)),
             streams=container([row[0] for row in rows]),
             priority=given and container(given),
         )
@@ -145,7 +151,9 @@ class BufferMachine(RuleBasedStateMachine):
     def extend(self, writer, stream, rows, priority):
         steps = [self.next_step(writer, stream, event) for event in rows]
         priority = self.priority_for(priority)
-        ids = self.writers[writer].extend(**stack(steps), stream=stream, priority=priority)
+        ids = self.writers[writer].extend(
+            **self.given(stack(steps)), stream=stream, priority=priority
+        )
         name = self.name(writer, stream)
         assert ids.tolist() == [self.model.add(name, values, priority) for values in steps]
 

@@ -49,3 +49,16 @@ def test_only_the_agent_with_memory_learns_to_recall(tmp_path):
 def test_atari_replay_fits_in_little_memory(tmp_path):
     printed = run("atari_replay", tmp_path, "--steps", 3000)
     assert figures(r"([\d,]+) bytes a step", printed)[0] < 700
+
+
+def test_the_sb3_example_trains(tmp_path):
+    assert figures(r"Mean return ([\d.]+)", run("sb3_dqn", tmp_path, "--steps", 6000))[0] > 40
+
+
+def test_a_population_learns_sooner_from_one_buffer(tmp_path):
+    shared, alone = figures(r"(\d+)% of the agents", run("population", tmp_path))
+    assert shared > alone + 30
+
+
+def test_the_deque_example_gives_the_same_rows(tmp_path):
+    assert "the same 100 steps" in run("from_a_deque", tmp_path)

@@ -2,7 +2,11 @@ import tempfile
 
 import numpy as np
 import pytest
+import torch
+from helpers import DEVICE
 from machine import BufferMachine
+
+from relive.nests import leaves, map_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 
@@ -44,6 +48,23 @@ class CompressedOnDisk(FrameMachine):
     axis, compress, on_disk = 1, True, True
 
 
+class OnDevice(BufferMachine):
+    """Every other step is given as tensors on the device."""
+
+    def storage_options(self):
+        return {"device": DEVICE}
+
+    def given(self, values):
+        if self.rng.random() < 0.5:
+            return values
+        return map_leaves(lambda value: torch.as_tensor(value, device=DEVICE), values)
+
+    def read(self, batch):
+        assert {tensor.device.type for tensor in leaves(dict(batch))} == {DEVICE}
+        return map_leaves(lambda tensor: tensor.numpy(force=True), dict(batch))
+
+
+TestOnDevice = OnDevice.TestCase
 TestInMemory = BufferMachine.TestCase
 TestFrames = FrameMachine.TestCase
 TestChannelsLastOnDisk = ChannelsLastOnDisk.TestCase

@@ -121,9 +121,9 @@ class Store {
 
   // A load calls the first of these, appends the steps, and then calls the other two.
   void start_at(Id first_id, Slot first_slot);
-  void set_progress(const Progress& progress);
   // Releases the streams that aren't kept.
   void renumber_streams(StreamTable& table, std::span<const KeptStream> kept);
+  void set_progress(const Progress& progress);
 
   PrioritySampler& require_priorities() const;
   void require_stored(std::span<const Id> ids) const;

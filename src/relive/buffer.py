@@ -73,6 +73,8 @@ class Buffer(Writing):
             stacks, and data that isn't really a stack costs memory but stays exact.
         stack_axis: The axis along which those frames lie.
         compress: Whether large observations are compressed, losslessly.
+        device: A torch device on which to keep `obs`, `action`, `next_obs` and the extras. Batches
+            are then tensors there.
         scratch_dir: A folder in which to keep the steps, in mapped files that are gone after
             `close`. It serves buffers larger than memory.
     """
@@ -88,10 +90,11 @@ class Buffer(Writing):
         frame_stack: FrameStack = None,
         stack_axis: int = 0,
         compress: bool = False,
+        device: Any = None,
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         images = frame_stack, stack_axis, compress
-        settings = Settings(capacity, sampler, seed, check_continuity, *images, scratch_dir)
+        settings = Settings(capacity, sampler, seed, check_continuity, *images, device, scratch_dir)
         super().__init__(Contents(settings))
         self._warned_of_breaks = False
         self._relabeller: Relabeller | None = (
@@ -204,7 +207,7 @@ class Buffer(Writing):
         if burn_in + length > 1:
             self._warn_of_breaks(storage)
         read = storage.reader(sequence_plan, windows.names, windows.has_gamma)
-        return Batch(read(count, 1, windows.gamma, beta, shape))
+        return Batch(storage.deliver(read(count, 1, windows.gamma, beta, shape)))
 
     def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
         """Draws episodes that have ended and are stored whole, uniformly, whatever the sampler.
@@ -250,10 +253,12 @@ class Buffer(Writing):
             relabeller = self._relabeller
             if relabeller is None or relabeller.hindsight is not hindsight:
                 relabeller = self._relabeller = Relabeller(hindsight, storage)
-            return Batch(attempt(storage, lambda: relabeller.read(windows, steps, beta)))
-        if windows.transform:
-            return Batch(attempt(storage, lambda: windows.read(storage, steps, beta)))
-        return Batch(windows.read(storage, steps, beta))
+            values = attempt(storage, lambda: relabeller.read(windows, steps, beta))
+        elif windows.transform:
+            values = attempt(storage, lambda: windows.read(storage, steps, beta))
+        else:
+            values = windows.read(storage, steps, beta)
+        return Batch(storage.deliver(values))
 
     def _warn_of_breaks(self, storage: Storage) -> None:
         if not self._warned_of_breaks and storage.store.mostly_breaks():
@@ -375,7 +380,7 @@ class Buffer(Writing):
         storage = self._contents.existing()
         if storage is None:
             return Stats()
-        counts = storage.store.counts()
+        counts = storage.counts()
         return Stats(**counts, replay_ratio=counts["sampled"] / max(counts["added"], 1))
 
     @property

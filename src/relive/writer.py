@@ -7,7 +7,15 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 
 from relive import _kernel, arguments
-from relive.casting import INT64, Array, same_but_for_unit_axes, to_array, to_floats, to_ids
+from relive.casting import (
+    INT64,
+    Array,
+    is_tensor,
+    same_but_for_unit_axes,
+    to_array,
+    to_floats,
+    to_ids,
+)
 from relive.errors import SchemaError
 from relive.samplers.base import require_priorities
 from relive.schema import STEP_KEYS, convert_step, describe
@@ -192,13 +200,14 @@ class Writer(Writing):
 
 
 def _count_rows(method: Method, terminated: Any) -> int:
-    flags = to_array("terminated", terminated)
-    if flags.ndim == 0:
+    # A tensor's shape is known without fetching it from its device.
+    shape = (terminated if is_tensor(terminated) else to_array("terminated", terminated)).shape
+    if not shape:
         raise SchemaError(
             f"terminated: {method} expects a leading axis of rows, got a scalar. "
             "Use add for a single step"
         )
-    return len(flags)
+    return int(shape[0])
 
 
 def _require_no_rows(reward: Any) -> None:

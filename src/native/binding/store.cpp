@@ -138,6 +138,7 @@ void bind_store(nb::module_& module) {
            [](Store& store) {
              return locked(store, false, [&] { return store.frames().nbytes(); });
            })
+      .def("oldest_id", [](Store& store) { return locked(store, false, [&] { return store.ring().tail(); }); })
       .def("counts", counts)
       .def("ids", stored_ids)
       .def("mostly_breaks", mostly_breaks)

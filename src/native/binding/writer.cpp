@@ -113,6 +113,19 @@ class Writer {
     });
   }
 
+  // The id of each stream's newest step, or padding if none is stored.
+  nb::object newest_ids(nb::handle streams) {
+    std::vector<int64_t> ids = read_integers(streams);
+    locked(*store_, false, [&] {
+      for (int64_t& entry : ids) {
+        const auto number = static_cast<size_t>(entry);
+        const uint32_t stream = number < table_.size() ? table_[number] : 0;
+        entry = stream ? store_->index().newest_step(stream).value_or(kPadding) : kPadding;
+      }
+    });
+    return to_array(ids, NPY_INT64);
+  }
+
   void renumber(const std::vector<std::tuple<size_t, int64_t, bool>>& streams) {
     std::vector<KeptStream> kept;
     for (const auto& [number, old_number, mid_episode] : streams) {
@@ -249,6 +262,7 @@ void bind_writer(nb::module_& module) {
       .def("write", &Writer::write, "count"_a, "leaves"_a, "streams"_a, "priorities"_a.none(),
            "marks"_a.none() = nb::none())
       .def("streams", &Writer::streams)
+      .def("newest_ids", &Writer::newest_ids)
       .def("renumber", &Writer::renumber)
       .def("end_episodes", &Writer::end_episodes, "stream"_a.none())
       .def("close", &Writer::close);

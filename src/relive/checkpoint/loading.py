@@ -23,6 +23,8 @@ class Loading:
         self.manifest = manifest = self.checkpoint.manifest
         self.reseeded = "seed" in overrides
         self.options: dict[str, Any] = manifest.options | {"schema": manifest.schema} | overrides
+        if overrides.get("device") is not None:  # a device keeps whole, uncompressed observations
+            self.options |= {"frame_stack": None, "compress": False} | overrides
         if self.options["frame_stack"] is None and "stack_axis" not in overrides:
             self.options["stack_axis"] = 0
         if manifest.schema and self.options["schema"] not in (manifest.schema, None):
@@ -43,6 +45,11 @@ class Loading:
         storage.store.start_at(saved.first_id + skipped, saved.first_slot if same_capacity else 0)
         renumbered = self._add_steps(storage, pen, skipped)
 
+        kept = self.checkpoint.writer.tolist()
+        pen.renumber([(number, int(renumbered[at]), bool(mid)) for number, at, mid in kept])
+        if not (settings.check_continuity and self.manifest.options["check_continuity"]):
+            pen.end_episodes(None)  # nothing would notice that the environments have been reset
+
         resumed = storage.store.progress()
         for name in COUNTERS:
             setattr(resumed, name, getattr(saved, name))
@@ -55,10 +62,6 @@ class Loading:
         except ValueError as error:
             raise CheckpointError(f"the manifest is inconsistent: {error}") from error
 
-        kept = self.checkpoint.writer.tolist()
-        pen.renumber([(number, int(renumbered[at]), bool(mid)) for number, at, mid in kept])
-        if not (settings.check_continuity and self.manifest.options["check_continuity"]):
-            pen.end_episodes(None)  # nothing would notice that the environments have been reset
         return pen
 
     def _add_steps(self, storage: Storage, pen: Pen, skipped: int) -> Array:

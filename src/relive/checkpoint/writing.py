@@ -29,7 +29,7 @@ def write_checkpoint(
             manifest = Manifest.of(settings, None, [], _kernel.Progress())
             archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json())
             return
-        with closing(_kernel.Snapshot(storage.store)) as snapshot:
+        with closing(storage.snapshot()) as snapshot:
             manifest = Manifest.of(
                 settings, storage.schema, storage.layout.channels, snapshot.progress()
             )

@@ -27,6 +27,10 @@ class Contents:
             from relive.storage.compressed import CompressedStorage
 
             self._kind = CompressedStorage
+        elif settings.device is not None:
+            from relive.storage.device import DeviceStorage
+
+            self._kind = DeviceStorage
 
     def build(self, schema: Schema, example: Example | None = None) -> Storage:
         settings = self.settings
@@ -55,7 +59,7 @@ class Contents:
         with self.binding:
             self.closed = True
         if self.storage:
-            self.storage.store.close()
+            self.storage.close()
 
 
 # The thread that held the lock doesn't exist in a forked child.

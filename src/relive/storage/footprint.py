@@ -20,6 +20,10 @@ Example = Mapping[Field, Array]  # the first steps, if they are known
 
 def check_size(layout: Layout, settings: Settings, example: Example | None) -> None:
     """Expects one new frame for each step, unless the example shows that the data isn't a stack."""
+    if settings.device is not None:
+        if settings.device.type == "cpu":  # any other fails at once, as it takes all it needs
+            warn_if_too_large(layout, settings, sum(2 * c.obs.nbytes for c in layout.channels))
+        return
     frame_bytes, hints = 0, []
     for channel in [] if settings.compress else layout.channels:
         stack = channel.stack

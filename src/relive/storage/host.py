@@ -1,6 +1,7 @@
 """Storage in the host's memory: the kernel's store, and the translation of fields to columns."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ _DTYPES: dict[Quantity, np.dtype[Any]] = {
 }
 
 
+@cache
+def _opaque(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
+
+
 class Storage:
     def __init__(self, schema: Schema, settings: Settings, layout: Layout) -> None:
         self.schema, self.settings, self.layout = schema, settings, layout
@@ -43,6 +49,9 @@ class Storage:
             )
 
     def pen(self) -> Pen:
+        return self.kernel_pen()
+
+    def kernel_pen(self) -> _kernel.Writer:
         numbers = {field: number for number, field in enumerate(self.written)}
         patterns = map_leaves(numbers.__getitem__, self.fields)
         arguments = [patterns.pop(key) for key in STEP_KEYS]
@@ -63,6 +72,15 @@ class Storage:
         ]
         return self.store.update(ids, arrays)
 
+    def counts(self) -> dict[str, int]:
+        return self.store.counts()
+
+    def close(self) -> None:
+        self.store.close()
+
+    def snapshot(self) -> _kernel.Snapshot:
+        return _kernel.Snapshot(self.store)
+
     def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
         """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
         return snapshot.column(self.layout.column_of[field], first, count)
@@ -74,6 +92,25 @@ class Storage:
         if read is None:
             read = self._reads[key] = self._prepare(plan(self, *options))
         return read
+
+    # A read gives each field as this storage's own kind of array. Views handle those through these.
+
+    def to_host(self, nest: Nest) -> Nest:
+        """A read's arrays as NumPy arrays."""
+        return nest
+
+    def deliver(self, values: Nest) -> Nest:
+        """A read's arrays as the user is to get them."""
+        return values
+
+    def overwrite(self, target: Any, rows: Array, source: Array) -> None:
+        """Copies a NumPy array's rows into a read's array, where the mask `rows` is set."""
+        if source.size and target.flags.c_contiguous and source.flags.c_contiguous:
+            # With each row as one opaque item, NumPy's masked copy is several times faster.
+            item = _opaque(source.nbytes // len(source))
+            np.putmask(np.frombuffer(target, item), rows, np.frombuffer(source, item))
+        else:
+            target[rows] = source[rows]
 
     def _prepare(self, takes: Nest) -> Read:
         outputs: list[_kernel.Output] = []

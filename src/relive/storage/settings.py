@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from relive import _kernel, arguments
+from relive.errors import needs
 from relive.samplers import Sampler
 from relive.storage.memory import Memory, ScratchMemory
 from relive.storage.stacks import FrameStack, checked_frame_stack
@@ -19,6 +20,7 @@ class Settings:
     frame_stack: FrameStack
     stack_axis: int
     compress: bool
+    device: Any = None
     scratch_dir: Any = None
 
     def __post_init__(self) -> None:
@@ -35,6 +37,13 @@ class Settings:
         if self.stack_axis and self.frame_stack is None:
             raise ValueError("stack_axis means nothing without frame_stack")
         self.compress = arguments.switch("compress", self.compress)
+        if self.device is not None:
+            for name in ("frame_stack", "compress", "scratch_dir"):
+                if getattr(self, name):
+                    raise ValueError(
+                        f"{name} works on the host's memory, so it can't go with device"
+                    )
+            self.device = _usable_device(self.device)
         if self.scratch_dir is not None:
             self.scratch_dir = Path(self.scratch_dir).expanduser().absolute()
             with self.memory() as memory:
@@ -42,3 +51,15 @@ class Settings:
 
     def memory(self) -> Memory:
         return Memory() if self.scratch_dir is None else ScratchMemory(self.scratch_dir)
+
+
+def _usable_device(device: Any) -> Any:
+    """The device in full, as tensors report it: "cuda" is some particular GPU."""
+    with needs("torch", "torch"):
+        import torch
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(
+            f"device {device!r} can't be used: {str(error).splitlines()[0]}"
+        ) from error

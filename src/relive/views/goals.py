@@ -1,7 +1,5 @@
 """Where the goals lie in an observation."""
 
-import numpy as np
-
 from relive.casting import Array
 from relive.errors import SchemaError
 from relive.nests import Nest
@@ -20,20 +18,14 @@ class GoalPart:
         else:
             self.field = _keyed_field(option, where, obs)
             self.shape = self.field.shape
-            # With each goal as one opaque item, NumPy's masked copy is several times faster.
-            self._item = np.dtype((np.void, self.field.nbytes))
 
     def cut(self, rows: Array) -> Array:
         """The goals in rows of `self.field`."""
         return rows[:, self.columns] if self.key is None else rows
 
-    def overwrite(self, obs: Nest, goals: Array, rows: Array) -> None:
-        """Puts `goals` into a batch of observations, where the mask `rows` is set."""
-        if self.key is None:
-            np.copyto(obs[:, self.columns], goals, where=rows[:, None])
-        elif goals.size:
-            item = self._item
-            np.putmask(np.frombuffer(obs[self.key], item), rows, np.frombuffer(goals, item))
+    def within(self, obs: Nest) -> Nest:
+        """A view of the goals in a batch of observations."""
+        return obs[:, self.columns] if self.key is None else obs[self.key]
 
 
 def _keyed_field(option: str, key: str | int, obs: Nest) -> Field:

@@ -87,6 +87,7 @@ class Relabeller:
         hindsight = self.hindsight
         read = self.storage.reader(_plan, windows.names, windows.has_gamma, *self.plan_options)
         values, parts = read(steps, windows.n_step, windows.gamma, beta, self.rule)
+        parts = self.storage.to_host(parts)
 
         # A "row" is one of the batch, and an "entry" is one step of one row's window.
         relabelled, rewards, lengths = values["relabelled"], values["reward"], values["steps"]
@@ -111,7 +112,7 @@ class Relabeller:
         row_goals = self._as_goals(parts["row_goals"])
         for name in ("obs", "next_obs"):
             if name in values:
-                self.desired.overwrite(values[name], row_goals, relabelled)
+                self.storage.overwrite(self.desired.within(values[name]), relabelled, row_goals)
         return values
 
     def _as_goals(self, outcomes: Array) -> Array:

@@ -1,0 +1,9 @@
+"""Replay buffers for Stable-Baselines3's `replay_buffer_class=`, and prioritized algorithms."""
+
+from relive.errors import needs
+
+with needs("stable-baselines3", "sb3"):
+    from relive.integrations.sb3.buffers import HerReplayBuffer, ReplayBuffer
+    from relive.integrations.sb3.prioritized import PrioritizedDQN, PrioritizedSAC
+
+__all__ = ["HerReplayBuffer", "PrioritizedDQN", "PrioritizedSAC", "ReplayBuffer"]

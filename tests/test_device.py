@@ -1,0 +1,87 @@
+"""Storage on a torch device: CUDA where there is one. The state machine covers the views."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from helpers import DEVICE, add_run, assert_same, varied_buffer
+from test_hindsight import reached, relabel, walk
+from test_schema import DTYPES, EDGES
+
+import relive
+from relive.nests import map_leaves
+
+
+def on_host(batch):
+    return map_leaves(lambda tensor: tensor.numpy(force=True), dict(batch))
+
+
+@pytest.mark.parametrize("target", DTYPES)
+def test_casts_on_the_device_agree_with_those_on_the_host(target):
+    buffers = [relive.Buffer(1), relive.Buffer(1, device=DEVICE)]
+    with np.errstate(all="ignore"):
+        values = [np.array(edge).astype(dtype) for edge in [*EDGES, np.nan] for dtype in DTYPES]
+    for value in [np.zeros((), target), *values]:
+        outcomes = []
+        for buffer in buffers:
+            try:
+                id = buffer.add(0.0, torch.as_tensor(value, device=DEVICE), 0, 0.0, False, False)
+                outcomes.append(str(buffer.get(id).action.tolist()))
+            except relive.SchemaError:
+                outcomes.append(buffer.stats().added)
+        assert outcomes[0] == outcomes[1], value
+
+
+def test_a_write_fetches_from_the_device_once_and_keeps_no_history(monkeypatch):
+    buffer = relive.Buffer(9, device=DEVICE)
+    rows = torch.arange(4.0, device=DEVICE, requires_grad=True)
+    step = rows[:, None] * 2, rows.bfloat16(), rows.double(), rows[:, None], rows * 0, rows < 0
+    buffer.add_batch(*step)
+    fetches = []
+    for name in ("cpu", "item", "tolist", "numpy", "__bool__"):
+        method = getattr(torch.Tensor, name)
+        spy = lambda *a, name=name, method=method, **k: fetches.append(name) or method(*a, **k)  # noqa: E731
+        monkeypatch.setattr(torch.Tensor, name, spy)
+    buffer.add_batch(*step)
+    assert fetches == ["cpu", "numpy"]
+    batch = buffer.sample(5)
+    assert (batch.action.dtype, batch.obs.requires_grad) == (torch.float32, False)
+    assert buffer.stats().breaks == 3
+
+
+def test_hindsight_on_a_flat_observation():
+    options = {"achieved": slice(1, 2), "desired": slice(2, 3), "terminated_fn": reached}
+    batches = [
+        relabel(walk(relive.Buffer(9, seed=0, device=device), flat=True), 0, 3, **options)
+        for device in (DEVICE, None)
+    ]
+    assert_same(on_host(batches[0]), batches[1])
+
+
+def test_checkpoints_move_between_the_host_and_a_device(tmp_path):
+    buffer = varied_buffer(compress=True)
+    buffer.save(tmp_path / "host")
+    moved = relive.Buffer.load(tmp_path / "host", device=DEVICE)
+    assert_same(on_host(moved.sample(20)), buffer.sample(20))
+    moved.save(tmp_path / "device")
+    assert relive.Buffer.load(tmp_path / "device").sample(20) == buffer.sample(20)
+
+
+def test_threads_never_see_half_a_row():
+    buffer = relive.Buffer(4, device=DEVICE)
+    add_run(buffer, [0])
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(add_run, buffer, range(1, 1500), start=1)
+        while not writing.done():
+            batch = buffer.sample(4)
+            assert (batch.obs == batch.reward).all()
+        writing.result()
+
+
+@pytest.mark.parametrize(
+    "options", [{"frame_stack": 4}, {"compress": True}, {"scratch_dir": "."}, {"device": "abacus"}]
+)
+def test_what_a_device_cannot_do_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        relive.Buffer(9, **{"device": DEVICE} | options)
