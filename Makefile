@@ -4,6 +4,8 @@ TORCH := torch==2.13.0
 SOURCES := pyproject.toml CMakeLists.txt $(shell find src/native -type f) \
            $(shell find src/relive -type d -not -name __pycache__)
 BIN := .venv/bin
+HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
+BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
 .PHONY: install test test-hosts lint demo bench bench-hosts clean
@@ -13,7 +15,7 @@ install: .venv/relive.stamp
 test: lint
 	$(BIN)/pytest
 
-test-hosts: .venv-agilerl/relive.stamp .venv-ding/relive.stamp
+test-hosts: $(HOSTS)
 	.venv-agilerl/bin/pytest --confcutdir=tests/hosts tests/hosts/test_agilerl.py
 	.venv-ding/bin/pytest --confcutdir=tests/hosts tests/hosts/test_ding.py
 
@@ -28,7 +30,7 @@ demo: install
 bench: .venv-bench/relive.stamp $(if $(SUITES),,bench-hosts)
 	.venv-bench/bin/python -m benchmarks $(SUITES)
 
-bench-hosts: .venv-agilerl/relive.stamp .venv-ding/relive.stamp
+bench-hosts: $(HOSTS)
 	.venv-agilerl/bin/python -m benchmarks.agilerl_adapter
 	.venv-ding/bin/python -m benchmarks.ding_adapter
 
@@ -56,7 +58,16 @@ endef
 	$(create_environment)
 	$(@D)/bin/pip install --quiet --no-deps DI-engine==0.5.3
 
-%/relive.stamp: %/packages.stamp $(SOURCES)
-	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/pip install --quiet --no-build-isolation --no-deps -e . \
-		-C build-dir=$*/kernel -C cmake.define.RELIVE_WERROR=ON
+# The hosts get a wheel, as users would: built against NumPy 2, and run on 1.26 too.
+.venv/wheel.stamp: .venv/relive.stamp $(shell find src/relive -name '*.py')
+	rm -rf .venv/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip wheel --quiet $(call BUILD,.venv) --wheel-dir .venv/wheel .
+	touch $@
+
+$(HOSTS): %/relive.stamp: %/packages.stamp .venv/wheel.stamp
+	$*/bin/pip install --quiet --no-deps --force-reinstall .venv/wheel/*.whl
+	touch $@
+
+.venv/relive.stamp .venv-bench/relive.stamp: %/relive.stamp: %/packages.stamp $(SOURCES)
+	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/pip install --quiet $(call BUILD,$*) -e .
 	touch $@

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["core", "scaling", "views", "images", "checkpoints", "sb3_adapter"]
+SUITES = ["core", "scaling", "samplers", "views", "images", "checkpoints", "sb3_adapter"]
 
 
 def main() -> None:

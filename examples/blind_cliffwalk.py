@@ -20,6 +20,7 @@ import relive
 SAMPLERS = {
     "uniform": relive.Uniform(),
     "proportional": relive.Prioritized(alpha=0.6, beta=0, eps=1e-4),
+    "rank-based": relive.RankPrioritized(alpha=0.7, beta=0),
 }
 STEP_SIZE = 0.25
 

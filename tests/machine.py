@@ -4,6 +4,7 @@ Rewards are small integers and gamma is a power of two, so returns must match bi
 """
 
 import pickle
+import sys
 import tempfile
 
 import numpy as np
@@ -31,6 +32,10 @@ SAMPLERS = [
     relive.Prioritized(alpha=1, beta=0.5, eps=0.25, normalize="buffer"),
     relive.Prioritized(alpha=0.4, beta=0, floor=1),
     relive.PerEpisode(2),
+    relive.RankPrioritized(),
+    relive.RankPrioritized(alpha=1, beta=1, normalize="buffer"),
+    relive.Recent(3),
+    relive.Shuffled(),
 ]
 
 
@@ -56,7 +61,7 @@ class BufferMachine(RuleBasedStateMachine):
         self.rng = np.random.default_rng(seed)
         options = {"sampler": sampler, "check_continuity": check_continuity, "seed": seed}
         self.buffer = relive.Buffer(capacity, **options, **self.storage_options())
-        rule = getattr(sampler, "eps", 1e-6), getattr(sampler, "floor", 0)
+        rule = getattr(sampler, "eps", 0), getattr(sampler, "floor", sys.float_info.min)
         self.model = Model(capacity, check_continuity, *rule)
         self.writers = [self.buffer, self.buffer.writer()]
         self.generations = [0, 0]
@@ -245,7 +250,7 @@ class BufferMachine(RuleBasedStateMachine):
             assert episodes[::2] == episodes[1::2]
         weights = np.ones(len(ids))
         if has_priorities(self):
-            chances = self.model.probabilities(self.sampler.alpha)
+            chances = self.model.probabilities(self.sampler)
             drawn = np.array([chances[id] for id in ids])
             among = drawn if self.sampler.normalize == "batch" else chances.values()
             weights = (drawn / min(filter(None, among))) ** -self.sampler.beta
@@ -384,5 +389,5 @@ class BufferMachine(RuleBasedStateMachine):
         assert_same(batch, stack([model.transition(id, 3, 0.5) for id in ids]))
 
     def check_probabilities(self, given):
-        expected = list(self.model.probabilities(self.sampler.alpha).values())
+        expected = list(self.model.probabilities(self.sampler).values())
         np.testing.assert_allclose(given, expected, rtol=1e-6)

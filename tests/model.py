@@ -6,6 +6,8 @@ from operator import add
 
 import numpy as np
 
+import relive
+
 
 def as_bytes(value):
     if isinstance(value, dict):
@@ -100,8 +102,11 @@ class Model:
             step.priority, step.explicit = max(abs(error) + self.eps, self.floor), True
         return len(applied)
 
-    def probabilities(self, alpha):
-        masses = {s.id: s.priority**alpha if s.priority else 0.0 for s in self.stored}
+    def probabilities(self, sampler):
+        masses = {s.id: s.priority**sampler.alpha if s.priority else 0.0 for s in self.stored}
+        if isinstance(sampler, relive.RankPrioritized):
+            ranked = sorted(self.stored, key=lambda step: (step.priority, step.id), reverse=True)
+            masses |= {step.id: rank**-sampler.alpha for rank, step in enumerate(ranked, 1)}
         total = sum(masses.values())
         return {id: mass / total if total else 0.0 for id, mass in masses.items()}
 

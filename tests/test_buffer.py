@@ -119,6 +119,7 @@ def test_a_seed_settles_the_batches_whatever_else_goes_on(sampler):
         (ValueError, "gamma", lambda: filled(3).sample(1, gamma=np.nan)),
         (ValueError, "fields: 'ob'", lambda: filled(3).sample(1, fields=["ob"])),
         (ValueError, "stream", lambda: filled(3).end_episode(-1)),
+        (TypeError, "relive.Buffer.load", lambda: filled(3).load("file")),
         (relive.NotEnoughData, "empty", lambda: relive.Buffer(3).sample(1)),
     ],
 )
@@ -204,6 +205,8 @@ def test_a_batch_is_a_read_only_mapping():
         batch["obs"] = 0
     with pytest.raises(AttributeError):
         batch.obs = 0
+    batch.reward *= 2
+    assert batch[::-1].to_torch().reward.tolist() == [6, 4, 2, 0]
 
 
 def test_any_other_index_selects_rows():

@@ -59,7 +59,15 @@ def test_a_reset_after_the_restart_is_not_joined_to_the_open_episode(path, check
     assert (row.reward, row.discount) == (2, 0.25)
 
 
-SAMPLERS = [relive.Uniform(), relive.Uniform(False), relive.Prioritized(), relive.PerEpisode(2)]
+SAMPLERS = [
+    relive.Uniform(),
+    relive.Uniform(False),
+    relive.Prioritized(),
+    relive.PerEpisode(2),
+    relive.RankPrioritized(),
+    relive.Recent(9),
+    relive.Shuffled(),
+]
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

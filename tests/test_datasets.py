@@ -151,7 +151,7 @@ def test_images_are_lossless():
 
 
 def test_a_jump_within_an_episode_is_not_smoothed_over():
-    buffer = relive.Buffer(9, check_continuity=False)
+    buffer = relive.Buffer(9, check_continuity=False, device="cpu")
     add_run(buffer, [1, 1])
     add_run(buffer, [1], start=50, end="terminated")
     to_minari(buffer, "jumps-v0")

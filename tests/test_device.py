@@ -85,3 +85,28 @@ def test_threads_never_see_half_a_row():
 def test_what_a_device_cannot_do_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         relive.Buffer(9, **{"device": DEVICE} | options)
+
+
+def test_inference_mode_and_odd_strides():
+    buffer, out = relive.Buffer(2, device=DEVICE), torch.ones(1, 3, device=DEVICE)
+    step = out, out[:, 0], out[:, 1], out, [0], [0]
+    image = np.zeros((1, 2, 1), np.uint8)[..., ::-1]
+    with torch.inference_mode():
+        buffer.add_batch(*step, image=image)
+    buffer.add_batch(*step, image=image)
+    assert buffer.get([0, 1]).action.tolist() == [1, 1]
+
+
+def test_an_interrupted_write_leaves_a_whole_row(monkeypatch):
+    buffer = relive.Buffer(1, device=DEVICE)
+    add_run(buffer, [0])
+
+    def interrupt(*arguments):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.Tensor, "index_copy_", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        add_run(buffer, [5], start=5)
+    row = buffer.get(1)[0]
+    assert (row.obs, row.reward, row.next_obs) == (5, 5, 6)

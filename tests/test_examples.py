@@ -28,7 +28,9 @@ def test_dqn_learns_cartpole(tmp_path):
 def test_priorities_speed_up_blind_cliffwalk(tmp_path):
     printed = run("blind_cliffwalk", tmp_path, "--largest", 8, "--seeds", 5)
     longest_chain = printed.splitlines()[-2]
-    assert min(figures(r"([\d.]+)x", longest_chain)[1:]) > 2
+    _, proportional, rank_based = figures(r"([\d.]+)x", longest_chain)
+    assert proportional > 2
+    assert rank_based > 2
     assert (tmp_path / "blind_cliffwalk.png").stat().st_size > 0
 
 
@@ -62,3 +64,9 @@ def test_a_population_learns_sooner_from_one_buffer(tmp_path):
 
 def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
+
+
+def test_a_tiny_buffer_learns_worse(tmp_path):
+    printed = run("capacity", tmp_path, "--seeds", 4, "--capacities", 10, 3000)
+    tiny, ample = figures(r"error ([\d.]+)", printed)
+    assert tiny > 2 * ample

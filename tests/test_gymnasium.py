@@ -7,7 +7,7 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import assert_same
+from helpers import assert_same, run_python
 
 import relive
 from relive.integrations.gymnasium import record
@@ -206,3 +206,35 @@ def test_misuse_is_named():
         run(record(counters("NextStep"), relive.Buffer(9), step_info=["score"]), None, 1)
     with pytest.raises(TypeError, match="Gymnasium"):
         record("CartPole-v1", relive.Buffer(9))
+
+
+def test_attached_values_are_copied_and_the_first_action_does_not_narrow_the_dtype():
+    env, state = record(gym.make("Pendulum-v1"), buffer := relive.Buffer(9)), np.zeros(2)
+    env.reset()
+    for action in (np.array([0]), [0.5]):
+        env.attach(state=state)
+        state += 1
+        env.step(action)
+    batch = buffer.get([0, 1])
+    assert (batch.state[:, 0].tolist(), batch.action[:, 0].tolist()) == ([0, 1], [0, 0.5])
+    with pytest.raises(relive.SchemaError, match="action"):
+        env.attach(action=5)
+
+
+def test_steps_that_would_be_lost_are_not_lost_silently():
+    env = record(gym.make("Pendulum-v1", max_episode_steps=1), buffer := relive.Buffer(9))
+    env.reset()
+    env.step([0]), env.step([0])
+    with pytest.warns(relive.ReliveWarning, match="until it is reset"):
+        env.step([0])
+    code = """
+        import os, warnings, relive
+        buffer = relive.Buffer(9)
+        if os.fork() == 0:
+            warnings.showwarning = lambda message, *_: print(message)
+            buffer.writer()
+        else:
+            os.wait()
+    """
+    assert "record that, and not the envs inside" in run_python(code)
+    assert len(buffer) == 1

@@ -32,8 +32,8 @@ class TestTheEarlyWarning:
     def test_it_finds_the_axis_and_the_key(self):
         with pytest.warns(relive.ReliveWarning, match="frame_stack={'eye': 4}, stack_axis=-1"):
             first_step(relive.Buffer(500_000), -1, lambda stack: {"eye": stack})
-        with pytest.warns(relive.ReliveWarning, match="check stack_axis"):
-            first_step(relive.Buffer(500_000, frame_stack=4), axis=-1)
+        with pytest.warns(relive.ReliveWarning, match="share no frames.*stack_axis=-1"):
+            first_step(relive.Buffer(50, frame_stack=4), axis=-1)
 
     def test_it_comes_as_soon_as_the_schema_is_known(self):
         schema = relive.Schema.from_example(obs=np.zeros((4, 96, 96), np.float32), action=0)

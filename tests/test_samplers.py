@@ -215,3 +215,79 @@ def test_a_sampler_is_an_immutable_description():
         sampler.alpha = 1
     with pytest.raises(TypeError, match="instance"):
         relive.Buffer(3, sampler=relive.Prioritized)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.7, 1, 1.3])
+@pytest.mark.parametrize(("added", "capacity"), [(30, 50), (137, 50), (31_000, 20_000)])
+def test_rank_frequencies(alpha, added, capacity):
+    buffer = filled(added, capacity, sampler=relive.RankPrioritized(alpha))
+    ids = buffer.ids()
+    errors = np.random.default_rng(0).permutation(len(ids))
+    buffer.update_priorities(ids, -errors)
+    ranks = len(ids) - errors[draw_ids(buffer, 16, 7000) - ids[0]]
+    width = len(ids) // 10  # ranks are pooled, so that the rare ones can be tested too
+    masses = np.arange(1.0, len(ids) + 1) ** -alpha
+    assert_frequencies((ranks - 1) // width, dict(enumerate(masses.reshape(10, -1).sum(1))))
+    assert_frequencies(
+        np.minimum(ranks, 4), {1: masses[0], 2: masses[1], 3: masses[2], 4: masses[3:].sum()}
+    )
+
+
+def test_ranks_stay_exact_in_a_large_buffer_under_churn():
+    rng = np.random.default_rng(0)
+    buffer = filled(30_000, 20_000, sampler=relive.RankPrioritized(normalize="buffer"))
+    for round in range(30):
+        zeros = np.zeros(700)
+        buffer.add_batch(zeros, zeros, zeros, zeros, zeros, zeros)
+        ids = rng.choice(buffer.ids(), 3000)
+        buffer.update_priorities(ids, rng.integers(0, 1 + round**3, 3000))
+        if round % 10 == 5:
+            buffer.drop_before(buffer.ids()[-2000])
+        ids = buffer.ids()
+        ranks = np.lexsort((-ids, -buffer.priorities(ids))).argsort() + 1.0
+        expected = ranks**-0.7 / (ranks**-0.7).sum()
+        np.testing.assert_allclose(buffer.get(ids).probability, expected, rtol=2e-7)
+        batch = buffer.sample(300)
+        np.testing.assert_allclose(batch.probability, expected[batch.id - ids[0]], rtol=2e-7)
+        np.testing.assert_allclose(
+            batch.weight, (batch.probability / expected.min()) ** -0.5, rtol=1e-6
+        )
+
+
+@pytest.mark.parametrize("half_life", [5, 40, 1e15])
+@pytest.mark.parametrize("added", [20, 137])
+def test_recent_frequencies(half_life, added):
+    buffer = filled(added, 30, sampler=relive.Recent(half_life))
+    expected = {id: 0.5 ** ((added - id) / half_life) for id in buffer.ids().tolist()}
+    assert_frequencies(buffer.sample(30_000).id, expected)
+
+
+def test_shuffled_passes_hold_each_step_once_in_any_order_alike():
+    passes = draw_ids(filled(11, 4, sampler=relive.Shuffled()), 7, 4000).reshape(-1, 4) - 7
+    orderings = [np.dot(order, [1000, 100, 10, 1]) for order in itertools.permutations(range(4))]
+    assert_frequencies(passes @ [1000, 100, 10, 1], dict.fromkeys(orderings, 1))
+
+
+def test_a_pass_skips_the_evicted_and_leaves_newcomers_to_the_next():
+    buffer = filled(100, sampler=relive.Shuffled())
+    early = buffer.sample(30).id.tolist()
+    add_run(buffer, [0] * 20, start=100)
+    with pytest.raises(ZeroDivisionError):  # a failed draw takes nothing from the pass
+        buffer.sample(99, reward_transform=lambda rewards: 1 // 0)
+    rest = sorted(set(range(20, 100)) - set(early))
+    assert sorted(buffer.sample(len(rest)).id) == rest
+    assert sorted(buffer.sample(100).id) == list(range(20, 120))
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        ("half_life", lambda: relive.Recent(0)),
+        ("half_life", lambda: relive.Recent(np.inf)),
+        ("alpha", lambda: relive.RankPrioritized(alpha=-1)),
+        ("steps", lambda: relive.PerEpisode(0)),
+    ],
+)
+def test_the_other_samplers_options_are_checked(name, build):
+    with pytest.raises(ValueError, match=name):
+        build()

@@ -257,3 +257,21 @@ def test_a_missing_host_says_what_to_install(module, host):
             print(error)
     """
     assert f"[{module}]" in run_python(code)
+
+
+def test_a_loaded_buffer_follows_the_prioritized_model(tmp_path):
+    def build(**settings):
+        return model(PrioritizedDQN, gym.make("FrozenLake-v1"), None, **settings)
+
+    saved = build(n_steps=5, gamma=0.5)
+    for _ in range(10):
+        saved.learn(1)
+    assert saved.replay_buffer.buffer.num_episodes >= 9
+    saved.save_replay_buffer(tmp_path / "buffer")
+    (same := build(n_steps=3)).load_replay_buffer(tmp_path / "buffer")
+    assert (same.replay_buffer.n_steps, same.replay_buffer.gamma) == (3, 0.99)
+    other = build(sampler=relive.RankPrioritized())
+    with pytest.raises(ValueError, match="extend_from"):
+        other.load_replay_buffer(tmp_path / "buffer")
+    other.replay_buffer.extend_from(saved.replay_buffer)
+    assert other.replay_buffer.size() == saved.replay_buffer.size()

@@ -54,7 +54,15 @@ def test_crossing_episodes_flags_each_first_step():
     assert row.is_first.tolist() == [0, 1, 0, 1, 0]
 
 
-SAMPLERS = [relive.Uniform(), relive.Uniform(False), relive.Prioritized(), relive.PerEpisode(1)]
+SAMPLERS = [
+    relive.Uniform(),
+    relive.Uniform(False),
+    relive.Prioritized(),
+    relive.PerEpisode(1),
+    relive.RankPrioritized(),
+    relive.Recent(3),
+    relive.Shuffled(),
+]
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -75,6 +83,11 @@ def test_full_windows_keep_their_distribution_however_rare(sampler, short_episod
     if isinstance(sampler, relive.Prioritized):
         buffer.update_priorities([40, 43, 44], np.array([1, 2, 3]) ** (1 / sampler.alpha))
         expected = {40: 1, 43: 2, 44: 3}
+    if isinstance(sampler, relive.RankPrioritized):
+        ranks = {id: buffer.stats().added - id for id in expected}  # all tie, so the newest leads
+        expected = {id: rank**-sampler.alpha for id, rank in ranks.items()}
+    if isinstance(sampler, relive.Recent):
+        expected = {id: 2 ** (id / 3) for id in expected}
     anchors = [buffer.sample_sequences(2, 3, pad=False).anchor_id for _ in range(1500)]
     assert_frequencies(anchors, expected)
 
@@ -139,3 +152,10 @@ def test_sequences_from_thousands_of_ragged_streams():
     wanted = batch.obs[:, 3:4] + np.arange(-3, 5)
     assert (batch.valid == np.isin(wanted, buffer.get(buffer.ids()).obs)).all()
     assert (batch.obs == wanted * batch.valid).all()
+
+
+def test_a_second_index_cuts_in_time():
+    batch = two_episodes().sample_sequences(4, 3, burn_in=2)
+    assert (batch[:3, 2:].obs.shape, batch[:3, 2:].anchor_id.shape) == ((3, 3), (3,))
+    with pytest.raises(IndexError, match="index its arrays"):
+        batch[batch.valid]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import add_run, run_python
+from helpers import add_run, filled, run_python
 
 import relive
 
@@ -105,3 +105,16 @@ def test_closing_under_a_busy_thread_is_an_error_for_that_thread():
         buffer.close()
         with pytest.raises(ValueError, match="closed"):
             working.result()
+
+
+def test_a_failed_read_does_not_take_back_another_threads_draw():
+    buffer, others = filled(1000), []
+
+    def fail_after_another_draw(rewards):
+        with ThreadPoolExecutor() as pool:
+            others.append(pool.submit(buffer.sample, 9).result())
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        buffer.sample(9, reward_transform=fail_after_another_draw)
+    assert others[0] not in [buffer.sample(9) for _ in range(3)]

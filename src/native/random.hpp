@@ -19,6 +19,18 @@ class Random {
     if (state == State{}) fail("the random state must not be all zeros");
   }
 
+  // Spreads one number over the state, by SplitMix64.
+  static Random from_seed(uint64_t seed) {
+    State state;
+    for (uint64_t& word : state) {
+      word = seed += 0x9e3779b97f4a7c15u;
+      word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9u;
+      word = (word ^ word >> 27) * 0x94d049bb133111ebu;
+      word ^= word >> 31;
+    }
+    return Random(state);
+  }
+
   const State& state() const { return state_; }
 
   uint64_t bits() {

@@ -82,6 +82,11 @@ class Store {
   void set_draws(const Draws& draws) {
     counts_->sampled += draws.steps - draws_.steps;
     draws_ = draws;
+    claim_draws();
+  }
+  // Returns a number that stays the same for as long as no other thread draws.
+  uint64_t claim_draws() {
+    return turns_ += !pthread_equal(std::exchange(drawer_, pthread_self()), pthread_self());
   }
   Counts& counts() const { return *counts_; }
   size_t nbytes() const {
@@ -157,6 +162,8 @@ class Store {
   std::unique_ptr<Sampler> sampler_;
   PrioritySampler* prioritized_;
   Draws draws_;
+  pthread_t drawer_ = pthread_self();
+  uint64_t turns_ = 0;
   bool in_files_ = false, closed_ = false;
 
   // Working memory for the row being written.

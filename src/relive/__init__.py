@@ -3,7 +3,8 @@
 from relive.batch import Batch
 from relive.buffer import Buffer, Stats
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
-from relive.samplers import PerEpisode, Prioritized, Uniform
+from relive.mixture import Mixture
+from relive.samplers import PerEpisode, Prioritized, RankPrioritized, Recent, Shuffled, Uniform
 from relive.schema import Schema
 from relive.views.hindsight import Hindsight
 from relive.views.sequences import sequence_priority
@@ -16,13 +17,17 @@ __all__ = [
     "Buffer",
     "CheckpointError",
     "Hindsight",
+    "Mixture",
     "NotEnoughData",
     "PerEpisode",
     "Prioritized",
+    "RankPrioritized",
+    "Recent",
     "ReliveError",
     "ReliveWarning",
     "Schema",
     "SchemaError",
+    "Shuffled",
     "Stats",
     "Uniform",
     "Writer",

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from relive.casting import is_tensor
+import numpy as np
+
+from relive.casting import is_tensor, shareable
 from relive.errors import MissingKey
 from relive.nests import Nest, map_leaves
 
@@ -19,6 +22,8 @@ BATCH_KEYS = (
     *("discount", "steps", "id", "weight", "probability"),
     *("valid", "is_first", "is_last", "anchor_id", "relabelled", "source", "local_id"),
 )
+
+_PER_SEQUENCE = ("weight", "probability", "anchor_id", "source")
 
 _WHY_MISSING = {
     "discount": "pass gamma= to the call that made it. There is no default, since a wrong one "
@@ -52,7 +57,9 @@ class Batch(Mapping[str, Any]):
         import torch
 
         def convert(array: Any) -> torch.Tensor:
-            return torch.as_tensor(array, device=device)
+            return torch.as_tensor(
+                shareable(array) if type(array) is np.ndarray else array, device=device
+            )
 
         return Batch(map_leaves(convert, self._values))
 
@@ -72,7 +79,19 @@ class Batch(Mapping[str, Any]):
                 raise MissingKey(f"this batch has no {index!r}: {reason}") from None
         if is_tensor(index) and not is_tensor(self._values["weight"]):
             index = index.numpy(force=True)  # NumPy would take a 1-element tensor for an int
-        return Batch(map_leaves(lambda array: array[index], self._values))
+        if not isinstance(index, tuple) and getattr(index, "ndim", 1) <= 1:
+            return Batch(map_leaves(lambda array: array[index], self._values))
+        if "valid" not in self or not isinstance(index, tuple) or len(index) != 2:
+            raise IndexError(
+                "a batch takes one index for its rows, and a batch of sequences a second for "
+                "time. For anything else, index its arrays: batch.obs[batch.valid]"
+            )
+        return Batch(
+            {
+                key: map_leaves(itemgetter(index[0] if key in _PER_SEQUENCE else index), nest)
+                for key, nest in self._values.items()
+            }
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "_values":  # not set yet, while unpickling
@@ -131,7 +150,12 @@ def _key_property(key: str) -> property:
         except KeyError:
             return batch[key]  # raises, with the reason
 
-    return property(read)
+    def write(batch: Batch, value: Any) -> None:
+        # `batch.reward *= 2` changes the array in place, and then assigns it back.
+        if value is not read(batch):
+            raise AttributeError(f"a batch is read-only, so {key!r} can't be replaced")
+
+    return property(read, write)
 
 
 # Python reaches `__getattr__` only after a failed search, which takes ten times as long.

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
@@ -96,7 +96,8 @@ class Buffer(Writing):
         images = frame_stack, stack_axis, compress
         settings = Settings(capacity, sampler, seed, check_continuity, *images, device, scratch_dir)
         super().__init__(Contents(settings))
-        self._warned_of_breaks = False
+        vars(self)["load"] = _refuse_to_load_in_place
+        self._process, self._warned_of_breaks = os.getpid(), False
         self._relabeller: Relabeller | None = (
             None  # the latest, which the next read is likely to want
         )
@@ -108,6 +109,11 @@ class Buffer(Writing):
     def writer(self) -> Writer:
         """A new writer, whose streams never meet the buffer's own or another writer's."""
         self._require_open()
+        if os.getpid() != self._process:
+            warn(
+                "this process got a copy of the buffer by a fork, so its parent won't see what is "
+                "added here. With a vector env, record that, and not the envs inside it"
+            )
         return Writer(self._contents)
 
     def sample(
@@ -353,7 +359,7 @@ class Buffer(Writing):
         Raises:
             CheckpointError: The file is damaged, foreign, or from a newer version.
         """
-        with open(path, "rb") as file, naming_the_file(path):
+        with open(os.path.expanduser(path), "rb") as file, naming_the_file(path):
             return cls._read_from(file, overrides)
 
     def _write_to(self, file: BinaryIO) -> None:
@@ -427,6 +433,10 @@ class Buffer(Writing):
             f"<Buffer with {len(self):,} of {self.capacity:,} steps in "
             f"{self.nbytes / 1e6:,.1f} MB, {self.sampler}, {self.schema or 'no schema yet'}>"
         )
+
+
+def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:
+    raise TypeError("load returns a new buffer: write buffer = relive.Buffer.load(path)")
 
 
 def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:

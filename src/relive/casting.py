@@ -102,6 +102,12 @@ def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
+def shareable(array: Array) -> Array:
+    """`array`, or a copy if torch can't share its memory."""
+    fits = array.flags.writeable and min(array.strides, default=0) >= 0
+    return array if fits else array.copy()
+
+
 def to_ids(value: Any, name: str = "ids") -> Array:
     """Returns ids, of any shape, as contiguous int64."""
     array = to_array(name, value)

@@ -29,6 +29,7 @@ void bind_store(nb::module_& module);
 void bind_writer(nb::module_& module);
 void bind_frames(nb::module_& module);
 void bind_snapshot(nb::module_& module);
+void bind_mixing(nb::module_& module);
 void bind_reader(nb::module_& module);
 
 // Work on fewer bytes is over sooner than the GIL could be handed on and taken back.

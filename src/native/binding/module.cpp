@@ -66,6 +66,7 @@ NB_MODULE(_kernel, module) {
   bind_writer(module);
   bind_frames(module);
   bind_snapshot(module);
+  bind_mixing(module);
   bind_reader(module);
 }
 

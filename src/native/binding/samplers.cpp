@@ -4,6 +4,9 @@
 
 #include "../samplers/per_episode.hpp"
 #include "../samplers/proportional.hpp"
+#include "../samplers/rank_based.hpp"
+#include "../samplers/recent.hpp"
+#include "../samplers/shuffled.hpp"
 #include "../samplers/uniform.hpp"
 #include "common.hpp"
 
@@ -42,6 +45,33 @@ void bind_samplers(nb::module_& module) {
         };
       },
       "steps"_a);
+
+  module.def(
+      "rank_based",
+      [](double alpha, bool normalize_by_buffer) -> SamplerFactory {
+        return [=](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+          // The least floor there is: an error of 0 ranks last, and p is never 0.
+          const PriorityRule rule{alpha, 0, std::numeric_limits<double>::min(),
+                                  normalize_by_buffer};
+          return std::make_unique<RankBased>(allocate, ring, rule);
+        };
+      },
+      "alpha"_a, "normalize_by_buffer"_a);
+
+  module.def(
+      "recent",
+      [](double half_life) -> SamplerFactory {
+        return [=](const Allocator&, const Ring& ring, const EpisodeIndex&) {
+          return std::make_unique<Recent>(ring, half_life);
+        };
+      },
+      "half_life"_a);
+
+  module.def("shuffled", []() -> SamplerFactory {
+    return [](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+      return std::make_unique<Shuffled>(allocate, ring);
+    };
+  });
 
   // For the tests: no seed can be relied on to land exactly on an edge of the tree.
   module.def(

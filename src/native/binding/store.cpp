@@ -93,6 +93,28 @@ nb::object priorities(Store& store, nb::handle id_array) {
                   NPY_DOUBLE);
 }
 
+// All that draws change, so that those of a failed read can be taken back.
+struct Bookmark {
+  Draws draws;
+  std::vector<int64_t> sampler_state;
+  uint64_t turn;
+};
+
+Bookmark bookmark(Store& store) {
+  return locked(store, false, [&] {
+    return Bookmark{store.draws(), store.sampler().state(), store.claim_draws()};
+  });
+}
+
+void rewind_to(Store& store, const Bookmark& mark) {
+  locked(store, false, [&] {
+    if (store.claim_draws() != mark.turn) return;  // that would repeat another thread's batch
+    if (store.sampler().state() != mark.sampler_state)
+      store.sampler().set_state(mark.sampler_state);
+    store.set_draws(mark.draws);
+  });
+}
+
 nb::object episode_ids(Store& store, Id member) {
   const EpisodeSteps steps = locked(store, false, [&] {
     store.require_stored({&member, 1});
@@ -125,7 +147,7 @@ nb::tuple episode_table(Store& store) {
 
 void bind_store(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<Draws>(module, "Draws");
+  nb::class_<Bookmark>(module, "Bookmark");
   nb::class_<Layout>(module, "Layout")
       .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "small_leaves"_a, "channels"_a,
            "compressed"_a, "check_continuity"_a);
@@ -138,7 +160,8 @@ void bind_store(nb::module_& module) {
            [](Store& store) {
              return locked(store, false, [&] { return store.frames().nbytes(); });
            })
-      .def("oldest_id", [](Store& store) { return locked(store, false, [&] { return store.ring().tail(); }); })
+      .def("oldest_id",
+           [](Store& store) { return locked(store, false, [&] { return store.ring().tail(); }); })
       .def("counts", counts)
       .def("ids", stored_ids)
       .def("mostly_breaks", mostly_breaks)
@@ -149,10 +172,9 @@ void bind_store(nb::module_& module) {
       .def("episode_ids", episode_ids)
       .def("draw_episode_ids", draw_episode_ids)
       .def("episode_table", episode_table)
-      .def("draws",
-           [](Store& store) { return locked(store, false, [&] { return store.draws(); }); })
-      .def("set_draws",
-           [](Store& store, Draws draws) { locked(store, false, [&] { store.set_draws(draws); }); })
+      .def("wait_for_save", [](Store& store) { changing(store, false, [] { return true; }); })
+      .def("bookmark", bookmark)
+      .def("rewind", rewind_to)
       .def("update", update)
       .def("update_priorities", update_priorities)
       .def("priorities", priorities)

@@ -16,7 +16,7 @@ SUFFIX = ".relive-partial"
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Gives a new file that takes the place of `path`, synced, if the block succeeds."""
-    target = Path(os.path.realpath(path))  # a link stays a link
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "a checkpoint can replace only a regular file", str(path))
     _remove_leftovers(target.parent)

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from relive import Buffer, Schema, SchemaError
-from relive.errors import needs
+from relive.errors import needs, warn
 
 with needs("gymnasium", "gymnasium"):
     import gymnasium as gym
@@ -87,7 +87,16 @@ class _Recording:
 
         For a vector env, each has a row for every env. Call it before every `step`.
         """
-        self._attached |= extras
+        for name in extras.keys() & {
+            "obs",
+            "action",
+            "reward",
+            "next_obs",
+            "terminated",
+            "truncated",
+        }:
+            raise SchemaError(f"{name}: this comes from the step itself, and can't be attached")
+        self._attached |= _map(_snapshot, extras)
 
     def _begin_step(self, action: Any) -> dict[str, Any]:
         """The part of a step that is known before it is taken."""
@@ -109,7 +118,7 @@ class RecordedEnv(_Recording, gym.Wrapper[Any, Any, Any, Any]):
     ) -> None:
         super().__init__(env)
         self._start(buffer, (env.observation_space, env.action_space), step_info, obs_info)
-        self._finished = False
+        self._finished, self._skipped = False, 0
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -124,6 +133,9 @@ class RecordedEnv(_Recording, gym.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         # A step on a finished env is no experience: under the Autoreset wrapper, it is the reset.
         is_real, self._finished = not self._finished, bool(terminated or truncated)
+        self._skipped = 0 if is_real else self._skipped + 1
+        if self._skipped == 2:
+            warn("this env's episode has ended, so its steps aren't recorded until it is reset")
         try:
             self._state = self._observe(obs, info)
             if is_real:
@@ -171,6 +183,8 @@ class RecordedVectorEnv(_Recording, VectorWrapper[Any, Any, Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # read first: the env removes it
         obs, info = self.env.reset(seed=seed, options=options)
+        if not isinstance(info, Mapping):
+            raise TypeError("record needs info as a dict: put it inside DictInfoToList")
         if mask is None or self._state is None:
             self._state, self._running = self._observe(obs, info, self._everyone), self._everyone
             self._writer.end_episode()
@@ -262,7 +276,7 @@ def _keys(keys: Iterable[str]) -> tuple[str, ...]:
 
 
 def _copy(space: gym.Space[Any], value: Any) -> Any:
-    """Envs and policies reuse their arrays. Plain Python numbers take the space's dtype."""
+    """Envs and policies reuse their arrays. In a space of floats, other numbers take its dtype."""
     if isinstance(space, gym.spaces.Dict):
         return {key: _copy(child, value[key]) for key, child in space.spaces.items()}
     if isinstance(space, gym.spaces.Tuple):
@@ -270,9 +284,16 @@ def _copy(space: gym.Space[Any], value: Any) -> Any:
     if hasattr(value, "clone"):  # a torch tensor, perhaps on another device
         value = value.numpy(force=True)
     array = np.array(value)
-    if not hasattr(value, "dtype") and np.issubdtype(space.dtype, np.floating):
+    # Otherwise a first action of `[0]` would settle the dtype as an integer.
+    takes_dtype = array.dtype.kind != "f" or not hasattr(value, "dtype")
+    if takes_dtype and space.dtype is not None and space.dtype.kind == "f":
         return array.astype(space.dtype)
     return array
+
+
+def _snapshot(value: Any) -> Any:
+    """A recurrent state, for one, may be updated in place before the step."""
+    return value.detach().clone() if hasattr(value, "clone") else deepcopy(value)
 
 
 def _from_info(info: Mapping[str, Any], key: str) -> Any:
@@ -320,6 +341,8 @@ def _rows_differ(a: Any, b: Any) -> Any:
 
 def _pick_rows(name: str, nest: Any, streams: Any, num_envs: int) -> Any:
     def pick(rows: Any) -> Any:
+        if name == "priority" and np.ndim(rows) == 0:
+            return rows
         if np.shape(rows)[:1] != (num_envs,):
             raise SchemaError(f"{name}: expected {num_envs} rows, got shape {np.shape(rows)}")
         return [rows[stream] for stream in streams] if isinstance(rows, list) else rows[streams]

@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.casting import Array
+from relive.casting import Array, to_array
 from relive.errors import NotEnoughData, SchemaError, needs
 from relive.io.report import Report, overflow, report
 from relive.nests import Nest, leaves, map_leaves
@@ -150,7 +151,7 @@ def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
         for index, id in enumerate(ids):
             if written[index]:
                 continue
-            steps = buffer.get_episode(id)
+            steps = Batch(map_leaves(partial(to_array, "episode"), dict(buffer.get_episode(id))))
             written[steps.id[steps.id <= ids[-1]] - ids[0]] = True
             jumps = np.zeros(steps.size - 1, bool)
             for differ in leaves(map_leaves(_jumps, steps.obs, steps.next_obs)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive.casting import BOOL, Array, to_array
+from relive.casting import BOOL, Array, shareable, to_array
 from relive.errors import SchemaError, needs
 from relive.nests import Nest, leaves, map_leaves
 from relive.schema import Field, Schema, pair_up
@@ -31,18 +31,16 @@ class DeviceRows:
         self.capacity, self.device = capacity, device
         # The kernel's part of a call and the tensors' part must happen as one.
         self.lock = threading.RLock()
-        self.tensors = {
-            field: torch.empty((capacity + 1, field.nbytes), dtype=torch.uint8, device=device)
-            for field in fields
-        }
+        with torch.inference_mode(False):  # tensors made within it can't be written outside it
+            self.tensors = {
+                field: torch.empty((capacity + 1, field.nbytes), dtype=torch.uint8, device=device)
+                for field in fields
+            }
         for tensor in self.tensors.values():
             tensor[capacity] = 0  # what padding reads
 
     def upload(self, array: Array) -> torch.Tensor:
-        # torch refuses to share an array that is read-only.
-        return torch.from_numpy(np.require(array, requirements="W")).to(
-            self.device, non_blocking=True
-        )
+        return torch.from_numpy(shareable(array)).to(self.device, non_blocking=True)
 
     def slots(self, ids: Array) -> torch.Tensor:
         return self.upload(np.where(ids < 0, self.capacity, ids % self.capacity).ravel())
@@ -51,7 +49,9 @@ class DeviceRows:
         tensor = values if isinstance(values, torch.Tensor) else self.upload(values)
         if not tensor.numel():
             return tensor.new_empty((count, field.nbytes), dtype=torch.uint8)
-        return tensor.contiguous().view(-1).view(torch.uint8).view(count, field.nbytes)
+        # An axis of size 1 counts as contiguous with any stride, which a view as bytes refuses.
+        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+        return flat.view(torch.uint8).view(count, field.nbytes)
 
     def gather(self, field: Field, slots: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
         raw, dtype = self.tensors[field].index_select(0, slots), torch_dtype(field)
@@ -106,6 +106,7 @@ class DeviceStorage(Storage):
         checks.fetch({})
         # With duplicates the last wins, which an indexed write doesn't promise.
         distinct, from_the_end = np.unique(ids.ravel()[::-1], return_index=True)
+        self.store.wait_for_save()  # before taking the lock, so that draws can go on
         with self.rows.lock:
             stored = distinct >= self.store.oldest_id()
             applied = self._host.update(ids, {k: values[k] for k in values.keys() & {"reward"}})
@@ -215,6 +216,7 @@ class _DevicePen(ConvertingPen):
     ) -> None:
         super().__init__(pen)
         self._kernel_pen, self._rows, self._written = pen, storage.rows, storage.written
+        self._store = storage.store
         self._pairs = pairs if storage.settings.check_continuity else []
 
     def write(
@@ -230,17 +232,25 @@ class _DevicePen(ConvertingPen):
         small, bulk = values[: len(ON_HOST)], zip(self._written[3:], values[3:], strict=True)
         raw = {field: rows.as_bytes(field, value, count) for field, value in bulk}
         zeros = np.zeros(count, BOOL)
+        self._store.wait_for_save()  # before taking the lock, so that draws can go on
         with rows.lock:
             stream_of_row = np.broadcast_to(streams.ravel(), count).copy()
             differs = self._differs(raw, stream_of_row) if self._pairs and marks is None else zeros
             reward, *flags, differs = checks.fetch(dict(enumerate([*small, differs]))).values()
-            first = self._pen.write(
-                count, [reward, differs, zeros, *flags], streams, priorities, marks
-            )
-            kept = min(count, rows.capacity)
+            first, kept = self._store.counts()["added"], min(count, rows.capacity)
             slots = rows.slots(np.arange(first + count - kept, first + count))
-            for field, tensor in raw.items():
-                rows.tensors[field].index_copy_(0, slots, tensor[count - kept :])
+
+            def copy_in() -> None:
+                for field, tensor in raw.items():
+                    rows.tensors[field].index_copy_(0, slots, tensor[count - kept :])
+
+            try:
+                self._pen.write(count, [reward, differs, zeros, *flags], streams, priorities, marks)
+                copy_in()
+            except BaseException:
+                if self._store.counts()["added"] > first:  # Ctrl-C must not leave half a row
+                    copy_in()
+                raise
         return first
 
     def _differs(self, raw: dict[Field, torch.Tensor], streams: Array) -> torch.Tensor:

@@ -25,7 +25,7 @@ def check_size(layout: Layout, settings: Settings, example: Example | None) -> N
             warn_if_too_large(layout, settings, sum(2 * c.obs.nbytes for c in layout.channels))
         return
     frame_bytes, hints = 0, []
-    for channel in [] if settings.compress else layout.channels:
+    for channel in layout.channels:
         stack = channel.stack
         if stack.frames == 1:
             frame_bytes += stack.frame_bytes
@@ -34,7 +34,11 @@ def check_size(layout: Layout, settings: Settings, example: Example | None) -> N
             frame_bytes += stack.frame_bytes
         else:
             frame_bytes += channel.obs.nbytes
-            hints.append(f"check stack_axis, since {channel.obs.name} doesn't look stacked on it")
+            hints.append(f"check frame_stack, since {channel.obs.name} doesn't look like a stack")
+            for hint in _stack_hint(channel, example):
+                warn(f"these options share no frames: {hint}")
+    if settings.compress:  # judged again once some frames are stored
+        frame_bytes, hints = 0, []
     warn_if_too_large(layout, settings, frame_bytes, tuple(hints))
 
 

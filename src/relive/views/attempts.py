@@ -20,7 +20,7 @@ def attempt(storage: Storage, read: Callable[[], T]) -> T:
 
     The buffer's lock is never held while a user's function runs, so writers go on meanwhile.
     """
-    before = storage.store.draws()
+    before = storage.store.bookmark()
     try:
         for _ in range(ATTEMPTS):
             try:
@@ -32,7 +32,7 @@ def attempt(storage: Storage, read: Callable[[], T]) -> T:
             "is too small for the pace of its writers"
         )
     except Exception:
-        storage.store.set_draws(before)
+        storage.store.rewind(before)
         raise
 
 

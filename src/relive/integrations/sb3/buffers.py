@@ -148,7 +148,10 @@ class ReplayBuffer(stock.ReplayBuffer):
         return torch.from_numpy(array).to(self.device)
 
     def extend_from(self, other: stock.ReplayBuffer) -> None:
-        """Copies in the contents of one of SB3's own buffers, oldest first."""
+        """Copies in the contents of one of SB3's own buffers, or of one of these, oldest first."""
+        if isinstance(other, ReplayBuffer):
+            self._extend_from_adapter(other)
+            return
         overlapping = other.optimize_memory_usage  # then `next_obs` is the following row's `obs`
         rows = np.arange(other.pos - other.size() + (overlapping and other.full), other.pos)
         fields = self.buffer.schema.fields  # type: ignore[union-attr]
@@ -177,6 +180,16 @@ class ReplayBuffer(stock.ReplayBuffer):
                     done & timeout,
                     **self._keep_infos(getattr(other, "infos", None), row),
                 )
+
+    def _extend_from_adapter(self, other: "ReplayBuffer") -> None:
+        # Each of its adds was one row for every env.
+        ids, infos = other.buffer.ids(), getattr(other, "_infos", None)
+        with self.buffer.writer() as writer:
+            for row in ids[len(ids) % other.n_envs :].reshape(-1, other.n_envs):
+                b = other.buffer.get(row)
+                kept = [[infos[n] for n in b.info_number.tolist()]] if infos else None
+                step = b.obs, b.action, b.reward, b.next_obs, b.terminated, b.truncated
+                writer.add_batch(*step, **self._keep_infos(kept, 0))
 
     def _keep_infos(self, infos: Any, row: int) -> dict[str, Any]:
         return {}

@@ -40,6 +40,33 @@ class _Prioritized(OffPolicyAlgorithm):
         super()._setup_model()
         self.replay_buffer_kwargs, self.n_steps = given, n_steps
 
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        if reset_num_timesteps and isinstance(self.replay_buffer, ReplayBuffer):
+            self.replay_buffer.buffer.end_episode()  # SB3 is about to reset the env
+        return super()._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, *more, **options
+        )
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """The model's `n_steps` and `gamma` hold. The file must have the model's sampler."""
+        before = self.replay_buffer
+        super().load_replay_buffer(path, truncate_last_traj)
+        loaded = self.replay_buffer
+        if not isinstance(loaded, ReplayBuffer) or loaded.buffer.sampler != self.sampler:
+            self.replay_buffer = before
+            raise ValueError(
+                f"that buffer wasn't saved with {self.sampler}: unpickle it, and copy its steps "
+                "in with model.replay_buffer.extend_from"
+            )
+        loaded.n_steps, loaded.gamma = self.n_steps, self.gamma
+
     @property
     def beta(self) -> float:
         """It goes from the sampler's beta to `final_beta` over a call of `learn`."""

@@ -1,0 +1,98 @@
+// Shuffles the rows of several batches into one. In NumPy that would cost more than the draws.
+#include <nanobind/stl/vector.h>
+
+#include "../gather.hpp"
+#include "../random.hpp"
+#include "common.hpp"
+
+namespace relive::binding {
+namespace {
+
+class Mixer {
+ public:
+  Mixer(const std::vector<size_t>& counts, uint64_t seed) : counts_(counts) {
+    for (uint32_t batch = 0; batch < counts.size(); ++batch) {
+      if (counts[batch] > kMaxBatchBytes / kCacheLine) fail("too many rows");
+      for (uint32_t row = 0; row < counts[batch]; ++row) order_.push_back({batch, row});
+    }
+    Random::from_seed(seed).shuffle(std::span(order_));
+    rows_.resize(order_.size());
+  }
+
+  // `parts` are nested alike. A key that some dict lacks is left out.
+  nb::object mix(const std::vector<nb::object>& parts, size_t depth) {
+    if (depth > kMaxDepth + 1) fail("the nesting is too deep");
+    std::vector<nb::object> children(parts.size());
+    const auto all_have = [&](nb::handle key) {
+      for (size_t index = 0; index < parts.size(); ++index) {
+        if (PyDict_Check(parts[index].ptr()) && !PyDict_GetItem(parts[index].ptr(), key.ptr()))
+          return false;
+        children[index] = parts[index][key];
+      }
+      return true;
+    };
+    if (PyDict_Check(parts[0].ptr())) {
+      nb::dict mixed;
+      for (const auto [key, child] : nb::borrow<nb::dict>(parts[0])) {
+        if (all_have(key)) mixed[key] = mix(children, depth + 1);
+      }
+      return mixed;
+    }
+    if (!PyTuple_Check(parts[0].ptr())) return mix_arrays(parts);
+    nb::list mixed;
+    for (size_t index = 0; index < nb::len(parts[0]); ++index) {
+      if (all_have(nb::int_(index))) mixed.append(mix(children, depth + 1));
+    }
+    return nb::tuple(mixed);
+  }
+
+  // For each row, the label of the batch that it came from.
+  nb::object sources(const std::vector<int64_t>& labels) const {
+    std::vector<int64_t> values(order_.size());
+    std::ranges::transform(order_, values.begin(),
+                           [&](Origin row) { return labels.at(row.batch); });
+    return to_array(values, NPY_INT64);
+  }
+
+ private:
+  struct Origin {
+    uint32_t batch, row;
+  };
+
+  nb::object mix_arrays(const std::vector<nb::object>& arrays) {
+    PyArrayObject* first = plain_array(arrays[0]);
+    if (!first || PyArray_NDIM(first) == 0) fail("expected a contiguous array of rows");
+    const npy_intp* shape = PyArray_SHAPE(first);
+    const EntryType type(reinterpret_cast<PyObject*>(PyArray_DESCR(first)),
+                         {shape + 1, shape + PyArray_NDIM(first)});
+    starts_.clear();
+    for (const nb::object& array : arrays) {
+      starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
+    }
+    std::ranges::transform(order_, rows_.begin(),
+                           [starts = starts_.data(), bytes = type.bytes](Origin row) {
+                             return starts[row.batch] + row.row * bytes;
+                           });
+    ResultMemory memory = allocate_result(rows_.size() * type.bytes);
+    gather(rows_, {0, type.bytes}, memory.get());
+    const npy_intp leading[] = {static_cast<npy_intp>(rows_.size())};
+    return wrap_array(std::move(memory), leading, type);
+  }
+
+  const std::vector<size_t>& counts_;
+  std::vector<Origin> order_;
+  std::vector<const std::byte*> starts_, rows_;
+};
+
+nb::tuple mix(const std::vector<nb::object>& batches, const std::vector<size_t>& counts,
+              const std::vector<int64_t>& labels, uint64_t seed) {
+  if (batches.empty() || batches.size() != counts.size()) fail("expected a count for each batch");
+  Mixer mixer(counts, seed);
+  return nb::make_tuple(mixer.mix(batches, 0), mixer.sources(labels));
+}
+
+}  // namespace
+
+void bind_mixing(nb::module_& module) { module.def("mix", mix); }
+
+}  // namespace relive::binding

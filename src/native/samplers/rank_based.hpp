@@ -1,0 +1,59 @@
+// Draws in proportion to rank^-alpha, stratified. Ranks are exact at every size: the largest
+// priority comes first, and among equals the newest step.
+#pragma once
+
+#include "priority_sampler.hpp"
+#include "sorted_keys.hpp"
+
+namespace relive {
+
+// Sums of r^-alpha over the first ranks, and their inverse. The first terms are tabulated. Each of
+// the rest is the integral of x^-alpha around r, off by alpha (alpha + 1) / (24 r^2) of itself.
+class PowerLaw {
+ public:
+  explicit PowerLaw(double alpha);
+
+  // Here ranks count from 0.
+  double mass(size_t rank) const { return std::pow(static_cast<double>(rank + 1), -alpha_); }
+  double total(size_t count) const;
+  size_t rank_at(double point, size_t count) const;
+
+ private:
+  static constexpr size_t kTabulated = 4096;
+  static constexpr double kEdge = kTabulated + 0.5;
+
+  double alpha_, tail_scale_;
+  std::vector<double> sums_;
+};
+
+class RankBased final : public PrioritySampler {
+ public:
+  RankBased(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+      : PrioritySampler(allocate, ring, rule), law_(rule.alpha), keys_(allocate, ring.capacity()) {}
+
+  void draw(Random& random, std::span<Id> ids) override;
+  void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
+  void probabilities(std::span<const Id> ids, std::span<double> out) const override;
+  double least_probability() const override {
+    return law_.mass(ring_.size() - 1) / law_.total(ring_.size());
+  }
+
+  void reserve(size_t steps) override;
+  void insert(Slot slot, Entry entry) override;
+  void evicted(Slot slot) override;
+  size_t nbytes() const override { return PrioritySampler::nbytes() + keys_.nbytes(); }
+
+ private:
+  using Key = SortedKeys::Key;
+
+  static Key key(Entry entry, Id id) {
+    return ~(Key{std::bit_cast<uint64_t>(priority_of(entry))} << 64 | static_cast<uint64_t>(id));
+  }
+
+  PowerLaw law_;
+  SortedKeys keys_;
+  // The last draw, whose probabilities are asked for next. Any change forgets it.
+  std::vector<std::pair<Id, size_t>> drawn_;
+};
+
+}  // namespace relive

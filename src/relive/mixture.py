@@ -1,0 +1,222 @@
+"""Batches with fixed shares of several buffers."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate, pairwise
+from math import floor
+from typing import Any
+
+import numpy as np
+
+from relive import _kernel, arguments
+from relive.batch import Batch
+from relive.buffer import Buffer
+from relive.casting import Array, is_tensor, to_ids
+from relive.errors import NotEnoughData, SchemaError
+from relive.nests import Nest, leaves, map_leaves
+from relive.samplers.base import PrioritySampler
+from relive.views.hindsight import Hindsight
+from relive.views.nstep import RewardTransform
+from relive.views.plans import field_names
+
+
+class Mixture:
+    """Draws from several buffers, each with its own sampler, into one shuffled batch.
+
+    A member gets `batch_size * share` rows, rounded up or down at random so that this is its mean.
+    `batch.source` is each row's position in `members`, and `batch.local_id` is that member's own
+    id. `batch.id` is opaque: hand it back to the mixture. Weights are each member's own, and there
+    is a `probability` only if all members have priorities.
+
+    Args:
+        members: For each name, a buffer and its share. Shares count relative to their sum. The
+            buffers must have the same schema, and be on the same device.
+        seed: For the rounding and the order. Each member draws with its own seed.
+    """
+
+    def __init__(
+        self, members: Mapping[str, tuple[Buffer, float]], seed: int | None = None
+    ) -> None:
+        for name, member in members.items():
+            if not (
+                isinstance(member, tuple | list)
+                and len(member) == 2
+                and isinstance(member[0], Buffer)
+            ):
+                raise TypeError(f"member {name!r} must be a buffer and its share, got {member!r}")
+        self._names = list(members)
+        self._buffers = [buffer for buffer, _ in members.values()]
+        shares = [
+            arguments.number(f"the share of {n!r}", m[1], most=1e300) for n, m in members.items()
+        ]
+        if not any(shares):
+            raise ValueError("a mixture needs a member whose share is more than 0")
+        totals = list(accumulate(shares, initial=0.0))
+        self._bounds = [total / totals[-1] for total in totals]
+        self._drawn = [source for source, share in enumerate(shares) if share]
+        self._prioritized = [isinstance(b.sampler, PrioritySampler) for b in self._buffers]
+        self._rng = random.Random(
+            None if seed is None else arguments.integer("seed", seed, 0, 2**128)
+        )
+        self._checked = self._check_members()
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """As `Buffer.sample`. `beta` goes to the members that have priorities.
+
+        Raises:
+            NotEnoughData: A member whose share isn't 0 is empty.
+        """
+        names = field_names(fields)
+
+        def draw(buffer: Buffer, count: int, beta: float | None) -> Batch:
+            return buffer.sample(
+                count,
+                n_step=n_step,
+                gamma=gamma,
+                beta=beta,
+                hindsight=hindsight,
+                reward_transform=reward_transform,
+                fields=names,
+            )
+
+        return self._mix(batch_size, beta, draw)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        gamma: float | None = None,
+        beta: float | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """As `Buffer.sample_sequences`. `anchor_id` is opaque too, and `source` is `(B,)`."""
+        options: dict[str, Any] = {"burn_in": burn_in, "cross_episodes": cross_episodes, "pad": pad}
+        options |= {"gamma": gamma, "fields": field_names(fields)}
+        return self._mix(
+            batch_size,
+            beta,
+            lambda b, count, beta: b.sample_sequences(count, length, beta=beta, **options),
+        )
+
+    def update(self, ids: Any, **values: Any) -> int:
+        """As `Buffer.update`, with the ids of this mixture's batches."""
+        self._checked = self._checked or self._check_members()
+        return sum(b.update(local, **values) for b, local in self._route(ids))
+
+    def update_priorities(self, ids: Any, errors: Any) -> int:
+        """As `Buffer.update_priorities`. It passes over members without priorities."""
+        self._require_priorities("update_priorities")
+        routes = zip(self._route(ids), self._prioritized, strict=True)
+        return sum(b.update_priorities(local, errors) for (b, local), has in routes if has)
+
+    def _route(self, ids: Any) -> list[tuple[Buffer, Array]]:
+        """Each member gets all the entries, with padding for the others' ids.
+
+        So the first member checks all the values, before any member has changed.
+        """
+        ids = to_ids(ids)
+        local, source = np.divmod(ids, len(self._buffers))
+        issued = np.array([buffer.stats().added for buffer in self._buffers])
+        if (unknown := (ids < -1) | (local >= issued[source])).any():
+            raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this mixture")
+        return [(b, np.where(source == index, local, -1)) for index, b in enumerate(self._buffers)]
+
+    def _mix(
+        self, batch_size: int, beta: float | None, draw: Callable[[Buffer, int, Any], Batch]
+    ) -> Batch:
+        size = arguments.integer("batch_size", batch_size, most=2**31)
+        if beta is not None:
+            self._require_priorities("beta=")
+        for source in self._drawn:
+            if not len(self._buffers[source]):
+                raise NotEnoughData(f"member {self._names[source]!r} is empty")
+        self._checked = self._checked or self._check_members()
+
+        # One random shift of all the boundaries gives every member its exact share on average.
+        # It stays off 0 and 1, so that rounding errors can't move a boundary that is whole.
+        shift = 1e-6 + self._rng.random() * (1 - 2e-6)
+        edges = [floor(size * bound + shift) for bound in self._bounds]
+        parts, counts, sources = [], [], []
+        for source, (start, end) in enumerate(pairwise(edges)):
+            if end > start:
+                try:
+                    batch = draw(
+                        self._buffers[source],
+                        end - start,
+                        beta if self._prioritized[source] else None,
+                    )
+                except NotEnoughData as error:
+                    raise NotEnoughData(f"member {self._names[source]!r}: {error}") from error
+                parts.append(batch._values)
+                counts.append(end - start)
+                sources.append(source)
+
+        mix = _mix_tensors if is_tensor(parts[0]["id"]) else _kernel.mix
+        values, values["source"] = mix(parts, counts, sources, self._rng.getrandbits(64))
+        if "probability" in values and not all(self._prioritized):
+            del values["probability"]
+        members, source_of, local = len(self._buffers), values["source"], values["id"]
+        values["local_id"] = local
+        if "anchor_id" in values:
+            values["anchor_id"] = values["anchor_id"] * members + source_of
+            values["id"] = (local * members + source_of[:, None] + 1) * values["valid"] - 1
+        else:
+            values["id"] = local * members + source_of
+        return Batch(values)
+
+    def _require_priorities(self, feature: str) -> None:
+        if not any(self._prioritized):
+            raise ValueError(f"{feature} needs a member with priorities, and this mixture has none")
+
+    def _check_members(self) -> bool:
+        """Returns whether all have a schema by now, so that there is no need to check again."""
+        known = [(n, b) for n, b in zip(self._names, self._buffers, strict=True) if b.schema]
+        for (name, one), (other_name, other) in pairwise(known):
+            both = f"members {name!r} and {other_name!r}"
+            mine, theirs = (
+                {f.name: f for f in leaves(b.schema.fields)} for b in (one, other) if b.schema
+            )
+            for field in mine | theirs:
+                if mine.get(field) != theirs.get(field):
+                    found = (fields.get(field, "nothing") for fields in (mine, theirs))
+                    raise SchemaError(
+                        f"{field}: {both} differ, with {' and '.join(map(str, found))}"
+                    )
+            if one.schema != other.schema:
+                raise SchemaError(f"{both} are nested differently: {one.schema} and {other.schema}")
+            if one._contents.settings.device != other._contents.settings.device:
+                raise ValueError(f"{both} are on different devices")
+        return len(known) == len(self._buffers)
+
+    def __repr__(self) -> str:
+        shares = (end - start for start, end in pairwise(self._bounds))
+        members = (
+            f"{name!r}: {share:.0%}" for name, share in zip(self._names, shares, strict=True)
+        )
+        return f"<Mixture of {', '.join(members)}>"
+
+
+def _mix_tensors(parts: list[Nest], counts: list[int], sources: list[int], seed: int) -> Any:
+    import torch
+
+    rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+    device = parts[0]["id"].device
+    order, source_of = (
+        torch.as_tensor(a, device=device) for a in _kernel.mix(rows, counts, sources, seed)
+    )
+    common = {key: nest for key, nest in parts[0].items() if all(key in part for part in parts)}
+    return map_leaves(lambda *tensors: torch.cat(tensors)[order], common, *parts[1:]), source_of
