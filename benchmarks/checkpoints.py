@@ -42,16 +42,25 @@ def times_for(nbytes: float, folder: Path) -> tuple[float, float]:
     with np.load(ours) as file:
         arrays = {name: file[name] for name in file if name != "manifest.json"}
 
+    # Both write a new file, so that neither gains from the cache pages of the one it replaces.
+    def save() -> None:
+        ours.unlink()
+        buffer.save(ours)
+
     def savez() -> None:
+        theirs.unlink(missing_ok=True)
         with theirs.open("wb") as file:
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
 
-    saves = race({"relive": lambda: buffer.save(ours), "numpy.savez and a sync": savez}, rounds=3)
+    # A virtual machine may hand freed pages back to its host, and whoever next needs a gigabyte
+    # then waits seconds for them. That would swamp a median.
+    saves = race({"relive": save, "numpy.savez and a sync": savez}, rounds=3, best=True)
     loads = race(
         {"relive": lambda: relive.Buffer.load(ours), "numpy.load": lambda: dict(np.load(theirs))},
         rounds=3,
+        best=True,
     )
     for verb, times in (("save", saves), ("load", loads)):
         show(f"{verb} {nbytes / 1e6:,.0f} MB", {name: t / 1e3 for name, t in times.items()}, "ms")

@@ -20,14 +20,21 @@ ROUNDS = 15
 SECONDS_PER_TURN = 0.04
 
 
-def race(contenders: Mapping[str, Work], rounds: int = ROUNDS) -> dict[str, float]:
-    """Median microseconds per call. The contenders take turns, so that noise hits all alike."""
+def race(
+    contenders: Mapping[str, Work], rounds: int = ROUNDS, best: bool = False
+) -> dict[str, float]:
+    """Median microseconds per call. The contenders take turns, so that noise hits all alike.
+
+    With `best`, each turn is two tries and the quickest of all counts.
+    """
     calls = {name: _calls_per_turn(work) for name, work in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
-            times[name].append(timeit.timeit(work, number=calls[name]) / calls[name])
-    return {name: statistics.median(seconds) * 1e6 for name, seconds in times.items()}
+            tries = timeit.repeat(work, number=calls[name], repeat=1 + best)
+            times[name].append(min(tries) / calls[name])
+    summary = min if best else statistics.median
+    return {name: summary(seconds) * 1e6 for name, seconds in times.items()}
 
 
 def _calls_per_turn(work: Work) -> int:

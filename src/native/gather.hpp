@@ -22,7 +22,7 @@ inline void copy_in_pieces(std::byte* to, const std::byte* from, size_t bytes) {
 // cost more than the copy.
 template <class Use>
 inline void with_copier(size_t bytes, Use use) {
-  if (bytes > 256 || bytes == 0) {
+  if (bytes > 128 || bytes == 0) {
     use([](auto to, auto from, size_t count) { std::memcpy(to, from, count); });
   } else if (bytes >= 16) {
     use([](auto... arguments) { copy_in_pieces<16>(arguments...); });

@@ -77,6 +77,7 @@ std::vector<Result> Query::run(const Request& request) {
   Draws draws = store_->draws();
   pick(request, draws.random);
   choose_rows(request, draws.random);
+  prefetch_goals();
   weigh(request);
 
   std::vector<Result> results;
@@ -149,6 +150,17 @@ void Query::choose_rows(const Request& request, Random& random) {
   }
 }
 
+// No walk has been to these rows. Their bytes arrive while the other outputs are filled.
+void Query::prefetch_goals() const {
+  for (const Output& output : outputs_) {
+    if (output.rows != Rows::kGoal || output.quantity != Quantity::kColumn) continue;
+    const auto [offset, bytes] = store_->layout().columns[output.column];
+    for (const std::byte* row : plan_.rows[static_cast<size_t>(Rows::kGoal)]) {
+      if (row) prefetch(row + offset), prefetch(row + offset + bytes - 1);
+    }
+  }
+}
+
 void Query::list_relabelled() {
   plan_.relabelled.clear();
   plan_.relabelled_goals.clear();
@@ -213,9 +225,6 @@ Result Query::fill_column(const Output& output) const {
   const Layout& layout = store_->layout();
   const Column column = layout.columns[output.column];
   Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
-  if (output.rows == Rows::kGoal) {  // no walk has been to these rows
-    for (const std::byte* row : rows) prefetch(row ? row + column.offset : row);
-  }
   const Channel* channel = layout.channel_of(output.column);
   if (!channel) {
     gather(rows, column, result.memory.get());

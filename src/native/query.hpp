@@ -88,6 +88,7 @@ class Query {
   void weigh(const Request& request);
   void choose_rows(const Request& request, Random& random);
   void list_relabelled();
+  void prefetch_goals() const;
   void require_room(size_t rows) const;
   std::span<const Id> ids_of(Rows rows) const;
   const Channel& channel_for(const Output& output) const;

@@ -1,4 +1,4 @@
-// Shuffles the rows of several batches into one. In NumPy that would cost more than the draws.
+// Moves rows between batches, which in NumPy would cost more than drawing them.
 #include <nanobind/stl/vector.h>
 
 #include "../gather.hpp"
@@ -91,8 +91,32 @@ nb::tuple mix(const std::vector<nb::object>& batches, const std::vector<size_t>&
   return nb::make_tuple(mixer.mix(batches, 0), mixer.sources(labels));
 }
 
+// target[mask] = source[mask]. It returns false, having done nothing, unless both are plain.
+bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
+  PyArrayObject *to = plain_array(target), *from = plain_array(source), *rows = plain_array(mask);
+  if (!to || !from || !rows || !PyArray_ISWRITEABLE(to) || !PyArray_ISNUMBER(to) ||
+      PyArray_TYPE(to) != PyArray_TYPE(from) || !PyArray_SAMESHAPE(to, from) ||
+      PyArray_NDIM(to) == 0 || PyArray_SIZE(to) == 0) {
+    return false;
+  }
+  const auto count = static_cast<size_t>(PyArray_DIM(to, 0));
+  const size_t bytes = static_cast<size_t>(PyArray_NBYTES(to)) / count;
+  const std::byte *chosen = bytes_of(mask, count), *in = bytes_of(source, count * bytes);
+  auto* out = static_cast<std::byte*>(PyArray_DATA(to));
+  // Gathering every row, from one side or the other, needs no branch that the mask decides.
+  std::vector<std::byte> kept(out, out + count * bytes);
+  std::vector<const std::byte*> origins(count);
+  const std::byte* const sides[] = {kept.data(), in};
+  for (size_t row = 0; row < count; ++row) origins[row] = sides[chosen[row] != std::byte{0}] + row * bytes;
+  gather(origins, {0, bytes}, out);
+  return true;
+}
+
 }  // namespace
 
-void bind_mixing(nb::module_& module) { module.def("mix", mix); }
+void bind_mixing(nb::module_& module) {
+  module.def("mix", mix);
+  module.def("copy_rows", copy_rows);
+}
 
 }  // namespace relive::binding

@@ -1,5 +1,7 @@
 """Rebuilds a buffer from a checkpoint, by adding its steps again."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -66,42 +68,54 @@ class Loading:
 
     def _add_steps(self, storage: Storage, pen: Pen, skipped: int) -> Array:
         """Returns the number under which each of the file's streams was added, or -1."""
+        # The entry past the last serves the writer's streams that have no steps, which are -1.
+        renumbered = np.full(self.checkpoint.stream_count + 1, -1, INT64)
+        writes = self._writes(storage, skipped, renumbered)
+        # One thread reads and verifies the next run while this one adds the last.
+        with (
+            ThreadPoolExecutor(1) as reader,
+            progress("loading", self.checkpoint.steps - skipped) as advance,
+        ):
+            coming = reader.submit(next, writes, None)
+            while write := coming.result():
+                coming = reader.submit(next, writes, None)
+                pen.write(*write)
+                advance(write[0])
+        return renumbered
+
+    def _writes(self, storage: Storage, skipped: int, renumbered: Array) -> Iterator[Any]:
+        """The arguments of `Pen.write` for each run of steps."""
         checkpoint, manifest = self.checkpoint, self.manifest
         bookkeeping, columns = checkpoint.bookkeeping(), checkpoint.columns()
         readers = checkpoint.frame_readers()
         # Frames go in as they are stored, unless they are to be split or compressed differently.
-        as_stored = (manifest.channels, manifest.options["compress"]) == (
-            storage.layout.channels,
-            storage.settings.compress,
-        )
+        same_frames = manifest.channels == storage.layout.channels
+        as_stored = same_frames and manifest.options["compress"] == storage.settings.compress
         if as_stored:
             storage.store.settle_dictionary(b"".join(reader.dictionary for reader in readers))
         prioritized = isinstance(storage.settings.sampler, PrioritySampler)
-        # The entry past the last serves the writer's streams that have no steps, which are -1.
-        renumbered = np.full(checkpoint.stream_count + 1, -1, INT64)
         streams_added = 0
 
-        with progress("loading", checkpoint.steps) as advance:
-            for first, count in checkpoint.runs():
-                # Steps that won't fit are read all the same, for their checksums.
-                kept = slice(max(skipped - first, 0), None)
-                book = {name: column.read(count)[kept] for name, column in bookkeeping.items()}
-                values: dict[Field, Any] = {f: c.read(count)[kept] for f, c in columns.items()}
-                values |= {storage.fields[name]: book[name] for name in ("terminated", "truncated")}
-                for reader in readers:
-                    frames = reader.read(count)
-                    frames.numbers = frames.numbers[kept]
-                    both = frames.as_pieces() if as_stored else reader.as_stacks(frames)
-                    values[reader.channel.obs], values[reader.channel.next_obs] = both
-                if streams := len(book["stream"]):
-                    new = np.unique(book["stream"][renumbered[book["stream"]] < 0])
-                    renumbered[new] = streams_added + np.arange(len(new))
-                    streams_added += len(new)
-                    leaves = [values[field] for field in storage.written]
-                    entries = _entries(book) if prioritized and checkpoint.has_priorities else None
-                    pen.write(streams, leaves, renumbered[book["stream"]], entries, _marks(book))
-                advance(count)
-        return renumbered
+        for first, count in checkpoint.runs():
+            # Steps that won't fit are read all the same, for their checksums.
+            kept = slice(max(skipped - first, 0), None)
+            book = {name: column.read(count)[kept] for name, column in bookkeeping.items()}
+            values: dict[Field, Any] = {f: c.read(count)[kept] for f, c in columns.items()}
+            values |= {storage.fields[name]: book[name] for name in ("terminated", "truncated")}
+            for reader in readers:
+                frames = reader.read(count)
+                frames.numbers = frames.numbers[kept]
+                both = frames.as_pieces() if as_stored else reader.as_stacks(frames)
+                values[reader.channel.obs], values[reader.channel.next_obs] = both
+            streams = renumbered.take(book["stream"])
+            if not len(streams):
+                continue
+            if streams.min() < 0:
+                new = np.unique(book["stream"][streams < 0])
+                renumbered[new] = streams_added + np.arange(len(new))
+                streams, streams_added = renumbered.take(book["stream"]), streams_added + len(new)
+            entries = _entries(book) if prioritized and checkpoint.has_priorities else None
+            yield len(streams), [values[f] for f in storage.written], streams, entries, _marks(book)
 
 
 def _marks(book: dict[str, Array]) -> Array:

@@ -100,9 +100,9 @@ class Checkpoint:
 
             order, starts = group_by_stream(streams)
             known, ended = len(ended), np.pad(ended, (0, so_far[-1] + 1 - len(ended)))
-            streams, is_first, is_last = streams[order], is_first[order], is_last[order]
+            is_first, is_last = is_first.take(order), is_last.take(order)
             follows_an_end = np.roll(is_last, 1)
-            heads = streams[starts]
+            heads = streams[order[starts]]
             follows_an_end[starts] = np.where(heads < known, ended[heads], is_first[starts])
             require((follows_an_end == is_first).all(), "episodes start and end out of turn")
             ended[heads] = is_last[np.append(starts[1:], count) - 1]
@@ -134,4 +134,5 @@ def group_by_stream(streams: Array) -> tuple[Array, Array]:
     # NumPy sorts short integers in linear time.
     narrow = streams.astype(np.uint16) if streams.max() < 2**16 else streams
     order = np.argsort(narrow, kind="stable")
-    return order, np.flatnonzero(np.diff(narrow[order].astype(INT64), prepend=-1))
+    grouped = narrow.take(order)
+    return order, np.append(0, np.flatnonzero(grouped[1:] != grouped[:-1]) + 1)

@@ -1,7 +1,6 @@
 """Storage in the host's memory: the kernel's store, and the translation of fields to columns."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,11 +24,6 @@ _DTYPES: dict[Quantity, np.dtype[Any]] = {
     Quantity.IS_LAST: BOOL,
     Quantity.VALID: BOOL,
 }
-
-
-@cache
-def _opaque(size: int) -> np.dtype[Any]:
-    return np.dtype((np.void, size))
 
 
 class Storage:
@@ -105,11 +99,7 @@ class Storage:
 
     def overwrite(self, target: Any, rows: Array, source: Array) -> None:
         """Copies a NumPy array's rows into a read's array, where the mask `rows` is set."""
-        if source.size and target.flags.c_contiguous and source.flags.c_contiguous:
-            # With each row as one opaque item, NumPy's masked copy is several times faster.
-            item = _opaque(source.nbytes // len(source))
-            np.putmask(np.frombuffer(target, item), rows, np.frombuffer(source, item))
-        else:
+        if not _kernel.copy_rows(target, rows, source):
             target[rows] = source[rows]
 
     def _prepare(self, takes: Nest) -> Read:

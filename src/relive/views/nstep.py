@@ -71,6 +71,8 @@ def plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> di
 
 def checked_result(source: str, result: Any, shape: tuple[int, ...]) -> Array:
     """What a user's function returned, as an array of this shape."""
+    if type(result) is np.ndarray and result.shape == shape and result.dtype.char in "?fd":
+        return result
     array = to_array(f"the result of {source}", result)
     if not same_but_for_unit_axes(array.shape, shape):
         raise ValueError(f"{source} must return an array of shape {shape}, got {array.shape}")
