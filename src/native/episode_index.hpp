@@ -56,6 +56,11 @@ class EpisodeIndex {
   // The id at each place, all of which are stored or padding, in O(1) each.
   void locate(std::span<const Place> places, std::span<Id> ids) const;
 
+  // The row that `locate` will try first, which is usually the right one.
+  const std::byte* likely_row(Place place) const {
+    return ring_.row_in(bucket(place.stream, place.position));
+  }
+
   // A whole episode has ended and lost no step.
   bool is_whole(const Header& step) const {
     return episodes_[step.episode].ended && episodes_[step.episode].has_start;

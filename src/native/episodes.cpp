@@ -73,23 +73,21 @@ EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size
   return table;
 }
 
-void draw_goals(const Ring& ring, const EpisodeIndex& index, const GoalRule& rule, Random& random,
-                std::span<const Id> steps, std::vector<Id>& goals) {
-  goals.assign(steps.size(), kPadding);
+std::vector<Place> draw_goals(const Ring& ring, const EpisodeIndex& index, const GoalRule& rule,
+                              Random& random, std::span<const Id> steps) {
   std::vector<Place> places(steps.size());
   for (size_t row = 0; row < steps.size(); ++row) {
-    if (!(random.fraction() < rule.ratio)) continue;
-    if (rule.strategy == GoalStrategy::kRandom) {
-      goals[row] = ring.tail() + static_cast<Id>(random.below(ring.size()));
-      continue;
-    }
-    const Header& step = ring.header(steps[row]);
-    Span span = index.episode_span(step);
+    const bool anywhere = rule.strategy == GoalStrategy::kRandom;
+    const Header& step = ring.header(
+        anywhere ? ring.tail() + static_cast<Id>(random.below(ring.size())) : steps[row]);
+    Span span = anywhere ? Span{step.position, step.position + 1} : index.episode_span(step);
     if (rule.strategy == GoalStrategy::kFuture) span.first = step.position;
     if (rule.strategy == GoalStrategy::kFinal) span.first = span.end - 1;
-    places[row] = {step.stream, span.first + static_cast<uint32_t>(random.below(span.length()))};
+    // A goal is drawn for every row, since a branch on the ratio couldn't be predicted.
+    const uint32_t position = span.first + static_cast<uint32_t>(random.below(span.length()));
+    places[row] = {step.stream * (random.fraction() < rule.ratio), position};
   }
-  if (rule.strategy != GoalStrategy::kRandom) index.locate(places, goals);
+  return places;
 }
 
 }  // namespace relive

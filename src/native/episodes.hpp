@@ -35,8 +35,9 @@ struct GoalRule {
   double ratio;
 };
 
-// For each step, the step whose outcome becomes its goal, or padding if it keeps its own.
-void draw_goals(const Ring& ring, const EpisodeIndex& index, const GoalRule& rule, Random& random,
-                std::span<const Id> steps, std::vector<Id>& goals);
+// For each step, the place of the step whose outcome becomes its goal, or padding if it keeps its
+// own.
+std::vector<Place> draw_goals(const Ring& ring, const EpisodeIndex& index, const GoalRule& rule,
+                              Random& random, std::span<const Id> steps);
 
 }  // namespace relive

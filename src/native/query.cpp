@@ -77,13 +77,16 @@ std::vector<Result> Query::run(const Request& request) {
   Draws draws = store_->draws();
   pick(request, draws.random);
   choose_rows(request, draws.random);
-  prefetch_goals();
   weigh(request);
 
   std::vector<Result> results;
   results.reserve(outputs_.size());
   plan_.tables.clear();
-  for (const Output& output : outputs_) results.push_back(fill(output));
+  bool has_goals = false;
+  for (const Output& output : outputs_) {
+    if (output.rows >= Rows::kGoal && !std::exchange(has_goals, true)) locate_goals();
+    results.push_back(fill(output));
+  }
 
   if (std::holds_alternative<Draw>(request.steps)) {
     draws.steps += std::ssize(plan_.first) - std::ranges::count(plan_.first, kPadding);
@@ -136,43 +139,51 @@ void Query::choose_rows(const Request& request, Random& random) {
     require_room(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
     list_window_steps(ring, plan_.first, plan_.windows, plan_.window_steps);
   }
-  plan_.goals.clear();
-  if (request.goals) {
-    draw_goals(ring, store_->index(), *request.goals, random, plan_.first, plan_.goals);
-  }
-  list_relabelled();
-  for (size_t kind = 0; kind < kRowKinds; ++kind) {
-    if (!wanted_[kind]) continue;
-    const auto ids = ids_of(static_cast<Rows>(kind));
-    plan_.rows[kind].resize(ids.size());
-    std::transform(ids.begin(), ids.end(), plan_.rows[kind].begin(),
-                   [&](Id id) { return id == kPadding ? nullptr : ring.row(id); });
-  }
-}
+  for (const Rows rows : {Rows::kFirst, Rows::kLast, Rows::kWindow, Rows::kAnchor}) point_at(rows);
 
-// No walk has been to these rows. Their bytes arrive while the other outputs are filled.
-void Query::prefetch_goals() const {
+  plan_.goal_places.clear();
+  if (request.goals) {
+    plan_.goal_places = draw_goals(ring, store_->index(), *request.goals, random, plan_.first);
+  }
+  // The goals' rows arrive while the outputs that don't need them are filled.
   for (const Output& output : outputs_) {
     if (output.rows != Rows::kGoal || output.quantity != Quantity::kColumn) continue;
     const auto [offset, bytes] = store_->layout().columns[output.column];
-    for (const std::byte* row : plan_.rows[static_cast<size_t>(Rows::kGoal)]) {
-      if (row) prefetch(row + offset), prefetch(row + offset + bytes - 1);
+    for (const Place place : plan_.goal_places) {
+      const std::byte* row = store_->index().likely_row(place);
+      prefetch(row), prefetch(row + offset), prefetch(row + offset + bytes - 1);
     }
   }
 }
 
-void Query::list_relabelled() {
-  plan_.relabelled.clear();
-  plan_.relabelled_goals.clear();
-  if (plan_.window_steps.empty()) return;
-  auto step = plan_.window_steps.begin();
-  for (size_t row = 0; row < plan_.goals.size(); ++row) {
-    for (const auto end = step + plan_.windows.steps[row]; step != end; ++step) {
-      if (plan_.goals[row] == kPadding) continue;
-      plan_.relabelled.push_back(*step);
-      plan_.relabelled_goals.push_back(plan_.goals[row]);
+void Query::locate_goals() {
+  plan_.goals.resize(plan_.goal_places.size());
+  store_->index().locate(plan_.goal_places, plan_.goals);
+
+  const size_t entries = plan_.goals.empty() ? 0 : plan_.window_steps.size();
+  plan_.relabelled.resize(entries);
+  plan_.relabelled_goals.resize(entries);
+  size_t kept = 0;
+  for (size_t row = 0, entry = 0; entry < entries; ++row) {
+    for (int64_t step = 0; step < plan_.windows.steps[row]; ++step) {
+      plan_.relabelled[kept] = plan_.window_steps[entry++];
+      plan_.relabelled_goals[kept] = plan_.goals[row];
+      kept += plan_.goals[row] != kPadding;
     }
   }
+  plan_.relabelled.resize(kept);
+  plan_.relabelled_goals.resize(kept);
+  for (const Rows rows : {Rows::kGoal, Rows::kRelabelled, Rows::kRelabelledGoal}) point_at(rows);
+}
+
+void Query::point_at(Rows rows) {
+  const auto kind = static_cast<size_t>(rows);
+  if (!wanted_[kind]) return;
+  const auto ids = ids_of(rows);
+  plan_.rows[kind].resize(ids.size());
+  std::transform(ids.begin(), ids.end(), plan_.rows[kind].begin(), [&ring = store_->ring()](Id id) {
+    return id == kPadding ? nullptr : ring.row(id);
+  });
 }
 
 // Steps that the caller chose need no correction, so they weigh 1.

@@ -87,8 +87,8 @@ class Query {
   void pick(const Request& request, Random& random);
   void weigh(const Request& request);
   void choose_rows(const Request& request, Random& random);
-  void list_relabelled();
-  void prefetch_goals() const;
+  void locate_goals();
+  void point_at(Rows rows);
   void require_room(size_t rows) const;
   std::span<const Id> ids_of(Rows rows) const;
   const Channel& channel_for(const Output& output) const;
@@ -104,6 +104,7 @@ class Query {
   // Working memory, kept between runs under the store's lock.
   struct Plan {
     std::vector<Id> picked, first, window_steps, goals, relabelled, relabelled_goals;
+    std::vector<Place> goal_places;
     Windows windows;
     std::vector<double> probabilities;
     std::vector<float> weights;

@@ -107,7 +107,8 @@ bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
   std::vector<std::byte> kept(out, out + count * bytes);
   std::vector<const std::byte*> origins(count);
   const std::byte* const sides[] = {kept.data(), in};
-  for (size_t row = 0; row < count; ++row) origins[row] = sides[chosen[row] != std::byte{0}] + row * bytes;
+  for (size_t row = 0; row < count; ++row)
+    origins[row] = sides[chosen[row] != std::byte{0}] + row * bytes;
   gather(origins, {0, bytes}, out);
   return true;
 }
