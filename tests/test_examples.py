@@ -66,7 +66,7 @@ def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
 
 
-def test_a_tiny_buffer_learns_worse(tmp_path):
-    printed = run("capacity", tmp_path, "--seeds", 4, "--capacities", 10, 3000)
-    tiny, ample = figures(r"error ([\d.]+)", printed)
-    assert tiny > 2 * ample
+def test_too_small_a_buffer_learns_worse(tmp_path):
+    printed = run("capacity", tmp_path, "--seeds", 3, "--capacities", 300, 30_000)
+    small, ample = figures(r"(\d+)% of the best", printed)
+    assert ample > small + 15

@@ -13,10 +13,11 @@ LARGEST_COUNT = 2**62
 
 def integer(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) -> int:
     """Returns `value` as an int from `least` to `most`. Floats and bools are refused."""
-    if type(value) is not int:
-        if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
+    if type(value) is int and least <= value <= most:
+        return value
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    value = operator.index(value)
     if value < least:
         raise ValueError(f"{name} must be at least {least:,}, got {value:,}")
     if value > most:
@@ -26,12 +27,12 @@ def integer(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) ->
 
 def number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
     """Returns `value`, a number or a 0-d array or tensor, as a finite float within the bounds."""
-    if type(value) is not float:
-        if isinstance(value, bool) or not (
-            isinstance(value, Real) or getattr(value, "shape", None) == ()
-        ):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        value = float(value)
+    if type(value) is float and least <= value < most:
+        return value
+    is_scalar = isinstance(value, Real) or getattr(value, "shape", None) == ()
+    if isinstance(value, bool) or not is_scalar:
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    value = float(value)
     if not least <= value <= most or value == math.inf:
         bounds = f"from {least:g} to {most:g}" if most < math.inf else f"{least:g} or more"
         raise ValueError(f"{name} must be a finite number, {bounds}, got {value}")

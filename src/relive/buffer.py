@@ -98,9 +98,7 @@ class Buffer(Writing):
         super().__init__(Contents(settings))
         vars(self)["load"] = _refuse_to_load_in_place
         self._process, self._warned_of_breaks = os.getpid(), False
-        self._relabeller: Relabeller | None = (
-            None  # the latest, which the next read is likely to want
-        )
+        self._relabeller: Relabeller | None = None  # the next read is likely to want it too
         if schema is not None:
             if not isinstance(schema, Schema):
                 raise TypeError(f"schema must be a relive.Schema, got {type(schema).__name__}")

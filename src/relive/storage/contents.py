@@ -50,10 +50,10 @@ class Contents:
         return self.storage
 
     def for_draw(self) -> Storage:
-        storage = self.existing()
-        if storage is None:
+        if self.storage is None:
+            self.existing()
             raise NotEnoughData("the buffer is empty")
-        return storage
+        return self.storage  # if it has been closed, the kernel will say so
 
     def close(self) -> None:
         with self.binding:
