@@ -28,7 +28,7 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
         "check_continuity": True,
     }
     layout = _kernel.Layout(**layout | changes)
-    return _kernel.Store(lambda name: -1, capacity, layout, sampler or _kernel.uniform(True), seed)
+    return _kernel.Store({}, capacity, layout, sampler or _kernel.uniform(True), seed)
 
 
 def write_frames(start=0, size=8, count=1):

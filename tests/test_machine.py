@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 class FrameMachine(BufferMachine):
     """Observations with a stack that is padded in several ways, and now and then isn't a stack."""
 
-    axis, compress, on_disk = 0, False, False
+    axis, compress, on_disk, shared = 0, False, False, False
 
     def storage_options(self):
         return {
@@ -22,6 +22,7 @@ class FrameMachine(BufferMachine):
             "stack_axis": self.axis,
             "compress": self.compress,
             "scratch_dir": tempfile.gettempdir() if self.on_disk else None,
+            "shared": self.shared,
         }
 
     def new_obs(self, previous):
@@ -48,6 +49,15 @@ class CompressedOnDisk(FrameMachine):
     axis, compress, on_disk = 1, True, True
 
 
+class SharedCompressedOnDisk(FrameMachine):
+    compress = on_disk = shared = True
+
+
+class Shared(BufferMachine):
+    def storage_options(self):
+        return {"shared": True}
+
+
 class OnDevice(BufferMachine):
     """Every other step is given as tensors on the device."""
 
@@ -70,3 +80,5 @@ TestFrames = FrameMachine.TestCase
 TestChannelsLastOnDisk = ChannelsLastOnDisk.TestCase
 TestCompressed = Compressed.TestCase
 TestCompressedOnDisk = CompressedOnDisk.TestCase
+TestShared = Shared.TestCase
+TestSharedCompressedOnDisk = SharedCompressedOnDisk.TestCase

@@ -157,4 +157,4 @@ def test_a_forked_child_cannot_spoil_scratch_files(tmp_path):
         os.wait()
         print(buffer.sample_sequences(1, 1).is_last.any())
     """
-    assert run_python(code, tmp_path).endswith("can't be used after a fork\nFalse\n")
+    assert run_python(code, tmp_path).endswith("after a fork, unless it has shared=True\nFalse\n")

@@ -2,7 +2,7 @@
 
 namespace relive {
 
-EpisodeIndex::EpisodeIndex(const Allocator& allocate, Ring& ring)
+EpisodeIndex::EpisodeIndex(Allocator& allocate, Ring& ring)
     : ring_(ring),
       counts_(allocate, "episode counts"),
       streams_(allocate, "streams", ring.capacity() + 2 * kMaxStreams),
@@ -18,17 +18,32 @@ void EpisodeIndex::reserve(size_t streams, size_t steps) {
   episodes_.reserve(steps);
 }
 
-uint32_t EpisodeIndex::open_stream() { return streams_.take(); }
+uint32_t EpisodeIndex::open_stream(Member owner) {
+  const uint32_t stream = streams_.take();
+  streams_[stream].owner = owner;
+  return stream;
+}
 
 void EpisodeIndex::release_stream(uint32_t stream) {
   end_episode(stream);
-  streams_[stream].released = true;
+  streams_[stream].owner = 0;
   if (streams_[stream].stored.length() == 0) streams_.give_back(stream);
+}
+
+void EpisodeIndex::release_streams_of(std::span<const Member> owners) {
+  streams_.for_each([&](uint32_t stream) {
+    if (std::ranges::binary_search(owners, streams_[stream].owner)) release_stream(stream);
+  });
 }
 
 void EpisodeIndex::end_episode(uint32_t stream) {
   Stream& record = streams_[stream];
   if (!record.mid_episode) return;
+  close_episode(record);
+  ++counts_->ended;
+}
+
+void EpisodeIndex::close_episode(Stream& record) {
   if (record.episode) {
     ring_.header(record.newest).flags |= kLast;
     Episode& episode = episodes_[record.episode];
@@ -37,7 +52,6 @@ void EpisodeIndex::end_episode(uint32_t stream) {
   }
   record.episode = 0;
   record.mid_episode = false;
-  ++counts_->ended;
 }
 
 void EpisodeIndex::end_all_episodes() {
@@ -51,7 +65,11 @@ int64_t EpisodeIndex::episodes_begun() const {
 }
 
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
-  const Id id = ring_.head();
+  link(ring_.head(), stream, flags);
+  if (flags) end_episode(stream);
+}
+
+void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
   const Slot slot = ring_.slot(id);
   Stream& record = streams_[stream];
   const uint32_t position = record.stored.end++;
@@ -74,7 +92,6 @@ void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
                            .position = position,
                            .collision = newest_in_bucket};
   newest_in_bucket = slot;
-  if (flags) end_episode(stream);
 }
 
 void EpisodeIndex::unlink_tail() {
@@ -87,9 +104,30 @@ void EpisodeIndex::unlink_tail() {
     if (!episode.ended) stream.episode = 0;
     episodes_.give_back(header.episode);
   }
-  if (++stream.stored.first == stream.stored.end && stream.released) {
+  if (++stream.stored.first == stream.stored.end && !stream.owner) {
     streams_.give_back(header.stream);
   }
+}
+
+// It changes nothing that it relies on, so it may itself be killed and run again.
+void EpisodeIndex::repair() {
+  episodes_.clear();
+  whole_.clear();
+  for (uint32_t stream = 1; stream <= streams_.created(); ++stream) {
+    streams_[stream].stored = {};
+    streams_[stream].episode = 0;
+  }
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) {
+    const Header row = ring_.header(id);
+    Stream& record = streams_[row.stream];
+    record.mid_episode = !(row.flags & kFirst);
+    link(id, row.stream, row.flags);
+    if (row.flags & kLast) close_episode(record);
+  }
+  streams_.rebuild([&](uint32_t stream) {
+    if (!streams_[stream].owner) close_episode(streams_[stream]);
+    return streams_[stream].owner || streams_[stream].stored.length() > 0;
+  });
 }
 
 // All places follow their chains a link at a time, so that the cache misses overlap.

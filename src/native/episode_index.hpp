@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "members.hpp"
 #include "pool.hpp"
 #include "slot_set.hpp"
 
@@ -25,14 +26,16 @@ struct Place {
 
 class EpisodeIndex {
  public:
-  EpisodeIndex(const Allocator& allocate, Ring& ring);
+  EpisodeIndex(Allocator& allocate, Ring& ring);
 
   // Backs the memory for so many new streams and steps, after which opening and linking can't fail.
   void reserve(size_t streams, size_t steps);
 
-  uint32_t open_stream();
+  uint32_t open_stream(Member owner);
   // Ends the stream's episode. The record lives on until its last step is evicted.
   void release_stream(uint32_t stream);
+  // `owners` is sorted.
+  void release_streams_of(std::span<const Member> owners);
 
   // The stream's newest step, if that is stored.
   std::optional<Id> newest_step(uint32_t stream) const {
@@ -49,6 +52,8 @@ class EpisodeIndex {
   void link_head(uint32_t stream, uint32_t flags);
   // Forgets the step about to be evicted.
   void unlink_tail();
+  // Builds everything again from the stored rows' streams and flags, and the streams' owners.
+  void repair();
 
   // What is stored of a step's episode and stream.
   Span episode_span(const Header& step) const { return episodes_[step.episode].stored; }
@@ -80,7 +85,7 @@ class EpisodeIndex {
     Span stored;
     uint32_t episode;  // the unfinished one, while any of it is stored
     bool mid_episode;
-    bool released;
+    Member owner;  // nobody, once it is released
   };
   struct Episode {
     Span stored;
@@ -92,6 +97,8 @@ class EpisodeIndex {
     int64_t ended;
   };
 
+  void link(Id id, uint32_t stream, uint32_t flags);
+  void close_episode(Stream& record);
   Slot& bucket(uint32_t stream, uint32_t position) const;
 
   Ring& ring_;

@@ -21,6 +21,11 @@ struct Refused : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A rate limit wants the call to wait, and to be made again.
+struct HeldBack : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Out of line, so that building the message costs the hot paths nothing.
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {

@@ -40,7 +40,7 @@ size_t most_bytes_per_step(const Layout& layout) {
 
 // No step refers to a block that was full more than `horizon_` steps before it. So an idle stream
 // or a constant frame can't pin a block for ever, and the live blocks are bounded.
-FrameLog::FrameLog(const Allocator& allocate, const Layout& layout, size_t capacity)
+FrameLog::FrameLog(Allocator& allocate, const Layout& layout, size_t capacity)
     : longest_frame_(longest_frame(layout)),
       block_bytes_(block_size(longest_frame_)),
       horizon_(static_cast<Id>(capacity / 2 + 1)),
@@ -79,6 +79,26 @@ bool FrameLog::add(Id id, std::span<const Piece> pieces, std::span<const Frame> 
 
 void FrameLog::release(std::span<const Frame> frames) {
   for (const Frame frame : frames) release_block(frame.block);
+}
+
+void FrameLog::repair(const Ring& ring, const Layout& layout) {
+  if (state_->open_block > blocks_.created()) state_->open_block = 0;
+  for (uint32_t block = 1; block <= blocks_.created(); ++block) {
+    blocks_[block].references = block == state_->open_block;
+  }
+  state_->used = 0;
+  for (const Channel& channel : layout.channels) {
+    for (Id id = ring.tail(); id < ring.head(); ++id) {
+      for (const size_t column : {channel.obs, channel.next_obs}) {
+        for (const Frame frame : layout.frames_in(ring.row(id), column)) {
+          ++blocks_[frame.block].references;
+          if (frame.block != state_->open_block) continue;
+          state_->used = std::max(state_->used, frame.offset + frame.bytes);
+        }
+      }
+    }
+  }
+  blocks_.rebuild([&](uint32_t block) { return blocks_[block].references > 0; });
 }
 
 bool FrameLog::holds(Frame frame, Piece piece) const {
@@ -136,7 +156,7 @@ std::vector<std::byte> FrameLog::settle_dictionary(Piece offered) {
     if (offered.size() != dictionary_.size()) fail("the dictionary's size is off");
     dictionary_.back(offered.size());
     std::memcpy(dictionary_.range(0, offered.size()), offered.data(), offered.size());
-    std::atomic_signal_fence(std::memory_order_seq_cst);
+    keep_order();
     state_->dictionary_bytes = offered.size();
   }
   const std::byte* first = dictionary_.range(0, state_->dictionary_bytes);

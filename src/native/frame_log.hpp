@@ -12,7 +12,7 @@ namespace relive {
 
 class FrameLog {
  public:
-  FrameLog(const Allocator& allocate, const Layout& layout, size_t capacity);
+  FrameLog(Allocator& allocate, const Layout& layout, size_t capacity);
 
   // Backs the memory for frames of so many bytes, after which `add` can't fail.
   void reserve(size_t bytes);
@@ -22,6 +22,8 @@ class FrameLog {
   // Returns whether `obs` equals it.
   bool add(Id id, std::span<const Piece> pieces, std::span<const Frame> previous, Frame* out);
   void release(std::span<const Frame> frames);
+  // Counts the references again, from the stored rows.
+  void repair(const Ring& ring, const Layout& layout);
 
   Piece read(Frame frame) const {
     return {data_.range((frame.block - size_t{1}) * block_bytes_ + frame.offset, frame.bytes),

@@ -8,8 +8,7 @@ namespace relive {
 template <class T>
 class Pool {
  public:
-  Pool(const Allocator& allocate, const char* name, size_t limit)
-      : entries_(allocate, name, limit + 1) {
+  Pool(Allocator& allocate, const char* name, size_t limit) : entries_(allocate, name, limit + 1) {
     entries_.back(1);
   }
 
@@ -48,6 +47,19 @@ class Pool {
     for (uint32_t number = 1; number <= ledger().created; ++number) {
       if (entries_[number].next_free == kLive) visit(number);
     }
+  }
+
+  // Rewrites the ledger, which a killed process may have torn. No record's value is touched.
+  template <class Keep>
+  void rebuild(Keep keep) {
+    ledger().live = ledger().created;
+    ledger().first_free = 0;
+    for (uint32_t number = ledger().created; number > 0; --number) {
+      keep(number) ? void(entries_[number].next_free = kLive) : give_back(number);
+    }
+  }
+  void clear() {
+    rebuild([](uint32_t) { return false; });
   }
 
   size_t live() const { return ledger().live; }

@@ -1,8 +1,6 @@
 // The ring of rows: one first-in, first-out queue for the steps of all streams.
 #pragma once
 
-#include <atomic>
-
 #include "limits.hpp"
 #include "region.hpp"
 
@@ -40,7 +38,7 @@ struct Column {
 
 class Ring {
  public:
-  Ring(const Allocator& allocate, size_t capacity, size_t row_bytes)
+  Ring(Allocator& allocate, size_t capacity, size_t row_bytes)
       : capacity_(checked_capacity(capacity, row_bytes)),
         row_bytes_(row_bytes),
         state_(allocate, "ring"),
@@ -82,17 +80,22 @@ class Ring {
     *state_ = {.head = id, .tail = id, .lap_start = id - slot, .wrapped = false};
   }
 
-  // The fences keep the compiler to the write order: evict, write, publish.
+  // The write order is: evict, write, publish.
   void evict_oldest() {
     ++state_->tail;
-    std::atomic_signal_fence(std::memory_order_seq_cst);
+    keep_order();
   }
   void publish_head() {
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (++state_->head - state_->lap_start == static_cast<Id>(capacity_)) {
-      state_->wrapped = true;
-      state_->lap_start = head();
-    }
+    keep_order();
+    ++state_->head;
+    begin_lap_if_due();
+  }
+  void begin_lap_if_due() {
+    if (head() - state_->lap_start != static_cast<Id>(capacity_)) return;
+    keep_order();
+    state_->wrapped = true;
+    keep_order();
+    state_->lap_start = head();
   }
 
  private:

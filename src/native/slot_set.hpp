@@ -10,7 +10,7 @@ namespace relive {
 
 class SlotSet {
  public:
-  SlotSet(const Allocator& allocate, const char* name, size_t capacity)
+  SlotSet(Allocator& allocate, const char* name, size_t capacity)
       : words_(allocate, name, 1 + (capacity + 63) / 64) {}
 
   size_t size() const { return words_[0].count; }
@@ -19,6 +19,7 @@ class SlotSet {
   // `slot` must be absent for `insert` and present for `erase`.
   void insert(Slot slot) { toggle(slot, 1); }
   void erase(Slot slot) { toggle(slot, UINT32_MAX); }
+  void clear() { std::fill_n(words_.range(0, words_.size()), words_.size(), Word{}); }
 
   // The member with `rank` smaller ones. `rank` is below `size()`.
   Slot select(size_t rank) const {

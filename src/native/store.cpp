@@ -17,23 +17,27 @@ const T& entry_for(const std::vector<T>& values, size_t row) {
 
 }  // namespace
 
-Store::Store(const Allocator& allocate, size_t capacity, Layout layout,
-             const SamplerFactory& sampler, const Random::State& seed)
-    : allocate_([&](const char* name, size_t bytes) {
-        return regions_.emplace_back(allocate(name, bytes));
-      }),
-      layout_(checked(std::move(layout))),
-      lock_(allocate),
+Store::Store(const std::map<std::string, int>& files, size_t capacity, Layout layout,
+             const SamplerFactory& sampler, const Random::State& seed,
+             const std::optional<RateLimit>& limit)
+    : layout_(checked(std::move(layout))),
+      allocate_(files),
+      lock_(allocate_,
+            [this] {
+              forked_ = true;
+              if (members_) members_->leave();
+            }),
       counts_(allocate_, "counts"),
-      pause_(allocate_, "pause"),
+      saver_(allocate_, "saver"),
+      turn_(allocate_, "turn"),
       ring_(allocate_, capacity, layout_.row_bytes),
       index_(allocate_, ring_),
       frames_(allocate_, layout_, capacity),
       sampler_(sampler(allocate_, ring_, index_)),
       prioritized_(dynamic_cast<PrioritySampler*>(sampler_.get())),
       draws_{Random(seed)} {
-  allocate_ = nullptr;
-  in_files_ = std::ranges::any_of(regions_, &Region::in_file);
+  if (limit) pace_.emplace(allocate_, *limit, ring_, counts_->sampled);
+  if (allocate_.shared_file()) members_.emplace(allocate_), undo_.emplace(allocate_, ring_);
   for (size_t column = 0; column < layout_.columns.size(); ++column) {
     if (!layout_.channel_of(column)) inline_columns_.push_back(column);
   }
@@ -54,13 +58,14 @@ Id Store::append(StreamTable& table, Steps& steps) {
   check_rewards(steps.columns[0], steps.count);
   if (!steps.priorities.empty()) require_priorities().check(steps.priorities, "priority");
   for (auto& entry : steps.entries) entry = require_priorities().entry_from_checkpoint(entry);
+  if (pace_ && !steps.marks) pace_->admit_add(steps.count);
   reserve(table, steps);
 
   // Nothing below can fail.
   const Id first = ring_.head();
   for (size_t row = 0; row < steps.count; ++row) {
     uint32_t& stream = table[static_cast<size_t>(entry_for(steps.streams, row))];
-    if (!stream) stream = index_.open_stream();
+    if (!stream) stream = index_.open_stream(member());
     const auto newest = index_.newest_step(stream);
     const std::byte* previous = newest ? ring_.row(*newest) : nullptr;
     const bool frames_follow = log_frames(previous, steps, row);
@@ -226,10 +231,12 @@ size_t Store::update(std::span<const Id> ids, std::span<const ColumnValues> valu
   }
   const std::vector<size_t> entries = entries_to_apply(ids);
   for (const size_t entry : entries) {
+    if (undo_) undo_->begin(ids[entry]);
     for (const auto [column, data] : values) {
       const auto [offset, bytes] = layout_.columns.at(column);
       copy_field(ring_.row(ids[entry]) + offset, data + entry * bytes, bytes);
     }
+    if (undo_) undo_->finish();
   }
   return entries.size();
 }
@@ -271,11 +278,6 @@ size_t Store::drop_before(Id id) {
 size_t Store::clear() {
   index_.end_all_episodes();
   return drop_before(ring_.head());
-}
-
-void Store::close() {
-  closed_ = true;
-  for (const auto& region : regions_) region->release();
 }
 
 void Store::require_stored(std::span<const Id> ids) const {

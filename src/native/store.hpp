@@ -1,6 +1,7 @@
 // A buffer's contents, and every change to them.
 //
-// The caller holds the store's lock around every call. A call that throws has changed nothing.
+// The caller holds the store's lock around every call, and calls `attend` first. A call that throws
+// has changed nothing.
 #pragma once
 
 #include <vector>
@@ -8,7 +9,9 @@
 #include "episode_index.hpp"
 #include "frame_log.hpp"
 #include "lock.hpp"
+#include "pace.hpp"
 #include "samplers/priority_sampler.hpp"
+#include "undo.hpp"
 
 namespace relive {
 
@@ -39,7 +42,7 @@ struct ColumnValues {
 using StreamTable = std::vector<uint32_t>;
 
 struct Counts {
-  int64_t sampled, breaks, stale_updates;
+  int64_t sampled, breaks, stale_updates, repairs;
 };
 
 // How far this process has come in drawing.
@@ -66,8 +69,21 @@ struct KeptStream {
 
 class Store {
  public:
-  Store(const Allocator& allocate, size_t capacity, Layout layout, const SamplerFactory& sampler,
-        const Random::State& seed);
+  // `files` are the allocator's. If they hold a store already, this one attaches to it.
+  Store(const std::map<std::string, int>& files, size_t capacity, Layout layout,
+        const SamplerFactory& sampler, const Random::State& seed,
+        const std::optional<RateLimit>& limit);
+
+  // Throws if the store can't be used. Otherwise it deals with forks and with dead processes.
+  void attend() {
+    if (closed_ || forked_ || members_) [[unlikely]]
+      attend_fully();
+  }
+  // Ends the episodes of the processes that are gone. `attend` does that only now and then.
+  void call_the_roll();
+  // It changes when a fork makes this process a member of its own, with no streams yet.
+  uint64_t arrival() const { return arrival_; }
+  std::map<std::string, int> files() const { return allocate_.descriptors(); }
 
   Lock& lock() { return lock_; }
   const Layout& layout() const { return layout_; }  // constant, and so needs no lock
@@ -86,7 +102,12 @@ class Store {
   }
   // Returns a number that stays the same for as long as no other thread draws.
   uint64_t claim_draws() {
-    return turns_ += !pthread_equal(std::exchange(drawer_, pthread_self()), pthread_self());
+    if (turn_->drawer != this_thread()) *turn_ = {this_thread(), turn_->number + 1};
+    return turn_->number;
+  }
+  // Throws HeldBack if the rate limit says so.
+  void admit_draw(size_t steps) const {
+    if (pace_) pace_->admit_draw(steps);
   }
   Counts& counts() const { return *counts_; }
   size_t nbytes() const {
@@ -107,21 +128,15 @@ class Store {
   size_t drop_before(Id id);
   size_t clear();
 
-  // Gives the memory back. After it, only these two may be called.
+  // Lets go of the memory. Unlike the rest, it is called without the lock.
   void close();
-  // Null if the store can be used.
-  const char* why_unusable() const {
-    if (closed_) return "the buffer is closed";
-    // The files would be shared with the parent, and the lock and the index not.
-    if (in_files_ && lock_.inherited())
-      return "a buffer with scratch_dir can't be used after a fork";
-    return nullptr;
-  }
 
   // While a save reads the store, other threads' changes must wait.
-  void pause();
-  void resume() { pause_->process = 0; }
-  bool is_paused() const { return pause_->process != 0 && must_wait(); }
+  void pause() { *saver_ = this_thread(); }
+  void resume() {
+    if (saver_->member == member()) *saver_ = {};
+  }
+  bool is_paused() const { return saver_->member && must_wait(); }
   Progress progress() const;
 
   // A load calls the first of these, appends the steps, and then calls the other two.
@@ -144,27 +159,42 @@ class Store {
   std::vector<size_t> entries_to_apply(std::span<const Id> ids);
   void require_issued(std::span<const Id> ids) const;
   bool must_wait() const;
+  void attend_fully();
+  void join();
+  void repair();
 
-  struct Pause {
-    pid_t process;
-    pthread_t thread;
+  struct Thread {
+    Member member;
+    pthread_t id;
+
+    bool operator==(const Thread&) const = default;
   };
+  struct Turn {
+    Thread drawer;
+    uint64_t number;
+  };
+  Member member() const { return members_ ? members_->own() : Member{1}; }
+  Thread this_thread() const { return {member(), pthread_self()}; }
 
-  std::vector<std::shared_ptr<Region>> regions_;  // all but the lock's, which outlives `close`
-  Allocator allocate_;                            // set during construction only
   const Layout layout_;
+  Allocator allocate_;
+  // A fork changes these two through the lock, so they must outlive it.
+  std::optional<Members> members_;  // of a shared store
+  bool forked_ = false;
   Lock lock_;
   Record<Counts> counts_;
-  Record<Pause> pause_;
+  Record<Thread> saver_;
+  Record<Turn> turn_;
   Ring ring_;
   EpisodeIndex index_;
   FrameLog frames_;
   std::unique_ptr<Sampler> sampler_;
   PrioritySampler* prioritized_;
+  std::optional<Pace> pace_;
+  std::optional<Undo> undo_;  // of a shared store
   Draws draws_;
-  pthread_t drawer_ = pthread_self();
-  uint64_t turns_ = 0;
-  bool in_files_ = false, closed_ = false;
+  uint64_t arrival_ = 0;
+  bool closed_ = false;
 
   // Working memory for the row being written.
   std::vector<size_t> inline_columns_;

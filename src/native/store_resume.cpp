@@ -1,16 +1,10 @@
 // The part of the store that serves checkpoints: pausing for a save, and resuming from one.
-#include <unistd.h>
-
 #include "store.hpp"
 
 namespace relive {
 
-void Store::pause() { *pause_ = {getpid(), pthread_self()}; }
-
 bool Store::must_wait() const {
-  // A forked child inherits the mark, but not the thread that would lift it.
-  if (pause_->process != getpid()) return false;
-  if (pthread_equal(pause_->thread, pthread_self())) {
+  if (*saver_ == this_thread()) {
     fail<std::runtime_error>("the buffer can't be changed by the thread that is saving it");
   }
   return true;
@@ -34,8 +28,9 @@ void Store::set_progress(const Progress& progress) {
   const Random random(progress.random);
   if (!progress.sampler_state.empty()) sampler_->set_state(progress.sampler_state);
   draws_.random = random;
-  *counts_ = {progress.sampled, progress.breaks, progress.stale_updates};
+  *counts_ = {progress.sampled, progress.breaks, progress.stale_updates, 0};
   index_.set_episodes_begun(progress.episodes);
+  if (pace_) pace_->forgive_the_past();
 }
 
 void Store::renumber_streams(StreamTable& table, std::span<const KeptStream> kept) {
@@ -49,7 +44,7 @@ void Store::renumber_streams(StreamTable& table, std::span<const KeptStream> kep
     if (renumbered[number]) continue;
     if (old_number < rest.size()) renumbered[number] = std::exchange(rest[old_number], 0);
     if (renumbered[number]) continue;
-    renumbered[number] = index_.open_stream();
+    renumbered[number] = index_.open_stream(member());
     if (mid_episode) index_.resume_episode(renumbered[number]);
   }
   release_streams(rest);

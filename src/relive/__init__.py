@@ -4,6 +4,7 @@ from relive.batch import Batch
 from relive.buffer import Buffer, Stats
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
 from relive.mixture import Mixture
+from relive.pacing import RateLimit
 from relive.samplers import PerEpisode, Prioritized, RankPrioritized, Recent, Shuffled, Uniform
 from relive.schema import Schema
 from relive.views.hindsight import Hindsight
@@ -22,6 +23,7 @@ __all__ = [
     "PerEpisode",
     "Prioritized",
     "RankPrioritized",
+    "RateLimit",
     "Recent",
     "ReliveError",
     "ReliveWarning",

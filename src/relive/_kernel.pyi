@@ -1,6 +1,6 @@
 """The C++ kernel, which knows bytes and indices only. Its source is in src/native."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 _Array: TypeAlias = NDArray[Any]
 _Shape: TypeAlias = Sequence[int]
 
+CAN_SHARE: bool
 FRAME_REFERENCE_BYTES: int
 HEADER_BYTES: int
 MAX_CAPACITY: int
@@ -41,6 +42,9 @@ def pick_child(masses: Sequence[float], offset: float) -> int: ...
 
 class Bookmark: ...
 
+class RateLimit:
+    def __init__(self, samples_per_insert: float, min_size: int, tolerance: float, /) -> None: ...
+
 class Layout:
     def __init__(
         self,
@@ -55,12 +59,14 @@ class Layout:
 class Store:
     def __init__(
         self,
-        file_for: Callable[[str], int],
+        files: Mapping[str, int],
         capacity: int,
         layout: Layout,
         sampler: SamplerFactory,
         seed: Sequence[int],
+        limit: RateLimit | None = None,
     ) -> None: ...
+    def files(self) -> dict[str, int]: ...
     def settle_dictionary(self, offered: bytes, /) -> bytes: ...
     def size(self) -> int: ...
     def frame_bytes(self) -> int: ...

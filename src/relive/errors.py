@@ -35,6 +35,10 @@ class MissingKey(ReliveError, KeyError, AttributeError):
     __str__ = Exception.__str__
 
 
+class HeldBack(Exception):
+    """A rate limit wants the call to wait, and to be made again. Users never see this."""
+
+
 class ReliveWarning(UserWarning):
     """The call works, but probably not as its author means it to."""
 

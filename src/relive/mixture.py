@@ -14,13 +14,14 @@ from relive.buffer import Buffer
 from relive.casting import Array, is_tensor, to_ids
 from relive.errors import NotEnoughData, SchemaError
 from relive.nests import Nest, leaves, map_leaves
+from relive.prefetch import Prefetching
 from relive.samplers.base import PrioritySampler
 from relive.views.hindsight import Hindsight
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
 
 
-class Mixture:
+class Mixture(Prefetching):
     """Draws from several buffers, each with its own sampler, into one shuffled batch.
 
     A member gets `batch_size * share` rows, rounded up or down at random so that this is its mean.
@@ -142,7 +143,8 @@ class Mixture:
         if beta is not None:
             self._require_priorities("beta=")
         for source in self._drawn:
-            if not len(self._buffers[source]):
+            buffer = self._buffers[source]
+            if not len(buffer) and not buffer._contents.settings.limit:  # which makes it wait
                 raise NotEnoughData(f"member {self._names[source]!r} is empty")
         self._checked = self._checked or self._check_members()
 
@@ -165,6 +167,7 @@ class Mixture:
                 counts.append(end - start)
                 sources.append(source)
 
+        self._checked = self._checked or self._check_members()  # of those that were waited for
         mix = _mix_tensors if is_tensor(parts[0]["id"]) else _kernel.mix
         values, values["source"] = mix(parts, counts, sources, self._rng.getrandbits(64))
         if "probability" in values and not all(self._prioritized):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from relive.casting import (
     to_ids,
 )
 from relive.errors import SchemaError
+from relive.pacing import when_admitted
 from relive.samplers.base import require_priorities
 from relive.schema import STEP_KEYS, convert_step, describe
 from relive.storage.contents import Contents
@@ -167,7 +169,9 @@ class Writing:
                     return ids
                 if isinstance(self._pen, _NoPen):
                     self._pen = contents.storage.pen()
-        return write(contents.for_draw(), self._pen)
+        return when_admitted(
+            contents.settings.limit, partial(write, contents.for_draw(), self._pen)
+        )
 
     def _require_open(self) -> None:
         self._contents.existing()

@@ -58,35 +58,47 @@ class WithoutGil {
   PyThreadState* thread_;
 };
 
+inline void let_ctrl_c_through() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Runs `work`, which must not touch Python, under the store's lock. The lock is never waited for
 // with the GIL held, and is given up before the GIL is asked for, so the two can't deadlock.
 template <class Work>
-auto with_lock(Store& store, bool is_long, Work work) {
-  if (!is_long && store.lock().try_lock()) {
+auto locked(Store& store, bool is_long, Work work, void (*while_waiting)() = let_ctrl_c_through) {
+  const auto run = [&] {
     const std::lock_guard guard(store.lock(), std::adopt_lock);
+    store.attend();
     return work();
+  };
+  if (!is_long && store.lock().try_lock()) return run();
+  for (;; while_waiting()) {
+    const WithoutGil released;
+    if (store.lock().lock_soon()) return run();
   }
-  const WithoutGil released;
-  const std::lock_guard guard(store.lock());
-  return work();
 }
 
-// The same, for a store that must still be open.
+// `locked`, for a destructor. If the store can't be used, there is nothing to tidy.
 template <class Work>
-auto locked(Store& store, bool is_long, Work work) {
-  return with_lock(store, is_long, [&] {
-    if (const char* reason = store.why_unusable()) fail(reason);
-    return work();
-  });
+void tidying(Store& store, Work work) {
+  try {
+    locked(store, false, work, [] {});
+  } catch (const std::exception&) {
+  }
 }
 
-// Sleeps a moment without the GIL, and lets Ctrl-C through.
+// `locked`, for a report, which must not count a dead process's episodes as open.
+template <class Work>
+auto reporting(Store& store, bool is_long, Work work) {
+  return locked(store, is_long, [&] { return store.call_the_roll(), work(); });
+}
+
 inline void wait_a_moment() {
   {
     const WithoutGil released;
     usleep(200);
   }
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  let_ctrl_c_through();
 }
 
 // `locked`, for work that changes the store and returns a value. It waits for a save to finish.

@@ -9,7 +9,7 @@ namespace relive::binding {
 namespace {
 
 // The classes of relive.errors, kept for the life of the process.
-nb::handle not_enough_data, not_stored, schema_error;
+nb::handle held_back, not_enough_data, not_stored, schema_error;
 
 void set_system_error(const std::system_error& error) {
   if (error.code().value() == ENOMEM) return PyErr_SetString(PyExc_MemoryError, error.what());
@@ -26,6 +26,8 @@ void set_python_error(const std::exception_ptr& exception) noexcept {
     error.restore();
   } catch (const NotEnoughData& error) {
     PyErr_SetString(not_enough_data.ptr(), error.what());
+  } catch (const HeldBack& error) {
+    PyErr_SetString(held_back.ptr(), error.what());
   } catch (const Refused& error) {
     PyErr_SetString(schema_error.ptr(), error.what());
   } catch (const NotStored& error) {
@@ -48,11 +50,13 @@ NB_MODULE(_kernel, module) {
 
   const nb::module_ errors = nb::module_::import_("relive.errors");
   not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
+  held_back = nb::object(errors.attr("HeldBack")).release();
   not_stored = nb::object(errors.attr("NotStored")).release();
   schema_error = nb::object(errors.attr("SchemaError")).release();
   nb::register_exception_translator(
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
 
+  module.attr("CAN_SHARE") = kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
   module.attr("FRAME_REFERENCE_BYTES") = sizeof(Frame);
   module.attr("MAX_CAPACITY") = kMaxCapacity;

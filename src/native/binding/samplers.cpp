@@ -19,8 +19,7 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "uniform",
       [](bool replace) -> SamplerFactory {
-        return [=](const Allocator&, const Ring& ring,
-                   const EpisodeIndex&) -> std::unique_ptr<Sampler> {
+        return [=](Allocator&, const Ring& ring, const EpisodeIndex&) -> std::unique_ptr<Sampler> {
           if (replace) return std::make_unique<Uniform>(ring);
           return std::make_unique<Distinct>(ring);
         };
@@ -30,7 +29,7 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "proportional",
       [](double alpha, double eps, double floor, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
           const PriorityRule rule{alpha, eps, floor, normalize_by_buffer};
           return std::make_unique<Proportional>(allocate, ring, rule);
         };
@@ -40,7 +39,7 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "per_episode",
       [](size_t steps) -> SamplerFactory {
-        return [=](const Allocator&, const Ring& ring, const EpisodeIndex& index) {
+        return [=](Allocator&, const Ring& ring, const EpisodeIndex& index) {
           return std::make_unique<PerEpisode>(ring, index, steps);
         };
       },
@@ -49,7 +48,7 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "rank_based",
       [](double alpha, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
           // The least floor there is: an error of 0 ranks last, and p is never 0.
           const PriorityRule rule{alpha, 0, std::numeric_limits<double>::min(),
                                   normalize_by_buffer};
@@ -61,14 +60,14 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "recent",
       [](double half_life) -> SamplerFactory {
-        return [=](const Allocator&, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator&, const Ring& ring, const EpisodeIndex&) {
           return std::make_unique<Recent>(ring, half_life);
         };
       },
       "half_life"_a);
 
   module.def("shuffled", []() -> SamplerFactory {
-    return [](const Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+    return [](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
       return std::make_unique<Shuffled>(allocate, ring);
     };
   });

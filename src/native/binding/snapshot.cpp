@@ -17,6 +17,7 @@ class PausedStore {
   explicit PausedStore(std::shared_ptr<Store> store)
       : store_(std::move(store)), snapshot_(*store_) {
     progress_ = changing(*store_, false, [&] {
+      store_->call_the_roll();
       store_->pause();
       return store_->progress();
     });
@@ -25,9 +26,7 @@ class PausedStore {
 
   void close() {
     if (std::exchange(closed_, true)) return;
-    with_lock(*store_, false, [&] {
-      if (!store_->why_unusable()) store_->resume();
-    });
+    tidying(*store_, [&] { store_->resume(); });
   }
 
   const Progress& progress() const { return progress_; }

@@ -1,7 +1,10 @@
 // The store's own methods.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "../episodes.hpp"
@@ -25,16 +28,14 @@ void create_layout(Layout* self, size_t row_bytes, const Pairs& columns, const P
   }
 }
 
-void create_store(Store* self, nb::callable file_for, size_t capacity, const Layout& layout,
-                  const SamplerFactory& sampler, const Random::State& seed) {
-  const Allocator allocator = [&](const char* name, size_t bytes) {
-    return std::make_shared<Region>(bytes, nb::cast<int>(file_for(name)));
-  };
-  new (self) Store(allocator, capacity, layout, sampler, seed);
+void create_store(Store* self, const std::map<std::string, int>& files, size_t capacity,
+                  const Layout& layout, const SamplerFactory& sampler, const Random::State& seed,
+                  std::optional<RateLimit> limit) {
+  new (self) Store(files, capacity, layout, sampler, seed, limit);
 }
 
 nb::dict counts(Store& store) {
-  const auto values = locked(store, false, [&] {
+  const auto values = reporting(store, false, [&] {
     return std::to_array<std::pair<const char*, int64_t>>({
         {"size", static_cast<int64_t>(store.ring().size())},
         {"added", store.ring().head()},
@@ -42,6 +43,7 @@ nb::dict counts(Store& store) {
         {"episodes", store.index().episodes_ended()},
         {"breaks", store.counts().breaks},
         {"stale_updates", store.counts().stale_updates},
+        {"repairs", store.counts().repairs},
         {"nbytes", static_cast<int64_t>(store.nbytes())},
     });
   });
@@ -124,10 +126,12 @@ nb::object episode_ids(Store& store, Id member) {
 }
 
 nb::tuple draw_episode_ids(Store& store, size_t count, bool replace) {
-  const EpisodeSteps steps = locked(store, count > kManyIds, [&] {
+  const EpisodeSteps steps = reporting(store, count > kManyIds, [&] {
+    store.admit_draw(1);
     Draws draws = store.draws();
     const auto starts = draw_episodes(store.index(), draws.random, count, replace);
     EpisodeSteps listed = list_episode_steps(store.ring(), store.index(), starts);
+    store.admit_draw(listed.ids.size());
     draws.steps += std::ssize(listed.ids);
     store.set_draws(draws);
     return listed;
@@ -136,7 +140,7 @@ nb::tuple draw_episode_ids(Store& store, size_t count, bool replace) {
 }
 
 nb::tuple episode_table(Store& store) {
-  const EpisodeTable table = locked(store, true, [&] {
+  const EpisodeTable table = reporting(store, true, [&] {
     return tabulate_episodes(store.ring(), store.index(), store.layout().reward_width());
   });
   return nb::make_tuple(to_array(table.first_ids, NPY_INT64), to_array(table.lengths, NPY_INT64),
@@ -148,11 +152,15 @@ nb::tuple episode_table(Store& store) {
 void bind_store(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Bookmark>(module, "Bookmark");
+  nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "small_leaves"_a, "channels"_a,
            "compressed"_a, "check_continuity"_a);
   nb::class_<Store>(module, "Store")
-      .def("__init__", create_store, "file_for"_a, "capacity"_a, "layout"_a, "sampler"_a, "seed"_a)
+      .def("__init__", create_store, "files"_a, "capacity"_a, "layout"_a, "sampler"_a, "seed"_a,
+           "limit"_a.none() = nb::none())
+      .def("files",
+           [](Store& store) { return locked(store, false, [&] { return store.files(); }); })
       .def("settle_dictionary", settle_dictionary)
       .def("size",
            [](Store& store) { return locked(store, false, [&] { return store.ring().size(); }); })
@@ -167,7 +175,7 @@ void bind_store(nb::module_& module) {
       .def("mostly_breaks", mostly_breaks)
       .def("whole_episodes",
            [](Store& store) {
-             return locked(store, false, [&] { return store.index().whole_count(); });
+             return reporting(store, false, [&] { return store.index().whole_count(); });
            })
       .def("episode_ids", episode_ids)
       .def("draw_episode_ids", draw_episode_ids)
@@ -191,7 +199,10 @@ void bind_store(nb::module_& module) {
            [](Store& store, Progress progress) {
              locked(store, false, [&] { store.set_progress(progress); });
            })
-      .def("close", [](Store& store) { with_lock(store, true, [&] { store.close(); }); });
+      .def("close", [](Store& store) {
+        const WithoutGil released;
+        store.close();
+      });
 }
 
 }  // namespace relive::binding

@@ -45,7 +45,7 @@ class Writer {
   ~Writer() { close(); }
 
   // Arguments: the values, the stream or streams, and the priority. Returns the id or ids, or
-  // None if Python has to convert something first.
+  // None if Python has to convert something first, or to wait for a rate limit.
   nb::object try_write(Form form, PyObject* const* arguments) {
     std::optional<size_t> rows;
     if (form != Form::kOneStep) {
@@ -65,8 +65,12 @@ class Writer {
       return nb::none();
     }
     if (std::ranges::count(call->leaves, nullptr) > 0) fail("a field is missing from the nesting");
-    const Id first = append(*call);
-    return rows ? id_range(first, *rows) : nb::int_(first);
+    try {
+      const Id first = append(*call);
+      return rows ? id_range(first, *rows) : nb::int_(first);
+    } catch (const HeldBack&) {
+      return nb::none();
+    }
   }
 
   // Writes arrays that Python has converted, and returns the first id. Steps from a checkpoint come
@@ -97,15 +101,15 @@ class Writer {
   }
 
   void end_episodes(std::optional<size_t> stream) {
-    changing(*store_, false, [&] { return store_->end_episodes(table_, stream), true; });
+    changing(*store_, false, [&] { return store_->end_episodes(table(), stream), true; });
   }
 
   // For each stream in use: its number, its record, and whether it is in an episode.
   std::vector<std::tuple<size_t, uint32_t, bool>> streams() {
     return locked(*store_, false, [&] {
       std::vector<std::tuple<size_t, uint32_t, bool>> listed;
-      for (size_t number = 0; number < table_.size(); ++number) {
-        if (const uint32_t stream = table_[number]) {
+      for (size_t number = 0; number < table().size(); ++number) {
+        if (const uint32_t stream = table()[number]) {
           listed.emplace_back(number, stream, store_->index().is_mid_episode(stream));
         }
       }
@@ -119,7 +123,7 @@ class Writer {
     locked(*store_, false, [&] {
       for (int64_t& entry : ids) {
         const auto number = static_cast<size_t>(entry);
-        const uint32_t stream = number < table_.size() ? table_[number] : 0;
+        const uint32_t stream = number < table().size() ? table()[number] : 0;
         entry = stream ? store_->index().newest_step(stream).value_or(kPadding) : kPadding;
       }
     });
@@ -131,14 +135,12 @@ class Writer {
     for (const auto& [number, old_number, mid_episode] : streams) {
       kept.push_back({number, static_cast<size_t>(old_number), mid_episode});
     }
-    locked(*store_, true, [&] { store_->renumber_streams(table_, kept); });
+    locked(*store_, true, [&] { store_->renumber_streams(table(), kept); });
   }
 
   void close() {
-    with_lock(*store_, false, [&] {
-      if (!store_->why_unusable()) store_->release_streams(table_);
-      closed_ = true;
-    });
+    closed_ = true;
+    tidying(*store_, [&] { store_->release_streams(table()); });
   }
 
  private:
@@ -173,6 +175,12 @@ class Writer {
     std::unique_ptr<Call>& home_;
     std::unique_ptr<Call> call_;
   };
+
+  // After a fork, the streams of a shared store are still the parent's.
+  StreamTable& table() {
+    if (std::exchange(arrival_, store_->arrival()) != store_->arrival()) table_.clear();
+    return table_;
+  }
 
   static bool is_vector(nb::handle value, int type_number, size_t count) {
     PyArrayObject* array = plain_array(value);
@@ -214,7 +222,7 @@ class Writer {
     call.steps.truncated = flags[1];
     return changing(*store_, call.steps.count * step_bytes_ > kLongCopy, [&] {
       if (closed_) fail("the writer is closed");
-      return store_->append(table_, call.steps);
+      return store_->append(table(), call.steps);
     });
   }
 
@@ -224,7 +232,8 @@ class Writer {
   size_t step_bytes_ = 0;
   std::unique_ptr<Call> spare_;  // guarded by the GIL
   StreamTable table_;            // guarded by the store's lock
-  bool closed_ = false;          // likewise
+  uint64_t arrival_ = 0;         // likewise
+  std::atomic<bool> closed_ = false;
 };
 
 // nanobind's general dispatch would cost as much as the add itself, so these three methods use

@@ -15,7 +15,7 @@ struct PriorityRule {
 
 class PrioritySampler : public Sampler {
  public:
-  PrioritySampler(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+  PrioritySampler(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
       : Sampler(ring),
         rule_(rule),
         entries_(allocate, "priorities", ring.capacity()),
@@ -83,6 +83,12 @@ class PrioritySampler : public Sampler {
 
   void reserve(size_t steps) override { entries_.reserve(ring_.slots_used(steps)); }
   void evicted(Slot slot) override { entries_.set(slot, 0); }
+  // The stored steps' entries are the truth. The slot of an unfinished add counts as used.
+  void repair() override {
+    reserve(1);
+    entries_.rebuild(ring_.slots_used(1),
+                     [&](Slot slot) { return ring_.holds(ring_.id_in(slot)) ? entry(slot) : 0; });
+  }
   size_t nbytes() const override { return entries_.nbytes(ring_.slots_used()); }
 
  protected:

@@ -2,7 +2,7 @@
 
 namespace relive {
 
-Proportional::Proportional(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+Proportional::Proportional(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
     : PrioritySampler(allocate, ring, rule), masses_(allocate, "masses", ring.capacity()) {
   if (rule.normalize_by_buffer) least_.emplace(allocate, "least masses", ring.capacity());
 }
@@ -75,6 +75,13 @@ void Proportional::evicted(Slot slot) {
   track_least(slot, 0);
 }
 
+void Proportional::repair() {
+  PrioritySampler::repair();
+  const size_t slots = ring_.slots_used(1);
+  masses_.rebuild(slots, [&](Slot slot) { return mass_of(priority_of(entry(slot))); });
+  if (least_) least_->rebuild(slots, [&](Slot slot) { return inverted(masses_.leaf(slot)); });
+}
+
 size_t Proportional::nbytes() const {
   const size_t slots = ring_.slots_used();
   return PrioritySampler::nbytes() + masses_.nbytes(slots) + (least_ ? least_->nbytes(slots) : 0);
@@ -86,7 +93,7 @@ double Proportional::mass_of(double priority) const {
 }
 
 void Proportional::track_least(Slot slot, double mass) {
-  if (least_) least_->set(slot, mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0);
+  if (least_) least_->set(slot, inverted(mass));
 }
 
 }  // namespace relive

@@ -7,7 +7,7 @@ namespace relive {
 
 class Proportional final : public PrioritySampler {
  public:
-  Proportional(const Allocator& allocate, const Ring& ring, const PriorityRule& rule);
+  Proportional(Allocator& allocate, const Ring& ring, const PriorityRule& rule);
 
   void draw(Random& random, std::span<Id> ids) override;
   void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
@@ -17,11 +17,13 @@ class Proportional final : public PrioritySampler {
   void reserve(size_t steps) override;
   void insert(Slot slot, Entry entry) override;
   void evicted(Slot slot) override;
+  void repair() override;
   size_t nbytes() const override;
 
  private:
   double mass_of(double priority) const;
   void track_least(Slot slot, double mass);
+  static uint64_t inverted(double mass) { return mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0; }
 
   WideTree<Sum> masses_;
   // The complement of a positive mass's bits, so that the largest entry is the least mass.

@@ -34,6 +34,7 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
   }
   std::vector<Key> keys(ids.size());
   keys_.select(ranks, keys);
+  drawn_at_ = *changes_;
   drawn_.resize(ids.size());
   for (size_t row = 0; row < ids.size(); ++row)
     drawn_[row] = {static_cast<Id>(~keys[row]), ranks[row]};
@@ -45,18 +46,15 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
 }
 
 void RankBased::update(std::span<const Slot> slots, std::span<const Entry> entries) {
-  drawn_.clear();
-  // Going backwards, the first entry for a slot is the one that wins. A mark that no entry can be
-  // shows that it has been seen.
-  constexpr Entry kSeen = ~Entry{0};
+  ++*changes_;
+  NumberSet seen(slots.size());  // going backwards, the first entry for a slot is the one that wins
   std::vector<Key> old_keys, new_keys;
   old_keys.reserve(slots.size());
   new_keys.reserve(slots.size());
   for (size_t index = slots.size(); index-- > 0;) {
-    const Entry old = std::exchange(entries_.leaf(slots[index]), kSeen);
-    if (old == kSeen) continue;
+    if (!seen.insert(slots[index])) continue;
     const Id id = ring_.id_in(slots[index]);
-    old_keys.push_back(key(old, id));
+    old_keys.push_back(key(entry(slots[index]), id));
     new_keys.push_back(key(entries[index], id));
   }
   entries_.set_all(slots, entries);
@@ -66,7 +64,8 @@ void RankBased::update(std::span<const Slot> slots, std::span<const Entry> entri
 void RankBased::probabilities(std::span<const Id> ids, std::span<double> out) const {
   if (ids.empty()) return;
   std::vector<size_t> ranks(ids.size());
-  if (std::ranges::equal(ids, drawn_, {}, {}, &std::pair<Id, size_t>::first)) {
+  if (drawn_at_ == *changes_ &&
+      std::ranges::equal(ids, drawn_, {}, {}, &std::pair<Id, size_t>::first)) {
     std::ranges::transform(drawn_, ranks.begin(), &std::pair<Id, size_t>::second);
   } else {
     std::vector<Key> keys(ids.size());
@@ -84,15 +83,22 @@ void RankBased::reserve(size_t steps) {
 }
 
 void RankBased::insert(Slot slot, Entry entry) {
-  drawn_.clear();
+  ++*changes_;
   entries_.set(slot, entry);
   keys_.insert(key(entry, ring_.head()));
 }
 
 void RankBased::evicted(Slot slot) {
-  drawn_.clear();
+  ++*changes_;
   keys_.erase(key(entry(slot), ring_.tail() - 1));
   PrioritySampler::evicted(slot);
+}
+
+void RankBased::repair() {
+  ++*changes_;
+  keys_.clear();
+  PrioritySampler::repair();
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) keys_.insert(key(entry(ring_.slot(id)), id));
 }
 
 }  // namespace relive

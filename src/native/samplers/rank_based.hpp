@@ -28,8 +28,11 @@ class PowerLaw {
 
 class RankBased final : public PrioritySampler {
  public:
-  RankBased(const Allocator& allocate, const Ring& ring, const PriorityRule& rule)
-      : PrioritySampler(allocate, ring, rule), law_(rule.alpha), keys_(allocate, ring.capacity()) {}
+  RankBased(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+      : PrioritySampler(allocate, ring, rule),
+        law_(rule.alpha),
+        keys_(allocate, ring.capacity()),
+        changes_(allocate, "rank changes") {}
 
   void draw(Random& random, std::span<Id> ids) override;
   void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
@@ -41,6 +44,7 @@ class RankBased final : public PrioritySampler {
   void reserve(size_t steps) override;
   void insert(Slot slot, Entry entry) override;
   void evicted(Slot slot) override;
+  void repair() override;
   size_t nbytes() const override { return PrioritySampler::nbytes() + keys_.nbytes(); }
 
  private:
@@ -52,8 +56,10 @@ class RankBased final : public PrioritySampler {
 
   PowerLaw law_;
   SortedKeys keys_;
-  // The last draw, whose probabilities are asked for next. Any change forgets it.
+  Record<uint64_t> changes_;
+  // The last draw's ids and ranks, which are asked for next. They hold until the next change.
   std::vector<std::pair<Id, size_t>> drawn_;
+  uint64_t drawn_at_ = 0;
 };
 
 }  // namespace relive

@@ -34,21 +34,13 @@ void Sampler::draw_anchors(Random& random, std::span<Id> ids, const FullSequence
   random.shuffle(ids);
 }
 
-// Floyd's algorithm, over an open-addressed set.
+// Floyd's algorithm.
 void draw_distinct(Random& random, size_t bound, std::span<Id> out) {
-  std::vector<uint32_t> taken(std::bit_ceil(4 * out.size()), 0);
-  const auto claim = [&](size_t number) {
-    const auto entry = static_cast<uint32_t>(number + 1);
-    for (size_t probe = (number * 0x9e3779b97f4a7c15u) >> 24;; ++probe) {
-      uint32_t& place = taken[probe & (taken.size() - 1)];
-      if (place == entry) return false;
-      if (place == 0) return place = entry, true;
-    }
-  };
+  NumberSet taken(out.size());
   size_t largest = bound - out.size();
   for (Id& chosen : out) {
     size_t number = random.below(largest + 1);
-    if (!claim(number)) claim(number = largest);
+    if (!taken.insert(number)) taken.insert(number = largest);
     chosen = static_cast<Id>(number);
     ++largest;
   }

@@ -23,6 +23,8 @@ class Sampler {
   // `error` is the step's own `priority=`, or null.
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
   virtual void evicted(Slot /*slot*/) {}
+  // Makes its state fit the ring again, after a process has died in any method, this one included.
+  virtual void repair() {}
 
   // What a checkpoint must keep, beyond the priorities and the random state.
   virtual std::vector<int64_t> state() const { return {}; }
@@ -42,7 +44,26 @@ class Sampler {
 };
 
 using SamplerFactory =
-    std::function<std::unique_ptr<Sampler>(const Allocator&, const Ring&, const EpisodeIndex&)>;
+    std::function<std::unique_ptr<Sampler>(Allocator&, const Ring&, const EpisodeIndex&)>;
+
+// An open-addressed set for up to `most` numbers below 2^32 - 1.
+class NumberSet {
+ public:
+  explicit NumberSet(size_t most) : places_(std::bit_ceil(4 * most), 0) {}
+
+  // Returns whether the number is new.
+  bool insert(size_t number) {
+    const auto entry = static_cast<uint32_t>(number + 1);
+    for (size_t probe = (number * 0x9e3779b97f4a7c15u) >> 24;; ++probe) {
+      uint32_t& place = places_[probe & (places_.size() - 1)];
+      if (place == entry) return false;
+      if (place == 0) return place = entry, true;
+    }
+  }
+
+ private:
+  std::vector<uint32_t> places_;
+};
 
 // Distinct numbers below `bound`, every ordering of every choice alike, in O(out.size()) time.
 // `out` is no longer than `bound`.

@@ -11,8 +11,11 @@ namespace relive {
 // integers describe it, and a checkpoint need not hold the order.
 class Shuffled final : public Sampler {
  public:
-  Shuffled(const Allocator& allocate, const Ring& ring)
-      : Sampler(ring), pass_(allocate, "pass"), order_(allocate, "order", ring.capacity()) {}
+  Shuffled(Allocator& allocate, const Ring& ring)
+      : Sampler(ring),
+        pass_(allocate, "pass"),
+        changing_(allocate, "pass in change"),
+        order_(allocate, "order", ring.capacity()) {}
 
   void draw(Random& random, std::span<Id> ids) override {
     draw_where(random, ids, [](Id) { return true; });
@@ -44,6 +47,12 @@ class Shuffled final : public Sampler {
     }
   }
 
+  // A pass that a process has died in may have lost a step, so it is given up.
+  void repair() override {
+    if (*changing_) *pass_ = {};
+    mark_change(false);
+  }
+
   size_t nbytes() const override { return static_cast<size_t>(pass_->size) * sizeof(uint32_t); }
 
  private:
@@ -71,9 +80,13 @@ class Shuffled final : public Sampler {
   void begin_pass(Id first_id, int64_t size, int64_t seed) {
     const auto count = static_cast<size_t>(size);
     order_.back(count);
+    mark_change(true);
     std::iota(order_.range(0, count), order_.range(0, count) + count, 0u);
     *pass_ = {first_id, size, seed, 0, Random::from_seed(static_cast<uint64_t>(seed)).state()};
+    mark_change(false);
   }
+
+  void mark_change(bool begins) { keep_order(), *changing_ = begins, keep_order(); }
 
   // Fills as much of `ids` as the pass has left, and returns how much that is.
   size_t take(std::span<Id> ids) {
@@ -86,16 +99,19 @@ class Shuffled final : public Sampler {
       prefetch(&order_[place]);
       ids[index] = static_cast<Id>(place);
     }
+    mark_change(true);
     for (size_t index = 0; index < count; ++index) {
       uint32_t& chosen = order_[static_cast<size_t>(ids[index])];
       ids[index] = pass_->first_id + std::exchange(chosen, order_[taken + index]);
     }
     pass_->random = random.state();
     pass_->taken += static_cast<int64_t>(count);
+    mark_change(false);
     return count;
   }
 
   Record<Pass> pass_;
+  Record<bool> changing_;
   Array<uint32_t> order_;
 };
 

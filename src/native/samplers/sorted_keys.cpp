@@ -16,14 +16,16 @@ size_t count_below(const Key* keys, size_t count, Key key) {
 
 }  // namespace
 
-SortedKeys::SortedKeys(const Allocator& allocate, size_t capacity)
+SortedKeys::SortedKeys(Allocator& allocate, size_t capacity)
     : length_(allocate, "rank directory"),
       chunks_(allocate, "rank chunks", most_chunks(capacity)),
       floors_(allocate, "rank floors", most_chunks(capacity)),
       numbers_(allocate, "rank numbers", most_chunks(capacity)),
-      counts_(allocate, "rank counts", most_chunks(capacity)) {
-  reserve(0);
-  if (*length_ == 0) open_place(0);
+      counts_(allocate, "rank counts", most_chunks(capacity)) {}
+
+void SortedKeys::clear() {
+  *length_ = 0;
+  chunks_.clear();
 }
 
 void SortedKeys::reserve(size_t keys) {
@@ -32,6 +34,7 @@ void SortedKeys::reserve(size_t keys) {
   floors_.back(chunks);
   numbers_.back(chunks);
   counts_.back(chunks);
+  if (*length_ == 0) open_place(0), counts_[0] = 0;
 }
 
 size_t SortedKeys::find_chunk(Key key) const {

@@ -12,9 +12,10 @@ class SortedKeys {
  public:
   __extension__ using Key = unsigned __int128;
 
-  SortedKeys(const Allocator& allocate, size_t capacity);
+  SortedKeys(Allocator& allocate, size_t capacity);
 
-  // Backs the memory for so many keys, after which nothing below can fail.
+  void clear();
+  // Backs the memory for so many keys. It must come before the methods below, which can't fail.
   void reserve(size_t keys);
   void insert(Key key) { insert_in(find_chunk(key), key); }
   void erase(Key key) { erase_in(find_chunk(key), key); }

@@ -31,7 +31,7 @@ class WideTree {
  public:
   using Value = typename Combine::Value;
 
-  WideTree(const Allocator& allocate, const char* name, size_t capacity)
+  WideTree(Allocator& allocate, const char* name, size_t capacity)
       : starts_(level_starts(capacity)), nodes_(allocate, name, starts_.back()) {
     reserve(0);
   }
@@ -74,6 +74,17 @@ class WideTree {
         parents[index] = value;
       }
       count = kept;
+    }
+  }
+
+  // Sets the first `slots` leaves to `value_of(slot)`, and computes all that lies above them.
+  template <class ValueOf>
+  void rebuild(size_t slots, ValueOf value_of) {
+    for (Slot slot = 0; slot < slots; ++slot) leaf(slot) = value_of(slot);
+    for (size_t level = depth(); level-- > 0;) {
+      slots = whole_lines(slots) / kFanOut;
+      for (size_t index = 0; index < slots; ++index)
+        node(level, index) = Combine::of(children(level, index));
     }
   }
 

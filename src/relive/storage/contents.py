@@ -3,13 +3,19 @@
 import os
 import threading
 
-from relive.errors import NotEnoughData, warn
+from relive.errors import HeldBack, NotEnoughData, warn
 from relive.schema import Schema
 from relive.storage.footprint import Example, check_size
 from relive.storage.host import Storage
 from relive.storage.layout import Layout
+from relive.storage.memory import Files, new_files
 from relive.storage.settings import Settings
 from relive.storage.stacks import LARGE_LEAF
+
+NEEDS_SCHEMA = (
+    "a shared buffer needs its schema before another process gets it: pass schema=, or add a "
+    "step first"
+)
 
 
 class Contents:
@@ -22,6 +28,7 @@ class Contents:
         self.settings = settings
         self.storage: Storage | None = None
         self.closed = False
+        self.process = os.getpid()
         self._kind = Storage
         if settings.compress:  # the codec is imported now, so that a missing one shows early
             from relive.storage.compressed import CompressedStorage
@@ -41,18 +48,26 @@ class Contents:
                 f"compress=True has no effect: it applies to observations of {LARGE_LEAF:,} bytes "
                 "or more, and to those that frame_stack names"
             )
-            return Storage(schema, settings, layout)
-        return self._kind(schema, settings, layout)
+        with new_files(settings.scratch_dir, settings.shared) as files:
+            return self.open(schema, files)
+
+    def open(self, schema: Schema, files: Files) -> Storage:
+        """A storage in these files, which are new or hold that of another process."""
+        layout = Layout(schema, self.settings)
+        kind = Storage if self.settings.compress and not layout.channels else self._kind
+        return kind(schema, self.settings, layout, files)
 
     def existing(self) -> Storage | None:
         if self.closed:
             raise ValueError("the buffer is closed")
+        if self.storage is None and self.settings.shared and os.getpid() != self.process:
+            raise ValueError(NEEDS_SCHEMA)
         return self.storage
 
     def for_draw(self) -> Storage:
         if self.storage is None:
             self.existing()
-            raise NotEnoughData("the buffer is empty")
+            raise (HeldBack if self.settings.limit else NotEnoughData)("the buffer is empty")
         return self.storage  # if it has been closed, the kernel will say so
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from relive.schema import Field, Schema, pair_up
 from relive.storage.host import Storage
 from relive.storage.interface import ConvertingPen, Pen, Quantity, Read, Take, View
 from relive.storage.layout import Layout
+from relive.storage.memory import Files
 from relive.storage.settings import Settings
 
 with needs("torch", "torch"):
@@ -65,11 +66,11 @@ def torch_dtype(field: Field) -> torch.dtype:
 
 
 class DeviceStorage(Storage):
-    def __init__(self, schema: Schema, settings: Settings, layout: Layout) -> None:
+    def __init__(self, schema: Schema, settings: Settings, layout: Layout, files: Files) -> None:
         # The kernel's observation is one flag: whether a step differs from the last `next_obs`.
         reward = schema.fields["reward"]
         links = Schema({"obs": Field(("obs",), (), BOOL), "action": (), "reward": reward})
-        self._host = Storage(links, settings, Layout(links, settings))
+        self._host = Storage(links, settings, Layout(links, settings), files)
         self.schema, self.settings, self.fields = schema, settings, schema.fields
         self.store, self.layout, self._reads = self._host.store, self._host.layout, {}
         on_device = [field for field in leaves(self.fields) if field.path[0] not in ON_HOST]

@@ -7,6 +7,7 @@ from relive.errors import warn
 from relive.nests import Nest
 from relive.samplers.base import PrioritySampler
 from relive.schema import Field
+from relive.storage import memory
 from relive.storage.layout import Channel, Layout
 from relive.storage.settings import Settings
 from relive.storage.stacks import split
@@ -49,8 +50,7 @@ def warn_if_too_large(
     per_step = layout.row_bytes + frame_bytes
     if settings.scratch_dir is None:
         per_step += INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
-    memory = settings.memory()
-    needed, room = settings.capacity * per_step, memory.room()
+    needed, (room, where) = settings.capacity * per_step, memory.room(settings.scratch_dir)
     if needed <= room:
         return
     options = list(hints)
@@ -63,7 +63,7 @@ def warn_if_too_large(
     options.append(f"lower the capacity to under {int(room // per_step):,}")
     warn(
         f"when full, this buffer will need about {needed / 1e9:,.3g} GB ({settings.capacity:,} "
-        f"steps of {per_step:,.0f} bytes), and there is {room / 1e9:,.3g} GB {memory.description}. "
+        f"steps of {per_step:,.0f} bytes), and there is {room / 1e9:,.3g} GB {where}. "
         f"To make it fit: {'; or '.join(options)}"
     )
 

@@ -11,6 +11,7 @@ from relive.nests import Nest, map_leaves
 from relive.schema import STEP_KEYS, Field, Schema, convert_step, pair_up
 from relive.storage.interface import Pen, Quantity, Read, Take
 from relive.storage.layout import Layout
+from relive.storage.memory import Files
 from relive.storage.settings import Settings
 
 _DTYPES: dict[Quantity, np.dtype[Any]] = {
@@ -27,20 +28,23 @@ _DTYPES: dict[Quantity, np.dtype[Any]] = {
 
 
 class Storage:
-    def __init__(self, schema: Schema, settings: Settings, layout: Layout) -> None:
+    def __init__(self, schema: Schema, settings: Settings, layout: Layout, files: Files) -> None:
         self.schema, self.settings, self.layout = schema, settings, layout
         self.fields = schema.fields
         # The order in which a pen takes a step's arrays.
         self.written = [*layout.column_of, self.fields["terminated"], self.fields["truncated"]]
         self._reads: dict[Hashable, Read] = {}
-        with settings.memory() as memory:
-            self.store = _kernel.Store(
-                memory.file_for,
-                settings.capacity,
-                layout.for_kernel,
-                settings.sampler._factory(),
-                np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
-            )
+        pace = None
+        if limit := settings.limit:
+            pace = _kernel.RateLimit(limit.samples_per_insert, limit.min_size, limit.tolerance)
+        self.store = _kernel.Store(
+            files,
+            settings.capacity,
+            layout.for_kernel,
+            settings.sampler._factory(),
+            np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
+            pace,
+        )
 
     def pen(self) -> Pen:
         return self.kernel_pen()

@@ -1,49 +1,41 @@
-"""Allocators. The kernel keeps everything in named flat arrays, and asks where each is to live."""
+"""Where the kernel's named arrays live: on the heap, in scratch files or in shared memory."""
 
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
-HEAP = -1
-
-
-class Memory(ExitStack):
-    """The heap. The kernel duplicates the descriptors that it gets, so ours may then be closed."""
-
-    description = "of memory"
-
-    def file_for(self, name: str) -> int:
-        """The descriptor of a file for the kernel to map as the named array, or `HEAP`."""
-        return HEAP
-
-    def room(self) -> int:
-        return memory_limit()
+Files: TypeAlias = dict[str, int]  # an array's name, or "shared" for all the rest, and a descriptor
 
 
-class ScratchMemory(Memory):
-    """The bulk in files that have no name, so that even a killed process leaves none behind."""
+@contextmanager
+def new_files(scratch_dir: Path | None, shared: bool) -> Iterator[Files]:
+    """None of them has a name, so the system frees each with its last user, even a killed one.
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.folder = folder
-        self.description = f"free in {folder}"
+    The kernel duplicates the descriptors that it is given.
+    """
+    files = {}
+    with ExitStack() as opened:
+        if shared:
+            files["shared"] = os.memfd_create("relive")
+            opened.callback(os.close, files["shared"])
+        for name in ("rows", "frames") if scratch_dir else ():  # indexes are small, and always hot
+            try:
+                files[name] = opened.enter_context(tempfile.TemporaryFile(dir=scratch_dir)).fileno()
+            except OSError as error:
+                reason = f"scratch_dir must be a writable folder ({error.strerror})"
+                raise OSError(error.errno, reason, str(scratch_dir)) from None
+        yield files
 
-    def file_for(self, name: str) -> int:
-        if name not in ("rows", "frames"):  # indexes are small, and read at random all the time
-            return HEAP
-        try:
-            return self.enter_context(tempfile.TemporaryFile(dir=self.folder)).fileno()
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"scratch_dir must be a writable folder ({error.strerror})",
-                str(self.folder),
-            ) from None
 
-    def room(self) -> int:
-        return shutil.disk_usage(self.folder).free
+def room(scratch_dir: Path | None) -> tuple[int, str]:
+    """The bytes that a buffer can grow to, and the words for where they are."""
+    if scratch_dir is None:
+        return memory_limit(), "of memory"
+    return shutil.disk_usage(scratch_dir).free, f"free in {scratch_dir}"
 
 
 def memory_limit(root: Path = Path("/")) -> int:

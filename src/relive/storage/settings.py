@@ -6,8 +6,9 @@ from typing import Any
 
 from relive import _kernel, arguments
 from relive.errors import needs
+from relive.pacing import RateLimit
 from relive.samplers import Sampler
-from relive.storage.memory import Memory, ScratchMemory
+from relive.storage.memory import new_files
 from relive.storage.stacks import FrameStack, checked_frame_stack
 
 
@@ -22,6 +23,8 @@ class Settings:
     compress: bool
     device: Any = None
     scratch_dir: Any = None
+    shared: bool = False
+    limit: RateLimit | None = None
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)
@@ -37,8 +40,18 @@ class Settings:
         if self.stack_axis and self.frame_stack is None:
             raise ValueError("stack_axis means nothing without frame_stack")
         self.compress = arguments.switch("compress", self.compress)
+        self._check_placement()
+        self._check_limit()
+
+    def _check_placement(self) -> None:
+        self.shared = arguments.switch("shared", self.shared)
+        if self.shared and not _kernel.CAN_SHARE:
+            raise ValueError(
+                "shared=True needs Linux, which frees a lock when its holder dies. Here, use "
+                "threads or relive.integrations.ray.RemoteBuffer"
+            )
         if self.device is not None:
-            for name in ("frame_stack", "compress", "scratch_dir"):
+            for name in ("frame_stack", "compress", "scratch_dir", "shared"):
                 if getattr(self, name):
                     raise ValueError(
                         f"{name} works on the host's memory, so it can't go with device"
@@ -46,11 +59,17 @@ class Settings:
             self.device = _usable_device(self.device)
         if self.scratch_dir is not None:
             self.scratch_dir = Path(self.scratch_dir).expanduser().absolute()
-            with self.memory() as memory:
-                memory.file_for("rows")  # fails now, not at the first add
+            with new_files(self.scratch_dir, shared=False):
+                pass  # fails now, not at the first add
 
-    def memory(self) -> Memory:
-        return Memory() if self.scratch_dir is None else ScratchMemory(self.scratch_dir)
+    def _check_limit(self) -> None:
+        if not isinstance(self.limit, RateLimit | None):
+            raise TypeError(f"limit must be a relive.RateLimit, got {self.limit!r}")
+        if self.limit and self.limit.min_size > self.capacity:
+            raise ValueError(
+                f"draws would wait for ever: the limit's min_size, {self.limit.min_size:,}, is "
+                f"more than the capacity, {self.capacity:,}"
+            )
 
 
 def _usable_device(device: Any) -> Any:

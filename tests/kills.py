@@ -1,0 +1,152 @@
+"""Kills the writers, learners and creators of shared buffers at random moments.
+
+python tests/kills.py 1000
+"""
+
+import copy
+import itertools
+import mmap
+import multiprocessing
+import random
+import sys
+import time
+
+import numpy as np
+
+import relive
+
+CAPACITY, STREAMS, EPISODE, ROUNDS_PER_BUFFER = 300, 6, 7, 12
+OPTIONS = [
+    {"sampler": relive.Prioritized(normalize="buffer")},
+    {"sampler": relive.RankPrioritized(), "frame_stack": 2},
+    {"sampler": relive.Shuffled(), "frame_stack": 2, "compress": True},
+]
+RUN = 10**7  # A step's code is RUN * its stream's own number + its place in that stream.
+fork = multiprocessing.get_context("fork")
+receipts = np.frombuffer(mmap.mmap(-1, 8 << 24), np.int64)  # the code of each id that was returned
+
+
+def steps_of(codes):
+    def obs(codes):
+        return np.repeat((codes[:, None] + [0, 1])[..., None], 40, axis=2)
+
+    ended = codes % RUN % EPISODE == EPISODE - 1
+    return obs(codes), codes, np.float32(codes % 1000), obs(codes + 1), ended, ended & False
+
+
+def write(buffer, first_stream):
+    codes = (first_stream + np.arange(STREAMS)) * RUN
+    blocks = [codes + t for t in range(EPISODE * 3)]
+    state = np.zeros((STREAMS * len(blocks), 200), np.float32)
+    streams = np.tile(np.arange(STREAMS), len(blocks))
+    for start in itertools.count(0, len(blocks)):
+        codes = np.concatenate(blocks) + start
+        receipts[buffer.add_batch(*steps_of(codes), streams=streams, state=state)] = codes
+
+
+def forever(work):
+    def run(*arguments):
+        while True:
+            work(*arguments)
+
+    return run
+
+
+def learn(buffer, rng):
+    batch = buffer.sample(400, n_step=3, gamma=1)
+    assert_whole(batch)
+    buffer.update(batch.id, state=np.full((400, 200), rng.random(), np.float32))
+    if "probability" in batch:
+        buffer.update_priorities(batch.id, rng.random(400))
+    if rng.random() < 0.1:
+        copy.copy(buffer)  # holds the others back, which must not outlast this process
+
+
+def create(pipe, options, first_stream):
+    buffer = relive.Buffer(CAPACITY, shared=True, **options)
+    add_own(buffer, first_stream * RUN)
+    pipe.send(buffer)
+    write(buffer, first_stream + 1)
+
+
+def add_own(buffer, code):
+    receipts[buffer.extend(*steps_of(np.array([code])), state=np.zeros((1, 200), "f4"))] = code
+
+
+def assert_whole(batch):
+    obs, _, _, _, _, _ = steps_of(batch.action)
+    _, _, _, next_obs, ended, _ = steps_of(batch.action + batch.steps - 1)
+    assert (batch.obs == obs).all()
+    assert (batch.next_obs == next_obs).all()
+    assert (batch.terminated == ended).all()
+    assert (batch.state == batch.state[:, :1]).all()
+    offsets = np.arange(batch.steps.max())
+    rewards = (batch.action[:, None] + offsets) % 1000 * (offsets < batch.steps[:, None])
+    assert (batch.reward == rewards.sum(axis=1)).all()
+
+
+def check(buffer, own_stream):
+    """All but this process are dead, so all but its own episodes have ended."""
+    ids, stats = buffer.ids(), buffer.stats()
+    assert ids.tolist() == list(range(stats.added - len(ids), stats.added))
+    assert len(ids) >= min(stats.added, CAPACITY - 1)  # an unfinished add may have evicted one
+    assert not receipts[stats.added : stats.added + 10_000].any()
+    batch = buffer.get(ids, n_step=99, gamma=1)
+    assert_whole(batch)
+    returned = receipts[ids] > 0
+    assert (batch.action[returned] == receipts[ids][returned]).all()
+
+    episodes = {}
+    for id, code in zip(ids.tolist(), batch.action.tolist(), strict=True):
+        episodes.setdefault((code // RUN, code % RUN // EPISODE), []).append((id, code % RUN))
+    whole = []
+    for (stream, _), steps in episodes.items():
+        members = [id for id, _ in steps]
+        assert buffer.get_episode(members[-1], fields=()).id.tolist() == members
+        assert batch.steps[np.array(members) - ids[0]].tolist() == list(range(len(steps), 0, -1))
+        if steps[0][1] % EPISODE == 0 and (stream != own_stream or len(steps) == EPISODE):
+            whole.append(members[0])
+    assert buffer.episodes().first_id.tolist() == whole
+
+    if "probability" in batch:  # a copy has its tree or its ranks built afresh
+        assert (batch.probability == copy.copy(buffer).get(ids).probability).all()
+        assert abs(batch.probability.sum() - 1) < 1e-4
+    assert set(buffer.sample(2 * CAPACITY).id) <= set(ids)
+    assert stats.nbytes < 2e6, "memory leaks"
+
+
+def main(kills):
+    rng, numbers, done, repairs = random.Random(0), itertools.count(1, STREAMS + 1), 0, 0
+    for options in itertools.cycle(OPTIONS):
+        receipts[: 1 << 22] = 0
+        mine, theirs = fork.Pipe()
+        victims = [fork.Process(target=create, args=(theirs, options, next(numbers)))]
+        victims[0].start()
+        own_stream = next(numbers)
+        with mine.recv() as buffer:
+            for round in range(ROUNDS_PER_BUFFER):
+                add_own(buffer, own_stream * RUN + round)
+                for work, argument in (
+                    (write, next(numbers)),
+                    (write, next(numbers)),
+                    (forever(learn), np.random.default_rng(done)),
+                ):
+                    victims.append(fork.Process(target=work, args=(buffer, argument)))
+                    victims[-1].start()
+                time.sleep(0.02)
+                for victim in rng.sample(victims, len(victims)):
+                    time.sleep(rng.random() * 0.004)
+                    victim.kill()
+                for victim in victims:
+                    victim.join()
+                    assert victim.exitcode == -9
+                done, victims = done + len(victims), []
+                check(buffer, own_stream)
+            repairs += buffer.stats().repairs
+        if done >= kills:
+            print(f"{done} kills, {repairs} of them under the lock")
+            return
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
