@@ -8,16 +8,31 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install test test-hosts lint demo bench bench-hosts clean
+.PHONY: install host-packages test test-hosts test-memory test-races lint demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
+host-packages: $(HOSTS:relive.stamp=packages.stamp)
+
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+	$(BIN)/pytest tests/on_ray
 
 test-hosts: $(HOSTS)
 	.venv-agilerl/bin/pytest --confcutdir=tests/hosts tests/hosts/test_agilerl.py
 	.venv-ding/bin/pytest --confcutdir=tests/hosts tests/hosts/test_ding.py
+
+# Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
+PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
+KERNEL_TESTS := kernel machine buffer samplers frames sequences hindsight mixture threads shared pacing
+
+test-memory: .venv-address/relive.stamp
+	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS:%=tests/test_%.py)
+
+test-races: .venv-thread/relive.stamp
+	$(call PRELOAD,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+	  .venv-thread/bin/python -m pytest --capture=sys tests/test_threads.py tests/test_pacing.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -70,4 +85,16 @@ $(HOSTS): %/relive.stamp: %/packages.stamp .venv/wheel.stamp
 
 .venv/relive.stamp .venv-bench/relive.stamp: %/relive.stamp: %/packages.stamp $(SOURCES)
 	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/pip install --quiet $(call BUILD,$*) -e .
+	touch $@
+
+# These two borrow the development environment's packages, and have a kernel of their own.
+SITE = "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
+.venv-address/relive.stamp: SANITIZE := address,undefined
+.venv-thread/relive.stamp: SANITIZE := thread
+.venv-address/relive.stamp .venv-thread/relive.stamp: .venv/relive.stamp $(shell find src/relive -name '*.py')
+	$(PYTHON) -m venv --without-pip $(@D)
+	echo $(call SITE,.venv) > $(call SITE,$(@D))/development.pth
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet $(call BUILD,$(@D)) --upgrade \
+	  -C cmake.define.RELIVE_SANITIZE=$(SANITIZE) -C cmake.build-type=RelWithDebInfo \
+	  -C install.strip=false --target $(call SITE,$(@D)) .
 	touch $@

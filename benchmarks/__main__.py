@@ -5,6 +5,7 @@ import sys
 from benchmarks.timing import describe_machine
 
 SUITES = ["core", "scaling", "samplers", "views", "images", "checkpoints", "sb3_adapter"]
+SUITES += ["processes", "remote"]
 
 
 def main() -> None:

@@ -41,9 +41,14 @@ def step_source(envs: int | None, prepare: Callable[[Steps], Any]) -> Callable[[
 
 
 class Relive:
-    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+    def __init__(
+        self, data: Steps, envs: int | None = None, prioritized: bool = False, **options: Any
+    ) -> None:
         sampler = relive.Prioritized(ALPHA, BETA) if prioritized else relive.Uniform()
-        self.buffer, self.envs = relive.Buffer(len(data.obs), sampler=sampler, seed=0), envs
+        self.buffer, self.envs = (
+            relive.Buffer(len(data.obs), sampler=sampler, seed=0, **options),
+            envs,
+        )
         self.buffer.extend(*data)
 
     def adding(self) -> Work:

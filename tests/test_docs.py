@@ -17,7 +17,10 @@ def program(page):
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda p: p.name)
+# The page on Ray runs in tests/on_ray.
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if program(p) and p.name != "ray.md"], ids=lambda p: p.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -23,6 +25,12 @@ def test_dqn_learns_cartpole(tmp_path):
     printed = run("dqn_cartpole", tmp_path, "--max-steps", 20_000)
     assert figures(r"Mean return ([\d.]+)", printed)[0] > 100  # random play gets about 22
     assert (tmp_path / "dqn_cartpole.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["shared", "ray"])
+def test_apex_learns_cartpole(flags, tmp_path):
+    printed = run("apex", tmp_path, "--max-updates", 2000, *flags)
+    assert max(figures(r"updates: (\d+)", printed)) > 100  # random play gets about 22
 
 
 def test_priorities_speed_up_blind_cliffwalk(tmp_path):

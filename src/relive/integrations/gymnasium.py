@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -15,13 +15,16 @@ with needs("gymnasium", "gymnasium"):
     import gymnasium as gym
     from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+if TYPE_CHECKING:
+    from relive.integrations.ray import RemoteBuffer
+
 __all__ = ["RecordedEnv", "RecordedVectorEnv", "record"]
 
 
 @overload
 def record(
     env: gym.Env[Any, Any],
-    buffer: Buffer,
+    buffer: Buffer | RemoteBuffer,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
@@ -29,14 +32,14 @@ def record(
 @overload
 def record(
     env: VectorEnv[Any, Any, Any],
-    buffer: Buffer,
+    buffer: Buffer | RemoteBuffer,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
 ) -> RecordedVectorEnv: ...
 def record(
     env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any],
-    buffer: Buffer,
+    buffer: Buffer | RemoteBuffer,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
@@ -68,7 +71,7 @@ class _Recording:
 
     def _start(
         self,
-        buffer: Buffer,
+        buffer: Buffer | RemoteBuffer,
         spaces: tuple[gym.Space[Any], gym.Space[Any]],
         step_info: Iterable[str],
         obs_info: Iterable[str],
@@ -112,7 +115,7 @@ class RecordedEnv(_Recording, gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        buffer: Buffer,
+        buffer: Buffer | RemoteBuffer,
         step_info: Iterable[str] = (),
         obs_info: Iterable[str] = (),
     ) -> None:
@@ -162,7 +165,7 @@ class RecordedVectorEnv(_Recording, VectorWrapper[Any, Any, Any, Any, Any]):
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        buffer: Buffer,
+        buffer: Buffer | RemoteBuffer,
         step_info: Iterable[str] = (),
         obs_info: Iterable[str] = (),
     ) -> None:

@@ -1,0 +1,192 @@
+"""What runs in the cluster: the shards, and a directory of what must outlast a shard."""
+
+import pickle
+from dataclasses import replace
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from relive import Batch, Buffer, NotEnoughData, PerEpisode, Prioritized, Schema, Stats, Writer
+from relive.casting import Array
+
+# An id is the shard's restarts, and in the bits below, its own id * shards + its number.
+ID_BITS = 48
+
+
+def shard_file(folder: str | Path, number: int) -> Path:
+    return Path(folder, f"shard-{number}.relive")
+
+
+class Directory:
+    """It holds no steps, and takes no part in a draw."""
+
+    def __init__(self, shards: int, checkpoint: str | None) -> None:
+        self._checkpoint = checkpoint
+        self._schema: Schema | None = None
+        self._starts = [count() for _ in range(shards)]
+        self._tickets, self._published = count(), None
+
+    def check_in(self, number: int) -> tuple[int, str | None]:
+        """How often this shard has started before, and the checkpoint that it is to start from."""
+        return next(self._starts[number]), self._checkpoint
+
+    def admit(self, schema: Schema) -> tuple[int, Schema]:
+        """A new writer's ticket, and the schema: that of the first writer, if there was none."""
+        self._schema = self._schema or schema
+        return next(self._tickets), self._schema
+
+    def schema(self) -> Schema | None:
+        return self._schema
+
+    def saved(self, checkpoint: str) -> None:
+        self._checkpoint = checkpoint
+
+    def publish(self, handles: Any, schema: Schema | None) -> None:
+        self._published, self._schema = handles, schema
+
+    def published(self) -> Any:
+        return self._published
+
+
+class Parcel(NamedTuple):
+    """Steps of one writer for one shard."""
+
+    ticket: int
+    number: int  # counts up, so that a parcel that Ray delivers twice is added once
+    columns: dict[str, Any]
+    streams: Array
+    priorities: Array  # NaN where none was given
+    ends: dict[int, list[int | None]]  # the streams whose episodes end before each row
+    is_last: bool
+
+
+class Health(NamedTuple):
+    """It comes with every answer, so that any caller learns of a loss."""
+
+    restarts: int
+    added: int
+    restored: int  # how many of those came from the checkpoint
+    checkpoint: str | None
+
+
+class Offer(NamedTuple):
+    """A shard's part of a draw. A step's chance is its mass over the total of all the shards."""
+
+    total: float
+    drawn: Any = None  # a batch's values or a list of them, or else the reason why there is none
+    masses: Array | None = None  # of the rows, under priorities
+    least: float = 0.0  # in the shard, under normalize="buffer"
+
+
+class Shard:
+    """Ray builds it again, with the same arguments, whenever its process dies."""
+
+    def __init__(self, name: str, number: int, shards: int, options: dict[str, Any]) -> None:
+        self._number, self._shards = number, shards
+        self._writers: dict[int, Writer] = {}
+        self._last_parcels: dict[int, int] = {}
+        self._unused = self._stale = 0
+        # A handle kept here would keep the directory alive, and that keeps the shards alive.
+        self._restarts, self._checkpoint = ray.get(ray.get_actor(name).check_in.remote(number))
+        self._failure: Exception | None = None
+        try:
+            if self._checkpoint:
+                self._buffer = Buffer.load(shard_file(self._checkpoint, number), **options)
+            else:
+                self._buffer = Buffer(**options)
+            self._restored = self._buffer.stats().added
+        except Exception as error:  # callers get it as it is, not as the death of an actor
+            self._failure = error
+
+    def call(self, method: str, unused: int, arguments: tuple[Any, ...]) -> bytes:
+        """`unused` counts steps that the caller drew earlier, and didn't need after all."""
+        if self._failure:
+            raise self._failure
+        self._unused += unused
+        result = getattr(self, method)(*arguments)
+        health = Health(
+            self._restarts, self._buffer.stats().added, self._restored, self._checkpoint
+        )
+        # Ray handles one string faster than many arrays, and would make those read-only.
+        return pickle.dumps((health, result), protocol=5)
+
+    def describe(self) -> tuple[Any, ...]:
+        return self._buffer.capacity, self._buffer.sampler, self._buffer.schema
+
+    def stats(self) -> tuple[Stats, int]:
+        stats = self._buffer.stats()
+        sampled, stale = max(stats.sampled - self._unused, 0), stats.stale_updates + self._stale
+        return replace(stats, sampled=sampled, stale_updates=stale), self._restarts
+
+    def save(self, folder: str) -> None:
+        self._buffer.save(shard_file(folder, self._number))
+
+    def receive(self, parcel: Parcel) -> None:
+        if parcel.number <= self._last_parcels.get(parcel.ticket, -1):
+            return
+        self._last_parcels[parcel.ticket] = parcel.number
+        writer = self._writers.get(parcel.ticket) or self._buffer.writer()
+        self._writers[parcel.ticket] = writer
+        given, size = ~np.isnan(parcel.priorities), len(parcel.streams)
+        cuts = {0, size, size + 1, *parcel.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
+        try:
+            for start, end in pairwise(sorted(cuts)):
+                for stream in parcel.ends.get(start, ()):
+                    writer.end_episode(stream)
+                if start < size:
+                    rows = slice(start, end)
+                    writer.add_batch(
+                        **Batch(parcel.columns)[rows],
+                        streams=parcel.streams[rows],
+                        priority=parcel.priorities[rows] if given[start] else None,
+                    )
+        except Exception:
+            writer.end_episode()  # no window may bridge the lost steps
+            raise
+        finally:
+            if parcel.is_last:
+                self._writers.pop(parcel.ticket).close()
+
+    def draw(self, method: str, size: int, options: dict[str, Any]) -> Any:
+        return self._with_global_ids(getattr(self._buffer, method)(size, **options))
+
+    def offer(self, method: str, size: int, distinct: bool, options: dict[str, Any]) -> Offer:
+        buffer, sampler = self._buffer, self._buffer.sampler
+        by_episode = method == "sample_episodes" or isinstance(sampler, PerEpisode)
+        total = buffer.num_episodes if by_episode else len(buffer)
+        weighted = isinstance(sampler, Prioritized) and not by_episode
+        try:
+            # With beta = 1, weight * probability is the least probability.
+            options = options | {"beta": 1.0} if weighted else options
+            drawn = getattr(buffer, method)(min(size, total or 1) if distinct else size, **options)
+        except NotEnoughData as error:
+            return Offer(0, str(error))
+        if not (weighted and isinstance(sampler, Prioritized)):
+            return Offer(total, self._with_global_ids(drawn))
+        masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha
+        top = masses.argmax()
+        whole, least = masses[top] / float(drawn.probability[top]), masses[top] * drawn.weight[top]
+        return Offer(whole, self._with_global_ids(drawn), masses, least)
+
+    def update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
+        """Every shard gets all the entries, so a bad value makes all of them refuse."""
+        local, number = np.divmod(ids % (1 << ID_BITS), self._shards)
+        own, restarts = (number == self._number) & (ids >= 0), ids >> ID_BITS
+        current = own & (restarts == self._restarts)
+        unknown = (ids < -1) | own & (restarts > self._restarts)
+        if (unknown := unknown | current & (local >= self._buffer.stats().added)).any():
+            raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this buffer")
+        applied: int = getattr(self._buffer, method)(np.where(current, local, -1), **values)
+        self._stale += int((own & ~current).sum())
+        return applied
+
+    def _with_global_ids(self, drawn: Batch | list[Batch]) -> Any:
+        if isinstance(drawn, list):
+            return [self._with_global_ids(episode) for episode in drawn]
+        values, offset = dict(drawn), (self._restarts << ID_BITS) + self._number
+        for key in values.keys() & {"id", "anchor_id"} if offset or self._shards > 1 else ():
+            values[key] = np.where(values[key] < 0, -1, values[key] * self._shards + offset)
+        return values

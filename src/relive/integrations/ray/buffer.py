@@ -1,0 +1,286 @@
+"""The handle that users hold."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from relive import (
+    Batch,
+    Hindsight,
+    PerEpisode,
+    Prioritized,
+    Schema,
+    Stats,
+    Uniform,
+    arguments,
+)
+from relive.casting import to_array, to_floats, to_ids
+from relive.integrations.ray import saves
+from relive.integrations.ray.actors import Directory, Shard
+from relive.integrations.ray.cluster import Cluster
+from relive.integrations.ray.draws import Draws
+from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
+from relive.nests import map_leaves
+from relive.prefetch import Prefetching
+from relive.samplers.base import resolve_beta
+from relive.views.nstep import RewardTransform
+from relive.views.plans import field_names
+
+MOST_SHARDS = 1024
+_REFUSED = {
+    "shared": "each shard has a single process",
+    "device": "batches travel as NumPy arrays. Use batches(device=...)",
+    "limit": "a shard that waited would block the calls that it waits for",
+}
+
+
+@dataclass(frozen=True)
+class RemoteStats(Stats):
+    """The sums of the shards' `Stats`, and how often shards have died and come back."""
+
+    restarts: int = 0
+
+
+class RemoteBuffer(RemoteWriting, Prefetching):
+    """One buffer, spread over actors of the Ray cluster that this process has joined.
+
+    Pass it to tasks and actors, or `find` it by name. Each copy is a writer of its own. Adds are
+    sent in parcels: at a later add, once a parcel is full or a quarter of a second old, and at
+    `flush`, which every draw and report of the same copy does first. Ids are opaque.
+
+    Args:
+        capacity: The steps kept, divided evenly among the shards. Each shard evicts its own oldest.
+        shards: How many actors hold steps. Each stream stays on one.
+        name: For `find`, within Ray's namespace.
+        **buffer_options: Those of `Buffer`, except `shared`, `device` and `limit`.
+    """
+
+    def __init__(
+        self, capacity: int, *, shards: int = 1, name: str | None = None, **buffer_options: Any
+    ) -> None:
+        shards = arguments.integer("shards", shards, most=MOST_SHARDS)
+        self._create(shards, name, None, {"capacity": capacity, **buffer_options})
+
+    def _create(
+        self, shards: int, name: str | None, checkpoint: str | None, options: dict[str, Any]
+    ) -> None:
+        per_shard = _options_of_shards(shards, options)
+        _require_ray()
+        name = f"relive-{uuid.uuid4().hex}" if name is None else name
+        # The buffer ends with its creator anyway, so the directory is safest on the same node.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        directory = _start(Directory, shards, checkpoint, name=name, scheduling_strategy=here)
+        lasting = {"max_restarts": -1, "max_task_retries": 10, "scheduling_strategy": "SPREAD"}
+        actors = [_start(Shard, name, n, shards, own, **lasting) for n, own in enumerate(per_shard)]
+        cluster = Cluster(directory, actors, 0, None)
+        try:
+            capacities, samplers, schemas = zip(*cluster.ask_all("describe"), strict=True)
+            cluster.capacity, cluster.sampler = sum(capacities), samplers[0]
+            if shards > 1 and not isinstance(samplers[0], Uniform | Prioritized | PerEpisode):
+                raise _needs_one_shard(f"{samplers[0]} orders all the steps")
+            handles = actors, cluster.capacity, cluster.sampler
+            cluster.ask_directory("publish", handles, next(filter(None, schemas), None))
+        except BaseException:
+            cluster.destroy()
+            raise
+        self._hold(cluster, options.get("seed"), is_creator=True)
+
+    def _hold(self, cluster: Cluster, seed: int | None = None, is_creator: bool = False) -> None:
+        RemoteWriting.__init__(self, cluster)
+        self._draws, self._is_creator = Draws(cluster, seed), is_creator
+
+    def __getstate__(self) -> Cluster:
+        return self._cluster
+
+    def __setstate__(self, cluster: Cluster) -> None:
+        self._hold(cluster)
+
+    @classmethod
+    def find(cls, name: str) -> RemoteBuffer:
+        """The buffer of this name. Unlike a copy that was passed on, it doesn't keep it alive.
+
+        Raises:
+            ValueError: There is none, or its constructor hasn't returned yet.
+        """
+        _require_ray()
+        directory = ray.get_actor(name)
+        if (handles := ray.get(directory.published.remote())) is None:
+            raise ValueError(f"the buffer {name!r} is still starting")
+        buffer = cls.__new__(cls)
+        buffer._hold(Cluster(directory, *handles))
+        return buffer
+
+    def writer(self) -> RemoteWriter:
+        """A new writer, whose streams never meet another's."""
+        self._require_open()
+        return RemoteWriter(self._cluster)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """As `Buffer.sample`, with the chances and weights that one buffer would give."""
+        options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "hindsight": hindsight}
+        options |= {"reward_transform": reward_transform, "fields": field_names(fields)}
+        return self._draw("sample", batch_size, beta, options)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        gamma: float | None = None,
+        beta: float | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """As `Buffer.sample_sequences`."""
+        options = {"length": length, "burn_in": burn_in, "cross_episodes": cross_episodes}
+        others = {"pad": pad, "gamma": gamma, "fields": field_names(fields)}
+        return self._draw("sample_sequences", batch_size, beta, options | others)
+
+    def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
+        """As `Buffer.sample_episodes`."""
+        count = arguments.integer("count", count)
+        options |= {"replace": arguments.switch("replace", replace)}
+        if self._prepare_draw(options):
+            return self._draws.episodes(count, options)
+        return list(map(Batch, self._cluster.ask_all("draw", "sample_episodes", count, options)[0]))
+
+    def _draw(self, method: str, size: int, beta: float | None, options: dict[str, Any]) -> Batch:
+        size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
+        if self._prepare_draw(options):
+            return self._draws.steps(method, size, exponent, options)
+        return Batch(self._cluster.ask_all("draw", method, size, options | {"beta": beta})[0])
+
+    def _prepare_draw(self, options: dict[str, Any]) -> bool:
+        """Returns whether there are several shards."""
+        self.flush()
+        several = len(self._cluster.shards) > 1
+        if several and not options.get("pad", True):
+            raise _needs_one_shard("under pad=False a shard's share of a batch is unknown")
+        if several and getattr(options.get("hindsight"), "strategy", None) == "random":
+            raise _needs_one_shard('the strategy "random" takes goals from all the steps')
+        return several
+
+    def update(self, ids: Any, **values: Any) -> int:
+        """As `Buffer.update`. Ids from before a shard's restart are skipped as stale."""
+        self._require_open()
+        arrays = {name: map_leaves(partial(to_array, name), nest) for name, nest in values.items()}
+        return sum(self._cluster.ask_all("update", "update", to_ids(ids), arrays))
+
+    def update_priorities(self, ids: Any, errors: Any) -> int:
+        """As `Buffer.update_priorities`. Ids from before a shard's restart are skipped as stale."""
+        self._require_open()
+        values = {"errors": to_floats("errors", errors)}
+        return sum(self._cluster.ask_all("update", "update_priorities", to_ids(ids), values))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves every shard into a folder that all nodes share. It holds the old save or the new.
+
+        From then on, a shard that dies comes back from there.
+        """
+        self.flush()
+        saves.save(self._cluster, path)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, name: str | None = None, **overrides: Any
+    ) -> RemoteBuffer:
+        """A new buffer from what `save` wrote, with as many shards. See `Buffer.load`."""
+        checkpoint, shards = saves.newest(path)
+        buffer = cls.__new__(cls)
+        buffer._create(shards, name, checkpoint, overrides)
+        return buffer
+
+    def stats(self) -> RemoteStats:
+        """The shards' counters, summed."""
+        self.flush()
+        parts = [asdict(stats) | {"restarts": n} for stats, n in self._cluster.ask_all("stats")]
+        sums: dict[str, Any] = {key: sum(part[key] for part in parts) for key in parts[0]}
+        return RemoteStats(**sums | {"replay_ratio": sums["sampled"] / max(sums["added"], 1)})
+
+    def close(self) -> None:
+        """Flushes and lets go of this copy. The creator's copy also ends the actors."""
+        try:
+            self._finish()
+        finally:
+            if self._is_creator and not self._cluster.closed:
+                self._cluster.destroy()
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that all the shards hold together."""
+        return self._cluster.capacity
+
+    @property
+    def sampler(self) -> Any:
+        """The rule by which steps are drawn."""
+        return self._cluster.sampler
+
+    @property
+    def schema(self) -> Schema | None:
+        """The fields of a step, or None until the first add."""
+        schema: Schema | None = self._cluster.ask_directory("schema")
+        return schema
+
+    def __len__(self) -> int:
+        return self.stats().size
+
+    def __enter__(self) -> RemoteBuffer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        shards = len(self._cluster.shards)
+        return f"<RemoteBuffer of {self.capacity:,} steps in {shards} shard(s), {self.sampler}>"
+
+
+def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, Any]]:
+    for name, reason in _REFUSED.items():
+        if options.get(name) not in (None, False):
+            raise ValueError(f"a RemoteBuffer can't take {name}: {reason}")
+    own = [dict(options) for _ in range(shards)]
+    for number in range(shards):
+        if "capacity" in options:
+            capacity = arguments.integer("capacity", options["capacity"], least=shards)
+            own[number]["capacity"] = (capacity + number) // shards
+        if options.get("seed") is not None:
+            seed = arguments.integer("seed", options["seed"], least=0, most=2**128)
+            own[number]["seed"] = (seed * shards + number) % 2**128
+    return own
+
+
+def _start(kind: type, *arguments: Any, **options: Any) -> Any:
+    """The actors reserve no CPU, so that they can't keep a small cluster's tasks from running."""
+    return ray.remote(kind).options(num_cpus=0, **options).remote(*arguments)
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():
+        raise RuntimeError(
+            "call ray.init() first: a RemoteBuffer uses your cluster, and starts none"
+        )
+
+
+def _needs_one_shard(reason: str) -> ValueError:
+    return ValueError(f"{reason}, so it needs shards=1")

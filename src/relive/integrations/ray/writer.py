@@ -1,0 +1,227 @@
+"""Collects steps, and sends them to the shards in parcels."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import ray
+
+from relive import Buffer, Prioritized, Schema, Uniform, arguments
+from relive.casting import to_array, to_ids
+from relive.integrations.ray.actors import Parcel
+from relive.integrations.ray.cluster import Cluster
+from relive.nests import leaves
+
+PARCEL_ROWS, PARCEL_BYTES, LONGEST_WAIT = 4096, 1 << 20, 0.25
+STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class RemoteWriting:
+    """Steps wait in a small local buffer, which checks them as the shard's would."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
+        self._ticket, self._parcels = -1, 0
+        self._in_flight: dict[int, Any] = {}
+        self._ends: dict[int, list[int | None]] = {}
+        self._rows, self._rows_per_parcel, self._deadline = 0, PARCEL_ROWS, 0.0
+        self._new_outbox(None, PARCEL_ROWS)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """As `Buffer.add`, except that the step is sent later and has no id yet."""
+        step = obs, action, reward, next_obs, terminated, truncated
+        self._stage(
+            lambda box: box.add(*step, stream=stream, priority=priority, **extras),
+            1,
+            stream,
+            priority,
+        )
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        streams: Any = None,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """As `Buffer.add_batch`, except that the steps are sent later and have no ids yet."""
+        step, count = (obs, action, reward, next_obs, terminated, truncated), _count(terminated)
+        self._stage(
+            lambda box: box.add_batch(*step, streams=streams, priority=priority, **extras),
+            count,
+            np.arange(count) if streams is None else streams,
+            priority,
+        )
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """As `Buffer.extend`, except that the steps are sent later and have no ids yet."""
+        step = obs, action, reward, next_obs, terminated, truncated
+        self._stage(
+            lambda box: box.extend(*step, stream=stream, priority=priority, **extras),
+            _count(terminated),
+            stream,
+            priority,
+        )
+
+    def end_episode(self, stream: int | None = None) -> None:
+        """As `Buffer.end_episode`. It travels with the steps."""
+        with self._lock:
+            self._require_open()
+            self._outbox.end_episode(stream)
+            if self._ticket >= 0:
+                number = None if stream is None else arguments.integer("stream", stream, least=0)
+                self._ends.setdefault(self._rows, []).append(number)
+
+    def flush(self) -> None:
+        """Returns once the shards hold all that was added here, or raises what one of them did."""
+        with self._lock:
+            self._require_open()
+            if self._rows or self._ends:
+                self._send()
+            self._wait()
+
+    def _finish(self) -> None:
+        with self._lock:
+            if not (self._closed or self._cluster.closed):
+                try:
+                    self._wait()
+                finally:
+                    self._send(is_last=True)
+                    self._closed = True
+                self._wait()
+
+    def __del__(self) -> None:
+        """A task that returns without a flush loses nothing. Nobody could be told of an error."""
+        is_open = getattr(self, "_ticket", -1) >= 0 and not (self._closed or self._cluster.closed)
+        if is_open and ray.is_initialized():
+            self._in_flight.clear()
+            self._send(is_last=True)
+
+    def _require_open(self) -> None:
+        self._cluster.require_open()
+        if self._closed:
+            raise ValueError("the writer is closed")
+
+    def _new_outbox(self, schema: Schema | None, rows: int) -> None:
+        alpha = getattr(self._cluster.sampler, "alpha", None)
+        # With eps = 0, it gives back the size of each error that it is given.
+        sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
+        self._outbox = Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
+        self._streams, self._has_priority = np.empty(rows, np.int64), np.empty(rows, bool)
+
+    def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
+        with self._lock:
+            self._require_open()
+            # Sending comes first, so that an earlier parcel's error refuses this call whole.
+            is_full = self._rows + count > self._rows_per_parcel
+            if self._rows and (is_full or time.monotonic() > self._deadline):
+                self._send()
+            if self._ticket < 0 and count:
+                self._enter(add)
+            if count > self._outbox.capacity:
+                self._new_outbox(self._outbox.schema, count)
+            add(self._outbox)
+            if not self._rows:
+                self._deadline = time.monotonic() + LONGEST_WAIT
+            rows = slice(self._rows, self._rows + count)
+            self._streams[rows] = streams if type(streams) is int else to_ids(streams).ravel()
+            self._has_priority[rows] = priority is not None
+            self._rows += count
+
+    def _enter(self, add: Callable[[Buffer], Any]) -> None:
+        """Agrees on the schema, which a trial of the first add proposes if there is none yet."""
+        self._new_outbox(self._cluster.ask_directory("schema"), 1)
+        add(self._outbox)
+        self._ticket, schema = self._cluster.ask_directory("admit", self._outbox.schema)
+        step_bytes = sum(field.nbytes for field in leaves(schema.fields))
+        self._rows_per_parcel = min(PARCEL_BYTES // step_bytes + 1, PARCEL_ROWS) * len(
+            self._cluster.shards
+        )
+        self._new_outbox(schema, self._rows_per_parcel)
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            self._cluster.answer(*self._in_flight.popitem())
+
+    def _send(self, is_last: bool = False) -> None:
+        """A shard has one parcel from here at a time, so a slow one slows its writers down."""
+        self._wait()
+        outbox, shards = self._outbox, len(self._cluster.shards)
+        if outbox.schema is None or self._ticket < 0:
+            return
+        ids, streams = outbox.ids(), self._streams[: self._rows]
+        priorities, given = np.full(self._rows, np.nan), self._has_priority[: self._rows]
+        if given.any():
+            priorities[given] = outbox.priorities(ids[given])
+        for shard in range(shards):
+            rows = np.flatnonzero((streams + self._ticket) % shards == shard)
+            ends: dict[int, list[int | None]] = {}
+            for row, ended in self._ends.items():
+                own = [s for s in ended if s is None or (s + self._ticket) % shards == shard]
+                if own:
+                    ends.setdefault(int(rows.searchsorted(row)), []).extend(own)
+            if len(rows) or ends or is_last:
+                batch = outbox.get(ids[rows])
+                columns = {key: batch[key] for key in (*STEP_KEYS, *outbox.schema.extras)}
+                contents = columns, streams[rows], priorities[rows], ends
+                parcel = Parcel(self._ticket, self._parcels, *contents, is_last)
+                self._in_flight[shard] = self._cluster.send(shard, "receive", parcel)
+                self._parcels += 1
+        outbox.clear()
+        self._rows, self._ends = 0, {}
+
+
+class RemoteWriter(RemoteWriting):
+    """Writes to a `RemoteBuffer` on stream numbers of its own. It is a context manager."""
+
+    def close(self) -> None:
+        """Flushes, and ends this writer's open episodes."""
+        self._finish()
+
+    def __enter__(self) -> RemoteWriter:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a writer can't be sent elsewhere: send the buffer, and take one there")
+
+
+def _count(terminated: Any) -> int:
+    shape = to_array("terminated", terminated).shape
+    return shape[0] if shape else 1  # the outbox refuses a scalar, and says why
