@@ -8,13 +8,13 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install host-packages test test-hosts test-memory test-races lint demo bench bench-hosts clean
+.PHONY: install host-packages test test-hosts test-memory test-races lint docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
 host-packages: $(HOSTS:relive.stamp=packages.stamp)
 
-test: lint
+test: lint docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 	$(BIN)/pytest tests/on_ray
 
@@ -39,6 +39,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: install
+	$(BIN)/mkdocs build --strict
+
 demo: install
 	$(BIN)/python examples/dqn_cartpole.py
 
@@ -50,7 +53,7 @@ bench-hosts: $(HOSTS)
 	.venv-ding/bin/python -m benchmarks.ding_adapter
 
 clean:
-	rm -rf .venv .venv-* build
+	rm -rf .venv .venv-* build site
 
 define create_environment
 	$(PYTHON) -m venv $(@D)

@@ -10,6 +10,7 @@ from agilerl.algorithms import DQN, RainbowDQN
 from agilerl.components import replay_buffer as stock
 from agilerl.components.data import MultiAgentTransition, Transition
 from agilerl.training.train_off_policy import train_off_policy
+from public_api import assert_pinned
 
 import relive
 from relive.integrations.agilerl import MultiStepReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
@@ -196,3 +197,7 @@ def test_the_example_runs(tmp_path):
     assert (
         b"Fitness" in subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
     )
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert_pinned("relive.integrations.agilerl")

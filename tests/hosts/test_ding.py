@@ -9,6 +9,7 @@ import torch
 from ding.reward_model import HerRewardModel as StockModel
 from ding.worker import create_buffer
 from easydict import EasyDict
+from public_api import assert_pinned
 from scipy import stats
 
 import relive
@@ -127,3 +128,7 @@ def test_the_core_works_on_numpy_1():
             np.float32([t, t + 1]), np.int64(t), 1.0, np.float32([t + 1, t + 2]), False, False
         )
     assert copy.deepcopy(buffer).get(2, n_step=3, gamma=0.5).reward.tolist() == [1.75]
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert_pinned("relive.integrations.ding")

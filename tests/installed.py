@@ -1,0 +1,29 @@
+"""Checks an installed relive, from outside the checkout: the README's example and the command."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import relive
+
+ROOT = Path(__file__).resolve().parent.parent
+
+if __name__ == "__main__":
+    assert ROOT / "src" not in Path(relive.__file__).parents
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    command = Path(sys.executable).with_name("relive")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        exec(example, names := {})
+        assert names["batch"].size == 256
+        subprocess.check_output(
+            [command, "record", "CartPole-v1", "--steps", "500", "--output", "a"]
+        )
+        assert "500" in subprocess.check_output([command, "inspect", "a"], text=True)
+    assert len(relive.Buffer.load(ROOT / "tests/data/version-1.relive")) == 30
+    print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}: it works")
