@@ -142,3 +142,13 @@ def test_a_progress_bar_shows_in_a_terminal_only():
     os.set_blocking(screen, False)
     assert b"recording [#" in os.read(screen, 9999)
     os.close(screen), os.close(terminal)
+
+
+def test_a_reader_that_has_seen_enough_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    file = Path(__file__).parent / "data/version-1.relive"
+    command = [sys.executable, "-m", "relive", "inspect", file]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,4 +1,3 @@
-
 import pytest
 from machine import BufferMachine
 from storage_machines import FrameMachine, OnDevice

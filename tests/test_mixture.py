@@ -1,5 +1,6 @@
 import copy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import DEVICE, add_run, assert_frequencies, assert_same, filled, varied_buffer
@@ -7,6 +8,8 @@ from test_device import on_host
 from test_hindsight import sparse, walk
 
 import relive
+from relive.integrations.gymnasium import record
+from relive.io import from_minari
 
 
 def mixture(*members):
@@ -123,3 +126,16 @@ def test_bad_mixtures_are_named():
         mixture((filled(3), 1)).sample(1, beta=1)
     with pytest.raises(TypeError, match="buffer and its share"):
         mixture(filled(3))
+
+
+def test_a_newcomer_s_mistakes_name_their_cure():
+    buffer, env = filled(9), gym.make("CartPole-v1")
+    for mistake, cure in [
+        (lambda: relive.Mixture([buffer, buffer]), "must be a dict"),
+        (lambda: record(env, relive.Mixture({"a": (buffer, 1)})), "one of its members"),
+        (lambda: record(env, (buffer, "report")), "unpack"),
+        (lambda: buffer.sample(1).to("cpu"), "to_torch"),
+        (lambda: from_minari("no/such-v0"), "minari list local"),
+    ]:
+        with pytest.raises((TypeError, AttributeError, FileNotFoundError), match=cure):
+            mistake()

@@ -6,6 +6,7 @@ import multiprocessing
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -32,10 +33,10 @@ def test_calls_are_held_back_exactly_as_the_formula_says(ratio, calls):
     for is_add, count in calls:
         lead = ratio * (added - 5) - sampled
         if is_add:
-            allowed = added < 5 or lead + ratio * count <= 7
+            allowed = added < 5 or lead + ratio <= 7
             added += count * allowed
         else:
-            allowed = added >= 5 and lead - count >= -7
+            allowed = added >= 5 and lead - 1 >= -7
             sampled += count * allowed
         try:
             extend(buffer, count) if is_add else buffer.sample(count)
@@ -56,7 +57,7 @@ def test_a_writer_and_a_learner_keep_the_ratio(options):
     for _ in range(100):
         buffer.sample(16)
         stats = buffer.stats()
-        assert abs(4 * (stats.added - 50) - stats.sampled) <= 32
+        assert -32 - 15 <= 4 * (stats.added - 50) - stats.sampled <= 32
     writer.join(30)
     assert buffer.stats().added == 450
 
@@ -84,10 +85,10 @@ def test_every_kind_of_draw_waits_for_the_first_steps(draw):
 
 def test_a_timeout_gives_the_counts_and_get_is_never_held_back():
     buffer = filled(12, limit=RateLimit(2, 10, 4, timeout=0.01))
-    with pytest.raises(TimeoutError, match=r"add of 1 steps .* 12 steps added and 0 sampled"):
+    with pytest.raises(TimeoutError, match=r"add needs more draws .* 12 steps added and 0 sampled"):
         add_run(buffer, [1])
     buffer.sample(8)
-    with pytest.raises(TimeoutError, match=r"draw of 1 steps needs more adds.* 8 sampled"):
+    with pytest.raises(TimeoutError, match=r"draw needs more adds.* 8 sampled"):
         buffer.sample(1)
     assert buffer.get(buffer.ids()).size == 12
     buffer.clear()
@@ -99,19 +100,35 @@ def test_a_timeout_gives_the_counts_and_get_is_never_held_back():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: RateLimit(8, 10, 4), "tolerance must be at least 8"),
-        (lambda: RateLimit(0.1, 10, 0.5), "tolerance must be at least 1"),
+        (lambda: RateLimit(8, 10, 4), "tolerance must be at least 4.5"),
+        (lambda: RateLimit(0.1, 10, 0.5), "tolerance must be at least 0.55"),
         (lambda: RateLimit(0, 10, 4), "samples_per_insert"),
         (lambda: RateLimit(1, 0, 4), "min_size"),
         (lambda: RateLimit(1, 1, 4, timeout=-1), "timeout"),
         (lambda: relive.Buffer(9, limit=RateLimit(1, 10, 4)), "more than the capacity"),
-        (lambda: filled(5, limit=RateLimit(1, 5, 4)).sample(9), "would wait for ever"),
-        (lambda: extend(filled(5, limit=RateLimit(2, 5, 4)), 5), "would wait for ever"),
     ],
 )
 def test_what_must_deadlock_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_limit_has_no_say_in_which_episodes_are_drawn():
+    buffer, rng = (
+        relive.Buffer(500, limit=RateLimit(1, 1, 5, timeout=0), seed=0),
+        np.random.default_rng(0),
+    )
+    drawn_long = expected = variance = 0
+    for _ in range(1500):
+        with suppress(TimeoutError):
+            extend(buffer, rng.choice([2, 40]))
+            buffer.end_episode()
+        with suppress(TimeoutError):
+            drawn_long += buffer.sample_episodes(1)[0].size == 40
+            share = np.mean(buffer.episodes().length == 40)
+            expected, variance = expected + share, variance + share * (1 - share)
+    assert variance > 100
+    assert (drawn_long - expected) ** 2 / variance < 10.8  # chi-square, at p = 0.001
 
 
 def test_a_load_does_not_owe_the_draws_of_the_past(tmp_path):
@@ -128,6 +145,7 @@ def test_ctrl_c_and_close_end_a_wait():
     import os, signal, threading, relive
     buffer = relive.Buffer(10, limit=relive.RateLimit(1, 5, 5, timeout=None))
     buffer.add(0, 0, 0, 0, False, False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     threading.Timer(1, buffer.close).start()
     for wait in (lambda: next(buffer.batches(1)), lambda: buffer.sample(1)):
@@ -166,6 +184,19 @@ def test_batches_are_those_of_sample_and_options_may_be_functions(prefetch):
     assert (list(batches), feeding_threads()) == ([], [])
 
 
+def test_batches_may_be_opened_early_and_left_waiting():
+    buffer = relive.Buffer(99, limit=RateLimit(1, 10, 2, timeout=0.2))
+    with buffer.batches(4, prefetch=2) as batches:
+        extend(buffer, 10)
+        assert not feeding_threads()
+        next(batches)
+        time.sleep(0.4)  # the thread is held back for longer than the timeout, but nobody waits
+        extend(buffer, 3)
+        next(batches)
+        with pytest.raises(TimeoutError):
+            next(batches)
+
+
 def test_batches_serve_sequences_mixtures_and_devices():
     mixture = relive.Mixture({"a": (filled(9), 1), "b": (filled(9), 1)})
     with mixture.batches(4, length=3, device=DEVICE, fields=iter(["obs"])) as batches:
@@ -198,7 +229,8 @@ def test_closing_or_dropping_batches_ends_a_thread_that_is_held_back():
         time.sleep(0.02)
         batches.close()
         assert consuming.result(30) == []
-    buffer.batches(1)
+    extend(buffer, 5)
+    next(buffer.batches(9))
     gc.collect()
     eventually(lambda: not feeding_threads())
 

@@ -272,6 +272,8 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_holder_of_the_lock():
     import os, signal, time, numpy as np, relive
     buffer, rows = relive.Buffer(10**6, shared=True), np.zeros(10**6, np.float32)
     buffer.extend(*[rows] * 6)
+    dropped, closed = buffer.writer(), buffer.writer()
+    dropped.add(*rows[:6]), closed.add(*rows[:6])
     if (holder := os.fork()) == 0:
         while True:
             buffer.extend(*[rows] * 6)
@@ -285,7 +287,12 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_holder_of_the_lock():
             signal.setitimer(signal.ITIMER_REAL, 0)
             os.kill(holder, signal.SIGCONT)
     except KeyboardInterrupt:
-        os.kill(holder, signal.SIGKILL)
+        del dropped  # gives up by itself
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            closed.close()
+        except KeyboardInterrupt:
+            os.kill(holder, signal.SIGKILL)
         print(buffer.sample(3).size, buffer.stats().repairs)
     """
     assert run_python(code) == "3 1\n"

@@ -2,7 +2,9 @@
 //
 //   lead = samples_per_insert * (added - min_size) - sampled
 //
-// A call that would take the lead past the tolerance, either way, is held back.
+// A call is held back if its first step would take the lead past the tolerance. Its size has no
+// say: otherwise small calls would starve large ones, and short episodes be drawn more than long
+// ones.
 #pragma once
 
 #include <iomanip>
@@ -22,21 +24,17 @@ class Pace {
   Pace(Allocator& allocate, const RateLimit& limit, const Ring& ring, const int64_t& sampled)
       : limit_(limit), ring_(ring), sampled_(sampled), forgiven_(allocate, "pace") {}
 
-  void admit_add(size_t steps) const {
+  void admit_add() const {
     if (ring_.size() < limit_.min_size) return;
-    const double change = limit_.samples_per_insert * static_cast<double>(steps);
-    require_fit("an add", steps, change);
-    if (lead() + change > limit_.tolerance) hold_back("an add", steps, "draws");
+    if (lead() + limit_.samples_per_insert > limit_.tolerance) hold_back("an add needs more draws");
   }
 
-  void admit_draw(size_t steps) const {
-    const auto change = static_cast<double>(steps);
-    require_fit("a draw", steps, change);
+  void admit_draw() const {
     if (ring_.size() < limit_.min_size) {
       fail<HeldBack>("a draw needs min_size=", limit_.min_size, " steps, and the buffer holds ",
                      ring_.size());
     }
-    if (lead() - change < -limit_.tolerance) hold_back("a draw", steps, "adds");
+    if (lead() - 1 < -limit_.tolerance) hold_back("a draw needs more adds");
   }
 
   // A checkpoint may come from a run at another pace, which this one need not make up for.
@@ -53,18 +51,9 @@ class Pace {
     return limit_.samples_per_insert * past_minimum - static_cast<double>(sampled_) - *forgiven_;
   }
 
-  void require_fit(const char* call, size_t steps, double change) const {
-    if (change > 2 * limit_.tolerance) {
-      fail(std::setprecision(12), call, " of ", steps,
-           " steps would wait for ever: it moves the balance by ", change,
-           " samples, and the limit's tolerance allows ", 2 * limit_.tolerance, " from end to end");
-    }
-  }
-
-  [[noreturn]] void hold_back(const char* call, size_t steps, const char* others) const {
-    fail<HeldBack>(std::setprecision(12), call, " of ", steps, " steps needs more ", others,
-                   " first. With ", ring_.head(), " steps added and ", sampled_,
-                   " sampled, adds lead by ", lead(), " samples");
+  [[noreturn]] void hold_back(const char* need) const {
+    fail<HeldBack>(std::setprecision(12), need, " first. With ", ring_.head(), " steps added and ",
+                   sampled_, " sampled, the lead is ", lead());
   }
 
   const RateLimit limit_;

@@ -109,7 +109,7 @@ void Query::pick(const Request& request, Random& random) {
   if (const auto* draw = std::get_if<Draw>(&request.steps)) {
     if (draw->count == 0) fail("a draw needs at least one step");
     require_room_for(draw->count);
-    store_->admit_draw(draw->count * (sequence ? sequence->width() : 1));
+    store_->admit_draw();
     if (store_->ring().size() == 0) fail<NotEnoughData>("the buffer is empty");
     plan_.picked.resize(draw->count);
     if (sequence && !sequence->pad) {

@@ -58,7 +58,7 @@ Id Store::append(StreamTable& table, Steps& steps) {
   check_rewards(steps.columns[0], steps.count);
   if (!steps.priorities.empty()) require_priorities().check(steps.priorities, "priority");
   for (auto& entry : steps.entries) entry = require_priorities().entry_from_checkpoint(entry);
-  if (pace_ && !steps.marks) pace_->admit_add(steps.count);
+  if (pace_ && !steps.marks) pace_->admit_add();
   reserve(table, steps);
 
   // Nothing below can fail.

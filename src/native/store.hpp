@@ -106,8 +106,8 @@ class Store {
     return turn_->number;
   }
   // Throws HeldBack if the rate limit says so.
-  void admit_draw(size_t steps) const {
-    if (pace_) pace_->admit_draw(steps);
+  void admit_draw() const {
+    if (pace_) pace_->admit_draw();
   }
   Counts& counts() const { return *counts_; }
   size_t nbytes() const {

@@ -29,6 +29,7 @@ _WHY_MISSING = {
     "discount": "pass gamma= to the call that made it. There is no default, since a wrong one "
     "would train silently",
     "relabelled": "pass hindsight= to the call that made it",
+    "to": "to_torch(device) gives tensors",
     "probability": "the buffer's sampler has no priorities",
 }
 

@@ -38,6 +38,8 @@ class Mixture(Prefetching):
     def __init__(
         self, members: Mapping[str, tuple[Buffer, float]], seed: int | None = None
     ) -> None:
+        if not isinstance(members, Mapping):
+            raise TypeError('members must be a dict, such as {"demos": (demos, 0.5), ...}')
         for name, member in members.items():
             if not (
                 isinstance(member, tuple | list)
@@ -197,7 +199,8 @@ class Mixture(Prefetching):
                 if mine.get(field) != theirs.get(field):
                     found = (fields.get(field, "nothing") for fields in (mine, theirs))
                     raise SchemaError(
-                        f"{field}: {both} differ, with {' and '.join(map(str, found))}"
+                        f"{field}: {both} differ, with {' and '.join(map(str, found))}. Build one "
+                        "with schema=other.schema, and give both the same extras"
                     )
             if one.schema != other.schema:
                 raise SchemaError(f"{both} are nested differently: {one.schema} and {other.schema}")

@@ -20,15 +20,15 @@ class RateLimit:
 
         lead = samples_per_insert * (steps added - min_size) - steps sampled
 
-    An add waits while it would take `lead` above `tolerance`, and a draw while it would take it
-    below `-tolerance`. While fewer than `min_size` steps are stored, every draw waits and no add
-    does. `get` is neither counted nor held back.
+    An add waits while one more step would take `lead` above `tolerance`, and a draw while one would
+    take it below `-tolerance`. A call is never split, so `lead` may pass the tolerance by the rest
+    of one call. While fewer than `min_size` steps are stored, every draw waits and no add does.
+    `get` is neither counted nor held back.
 
     Attributes:
         samples_per_insert: How many steps are to be drawn for each one added.
         min_size: How many must be stored before the first draw.
-        tolerance: In sampled steps. It must be at least half of what one draw and one add move
-            `lead` by together, or each can end up waiting for the other. A few batches is usual.
+        tolerance: In sampled steps. With a few batches, neither side waits often.
         timeout: The seconds after which a waiting call raises `TimeoutError`, having changed
             nothing. With None it waits for ever.
     """
@@ -46,10 +46,10 @@ class RateLimit:
             tolerance=arguments.number("tolerance", self.tolerance),
             timeout=None if self.timeout is None else arguments.number("timeout", self.timeout),
         )
-        if self.tolerance < max(ratio, 1):
+        if self.tolerance < (least := (ratio + 1) / 2):
             raise ValueError(
-                f"tolerance must be at least {max(ratio, 1):g}, got {self.tolerance:g}: with less, "
-                "adds and draws of even one step can wait for each other for ever"
+                f"tolerance must be at least {least:g}, got {self.tolerance:g}: with less, an add "
+                "and a draw can wait for each other for ever"
             )
 
 
@@ -57,11 +57,14 @@ class Cancelled(Exception):
     """Nobody wants the result of the call that was waiting any more."""
 
 
-class _Waiter(threading.local):
-    cancel: threading.Event | None = None  # a thread's waits end when this is set
+class _Errand(threading.local):
+    """Set in a thread that makes its calls for another."""
+
+    cancelled: threading.Event | None = None
+    awaited: threading.Event | None = None  # time counts toward the timeout only while this is set
 
 
-waiter = _Waiter()
+errand = _Errand()
 
 
 def when_admitted(limit: RateLimit | None, call: Callable[[], T]) -> T:
@@ -71,12 +74,11 @@ def when_admitted(limit: RateLimit | None, call: Callable[[], T]) -> T:
         try:
             return call()
         except HeldBack as reason:
-            if limit and limit.timeout is not None and time.monotonic() - start >= limit.timeout:
-                raise TimeoutError(
-                    f"waited {limit.timeout:g} s under {limit}: {reason}. Either the other side "
-                    "has stopped, or the tolerance is too small for one draw and one add together"
-                ) from None
-        if waiter.cancel and waiter.cancel.is_set():
+            if errand.awaited and not errand.awaited.is_set():
+                start = time.monotonic()
+            elif limit and limit.timeout is not None and time.monotonic() - start >= limit.timeout:
+                raise TimeoutError(f"waited {limit.timeout:g} s under {limit}: {reason}") from None
+        if errand.cancelled and errand.cancelled.is_set():
             raise Cancelled
         time.sleep(nap)
         nap = min(2 * nap, LONGEST_NAP)

@@ -12,7 +12,7 @@ from typing import Any
 
 from relive import arguments
 from relive.batch import Batch
-from relive.pacing import waiter
+from relive.pacing import errand
 
 
 class Prefetching:
@@ -24,8 +24,9 @@ class Prefetching:
     ) -> Batches:
         """An endless iterator of batches, which a thread draws ahead. Close it, or use `with`.
 
-        An error in a draw is raised by the `next` that would have returned the batch, and closes
-        the iterator. Batches drawn ahead don't see the adds and priorities that came after.
+        Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
+        have returned the batch, and closes the iterator. Batches drawn ahead don't see the adds
+        and priorities that came after.
 
         Args:
             batch_size: As in `sample`.
@@ -53,24 +54,16 @@ class Batches(Iterator[Batch]):
     """What `batches` returns: an iterator with `close`, and a context manager."""
 
     def __init__(self, draw: Callable[[], Batch], prefetch: int) -> None:
-        self._process = os.getpid()
+        self._process, self._taking = os.getpid(), threading.Lock()
         # The thread doesn't refer to this object, so one that is dropped stops it.
-        self._feed = feed = _Feed(draw, prefetch)
-        weakref.finalize(self, feed.stop)
-        if prefetch:
-            feed.start()
+        self._feed = _Feed(draw, prefetch)
+        weakref.finalize(self, self._feed.stop)
 
     def __next__(self) -> Batch:
-        feed = self._feed
         if os.getpid() != self._process:
             raise RuntimeError("a fork doesn't copy threads: call batches() in this process")
-        if feed.stopped.is_set():
-            raise StopIteration
-        if feed.ident is None:
-            result = feed.try_draw()
-        else:
-            result = feed.ready.get()
-            feed.orders.put(True)
+        with self._taking:
+            result = self._feed.take()
         if isinstance(result, Batch):
             return result
         self.close()
@@ -82,9 +75,6 @@ class Batches(Iterator[Batch]):
         feed.stop()
         if feed.is_alive() and feed is not threading.current_thread():
             feed.join()
-        while not feed.ready.empty():
-            feed.ready.get()
-        feed.ready.put(StopIteration())  # for another thread that is waiting in `next`
 
     def __enter__(self) -> Batches:
         return self
@@ -98,30 +88,52 @@ class _Feed(threading.Thread):
 
     def __init__(self, draw: Callable[[], Batch], prefetch: int) -> None:
         super().__init__(name="relive batches", daemon=True)
-        self.draw, self.stopped = draw, threading.Event()
-        self.orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self.ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
+        self._draw, self._prefetch = draw, prefetch
+        self._cancelled, self._awaited = threading.Event(), threading.Event()
+        self._orders: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
         for _ in range(prefetch):
-            self.orders.put(True)
+            self._orders.put(None)
+
+    def take(self) -> Batch | BaseException:
+        """For one consumer at a time."""
+        ready = self._ready  # before the test, so that `stop` can't be missed
+        if self._cancelled.is_set():
+            return StopIteration()
+        if not self._prefetch:
+            return self._try_draw()
+        if self.ident is None:
+            self.start()
+        self._awaited.set()
+        try:
+            result = ready.get()
+        finally:
+            self._awaited.clear()
+        self._orders.put(None)
+        return StopIteration() if self._cancelled.is_set() else result
+
+    def stop(self) -> None:
+        self._cancelled.set()
+        self._orders.put(None)
+        ready, self._ready = self._ready, queue.SimpleQueue()  # frees the batches
+        ready.put(StopIteration())
 
     def run(self) -> None:
-        waiter.cancel = self.stopped
-        while self.orders.get() and not self.stopped.is_set():
-            result = self.try_draw()
-            self.ready.put(StopIteration() if self.stopped.is_set() else result)
+        errand.cancelled, errand.awaited = self._cancelled, self._awaited
+        while True:
+            self._orders.get()
+            if self._cancelled.is_set():
+                return
+            self._ready.put(result := self._try_draw())
             if not isinstance(result, Batch):
                 return
 
-    def try_draw(self) -> Batch | BaseException:
+    def _try_draw(self) -> Batch | BaseException:
         try:
-            return self.draw()
+            return self._draw()
         except StopIteration as error:  # it would end the consumer's loop without a word
             failure = RuntimeError("an option's function raised StopIteration")
             failure.__cause__ = error
             return failure
         except BaseException as error:
             return error
-
-    def stop(self) -> None:
-        self.stopped.set()
-        self.orders.put(False)

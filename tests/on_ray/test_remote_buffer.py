@@ -61,7 +61,7 @@ def test_chances_and_weights_are_those_of_one_buffer(shards, normalize):
         with pytest.raises(relive.SchemaError, match="finite"):
             buffer.update_priorities(batch.id, np.where(batch.reward == 100, np.nan, 1))
         with pytest.raises(ValueError, match="never issued"):
-            buffer.update_priorities([10**6], [1])
+            buffer.update_priorities([*batch.id, 10**6 + 1], np.ones(201))
         batch = buffer.sample_sequences(50, 3, burn_in=1)
         assert batch.probability == pytest.approx(batch.reward[:, 1] / sum(stored), rel=1e-5)
         assert (batch.anchor_id == batch.id[:, 1]).all()
@@ -149,9 +149,14 @@ def test_tasks_get_it_as_an_argument_or_by_name():
         assert sorted(episode.reward.sum() for episode in buffer.sample_episodes(2)) == [10, 20]
         with pytest.raises(ValueError, match="memory"):
             RemoteBuffer(9, name="memory")
-        process = psutil.Process(process_of(buffer, 1))
+        process, found = psutil.Process(process_of(buffer, 1)), RemoteBuffer.find("memory")
     process.wait(30)
-    for call in (lambda: buffer.sample(1), lambda: add_run(buffer, [1]), buffer.writer):
+    for call in (
+        lambda: buffer.sample(1),
+        lambda: add_run(buffer, [1]),
+        buffer.writer,
+        found.stats,
+    ):
         with pytest.raises(ValueError, match="closed"):
             call()
     with pytest.raises(ValueError, match="memory"):
@@ -189,11 +194,29 @@ def test_a_parcel_that_comes_twice_is_added_once(monkeypatch):
         assert len(buffer) == 5
 
 
+def test_ctrl_c_during_a_send_neither_loses_nor_repeats_a_step(monkeypatch):
+    with RemoteBuffer(100, shards=2) as buffer:
+        send = buffer._cluster.send
+
+        def interrupted(shard, *call):
+            pending = send(shard, *call)
+            if shard == 1:
+                monkeypatch.undo()
+                raise KeyboardInterrupt
+            return pending
+
+        monkeypatch.setattr(buffer._cluster, "send", interrupted)
+        buffer.add_batch(*[np.zeros(4)] * 6)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.flush()
+        assert len(buffer) == 4
+
+
 def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
     with RemoteBuffer(100, shards=2, sampler=relive.Prioritized(), seed=0) as buffer:
         add_run(buffer, [0] * 4, stream=0)
         os.kill((buffer.flush(), process_of(buffer, 0))[1], signal.SIGKILL)
-        with pytest.warns(relive.ReliveWarning, match="shard 0 .* empty.* at least 4 steps"):
+        with pytest.warns(relive.ReliveWarning, match="shard 0 .* at least 4 steps.* empty"):
             assert len(buffer) == 0
 
         for stream in (0, 1):
@@ -204,7 +227,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
             add_run(buffer, [stream + 11] * 3, start=5, stream=stream)
         before = buffer.sample(16)
         os.kill(process_of(buffer, 1), signal.SIGKILL)
-        with pytest.warns(relive.ReliveWarning, match="shard 1 .* from .* at least 3 steps"):
+        with pytest.warns(relive.ReliveWarning, match="shard 1 .* at least 3 steps.* from"):
             assert set(buffer.sample(99).reward) == {1, 2, 11}
         assert buffer.update_priorities(before.id, np.ones(16)) == 8
         add_run(buffer, [22], start=8, stream=1)
@@ -219,7 +242,10 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
         assert (len(loaded), loaded.capacity, loaded.sampler) == (8, 8, relive.Prioritized())
         with loaded.batches(8, beta=lambda: 1.0, device="cpu") as batches:
             assert set(next(batches).reward.tolist()) == {1, 2}
-    next(tmp_path.glob("*/shard-1.relive")).write_bytes(b"spoilt")
+        next(tmp_path.glob("*/shard-1.relive")).write_bytes(b"spoilt")
+        os.kill(process_of(loaded, 1), signal.SIGKILL)
+        with pytest.warns(relive.ReliveWarning, match="5 steps.* empty, since its load failed"):
+            assert len(loaded) == 4
     with pytest.raises(relive.CheckpointError, match="shard-1"):
         RemoteBuffer.load(tmp_path)
     with pytest.raises(relive.CheckpointError, match="not a folder"):

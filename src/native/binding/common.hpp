@@ -64,8 +64,8 @@ inline void let_ctrl_c_through() {
 
 // Runs `work`, which must not touch Python, under the store's lock. The lock is never waited for
 // with the GIL held, and is given up before the GIL is asked for, so the two can't deadlock.
-template <class Work>
-auto locked(Store& store, bool is_long, Work work, void (*while_waiting)() = let_ctrl_c_through) {
+template <class Work, class Meanwhile = void (*)()>
+auto locked(Store& store, bool is_long, Work work, Meanwhile while_waiting = let_ctrl_c_through) {
   const auto run = [&] {
     const std::lock_guard guard(store.lock(), std::adopt_lock);
     store.attend();
@@ -78,11 +78,13 @@ auto locked(Store& store, bool is_long, Work work, void (*while_waiting)() = let
   }
 }
 
-// `locked`, for a destructor. If the store can't be used, there is nothing to tidy.
-template <class Work>
-void tidying(Store& store, Work work) {
+// `locked`, for letting go of something. If the store can't be used, there is nothing to tidy.
+template <class Work, class Meanwhile>
+void tidying(Store& store, Work work, Meanwhile while_waiting) {
   try {
-    locked(store, false, work, [] {});
+    locked(store, false, work, while_waiting);
+  } catch (const nb::python_error&) {
+    throw;
   } catch (const std::exception&) {
   }
 }

@@ -26,7 +26,8 @@ class PausedStore {
 
   void close() {
     if (std::exchange(closed_, true)) return;
-    tidying(*store_, [&] { store_->resume(); });
+    tidying(
+        *store_, [&] { store_->resume(); }, [] {});  // everyone's writes depend on this
   }
 
   const Progress& progress() const { return progress_; }

@@ -127,11 +127,10 @@ nb::object episode_ids(Store& store, Id member) {
 
 nb::tuple draw_episode_ids(Store& store, size_t count, bool replace) {
   const EpisodeSteps steps = reporting(store, count > kManyIds, [&] {
-    store.admit_draw(1);
+    store.admit_draw();
     Draws draws = store.draws();
     const auto starts = draw_episodes(store.index(), draws.random, count, replace);
     EpisodeSteps listed = list_episode_steps(store.ring(), store.index(), starts);
-    store.admit_draw(listed.ids.size());
     draws.steps += std::ssize(listed.ids);
     store.set_draws(draws);
     return listed;

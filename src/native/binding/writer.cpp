@@ -41,8 +41,13 @@ class Writer {
     for (const nb::handle pattern : patterns) nestings_.emplace_back(pattern, types.size());
   }
 
-  // Nobody can continue this writer's episodes any more.
-  ~Writer() { close(); }
+  // Nobody can continue this writer's episodes any more. Ctrl-C can't reach a destructor, so it
+  // waits only some seconds for a stopped process. The episodes then end with this one.
+  ~Writer() {
+    release([waits = 0]() mutable {
+      if (++waits > 60) fail("the lock is stuck");
+    });
+  }
 
   // Arguments: the values, the stream or streams, and the priority. Returns the id or ids, or
   // None if Python has to convert something first, or to wait for a rate limit.
@@ -138,10 +143,7 @@ class Writer {
     locked(*store_, true, [&] { store_->renumber_streams(table(), kept); });
   }
 
-  void close() {
-    closed_ = true;
-    tidying(*store_, [&] { store_->release_streams(table()); });
-  }
+  void close() { release(let_ctrl_c_through); }
 
  private:
   struct Call {
@@ -175,6 +177,13 @@ class Writer {
     std::unique_ptr<Call>& home_;
     std::unique_ptr<Call> call_;
   };
+
+  template <class Meanwhile>
+  void release(Meanwhile while_waiting) {
+    closed_ = true;
+    tidying(
+        *store_, [&] { store_->release_streams(table()); }, while_waiting);
+  }
 
   // After a fork, the streams of a shared store are still the parent's.
   StreamTable& table() {

@@ -1,6 +1,7 @@
 """The `relive` command."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,8 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning  # type: ignore[assignment]
             COMMANDS[options.command].run(options)
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:  # an env or a dataset's library may raise anything
         print(f"relive: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
         return BAD_CHECKPOINT if isinstance(error, CheckpointError) else FAILED

@@ -81,6 +81,10 @@ class _Recording:
         self._step_keys, self._obs_keys = _keys(step_info), _keys(obs_info)
         if both := set(self._step_keys) & set(self._obs_keys):
             raise ValueError(f"{sorted(both)} can't be in both step_info and obs_info")
+        if not hasattr(buffer, "writer"):
+            cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
+            kind = type(buffer).__name__
+            raise TypeError(f"expected a buffer, got a {kind}{cures.get(kind, '')}")
         self._writer = buffer.writer()
         self._state: dict[str, Any] | None = None
         self._attached: dict[str, Any] = {}

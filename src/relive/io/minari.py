@@ -38,7 +38,13 @@ def from_minari(
         folder = Path(dataset)
         dataset = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
     elif isinstance(dataset, str):
-        dataset = minari.load_dataset(dataset)
+        try:
+            dataset = minari.load_dataset(dataset)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"the Minari dataset {dataset!r} was not found. `minari list local` shows those on "
+                "this machine, and `minari download` fetches one"
+            ) from None
     Schema.from_spaces(dataset.observation_space, dataset.action_space)  # refuses a space by name
     extras = (extras,) if isinstance(extras, str) else tuple(extras)
     total = int(dataset.total_steps)

@@ -20,6 +20,12 @@ def shard_file(folder: str | Path, number: int) -> Path:
     return Path(folder, f"shard-{number}.relive")
 
 
+def split_ids(ids: Array, shards: int) -> tuple[Array, Array, Array]:
+    """Each id's shard, that shard's restarts at the time, and its own id."""
+    local, shard = np.divmod(ids % (1 << ID_BITS), shards)
+    return shard, ids >> ID_BITS, local
+
+
 class Directory:
     """It holds no steps, and takes no part in a draw."""
 
@@ -28,10 +34,11 @@ class Directory:
         self._schema: Schema | None = None
         self._starts = [count() for _ in range(shards)]
         self._tickets, self._published = count(), None
+        self._settings: list[dict[str, Any]] = [{}] * shards
 
-    def check_in(self, number: int) -> tuple[int, str | None]:
-        """How often this shard has started before, and the checkpoint that it is to start from."""
-        return next(self._starts[number]), self._checkpoint
+    def check_in(self, number: int) -> tuple[int, str | None, dict[str, Any]]:
+        """How often this shard has started before, its checkpoint, and how to start without one."""
+        return next(self._starts[number]), self._checkpoint, self._settings[number]
 
     def admit(self, schema: Schema) -> tuple[int, Schema]:
         """A new writer's ticket, and the schema: that of the first writer, if there was none."""
@@ -44,8 +51,8 @@ class Directory:
     def saved(self, checkpoint: str) -> None:
         self._checkpoint = checkpoint
 
-    def publish(self, handles: Any, schema: Schema | None) -> None:
-        self._published, self._schema = handles, schema
+    def publish(self, handles: Any, schema: Schema | None, settings: list[dict[str, Any]]) -> None:
+        self._published, self._schema, self._settings = handles, schema, settings
 
     def published(self) -> Any:
         return self._published
@@ -69,7 +76,7 @@ class Health(NamedTuple):
     restarts: int
     added: int
     restored: int  # how many of those came from the checkpoint
-    checkpoint: str | None
+    origin: str
 
 
 class Offer(NamedTuple):
@@ -90,16 +97,23 @@ class Shard:
         self._last_parcels: dict[int, int] = {}
         self._unused = self._stale = 0
         # A handle kept here would keep the directory alive, and that keeps the shards alive.
-        self._restarts, self._checkpoint = ray.get(ray.get_actor(name).check_in.remote(number))
+        self._restarts, checkpoint, settings = ray.get(ray.get_actor(name).check_in.remote(number))
         self._failure: Exception | None = None
         try:
-            if self._checkpoint:
-                self._buffer = Buffer.load(shard_file(self._checkpoint, number), **options)
+            if checkpoint:
+                self._buffer = Buffer.load(shard_file(checkpoint, number), **options)
             else:
                 self._buffer = Buffer(**options)
-            self._restored = self._buffer.stats().added
-        except Exception as error:  # callers get it as it is, not as the death of an actor
-            self._failure = error
+            self._origin = f"from {checkpoint}" if checkpoint else "empty, for want of a save"
+        except Exception as error:
+            if not settings:  # its creator gets the error as it is, not as the death of an actor
+                self._failure = error
+                return
+            self._buffer, self._origin = (
+                Buffer(**settings),
+                f"empty, since its load failed: {error}",
+            )
+        self._restored = self._buffer.stats().added
 
     def call(self, method: str, unused: int, arguments: tuple[Any, ...]) -> bytes:
         """`unused` counts steps that the caller drew earlier, and didn't need after all."""
@@ -107,14 +121,12 @@ class Shard:
             raise self._failure
         self._unused += unused
         result = getattr(self, method)(*arguments)
-        health = Health(
-            self._restarts, self._buffer.stats().added, self._restored, self._checkpoint
-        )
+        health = Health(self._restarts, self._buffer.stats().added, self._restored, self._origin)
         # Ray handles one string faster than many arrays, and would make those read-only.
         return pickle.dumps((health, result), protocol=5)
 
     def describe(self) -> tuple[Any, ...]:
-        return self._buffer.capacity, self._buffer.sampler, self._buffer.schema
+        return vars(self._buffer._contents.settings), self._buffer.schema
 
     def stats(self) -> tuple[Stats, int]:
         stats = self._buffer.stats()
@@ -173,12 +185,9 @@ class Shard:
 
     def update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
         """Every shard gets all the entries, so a bad value makes all of them refuse."""
-        local, number = np.divmod(ids % (1 << ID_BITS), self._shards)
-        own, restarts = (number == self._number) & (ids >= 0), ids >> ID_BITS
+        number, restarts, local = split_ids(ids, self._shards)
+        own = (number == self._number) & (ids >= 0)
         current = own & (restarts == self._restarts)
-        unknown = (ids < -1) | own & (restarts > self._restarts)
-        if (unknown := unknown | current & (local >= self._buffer.stats().added)).any():
-            raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this buffer")
         applied: int = getattr(self._buffer, method)(np.where(current, local, -1), **values)
         self._stale += int((own & ~current).sum())
         return applied

@@ -22,7 +22,7 @@ from relive import (
     Uniform,
     arguments,
 )
-from relive.casting import to_array, to_floats, to_ids
+from relive.casting import Array, to_array, to_floats, to_ids
 from relive.integrations.ray import saves
 from relive.integrations.ray.actors import Directory, Shard
 from relive.integrations.ray.cluster import Cluster
@@ -82,12 +82,13 @@ class RemoteBuffer(RemoteWriting, Prefetching):
         actors = [_start(Shard, name, n, shards, own, **lasting) for n, own in enumerate(per_shard)]
         cluster = Cluster(directory, actors, 0, None)
         try:
-            capacities, samplers, schemas = zip(*cluster.ask_all("describe"), strict=True)
-            cluster.capacity, cluster.sampler = sum(capacities), samplers[0]
-            if shards > 1 and not isinstance(samplers[0], Uniform | Prioritized | PerEpisode):
-                raise _needs_one_shard(f"{samplers[0]} orders all the steps")
-            handles = actors, cluster.capacity, cluster.sampler
-            cluster.ask_directory("publish", handles, next(filter(None, schemas), None))
+            settings, schemas = zip(*cluster.ask_all("describe"), strict=True)
+            cluster.capacity = sum(own["capacity"] for own in settings)
+            cluster.sampler = sampler = settings[0]["sampler"]
+            if shards > 1 and not isinstance(sampler, Uniform | Prioritized | PerEpisode):
+                raise _needs_one_shard(f"{sampler} orders all the steps")
+            handles = actors, cluster.capacity, sampler
+            cluster.ask_directory("publish", handles, next(filter(None, schemas), None), settings)
         except BaseException:
             cluster.destroy()
             raise
@@ -182,15 +183,19 @@ class RemoteBuffer(RemoteWriting, Prefetching):
 
     def update(self, ids: Any, **values: Any) -> int:
         """As `Buffer.update`. Ids from before a shard's restart are skipped as stale."""
-        self._require_open()
         arrays = {name: map_leaves(partial(to_array, name), nest) for name, nest in values.items()}
-        return sum(self._cluster.ask_all("update", "update", to_ids(ids), arrays))
+        return self._update("update", to_ids(ids), arrays)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As `Buffer.update_priorities`. Ids from before a shard's restart are skipped as stale."""
+        return self._update(
+            "update_priorities", to_ids(ids), {"errors": to_floats("errors", errors)}
+        )
+
+    def _update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
         self._require_open()
-        values = {"errors": to_floats("errors", errors)}
-        return sum(self._cluster.ask_all("update", "update_priorities", to_ids(ids), values))
+        self._cluster.require_issued(ids)
+        return sum(self._cluster.ask_all("update", method, ids, values))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves every shard into a folder that all nodes share. It holds the old save or the new.
@@ -257,7 +262,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
 
 def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, Any]]:
     for name, reason in _REFUSED.items():
-        if options.get(name) not in (None, False):
+        if options.get(name) is not None and options[name] is not False:
             raise ValueError(f"a RemoteBuffer can't take {name}: {reason}")
     own = [dict(options) for _ in range(shards)]
     for number in range(shards):

@@ -15,9 +15,9 @@ from relive.casting import to_array, to_ids
 from relive.integrations.ray.actors import Parcel
 from relive.integrations.ray.cluster import Cluster
 from relive.nests import leaves
+from relive.schema import STEP_KEYS
 
 PARCEL_ROWS, PARCEL_BYTES, LONGEST_WAIT = 4096, 1 << 20, 0.25
-STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 class RemoteWriting:
@@ -26,6 +26,7 @@ class RemoteWriting:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
         self._ticket, self._parcels = -1, 0
+        self._unsent: list[tuple[int, Parcel]] = []
         self._in_flight: dict[int, Any] = {}
         self._ends: dict[int, list[int | None]] = {}
         self._rows, self._rows_per_parcel, self._deadline = 0, PARCEL_ROWS, 0.0
@@ -128,13 +129,14 @@ class RemoteWriting:
         """A task that returns without a flush loses nothing. Nobody could be told of an error."""
         is_open = getattr(self, "_ticket", -1) >= 0 and not (self._closed or self._cluster.closed)
         if is_open and ray.is_initialized():
+            self._dispatch()
             self._in_flight.clear()
             self._send(is_last=True)
 
     def _require_open(self) -> None:
         self._cluster.require_open()
         if self._closed:
-            raise ValueError("the writer is closed")
+            raise ValueError(f"this {type(self).__name__} is closed")
 
     def _new_outbox(self, schema: Schema | None, rows: int) -> None:
         alpha = getattr(self._cluster.sampler, "alpha", None)
@@ -173,7 +175,15 @@ class RemoteWriting:
         )
         self._new_outbox(schema, self._rows_per_parcel)
 
+    def _dispatch(self) -> None:
+        """After Ctrl-C it may send a parcel again, which the shard will know by its number."""
+        while self._unsent:
+            shard, parcel = self._unsent[0]
+            self._in_flight[shard] = self._cluster.send(shard, "receive", parcel)
+            del self._unsent[0]
+
     def _wait(self) -> None:
+        self._dispatch()
         while self._in_flight:
             self._cluster.answer(*self._in_flight.popitem())
 
@@ -187,6 +197,7 @@ class RemoteWriting:
         priorities, given = np.full(self._rows, np.nan), self._has_priority[: self._rows]
         if given.any():
             priorities[given] = outbox.priorities(ids[given])
+        parcels = []
         for shard in range(shards):
             rows = np.flatnonzero((streams + self._ticket) % shards == shard)
             ends: dict[int, list[int | None]] = {}
@@ -198,11 +209,10 @@ class RemoteWriting:
                 batch = outbox.get(ids[rows])
                 columns = {key: batch[key] for key in (*STEP_KEYS, *outbox.schema.extras)}
                 contents = columns, streams[rows], priorities[rows], ends
-                parcel = Parcel(self._ticket, self._parcels, *contents, is_last)
-                self._in_flight[shard] = self._cluster.send(shard, "receive", parcel)
-                self._parcels += 1
+                parcels.append((shard, Parcel(self._ticket, self._parcels, *contents, is_last)))
+        self._unsent, self._parcels, self._rows, self._ends = parcels, self._parcels + 1, 0, {}
         outbox.clear()
-        self._rows, self._ends = 0, {}
+        self._dispatch()
 
 
 class RemoteWriter(RemoteWriting):
