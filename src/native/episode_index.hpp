@@ -61,6 +61,8 @@ class EpisodeIndex {
   // The id at each place, all of which are stored or padding, in O(1) each.
   void locate(std::span<const Place> places, std::span<Id> ids) const;
 
+  void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
+  void prefetch_bucket(Place place) const { prefetch(&bucket(place.stream, place.position)); }
   // The row that `locate` will try first, which is usually the right one.
   const std::byte* likely_row(Place place) const {
     return ring_.row_in(bucket(place.stream, place.position));

@@ -76,6 +76,7 @@ EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size
 std::vector<Place> draw_goals(const Ring& ring, const EpisodeIndex& index, const GoalRule& rule,
                               Random& random, std::span<const Id> steps) {
   std::vector<Place> places(steps.size());
+  for (const Id id : steps) index.prefetch_episode(ring.header(id));
   for (size_t row = 0; row < steps.size(); ++row) {
     const bool anywhere = rule.strategy == GoalStrategy::kRandom;
     const Header& step = ring.header(
@@ -86,6 +87,7 @@ std::vector<Place> draw_goals(const Ring& ring, const EpisodeIndex& index, const
     // A goal is drawn for every row, since a branch on the ratio couldn't be predicted.
     const uint32_t position = span.first + static_cast<uint32_t>(random.below(span.length()));
     places[row] = {step.stream * (random.fraction() < rule.ratio), position};
+    index.prefetch_bucket(places[row]);
   }
   return places;
 }

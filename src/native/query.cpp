@@ -181,6 +181,12 @@ void Query::point_at(Rows rows) {
   const auto kind = static_cast<size_t>(rows);
   if (!wanted_[kind]) return;
   const auto ids = ids_of(rows);
+  // In a plain one-step read, all kinds of row are the same.
+  constexpr auto kFirst = static_cast<size_t>(Rows::kFirst);
+  if (kind != kFirst && wanted_[kFirst] && std::ranges::equal(ids, plan_.first)) {
+    plan_.rows[kind] = plan_.rows[kFirst];
+    return;
+  }
   plan_.rows[kind].resize(ids.size());
   std::transform(ids.begin(), ids.end(), plan_.rows[kind].begin(), [&ring = store_->ring()](Id id) {
     return id == kPadding ? nullptr : ring.row(id);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
+#include "../samplers/descent.hpp"
 #include "../samplers/per_episode.hpp"
 #include "../samplers/proportional.hpp"
 #include "../samplers/rank_based.hpp"

@@ -1,5 +1,7 @@
 #include "proportional.hpp"
 
+#include "descent.hpp"
+
 namespace relive {
 
 Proportional::Proportional(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
@@ -11,19 +13,11 @@ void Proportional::draw(Random& random, std::span<Id> ids) {
   if (masses_.root() <= 0) fail<NotEnoughData>("every stored step has priority 0");
   const double slice = masses_.root() / static_cast<double>(ids.size());
   std::vector<double> offsets(ids.size());
-  std::vector<size_t> nodes(ids.size(), 0);
+  std::vector<size_t> nodes(ids.size());
   for (size_t row = 0; row < ids.size(); ++row) {
     offsets[row] = (static_cast<double>(row) + random.fraction()) * slice;
   }
-  // The whole batch goes down a level at a time, so that its cache misses overlap.
-  for (size_t level = 0; level < masses_.depth(); ++level) {
-    const bool more_levels = level + 1 < masses_.depth();
-    for (size_t row = 0; row < ids.size(); ++row) {
-      const size_t child = pick_child(masses_.children(level, nodes[row]), offsets[row]);
-      nodes[row] = nodes[row] * kFanOut + child;
-      if (more_levels) prefetch(masses_.children(level + 1, nodes[row]));
-    }
-  }
+  descend(masses_, offsets, nodes);
   for (size_t row = 0; row < ids.size(); ++row) {
     ids[row] = ring_.id_in(static_cast<Slot>(nodes[row]));
   }
@@ -38,8 +32,8 @@ void Proportional::update(std::span<const Slot> slots, std::span<const Entry> en
     masses_.prefetch_leaf(slots[entry]);
     masses[entry] = mass_of(priority_of(entries[entry]));
   }
-  entries_.set_all(slots, entries);
   masses_.set_all(slots, masses);
+  entries_.set_all(slots, entries);
   for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
     track_least(slots[entry], masses[entry]);
   }

@@ -2,6 +2,7 @@
 // A parent is always recomputed from its children, so rounding errors can't build up.
 #pragma once
 
+#include <bit>
 #include <span>
 #include <vector>
 
@@ -40,8 +41,24 @@ class WideTree {
   size_t depth() const { return starts_.size() - 2; }
   Value root() const { return nodes_[0]; }
   Value& leaf(Slot slot) const { return node(depth(), slot); }
-  const Value* children(size_t level, size_t index) const {
-    return nodes_.range(starts_[level + 1] + index * kFanOut, kFanOut);
+
+  // A level's nodes, in groups that each have one parent. Past the leaves there are none.
+  struct Level {
+    Value* nodes;
+    size_t groups;
+
+    Value* group(size_t parent) const {
+      if (parent >= groups) fail<std::out_of_range>("node ", parent, " is outside the tree");
+      return nodes + parent * kFanOut;
+    }
+    void prefetch_group(size_t parent) const {
+      if (parent < groups) prefetch(nodes + parent * kFanOut);
+    }
+  };
+  Level at_level(size_t number) const {
+    if (number > depth()) return {};
+    const size_t count = starts_[number + 1] - starts_[number];
+    return {nodes_.range(starts_[number], count), count / kFanOut};
   }
 
   void reserve(size_t slots) { nodes_.back(nodes_for(slots)); }
@@ -59,19 +76,23 @@ class WideTree {
 
   // Sets many leaves, and then goes up a level at a time, so that the cache misses overlap.
   void set_all(std::span<const Slot> slots, std::span<const Value> values) {
-    std::vector<size_t> changed(slots.begin(), slots.end());
+    std::vector<Slot> changed(slots.begin(), slots.end()), differs(slots.size());
     for (size_t entry = 0; entry < slots.size(); ++entry) leaf(slots[entry]) = values[entry];
     size_t count = changed.size();
     for (size_t level = depth(); level-- > 0;) {
-      Value* const parents = nodes_.range(starts_[level], starts_[level + 1] - starts_[level]);
-      const Value* const below = children(level, 0);
+      Value* const parents = at_level(level).nodes;
+      const Level below = at_level(level + 1);
+      for (size_t entry = 0; entry < count; ++entry) {
+        const Slot index = changed[entry] /= kFanOut;
+        const Value value = Combine::of(below.group(index));
+        differs[entry] = std::bit_cast<uint64_t>(parents[index]) != std::bit_cast<uint64_t>(value);
+        parents[index] = value;
+      }
+      // A loop of its own: a store whose place depends on a cache miss holds up the loads after it.
       size_t kept = 0;
       for (size_t entry = 0; entry < count; ++entry) {
-        const size_t index = changed[entry] / kFanOut;
-        const Value value = Combine::of(below + index * kFanOut);
-        changed[kept] = index;
-        kept += parents[index] != value;
-        parents[index] = value;
+        changed[kept] = changed[entry];
+        kept += differs[entry];
       }
       count = kept;
     }
@@ -108,6 +129,9 @@ class WideTree {
     return starts;
   }
 
+  const Value* children(size_t level, size_t index) const {
+    return nodes_.range(starts_[level + 1] + index * kFanOut, kFanOut);
+  }
   size_t nodes_for(size_t slots) const { return starts_[depth()] + whole_lines(slots); }
   Value& node(size_t level, size_t index) const { return nodes_[starts_[level] + index]; }
 
