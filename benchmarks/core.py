@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from benchmarks.bare import Nothing, gathering
 from benchmarks.data import make_steps
-from benchmarks.peers import PEERS, NumpyRing, Relive, Sb3, prioritized_peers
-from benchmarks.timing import at_most, lead_over, race, resident_bytes, show
+from benchmarks.peers import BATCH, PEERS, NumpyRing, Relive, Sb3, prioritized_peers
+from benchmarks.timing import Work, at_most, lead_over, race, resident_bytes, show
 
 SIZE = 1_000_000
+ROW_BYTES = 192  # a step's 166 bytes, in whole cache lines
 EVERYONE = {"relive": Relive, "NumPy ring": NumpyRing, **PEERS}
+
+
+def empty_call(envs: int | None) -> dict[str, Work]:
+    nobody = Relive(make_steps(1), envs)
+    nobody.buffer = Nothing()
+    return {"(an empty Python call)": nobody.adding()}
 
 
 def main() -> None:
@@ -29,26 +37,35 @@ def main() -> None:
     kept.clear()
 
     buffers = {name: kind(data) for name, kind in EVERYONE.items()}
-    times = race({name: buffer.sampling() for name, buffer in buffers.items()})
+    bare = {"(a bare gather)": gathering(SIZE, ROW_BYTES, BATCH)}
+    times = race({name: buffer.sampling() for name, buffer in buffers.items()} | bare)
     show("sample", times)
     lead_over(times, PEERS, 5)
     lead_over(times, ["NumPy ring"], 2)
 
-    times = race({"relive": buffers["relive"].sampling(3), "SB3": Sb3(data, n_step=3).sampling()})
+    times = race(
+        {
+            "relive": buffers["relive"].sampling(3),
+            "SB3": Sb3(data, n_step=3).sampling(),
+            "(a bare gather)": gathering(SIZE, ROW_BYTES, BATCH, run=3),
+        }
+    )
     show("sample, 3-step", times)
     lead_over(times, PEERS, 10)
 
-    times = race({name: buffer.adding() for name, buffer in buffers.items()})
+    times = race({name: buffer.adding() for name, buffer in buffers.items()} | empty_call(None))
     show("add one step", times)
     lead_over(times, PEERS, 6)
     buffers.clear()
 
-    times = race({name: kind(data, envs=16).adding() for name, kind in EVERYONE.items()})
+    times = race(
+        {name: kind(data, envs=16).adding() for name, kind in EVERYONE.items()} | empty_call(16)
+    )
     show("add a step of 16 envs", times)
     lead_over(times, PEERS, 3)
 
     ours = Relive(data, prioritized=True).prioritizing()
-    times = race({"relive": ours, **prioritized_peers(data)})
+    times = race({"relive": ours, **prioritized_peers(data), **bare})
     show("prioritized sample + update", times)
     lead_over(times, PEERS, 5)
     lead_over(times, ["cpprb"], 7)

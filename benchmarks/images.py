@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import relive
+from benchmarks.bare import gathering
 from benchmarks.data import Steps
 from benchmarks.timing import at_most, lead_over, race, resident_bytes, show
 from relive.integrations.gymnasium import record
@@ -76,7 +77,8 @@ def compare(game: str, raw: relive.Buffer) -> None:
     at_most("bytes, compressed", sizes["and compress=True"], 700)
 
     buffers = {"relive": raw, "relive, compressed": compressed, "SB3": sb3, "cpprb": theirs}
-    times = race({name: lambda b=buffer: b.sample(BATCH) for name, buffer in buffers.items()})
+    works = {name: lambda b=buffer: b.sample(BATCH) for name, buffer in buffers.items()}
+    times = race(works | {"(a bare gather)": gathering(SIZE, 84 * 84, 2 * BATCH, run=4)})
     show(f"{game}: sample {BATCH}", times)
     lead_over(times, ["SB3"], 2)
     lead_over(times, ["cpprb"], 1)

@@ -56,11 +56,15 @@ def main() -> None:
         at_most("time against a private buffer", times["shared"] / times["private"], 1.5)
 
     buffers = {"relive": shared, "cpprb": CpprbAcrossProcesses(data)}
-    rounds = [{name: together(buffer) for name, buffer in buffers.items()} for _ in range(ROUNDS)]
-    for side, title in enumerate(("adds", "prioritized sample + update")):
-        rates = {name: statistics.median(one[name][side] for one in rounds) for name in buffers}
-        show(f"one writer and one learner together: {title}", rates, "a s")
-        at_least("speed against cpprb", rates["relive"] / rates["cpprb"], 3)
+    # cpprb's documentation advises writers to collect steps, and to add them in blocks.
+    for block in (None, 200):
+        for buffer in buffers.values():
+            buffer.envs = block
+        rounds = [{name: together(one) for name, one in buffers.items()} for _ in range(ROUNDS)]
+        for side, title in enumerate(("calls of add", "prioritized sample + update")):
+            rates = {name: statistics.median(one[name][side] for one in rounds) for name in buffers}
+            show(f"a learner, and a writer of {block or 1} step(s) a call: {title}", rates, "a s")
+            at_least("speed against cpprb", rates["relive"] / rates["cpprb"], 3)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict import TensorDict
 
 import relive
+from benchmarks.bare import gathering
 from benchmarks.data import make_steps
 from benchmarks.peers import BATCH, TorchRl
 from benchmarks.timing import Work, at_most, lead_over, race, show
@@ -67,7 +68,12 @@ def sb3_hindsight() -> Work:
 def hindsight() -> None:
     ours = our_hindsight()
     times = race(
-        {"relive": ours, "relive, 3-step": our_hindsight(n_step=3), "SB3": sb3_hindsight()}
+        {
+            "relive": ours,
+            "relive, 3-step": our_hindsight(n_step=3),
+            "SB3": sb3_hindsight(),
+            "(a bare gather)": gathering(SIZE, 516, BATCH),
+        }
     )
     show("a hindsight batch of 256, reward function included", times)
     lead_over(times, ["SB3"], 10)
@@ -96,7 +102,11 @@ def sequences() -> None:
     episode = torch.arange(SIZE) // 1000
     theirs.extend(TensorDict(TorchRl.prepare(data) | {"episode": episode}, [SIZE]))
     times = race(
-        {"relive": lambda: ours.sample_sequences(32, 64, pad=False), "TorchRL": theirs.sample}
+        {
+            "relive": lambda: ours.sample_sequences(32, 64, pad=False),
+            "TorchRL": theirs.sample,
+            "(a bare gather)": gathering(SIZE, 166, 32, run=64),
+        }
     )
     show("32 full sequences of 64 steps", times)
     lead_over(times, ["TorchRL"], 5)

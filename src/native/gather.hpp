@@ -42,7 +42,13 @@ inline void copy_field(std::byte* to, const std::byte* from, size_t bytes) {
 // A null row is padding, and gives zeros.
 inline void gather(std::span<const std::byte* const> rows, Column column, std::byte* out) {
   detail::with_copier(column.bytes, [=](auto copy) mutable {
-    for (const std::byte* row : rows) {
+    for (size_t index = 0; index < rows.size(); ++index) {
+      const std::byte* row = rows[index];
+      // Wide rows overflow the first cache, so what was fetched for them has moved on to the next.
+      if (column.bytes > 128 && index + 8 < rows.size() && rows[index + 8]) {
+        for (size_t at = 0; at < std::min<size_t>(column.bytes, 512); at += kCacheLine)
+          prefetch(rows[index + 8] + column.offset + at);
+      }
       if (row) {
         copy(out, row + column.offset, column.bytes);
       } else {

@@ -8,7 +8,8 @@ namespace relive {
 namespace {
 
 // One level's work, for the rows from `row` on.
-void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> points, std::span<size_t> nodes, size_t row) {
+void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> points,
+                 std::span<size_t> nodes, size_t row) {
   const auto children = tree.at_level(level + 1), below = tree.at_level(level + 2);
   for (; row < nodes.size(); ++row) {
     nodes[row] = nodes[row] * kFanOut + pick_child(children.group(nodes[row]), points[row]);
@@ -19,7 +20,8 @@ void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> poin
 #ifdef __x86_64__
 // `pick_child` for four rows side by side. Each lane makes the same additions in the same order, so
 // draws don't depend on the processor. Returns how many rows it has done.
-[[gnu::target("avx2")]] size_t step_by_fours(const WideTree<Sum>& tree, size_t level, std::span<double> points, std::span<size_t> nodes) {
+[[gnu::target("avx2")]] size_t step_by_fours(const WideTree<Sum>& tree, size_t level,
+                                             std::span<double> points, std::span<size_t> nodes) {
   const auto children = tree.at_level(level + 1), below = tree.at_level(level + 2);
   size_t row = 0;
   for (; row + 4 <= nodes.size(); row += 4) {
@@ -29,7 +31,8 @@ void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> poin
     __m256d total{}, before{}, passed{};
     __m256i child{};
     for (size_t pair = 0; pair < kFanOut; pair += 2) {
-      const __m256d ac = _mm256_loadu2_m128d(c + pair, a + pair), bd = _mm256_loadu2_m128d(d + pair, b + pair);
+      const __m256d ac = _mm256_loadu2_m128d(c + pair, a + pair),
+                    bd = _mm256_loadu2_m128d(d + pair, b + pair);
       for (int second = 0; second < 2; ++second) {
         total += second ? _mm256_unpackhi_pd(ac, bd) : _mm256_unpacklo_pd(ac, bd);
         passed = _mm256_cmp_pd(total, point, _CMP_LE_OQ);

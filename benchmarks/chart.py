@@ -1,0 +1,35 @@
+"""Draws the chart in the docs from the output of a run.
+
+make bench | tee bench.log && .venv/bin/python -m benchmarks.chart bench.log
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+SHOWN = {
+    "add one step": "add one step",
+    "add a step of 16 envs": "add a step of 16 envs",
+    "sample": "sample",
+    "sample, 3-step": "sample, 3-step",
+    "prioritized sample + update": "prioritized sample + update",
+    "a hindsight batch of 256, reward function included": "hindsight",
+    "32 full sequences of 64 steps": "sequences",
+}
+
+if __name__ == "__main__":
+    log = Path(sys.argv[1]).read_text()
+    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    for title, label in SHOWN.items():
+        table = log[log.index(f"\n{title}\n") :]
+        peer, lead = re.findall(r"speed against (\w+): ([\d.]+)", table)[0]
+        bars = axes.barh(label, float(lead), color="tab:blue")
+        axes.bar_label(bars, [f"{float(lead):.1f}x {peer}"], padding=4)
+    axes.axvline(1, color="gray", linestyle="--")
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    axes.set_xlabel("relive's speed, as a multiple of the fastest peer's")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig("docs/images/performance.png", dpi=120)
