@@ -56,7 +56,7 @@ def main() -> None:
         at_most("time against a private buffer", times["shared"] / times["private"], 1.5)
 
     buffers = {"relive": shared, "cpprb": CpprbAcrossProcesses(data)}
-    # cpprb's documentation advises writers to collect steps, and to add them in blocks.
+    # cpprb's users collect steps in a local buffer, and add them in blocks.
     for block in (None, 200):
         for buffer in buffers.values():
             buffer.envs = block

@@ -44,22 +44,24 @@ def write(buffer, first_stream):
         receipts[buffer.add_batch(*steps_of(codes), streams=streams, state=state)] = codes
 
 
-def forever(work):
-    def run(*arguments):
-        while True:
-            work(*arguments)
+def learn(buffer, seed):
+    rng = np.random.default_rng(seed)
+    while True:
+        batch = buffer.sample(400, n_step=3, gamma=1)
+        assert_whole(batch)
+        buffer.update(batch.id, state=np.full((400, 200), rng.random(), np.float32))
+        if "probability" in batch:
+            buffer.update_priorities(batch.id, rng.random(400))
+        if rng.random() < 0.1:
+            copy.copy(buffer)  # holds the others back, which must not outlast this process
 
-    return run
 
-
-def learn(buffer, rng):
-    batch = buffer.sample(400, n_step=3, gamma=1)
-    assert_whole(batch)
-    buffer.update(batch.id, state=np.full((400, 200), rng.random(), np.float32))
-    if "probability" in batch:
-        buffer.update_priorities(batch.id, rng.random(400))
-    if rng.random() < 0.1:
-        copy.copy(buffer)  # holds the others back, which must not outlast this process
+def rewrite(buffer, seed):
+    """Spends nearly all its time in the middle of a row."""
+    ids = np.full(2000, buffer.ids()[-1])
+    state = np.random.default_rng(seed).random((2000, 1), np.float32).repeat(200, axis=1)
+    while True:
+        buffer.update(ids, state=state)
 
 
 def create(pipe, options, first_stream):
@@ -115,6 +117,9 @@ def check(buffer, own_stream):
     assert stats.nbytes < 2e6, "memory leaks"
 
 
+CASTS = [(write, write, learn), (write, write), (write, learn, learn), (rewrite,)]
+
+
 def main(kills):
     rng, numbers, done, repairs = random.Random(0), itertools.count(1, STREAMS + 1), 0, 0
     for options in itertools.cycle(OPTIONS):
@@ -126,12 +131,8 @@ def main(kills):
         with mine.recv() as buffer:
             for round in range(ROUNDS_PER_BUFFER):
                 add_own(buffer, own_stream * RUN + round)
-                for work, argument in (
-                    (write, next(numbers)),
-                    (write, next(numbers)),
-                    (forever(learn), np.random.default_rng(done)),
-                ):
-                    victims.append(fork.Process(target=work, args=(buffer, argument)))
+                for work in CASTS[round % len(CASTS)]:
+                    victims.append(fork.Process(target=work, args=(buffer, next(numbers))))
                     victims[-1].start()
                 time.sleep(0.02)
                 for victim in rng.sample(victims, len(victims)):

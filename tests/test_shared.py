@@ -198,7 +198,7 @@ def test_the_streams_of_the_dead_are_reclaimed():
 
 
 def test_kills_leave_no_hang_and_no_torn_row():
-    command = [sys.executable, Path(__file__).with_name("kills.py"), "100"]
+    command = [sys.executable, Path(__file__).with_name("kills.py"), "300"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout.split()[2]) > 0, "no kill came while the lock was held"
