@@ -110,11 +110,12 @@ def check(buffer, own_stream):
             whole.append(members[0])
     assert buffer.episodes().first_id.tolist() == whole
 
-    if "probability" in batch:  # a copy has its tree or its ranks built afresh
-        assert (batch.probability == copy.copy(buffer).get(ids).probability).all()
+    afresh = copy.copy(buffer)
+    if "probability" in batch:
+        assert (batch.probability == afresh.get(ids).probability).all()
         assert abs(batch.probability.sum() - 1) < 1e-4
     assert set(buffer.sample(2 * CAPACITY).id) <= set(ids)
-    assert stats.nbytes < 2e6, "memory leaks"
+    assert stats.nbytes < afresh.nbytes + 4 * 2**16, "blocks of frames leak"
 
 
 CASTS = [(write, write, learn), (write, write), (write, learn, learn), (rewrite,)]
