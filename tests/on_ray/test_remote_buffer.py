@@ -9,6 +9,8 @@ import pytest
 import ray
 import torch
 from helpers import add_run, assert_frequencies, assert_same, run_python
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 from test_docs import ROOT, program
 
 import relive
@@ -288,3 +290,29 @@ def test_the_manual_s_example_runs(tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     exec(program(ROOT / "docs/ray.md"), names)
     assert names["batch"].size == 256
+
+
+def test_shards_spread_over_two_nodes_and_survive_the_loss_of_one(tmp_path):
+    """The second node joins the local one, and like it uses the loopback address only."""
+    settings = RayParams(
+        gcs_address=ray.get_runtime_context().gcs_address,
+        node_ip_address="127.0.0.1",
+        num_cpus=1,
+        num_gpus=0,
+        object_store_memory=100 * 2**20,
+        include_dashboard=False,
+        include_log_monitor=False,
+        min_worker_port=0,
+        max_worker_port=0,
+    )
+    second = Node(settings, head=False, spawn_reaper=False)
+    while len(ray.nodes()) < 2:
+        time.sleep(0.1)
+    with RemoteBuffer(24, shards=2, seed=0) as buffer:
+        stored = fill_unevenly(buffer)
+        buffer.save(tmp_path)
+        add_run(buffer, [7], stream=1)
+        assert_frequencies(draws(buffer, 10, 128), dict.fromkeys([*stored, 7], 1))
+        second.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+        with pytest.warns(relive.ReliveWarning, match="shard 1 died, losing at least 1 steps"):
+            assert sorted(set(buffer.sample(500).reward)) == stored

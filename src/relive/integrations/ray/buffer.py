@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import ray
@@ -76,10 +77,15 @@ class RemoteBuffer(RemoteWriting, Prefetching):
         _require_ray()
         name = f"relive-{uuid.uuid4().hex}" if name is None else name
         # The buffer ends with its creator anyway, so the directory is safest on the same node.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        directory = _start(Directory, shards, checkpoint, name=name, scheduling_strategy=here)
-        lasting = {"max_restarts": -1, "max_task_retries": 10, "scheduling_strategy": "SPREAD"}
-        actors = [_start(Shard, name, n, shards, own, **lasting) for n, own in enumerate(per_shard)]
+        here = ray.get_runtime_context().get_node_id()
+        directory = _start(Directory, here, shards, checkpoint, name=name)
+        nodes = cycle([here, *sorted({n["NodeID"] for n in ray.nodes() if n["Alive"]} - {here})])
+        actors = [
+            _start(
+                Shard, next(nodes), name, number, shards, own, max_restarts=-1, max_task_retries=10
+            )
+            for number, own in enumerate(per_shard)
+        ]
         cluster = Cluster(directory, actors, 0, None)
         try:
             settings, schemas = zip(*cluster.ask_all("describe"), strict=True)
@@ -275,9 +281,12 @@ def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, A
     return own
 
 
-def _start(kind: type, *arguments: Any, **options: Any) -> Any:
-    """The actors reserve no CPU, so that they can't keep a small cluster's tasks from running."""
-    return ray.remote(kind).options(num_cpus=0, **options).remote(*arguments)
+def _start(kind: type, node: str, *arguments: Any, **options: Any) -> Any:
+    # With a CPU each, they could keep a small cluster's tasks from running. But Ray places an actor
+    # that reserves nothing at random, so they reserve a token of memory.
+    options |= {"num_cpus": 0, "memory": 1 << 20}
+    where = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if that node is lost
+    return ray.remote(kind).options(scheduling_strategy=where, **options).remote(*arguments)
 
 
 def _require_ray() -> None:
