@@ -98,7 +98,7 @@ def test_it_stores_what_a_local_buffer_does(monkeypatch):
         pixels = np.uint8((t[:, None] + [0, 1]) % 256)[..., None].repeat(600, axis=2)
         return {"pixels": pixels, "achieved_goal": t[:, None], "desired_goal": -t[:, None]}
 
-    with RemoteBuffer(999, shards=2, **options) as remote:
+    with RemoteBuffer(999, shards=2, seed=0, **options) as remote:
         for call in range(60):
             streams = rng.integers(3, size=30 if call == 20 else rng.integers(1, 4))
             t = np.zeros(len(streams), np.int64)
@@ -111,7 +111,7 @@ def test_it_stores_what_a_local_buffer_does(monkeypatch):
                 buffer.end_episode(ended)
         hindsight = relive.Hindsight(lambda a, d, info: (d - a)[:, 0], strategy="final", ratio=1)
         view = {"n_step": 3, "gamma": 0.5, "hindsight": hindsight, "reward_transform": np.sqrt}
-        batch, whole = remote.sample(1000, **view), local.get(local.ids(), **view)
+        batch, whole = remote.sample(3000, **view), local.get(local.ids(), **view)
         assert set(batch.action) == set(whole.action)
         order = whole.action.argsort()
         expected = whole[order[whole.action[order].searchsorted(batch.action)]]
@@ -121,13 +121,13 @@ def test_it_stores_what_a_local_buffer_does(monkeypatch):
         assert (remote.stats().breaks, remote.schema) == (local.stats().breaks, local.schema)
 
         batch.reward[:] = 0  # arrays from Ray itself would be read-only
-        assert remote.update(batch.id, state=(batch.action * 2, torch.zeros(1000))) == 1000
+        assert remote.update(batch.id, state=(batch.action * 2, torch.zeros(3000))) == 3000
         batch = remote.sample(50)
         assert (batch.state[0] == batch.action * 2).all()
 
 
 def test_given_and_inherited_priorities_mix_in_one_parcel():
-    with RemoteBuffer(9, sampler=relive.Prioritized(alpha=1, eps=0)) as buffer:
+    with RemoteBuffer(9, sampler=relive.Prioritized(alpha=1, eps=0), seed=0) as buffer:
         for reward, priority in [(1, None), (4, 4), (2, 2), (4, None)]:
             buffer.add(0.0, 0, reward, 0.0, True, False, priority=priority)
         batch = buffer.sample(99)
