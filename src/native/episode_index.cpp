@@ -157,7 +157,8 @@ void EpisodeIndex::locate(std::span<const Place> places, std::span<Id> ids) cons
       const Header& step = ring_.header_in(slot);
       ids[entry] = ring_.id_in(slot);
       searches[kept] = {entry, step.collision};
-      kept += (step.stream != places[entry].stream) | (step.position != places[entry].position);
+      kept +=
+          ((step.stream ^ places[entry].stream) | (step.position ^ places[entry].position)) != 0;
     }
     count = kept;
   }

@@ -55,9 +55,9 @@ class Batches(Iterator[Batch]):
 
     def __init__(self, draw: Callable[[], Batch], prefetch: int) -> None:
         self._process, self._taking = os.getpid(), threading.Lock()
-        # The thread doesn't refer to this object, so one that is dropped stops it.
+        # The thread doesn't refer to this object, so dropping this stops it. So does an exit.
         self._feed = _Feed(draw, prefetch)
-        weakref.finalize(self, self._feed.stop)
+        weakref.finalize(self, self._feed.stop, 1.0)
 
     def __next__(self) -> Batch:
         if os.getpid() != self._process:
@@ -71,10 +71,7 @@ class Batches(Iterator[Batch]):
 
     def close(self) -> None:
         """Stops the thread, and returns once it has ended."""
-        feed = self._feed
-        feed.stop()
-        if feed.is_alive() and feed is not threading.current_thread():
-            feed.join()
+        self._feed.stop(None)
 
     def __enter__(self) -> Batches:
         return self
@@ -112,11 +109,13 @@ class _Feed(threading.Thread):
         self._orders.put(None)
         return StopIteration() if self._cancelled.is_set() else result
 
-    def stop(self) -> None:
+    def stop(self, patience: float | None) -> None:
         self._cancelled.set()
         self._orders.put(None)
         ready, self._ready = self._ready, queue.SimpleQueue()  # frees the batches
         ready.put(StopIteration())
+        if self.is_alive() and self is not threading.current_thread():
+            self.join(patience)
 
     def run(self) -> None:
         errand.cancelled, errand.awaited = self._cancelled, self._awaited
