@@ -95,11 +95,8 @@ class Buffer(Writing, Reading):
         limit: RateLimit | None = None,
     ) -> None:
         images, placement = (frame_stack, stack_axis, compress), (device, scratch_dir, shared)
-        self._hold(
-            Contents(
-                Settings(capacity, sampler, seed, check_continuity, *images, *placement, limit)
-            )
-        )
+        settings = Settings(capacity, sampler, seed, check_continuity, *images, *placement, limit)
+        self._hold(Contents(settings))
         if schema is not None:
             if not isinstance(schema, Schema):
                 raise TypeError(f"schema must be a relive.Schema, got {type(schema).__name__}")

@@ -142,8 +142,10 @@ class RemoteWriting:
         alpha = getattr(self._cluster.sampler, "alpha", None)
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
-        self._outbox = Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
-        self._streams, self._has_priority = np.empty(rows, np.int64), np.empty(rows, bool)
+        # There is room to spare for the steps of an add that Ctrl-C cut short, which aren't sent.
+        self._outbox = Buffer(2 * rows, sampler=sampler, schema=schema, check_continuity=False)
+        self._ids, self._streams = np.empty((2, rows), np.int64)
+        self._has_priority = np.empty(rows, bool)
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:
@@ -154,12 +156,12 @@ class RemoteWriting:
                 self._send()
             if self._ticket < 0 and count:
                 self._enter(add)
-            if count > self._outbox.capacity:
+            if count > len(self._ids):
                 self._new_outbox(self._outbox.schema, count)
-            add(self._outbox)
             if not self._rows:
                 self._deadline = time.monotonic() + LONGEST_WAIT
             rows = slice(self._rows, self._rows + count)
+            self._ids[rows] = add(self._outbox)
             self._streams[rows] = streams if type(streams) is int else to_ids(streams).ravel()
             self._has_priority[rows] = priority is not None
             self._rows += count
@@ -170,9 +172,8 @@ class RemoteWriting:
         add(self._outbox)
         self._ticket, schema = self._cluster.ask_directory("admit", self._outbox.schema)
         step_bytes = sum(field.nbytes for field in leaves(schema.fields))
-        self._rows_per_parcel = min(PARCEL_BYTES // step_bytes + 1, PARCEL_ROWS) * len(
-            self._cluster.shards
-        )
+        for_each_shard = min(PARCEL_BYTES // step_bytes + 1, PARCEL_ROWS)
+        self._rows_per_parcel = for_each_shard * len(self._cluster.shards)
         self._new_outbox(schema, self._rows_per_parcel)
 
     def _dispatch(self) -> None:
@@ -193,7 +194,7 @@ class RemoteWriting:
         outbox, shards = self._outbox, len(self._cluster.shards)
         if outbox.schema is None or self._ticket < 0:
             return
-        ids, streams = outbox.ids(), self._streams[: self._rows]
+        ids, streams = self._ids[: self._rows], self._streams[: self._rows]
         priorities, given = np.full(self._rows, np.nan), self._has_priority[: self._rows]
         if given.any():
             priorities[given] = outbox.priorities(ids[given])
