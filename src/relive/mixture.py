@@ -11,7 +11,7 @@ import numpy as np
 from relive import _kernel, arguments
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.casting import Array, is_tensor, to_ids
+from relive.casting import Array, to_ids
 from relive.errors import NotEnoughData, SchemaError
 from relive.nests import Nest, leaves, map_leaves
 from relive.prefetch import Prefetching
@@ -170,7 +170,7 @@ class Mixture(Prefetching):
                 sources.append(source)
 
         self._checked = self._checked or self._check_members()  # of those that were waited for
-        mix = _mix_tensors if is_tensor(parts[0]["id"]) else _kernel.mix
+        mix = _kernel.mix if type(parts[0]["id"]) is np.ndarray else _mix_tensors
         values, values["source"] = mix(parts, counts, sources, self._rng.getrandbits(64))
         if "probability" in values and not all(self._prioritized):
             del values["probability"]
@@ -180,7 +180,8 @@ class Mixture(Prefetching):
             values["anchor_id"] = values["anchor_id"] * members + source_of
             values["id"] = (local * members + source_of[:, None] + 1) * values["valid"] - 1
         else:
-            values["id"] = local * members + source_of
+            values["id"] = local * members
+            values["id"] += source_of
         return Batch(values)
 
     def _require_priorities(self, feature: str) -> None:

@@ -1,6 +1,7 @@
 """Reading steps: the methods of a buffer that return batches."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from relive import arguments
@@ -65,9 +66,8 @@ class Reading(Prefetching):
         try:
             return self._read(count, exponent, windows, hindsight)
         except HeldBack:
-            return when_admitted(
-                settings.limit, lambda: self._read(count, exponent, windows, hindsight)
-            )
+            again = partial(self._read, count, exponent, windows, hindsight)
+            return when_admitted(settings.limit, again)
 
     def get(
         self,
@@ -184,9 +184,9 @@ class Reading(Prefetching):
             relabeller = self._relabeller
             if relabeller is None or relabeller.hindsight is not hindsight:
                 relabeller = self._relabeller = Relabeller(hindsight, storage)
-            values = attempt(storage, lambda: relabeller.read(windows, steps, beta))
+            values = attempt(storage, partial(relabeller.read, windows, steps, beta))
         elif windows.transform:
-            values = attempt(storage, lambda: windows.read(storage, steps, beta))
+            values = attempt(storage, partial(windows.read, storage, steps, beta))
         else:
             values = windows.read(storage, steps, beta)
         return Batch(storage.deliver(values))

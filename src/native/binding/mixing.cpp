@@ -1,6 +1,8 @@
 // Moves rows between batches, which in NumPy would cost more than drawing them.
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "../gather.hpp"
 #include "../random.hpp"
 #include "common.hpp"
@@ -11,12 +13,14 @@ namespace {
 class Mixer {
  public:
   Mixer(const std::vector<size_t>& counts, uint64_t seed) : counts_(counts) {
-    for (uint32_t batch = 0; batch < counts.size(); ++batch) {
-      if (counts[batch] > kMaxBatchBytes / kCacheLine) fail("too many rows");
-      for (uint32_t row = 0; row < counts[batch]; ++row) order_.push_back({batch, row});
+    size_t total = 0;
+    for (const size_t count : counts) {
+      if (count > kMaxBatchBytes / kCacheLine) fail("too many rows");
+      total += count;
     }
-    Random::from_seed(seed).shuffle(std::span(order_));
-    rows_.resize(order_.size());
+    places_.resize(total);
+    std::iota(places_.begin(), places_.end(), 0);
+    Random::from_seed(seed).shuffle(std::span(places_));
   }
 
   // `parts` are nested alike. A key that some dict lacks is left out.
@@ -48,17 +52,14 @@ class Mixer {
 
   // For each row, the label of the batch that it came from.
   nb::object sources(const std::vector<int64_t>& labels) const {
-    std::vector<int64_t> values(order_.size());
-    std::ranges::transform(order_, values.begin(),
-                           [&](Origin row) { return labels.at(row.batch); });
+    std::vector<int64_t> values(places_.size());
+    for (size_t batch = 0, row = 0; batch < counts_.size(); ++batch) {
+      for (const size_t end = row + counts_[batch]; row < end; ++row) values[places_[row]] = labels.at(batch);
+    }
     return to_array(values, NPY_INT64);
   }
 
  private:
-  struct Origin {
-    uint32_t batch, row;
-  };
-
   nb::object mix_arrays(const std::vector<nb::object>& arrays) {
     PyArrayObject* first = plain_array(arrays[0]);
     if (!first || PyArray_NDIM(first) == 0) fail("expected a contiguous array of rows");
@@ -67,21 +68,23 @@ class Mixer {
                          {shape + 1, shape + PyArray_NDIM(first)});
     starts_.clear();
     for (const nb::object& array : arrays) {
-      starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
-    }
-    std::ranges::transform(order_, rows_.begin(),
-                           [starts = starts_.data(), bytes = type.bytes](Origin row) {
-                             return starts[row.batch] + row.row * bytes;
-                           });
-    ResultMemory memory = allocate_result(rows_.size() * type.bytes);
-    gather(rows_, {0, type.bytes}, memory.get());
-    const npy_intp leading[] = {static_cast<npy_intp>(rows_.size())};
+ starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
+}
+    ResultMemory memory = allocate_result(places_.size() * type.bytes);
+    with_copier(type.bytes, [&, out = memory.get(), bytes = type.bytes](auto copy) {
+      const size_t* place = places_.data();
+      for (size_t batch = 0; batch < counts_.size(); ++batch) {
+        const std::byte* from = starts_[batch];
+        for (const size_t* end = place + counts_[batch]; place < end; from += bytes) copy(out + *place++ * bytes, from, bytes);
+      }
+    });
+    const npy_intp leading[] = {static_cast<npy_intp>(places_.size())};
     return wrap_array(std::move(memory), leading, type);
   }
 
   const std::vector<size_t>& counts_;
-  std::vector<Origin> order_;
-  std::vector<const std::byte*> starts_, rows_;
+  std::vector<size_t> places_;  // in the result, for the rows of all the batches in turn
+  std::vector<const std::byte*> starts_;
 };
 
 nb::tuple mix(const std::vector<nb::object>& batches, const std::vector<size_t>& counts,
