@@ -18,7 +18,9 @@ struct PieceCopier {
 };
 
 struct CallCopier {
-  void operator()(std::byte* to, const std::byte* from, size_t bytes) const { std::memcpy(to, from, bytes); }
+  void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
+    std::memcpy(to, from, bytes);
+  }
 };
 
 // Calls `use` with the best copy routine for this size. For a short field, a call of memcpy or even
@@ -49,7 +51,8 @@ inline void gather(std::span<const std::byte* const> rows, Column column, std::b
       // Wide rows overflow the first cache, so what was fetched for them has moved on to the next.
       if constexpr (std::is_same_v<Copy, CallCopier>) {
         if (const std::byte* coming = index + 8 < rows.size() ? rows[index + 8] : nullptr) {
-          for (size_t at = 0; at < std::min<size_t>(bytes, 512); at += kCacheLine) prefetch(coming + offset + at);
+          for (size_t at = 0; at < std::min<size_t>(bytes, 512); at += kCacheLine)
+            prefetch(coming + offset + at);
         }
       }
       if (const std::byte* row = rows[index]) {

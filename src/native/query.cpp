@@ -32,6 +32,7 @@ Result test_flag(std::span<const std::byte* const> rows, Flag flag) {
 
 Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
     : store_(std::move(store)), outputs_(std::move(outputs)) {
+  wanted_[static_cast<size_t>(Rows::kFirst)] = true;  // by the walk
   for (const Output& output : outputs_) {
     wanted_.at(static_cast<size_t>(output.rows)) = true;
     // Frame numbers stand for the stack that Python will make of them.
@@ -133,14 +134,15 @@ void Query::choose_rows(const Request& request, Random& random) {
   } else {
     plan_.first = plan_.picked;
   }
-  walk_windows(ring, plan_.first, request.n_step, request.gamma, store_->layout().reward_width(),
-               plan_.windows);
+  point_at(Rows::kFirst);
+  walk_windows(ring, plan_.first, plan_.rows[static_cast<size_t>(Rows::kFirst)], request.n_step,
+               request.gamma, store_->layout().reward_width(), plan_.windows);
   if (wanted_[static_cast<size_t>(Rows::kWindow)]) {
     const auto& steps = plan_.windows.steps;
     require_room(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
     list_window_steps(ring, plan_.first, plan_.windows, plan_.window_steps);
   }
-  for (const Rows rows : {Rows::kFirst, Rows::kLast, Rows::kWindow, Rows::kAnchor}) point_at(rows);
+  for (const Rows rows : {Rows::kLast, Rows::kWindow, Rows::kAnchor}) point_at(rows);
 
   plan_.goal_places.clear();
   if (request.goals) {
@@ -183,7 +185,7 @@ void Query::point_at(Rows rows) {
   const auto ids = ids_of(rows);
   // In a plain one-step read, all kinds of row are the same.
   constexpr auto kFirst = static_cast<size_t>(Rows::kFirst);
-  if (kind != kFirst && wanted_[kFirst] && std::ranges::equal(ids, plan_.first)) {
+  if (kind != kFirst && std::ranges::equal(ids, plan_.first)) {
     plan_.rows[kind] = plan_.rows[kFirst];
     return;
   }

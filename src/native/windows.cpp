@@ -1,5 +1,7 @@
 #include "windows.hpp"
 
+#include <utility>
+
 namespace relive {
 namespace {
 
@@ -7,10 +9,9 @@ constexpr size_t kRowsAhead = 16;
 // The gather will want the rest of the row next. Past this, the hardware prefetches by itself.
 constexpr size_t kMostPrefetched = 10 * kCacheLine;
 
-void prefetch_row(const Ring& ring, Id id) {
-  if (id == kPadding) return;
-  const std::byte* row = ring.row(id);
-  const std::byte* end = row + std::min(ring.row_bytes(), kMostPrefetched);
+void prefetch_row(const std::byte* row, size_t bytes) {
+  if (!row) return;
+  const std::byte* end = row + bytes;
   for (row -= reinterpret_cast<uintptr_t>(row) % kCacheLine; row < end; row += kCacheLine) {
     prefetch(row);
   }
@@ -18,49 +19,51 @@ void prefetch_row(const Ring& ring, Id id) {
 
 }  // namespace
 
-void walk_windows(const Ring& ring, std::span<const Id> first, size_t n_step, double gamma,
+// All windows take a step at a time, so that their cache misses overlap.
+void walk_windows(const Ring& ring, std::span<const Id> first,
+                  std::span<const std::byte* const> rows, size_t n_step, double gamma,
                   size_t reward_width, Windows& windows) {
-  const size_t count = first.size();
-  for (size_t row = 0; row < std::min(count, kRowsAhead); ++row) prefetch_row(ring, first[row]);
+  const size_t count = first.size(), bytes = std::min(ring.row_bytes(), kMostPrefetched);
+  for (size_t row = 0; row < std::min(count, kRowsAhead); ++row) prefetch_row(rows[row], bytes);
   windows.last.assign(first.begin(), first.end());
   windows.steps.assign(count, 0);
   windows.returns.assign(count * reward_width, 0);
   windows.discounts.assign(count, 0);
+  Id* const last = windows.last.data();
+  int64_t* const steps = windows.steps.data();
+  double* const returns = windows.returns.data();
+  float* const discounts = windows.discounts.data();
 
-  std::vector<uint32_t> open(count);
-  size_t open_count = 0;
-  for (uint32_t row = 0; row < count; ++row) {
-    if (first[row] != kPadding) open[open_count++] = row;
-  }
-  // All windows take a step at a time, so that their cache misses overlap.
-  double scale = 1;
-  for (size_t step = 0; open_count > 0; ++step, scale *= gamma) {
-    size_t still_open = 0;
-    for (size_t index = 0; index < open_count; ++index) {
-      if (step == 0 && index + kRowsAhead < open_count) {
-        prefetch_row(ring, first[open[index + kRowsAhead]]);
-      }
-      const uint32_t row = open[index];
-      const Header& header = ring.header(windows.last[row]);
-      const float* reward = header.reward();
-      double* sum = &windows.returns[row * reward_width];
-      for (size_t part = 0; part < reward_width; ++part) {
-        sum[part] = step == 0 ? reward[part] : sum[part] + scale * reward[part];
-      }
-      if (step + 1 < n_step && header.next) {
-        windows.last[row] += header.next;
-        if (step + 2 < n_step) {
-          prefetch(ring.row(windows.last[row]));  // mid-window, the header and reward will do
-        } else {
-          prefetch_row(ring, windows.last[row]);
-        }
-        open[still_open++] = row;
-      } else {
-        windows.steps[row] = static_cast<int64_t>(step + 1);
-        windows.discounts[row] = header.flags & kTerminated ? 0 : static_cast<float>(scale * gamma);
-      }
+  std::vector<size_t> open(n_step > 1 ? count : 0);
+  size_t still_open = 0;
+  const auto go_on_or_close = [&](size_t row, const Header& header, size_t taken, float discount) {
+    if (taken < n_step && header.next) {
+      // Mid-window, the header and reward will do.
+      prefetch_row(ring.row(last[row] += header.next), taken + 1 < n_step ? 1 : bytes);
+      open[still_open++] = row;
+    } else {
+      steps[row] = static_cast<int64_t>(taken);
+      discounts[row] = header.flags & kTerminated ? 0 : discount;
     }
-    open_count = still_open;
+  };
+
+  for (size_t row = 0; row < count; ++row) {
+    if (row + kRowsAhead < count) prefetch_row(rows[row + kRowsAhead], bytes);
+    if (!rows[row]) continue;
+    const auto& header = *reinterpret_cast<const Header*>(rows[row]);
+    double* const sum = returns + row * reward_width;
+    sum[0] = header.reward()[0];
+    for (size_t part = 1; part < reward_width; ++part) sum[part] = header.reward()[part];
+    go_on_or_close(row, header, 1, static_cast<float>(gamma));
+  }
+  double scale = gamma;
+  for (size_t taken = 2; still_open > 0; ++taken, scale *= gamma) {
+    for (const size_t row : std::span(open).first(std::exchange(still_open, 0))) {
+      const Header& header = ring.header(last[row]);
+      double* const sum = returns + row * reward_width;
+      for (size_t part = 0; part < reward_width; ++part) sum[part] += scale * header.reward()[part];
+      go_on_or_close(row, header, taken, static_cast<float>(scale * gamma));
+    }
   }
 }
 

@@ -17,7 +17,9 @@ struct Windows {
 };
 
 // Follows each episode from `first` for up to `n_step` steps. A padding id gives an empty window.
-void walk_windows(const Ring& ring, std::span<const Id> first, size_t n_step, double gamma,
+// `rows` are those of `first`.
+void walk_windows(const Ring& ring, std::span<const Id> first,
+                  std::span<const std::byte* const> rows, size_t n_step, double gamma,
                   size_t reward_width, Windows& windows);
 
 // The ids of every step of every window, one window after another.

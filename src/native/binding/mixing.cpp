@@ -54,7 +54,8 @@ class Mixer {
   nb::object sources(const std::vector<int64_t>& labels) const {
     std::vector<int64_t> values(places_.size());
     for (size_t batch = 0, row = 0; batch < counts_.size(); ++batch) {
-      for (const size_t end = row + counts_[batch]; row < end; ++row) values[places_[row]] = labels.at(batch);
+      for (const size_t end = row + counts_[batch]; row < end; ++row)
+        values[places_[row]] = labels.at(batch);
     }
     return to_array(values, NPY_INT64);
   }
@@ -68,14 +69,15 @@ class Mixer {
                          {shape + 1, shape + PyArray_NDIM(first)});
     starts_.clear();
     for (const nb::object& array : arrays) {
- starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
-}
+      starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
+    }
     ResultMemory memory = allocate_result(places_.size() * type.bytes);
     with_copier(type.bytes, [&, out = memory.get(), bytes = type.bytes](auto copy) {
       const size_t* place = places_.data();
       for (size_t batch = 0; batch < counts_.size(); ++batch) {
         const std::byte* from = starts_[batch];
-        for (const size_t* end = place + counts_[batch]; place < end; from += bytes) copy(out + *place++ * bytes, from, bytes);
+        for (const size_t* end = place + counts_[batch]; place < end; from += bytes)
+          copy(out + *place++ * bytes, from, bytes);
       }
     });
     const npy_intp leading[] = {static_cast<npy_intp>(places_.size())};
