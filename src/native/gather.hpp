@@ -48,10 +48,11 @@ inline void gather(std::span<const std::byte* const> rows, Column column, std::b
   const size_t offset = column.offset, bytes = column.bytes;
   with_copier(bytes, [=]<class Copy>(Copy copy) {
     for (size_t index = 0; index < rows.size(); ++index) {
-      // Wide rows overflow the first cache, so what was fetched for them has moved on to the next.
-      if constexpr (std::is_same_v<Copy, CallCopier>) {
-        if (const std::byte* coming = index + 8 < rows.size() ? rows[index + 8] : nullptr) {
-          for (size_t at = 0; at < std::min<size_t>(bytes, 512); at += kCacheLine)
+      // A batch overflows the first cache, so what was fetched for it has moved on to the next.
+      if (const std::byte* coming = index + 12 < rows.size() ? rows[index + 12] : nullptr) {
+        prefetch(coming + offset), prefetch(coming + offset + bytes - 1);
+        if constexpr (std::is_same_v<Copy, CallCopier>) {
+          for (size_t at = kCacheLine; at < std::min<size_t>(bytes, 512); at += kCacheLine)
             prefetch(coming + offset + at);
         }
       }
