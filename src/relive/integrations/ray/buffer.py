@@ -54,8 +54,8 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     """One buffer, spread over actors of the Ray cluster that this process has joined.
 
     Pass it to tasks and actors, or `find` it by name. Each copy is a writer of its own. Adds are
-    sent in parcels: at a later add, once a parcel is full or a quarter of a second old, and at
-    `flush`, which every draw and report of the same copy does first. Ids are opaque.
+    sent in parcels: at a later add, once a parcel is full or has waited 0.25 s for each shard, and
+    at `flush`, which every draw and report of the same copy does first. Ids are opaque.
 
     Args:
         capacity: The steps kept, divided evenly among the shards. Each shard evicts its own oldest.

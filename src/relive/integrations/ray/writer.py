@@ -17,7 +17,7 @@ from relive.integrations.ray.cluster import Cluster
 from relive.nests import leaves
 from relive.schema import STEP_KEYS
 
-PARCEL_ROWS, PARCEL_BYTES, LONGEST_WAIT = 4096, 1 << 20, 0.25
+PARCEL_ROWS, PARCEL_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
 
 
 class RemoteWriting:
@@ -159,7 +159,8 @@ class RemoteWriting:
             if count > len(self._ids):
                 self._new_outbox(self._outbox.schema, count)
             if not self._rows:
-                self._deadline = time.monotonic() + LONGEST_WAIT
+                # So a slow writer makes a few calls a second, however many shards there are.
+                self._deadline = time.monotonic() + WAIT_PER_SHARD * len(self._cluster.shards)
             rows = slice(self._rows, self._rows + count)
             self._ids[rows] = add(self._outbox)
             self._streams[rows] = streams if type(streams) is int else to_ids(streams).ravel()
