@@ -18,9 +18,10 @@ test: lint docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 	$(BIN)/pytest tests/on_ray
 
-test-hosts: $(HOSTS)
-	.venv-agilerl/bin/pytest --confcutdir=tests/hosts tests/hosts/test_agilerl.py
-	.venv-ding/bin/pytest --confcutdir=tests/hosts tests/hosts/test_ding.py
+test-hosts: test-host-agilerl test-host-ding
+
+test-host-%: .venv-%/relive.stamp
+	.venv-$*/bin/pytest --confcutdir=tests/hosts -o cache_dir=.venv-$*/cache tests/hosts/test_$*.py
 
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"

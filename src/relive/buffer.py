@@ -116,8 +116,8 @@ class Buffer(Writing, Reading):
         if os.getpid() != self._contents.process and not self._contents.settings.shared:
             warn(
                 "this process got a copy of the buffer by a fork, so its parent won't see what is "
-                "added here. Pass shared=True or, with a vector env, record that and not the envs "
-                "inside it"
+                "added here. Pass shared=True or, with a vector env, record that, and not the "
+                "envs inside it"
             )
         return Writer(self._contents)
 
