@@ -83,7 +83,7 @@ class WideTree {
       Value* const parents = at_level(level).nodes;
       const Level below = at_level(level + 1);
       for (size_t entry = 0; entry < count; ++entry) {
-        const Slot index = changed[entry] /= kFanOut;
+        const Slot index = changed[entry] /= Slot{kFanOut};
         const Value value = Combine::of(below.group(index));
         differs[entry] = std::bit_cast<uint64_t>(parents[index]) != std::bit_cast<uint64_t>(value);
         parents[index] = value;
