@@ -49,11 +49,10 @@ class Contents:
                 "or more, and to those that frame_stack names"
             )
         with new_files(settings.scratch_dir, settings.shared) as files:
-            return self.open(schema, files)
+            return self.open(schema, layout, files)
 
-    def open(self, schema: Schema, files: Files) -> Storage:
+    def open(self, schema: Schema, layout: Layout, files: Files) -> Storage:
         """A storage in these files, which are new or hold that of another process."""
-        layout = Layout(schema, self.settings)
         kind = Storage if self.settings.compress and not layout.channels else self._kind
         return kind(schema, self.settings, layout, files)
 

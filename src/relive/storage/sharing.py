@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from multiprocessing import reduction
 
 from relive.storage.contents import NEEDS_SCHEMA, Contents
+from relive.storage.layout import Layout
 
 
 class Invitation:
@@ -24,5 +25,5 @@ class Invitation:
                 files[name] = file.detach()
                 opened.callback(os.close, files[name])
             contents = Contents(self.settings)
-            contents.storage = contents.open(self.schema, files)
+            contents.storage = contents.open(self.schema, Layout(self.schema, self.settings), files)
         return contents

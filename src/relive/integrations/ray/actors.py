@@ -109,10 +109,8 @@ class Shard:
             if not settings:  # its creator gets the error as it is, not as the death of an actor
                 self._failure = error
                 return
-            self._buffer, self._origin = (
-                Buffer(**settings),
-                f"empty, since its load failed: {error}",
-            )
+            self._buffer = Buffer(**settings)
+            self._origin = f"empty, since its load failed: {error}"
         self._restored = self._buffer.stats().added
 
     def call(self, method: str, unused: int, arguments: tuple[Any, ...]) -> bytes:

@@ -15,12 +15,8 @@ from relive.integrations.ray.actors import Health, split_ids
 
 class Cluster:
     def __init__(self, directory: Any, shards: list[Any], capacity: int, sampler: Any) -> None:
-        self.directory, self.shards, self.capacity, self.sampler = (
-            directory,
-            shards,
-            capacity,
-            sampler,
-        )
+        self.directory, self.shards = directory, shards
+        self.capacity, self.sampler = capacity, sampler
         self.unused = [0] * len(shards)  # steps drawn to spare, which each shard is yet to hear of
         self.closed = False
         self._seen = [Health(0, 0, 0, "")] * len(shards)

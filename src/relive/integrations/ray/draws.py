@@ -33,8 +33,7 @@ class Draws:
         offers, counts, total = self._collect(method, size // group, group, distinct, options)
 
         # The rows wanted are the first of each offer, since a shard's are in random order.
-        sizes = [len(offer.drawn["weight"]) for offer in offers]
-        starts = np.cumsum([0, *sizes[:-1]])
+        starts = np.cumsum([0, *map(_length, offers[:-1])])
         groups = np.concatenate([at + np.arange(n) for at, n in zip(starts, counts, strict=True)])
         rows = self._rng.permutation(groups.reshape(-1, group)).ravel()
         values = map_leaves(
@@ -59,10 +58,8 @@ class Draws:
         self, method: str, units: int, group: int, distinct: bool, options: dict[str, Any]
     ) -> tuple[list[Offer], list[int], float]:
         """The offers of the shards that have any mass, how much to take of each, and the total."""
-        cluster, shift = (
-            self._cluster,
-            self._rng.uniform(1e-6, 1 - 1e-6),
-        )  # clear of rounding errors
+        cluster = self._cluster
+        shift = self._rng.uniform(1e-6, 1 - 1e-6)  # clear of rounding errors
         offers = [Offer(0)] * len(cluster.shards)
         wanted = dict(enumerate(self._shares * units))
         while wanted:
