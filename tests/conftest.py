@@ -1,4 +1,7 @@
+import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+pytest.register_assert_rewrite("support")
 
 settings.register_profile(
     "quick",

@@ -6,9 +6,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import add_run, assert_same, filled, run_python
 
 import relive
+from support.helpers import add_run, assert_same, filled, run_python
 
 
 def test_importing_loads_numpy_and_nothing_else():

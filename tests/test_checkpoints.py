@@ -8,14 +8,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import add_run, assert_same, filled, run_python, varied_buffer
 
 import relive
 from relive.checkpoint import archive, reading, writing
+from support.helpers import add_run, assert_same, filled, run_python, varied_buffer
+from support.paths import DATA
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_the_file_follows_what_is_stored_and_numpy_opens_it(path):
 def test_version_1_files_open_whole(compress):
     """These files were written by the first release, and must never be rewritten."""
     name = "version-1-compressed.relive" if compress else "version-1.relive"
-    loaded, expected = relive.Buffer.load(Path(__file__).parent / "data" / name), varied_buffer()
+    loaded, expected = relive.Buffer.load(DATA / name), varied_buffer()
     assert_same(everything(loaded), everything(expected))
     assert_same(loaded.priorities(loaded.ids()), expected.priorities(expected.ids()))
     assert loaded.sample_sequences(9, 4) == expected.sample_sequences(9, 4)

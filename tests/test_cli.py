@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import add_run, filled, varied_buffer
-from test_datasets import flat, write
 
 import relive
 from relive.checkpoint import reading
 from relive.cli import main
+from support.d4rl_files import flat, write
+from support.helpers import add_run, filled, varied_buffer
+from support.paths import DATA
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +148,7 @@ def test_a_progress_bar_shows_in_a_terminal_only():
 def test_a_reader_that_has_seen_enough_is_no_error():
     reading, writing = os.pipe()
     os.close(reading)
-    file = Path(__file__).parent / "data/version-1.relive"
+    file = DATA / "version-1.relive"
     command = [sys.executable, "-m", "relive", "inspect", file]
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)

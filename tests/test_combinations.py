@@ -2,13 +2,13 @@
 
 import re
 import tempfile
-from pathlib import Path
 
 import pytest
-from helpers import DEVICE
-from storage_machines import FrameMachine, OnDevice
 
 import relive
+from support.devices import DEVICE
+from support.paths import ROOT
+from support.storage_machines import FrameMachine, OnDevice
 
 SAMPLERS = {
     "Uniform": relive.Uniform(),
@@ -43,7 +43,7 @@ EVENTS = ["go", "go", "go", "terminated", "go", "go", "go", "truncated", "go", "
 
 
 def documented(place, frames):
-    page = (Path(__file__).parent.parent / "docs/combinations.md").read_text()
+    page = (ROOT / "docs/combinations.md").read_text()
     cells = re.search(rf"^\| {place} \|(.*)\|$", page, re.MULTILINE)[1].split("|")
     return dict(zip(FRAMES, map(str.strip, cells), strict=True))[frames]
 

@@ -3,19 +3,19 @@
 import io
 import json
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, varied_buffer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relive
 from relive.checkpoint.reading import Checkpoint
 from relive.checkpoint.survey import Survey
+from support.helpers import assert_same, varied_buffer
+from support.paths import DATA
 
-SOUND = [path.read_bytes() for path in sorted((Path(__file__).parent / "data").glob("*.relive"))]
+SOUND = [path.read_bytes() for path in sorted(DATA.glob("*.relive"))]
 COMPRESSED = SOUND[0]
 FRAMES = "frames/obs/pixels"
 many = settings(max_examples=8 * settings.default.max_examples)

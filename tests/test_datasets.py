@@ -1,15 +1,15 @@
 import math
 
 import gymnasium as gym
-import h5py
 import minari
 import numpy as np
 import pytest
-from helpers import add_run, assert_same, varied_buffer
 
 import relive
 from relive.integrations.gymnasium import record
 from relive.io import d4rl, from_d4rl, from_minari, to_minari
+from support.d4rl_files import flat, write
+from support.helpers import add_run, assert_same, varied_buffer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is (set to )?None")
 
@@ -17,29 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* is (set to )?None")
 @pytest.fixture(autouse=True)
 def local_minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-
-
-def flat(**changes):
-    """A timeout after 3 rows, a termination after 2, and 2 rows of an unfinished episode."""
-    obs = np.float32([0, 1, 2, 10, 11, 20, 21])[:, None]
-    data = {
-        "observations": obs,
-        "actions": -obs,
-        "rewards": np.arange(7.0),
-        "terminals": np.arange(7) == 4,
-        "timeouts": np.arange(7) == 2,
-        "next_observations": obs + 1,
-    }
-    return {name: value for name, value in (data | changes).items() if value is not None}
-
-
-def write(path, data):
-    if path.suffix == ".npz":
-        np.savez_compressed(path, **data)
-    else:
-        with h5py.File(path, "w") as file:
-            file.update(data)
-    return path
 
 
 def everything(buffer):

@@ -5,16 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, add_run, assert_same, varied_buffer
-from test_hindsight import reached, relabel, walk
-from test_schema import DTYPES, EDGES
 
 import relive
-from relive.nests import map_leaves
-
-
-def on_host(batch):
-    return map_leaves(lambda tensor: tensor.numpy(force=True), dict(batch))
+from support.casts import DTYPES, EDGES
+from support.devices import DEVICE, on_host
+from support.goals import reached, relabel, walk
+from support.helpers import add_run, assert_same, varied_buffer
 
 
 @pytest.mark.parametrize("target", DTYPES)

@@ -1,20 +1,12 @@
 """Runs the Python blocks of each page, in order, as one program."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from relive.cli import main
-
-ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-
-
-def program(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+from support.pages import PAGES, program
+from support.paths import ROOT
 
 
 # The page on Ray runs in tests/on_ray.

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import add_run, assert_frequencies, filled
 
 import relive
+from support.helpers import add_run, assert_frequencies, filled
 
 
 def episodes(*lengths, capacity=100, **options):

@@ -4,11 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
-from helpers import assert_same, run_python
 
 import relive
 from relive.integrations.gymnasium import record
 from relive.storage.codec import Codec
+from support.helpers import assert_same, run_python
 
 FRAME = 2048
 

@@ -7,10 +7,10 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import assert_same, run_python
 
 import relive
 from relive.integrations.gymnasium import record
+from support.helpers import assert_same, run_python
 
 
 class Counter(gym.Env):

@@ -1,6 +1,7 @@
 import pytest
-from machine import BufferMachine
-from storage_machines import FrameMachine, OnDevice
+
+from support.machine import BufferMachine
+from support.storage_machines import FrameMachine, OnDevice
 
 pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 

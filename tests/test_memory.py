@@ -4,10 +4,10 @@ import json
 import numpy as np
 import psutil
 import pytest
-from helpers import run_python
 
 import relive
 from relive.storage import memory
+from support.helpers import run_python
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import DEVICE, add_run, assert_frequencies, assert_same, filled, varied_buffer
-from test_device import on_host
-from test_hindsight import sparse, walk
 
 import relive
 from relive.integrations.gymnasium import record
 from relive.io import from_minari
+from support.devices import DEVICE, on_host
+from support.goals import sparse, walk
+from support.helpers import add_run, assert_frequencies, assert_same, filled, varied_buffer
 
 
 def mixture(*members):

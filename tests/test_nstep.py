@@ -3,10 +3,10 @@ import warnings
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import add_run, assert_frequencies, filled
 from stable_baselines3.common.buffers import NStepReplayBuffer
 
 import relive
+from support.helpers import add_run, assert_frequencies, filled
 
 
 def targets(batch, value):

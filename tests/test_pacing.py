@@ -11,12 +11,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, add_run, filled, run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
 import relive
 from relive import RateLimit
+from support.devices import DEVICE
+from support.helpers import add_run, filled, run_python
 
 
 def extend(buffer, count):

@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from public_api import assert_pinned
 
 from relive.cli import main
+from support.public_api import assert_pinned
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import add_run, assert_frequencies, filled, with_priorities
 
 import relive
 from relive import _kernel
+from support.helpers import add_run, assert_frequencies, filled, with_priorities
 
 
 def draw_ids(buffer, size, times, **options):

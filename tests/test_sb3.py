@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
-from helpers import run_python
 from sb3_contrib import TQC
 from stable_baselines3.common import buffers as stock
 from stable_baselines3.common.env_util import make_vec_env
@@ -12,6 +11,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import relive
 from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, PrioritizedSAC, ReplayBuffer
+from support.helpers import run_python
 
 N_STEP = {"n_steps": 3, "gamma": 0.99}
 torch.set_num_threads(1)

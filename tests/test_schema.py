@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tensordict import TensorDict
 
 import relive
-
-DTYPES = ["?", "u1", "i1", "u2", "i4", "i8", "u8", "f2", "f4", "f8"]
+from support.casts import DTYPES, EDGES
+from support.helpers import assert_same
 
 
 def stored(first, later=None):
@@ -58,9 +57,6 @@ def test_what_goes_in_comes_out(value, expected):
 def test_every_dtype_and_size_comes_back_bit_for_bit(value):
     assert_same(stored(np.zeros_like(value), value), value)
     assert_same(stored(np.zeros_like(value), value[()]), value)
-
-
-EDGES = [0, 1, -1, 2, 0.5, 0.1, 255, 300, 70_000, 2**24 + 1, 2**53 + 1, 2**63 - 1, 2**63, 1e39]
 
 
 @pytest.mark.parametrize("target", DTYPES)

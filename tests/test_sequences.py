@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import add_run, assert_frequencies, filled
 
 import relive
+from support.helpers import add_run, assert_frequencies, filled
 
 
 def two_episodes(lengths=(2, 5), capacity=20, **options):

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import add_run, assert_frequencies, filled, run_python
 
 import relive
 from relive import _kernel
+from support.helpers import add_run, assert_frequencies, filled, run_python
+from support.paths import ROOT
 
 fork = multiprocessing.get_context("fork")
 SCHEMA = relive.Schema.from_example(obs=0.0, action=0)
@@ -198,7 +199,7 @@ def test_the_streams_of_the_dead_are_reclaimed():
 
 
 def test_kills_leave_no_hang_and_no_torn_row():
-    command = [sys.executable, Path(__file__).with_name("kills.py"), "300"]
+    command = [sys.executable, ROOT / "tests/support/kills.py", "300"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout.split()[2]) > 0, "no kill came while the lock was held"

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import add_run, filled, run_python
 
 import relive
+from support.helpers import add_run, filled, run_python
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -10,10 +9,11 @@ from agilerl.algorithms import DQN, RainbowDQN
 from agilerl.components import replay_buffer as stock
 from agilerl.components.data import MultiAgentTransition, Transition
 from agilerl.training.train_off_policy import train_off_policy
-from public_api import assert_pinned
 
 import relive
 from relive.integrations.agilerl import MultiStepReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
+from support.paths import ROOT
+from support.public_api import assert_pinned
 
 torch.set_num_threads(1)
 
@@ -192,7 +192,7 @@ def test_an_unwatched_env_warns_and_the_wrong_watcher_is_refused():
 
 
 def test_the_example_runs(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "agilerl_rainbow.py"
+    example = ROOT / "examples" / "agilerl_rainbow.py"
     command = [sys.executable, example, "--steps", "500"]
     assert (
         b"Fitness" in subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout

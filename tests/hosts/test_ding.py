@@ -1,7 +1,6 @@
 import copy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,11 +8,12 @@ import torch
 from ding.reward_model import HerRewardModel as StockModel
 from ding.worker import create_buffer
 from easydict import EasyDict
-from public_api import assert_pinned
 from scipy import stats
 
 import relive
 from relive.integrations.ding import EpisodeReplayBuffer, HerRewardModel
+from support.paths import ROOT
+from support.public_api import assert_pinned
 
 
 def episode(length, start=0):
@@ -115,7 +115,7 @@ def test_sample_per_episode_and_custom_functions():
 
 
 def test_di_engines_bit_flip_pipeline_learns(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "ding_bit_flip.py"
+    example = ROOT / "examples" / "ding_bit_flip.py"
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, check=True)
     assert b"Solved" in done.stdout
 

@@ -8,14 +8,15 @@ import psutil
 import pytest
 import ray
 import torch
-from helpers import add_run, assert_frequencies, assert_same, run_python
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from test_docs import ROOT, program
 
 import relive
 from relive.integrations.gymnasium import record
 from relive.integrations.ray import RemoteBuffer, writer
+from support.helpers import add_run, assert_frequencies, assert_same, run_python
+from support.pages import program
+from support.paths import ROOT
 
 
 def fill_unevenly(buffer):

@@ -1,6 +1,6 @@
 """Kills the writers, learners and creators of shared buffers at random moments.
 
-python tests/kills.py 1000
+python tests/support/kills.py 1000
 """
 
 import copy

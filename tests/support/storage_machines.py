@@ -4,10 +4,10 @@ import tempfile
 
 import numpy as np
 import torch
-from helpers import DEVICE
-from machine import BufferMachine
 
 from relive.nests import leaves, map_leaves
+from support.devices import DEVICE
+from support.machine import BufferMachine
 
 
 class FrameMachine(BufferMachine):

@@ -1,6 +1,6 @@
 """Lists the public names and signatures. tests/api has them as released, and may only gain.
 
-python tests/public_api.py relive > tests/api/relive.txt
+python tests/support/public_api.py relive > tests/api/relive.txt
 """
 
 import importlib
@@ -42,7 +42,7 @@ def describe(module_name):
 
 
 def assert_pinned(module_name):
-    pinned = Path(__file__).parent / "api" / f"{module_name}.txt"
+    pinned = Path(__file__).parents[1] / "api" / f"{module_name}.txt"
     assert list(describe(module_name)) == pinned.read_text().splitlines()
 
 

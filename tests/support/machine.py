@@ -9,12 +9,12 @@ import tempfile
 
 import numpy as np
 import pytest
-from helpers import assert_same
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from model import Model, stack
 
 import relive
+from support.helpers import assert_same
+from support.model import Model, stack
 
 streams = st.integers(0, 2)
 writers = st.integers(0, 1)

@@ -3,12 +3,8 @@ import sys
 import textwrap
 
 import numpy as np
-import torch
-from scipy import stats
 
 import relive
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def add_run(target, rewards, start=0, end=None, **options):
@@ -39,6 +35,8 @@ def with_priorities(priorities, capacity=None, **options):
 
 def assert_frequencies(draws, weights):
     """Chi-square: `draws` follow the dict `weights`, and hold nothing that it leaves out."""
+    from scipy import stats  # slow to import, and most tests never get here
+
     weights = {value: weight for value, weight in weights.items() if weight > 0}
     values, counts = np.unique(np.asarray(draws), return_counts=True)
     seen = dict(zip(values.tolist(), counts.tolist(), strict=True))
