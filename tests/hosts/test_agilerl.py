@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -12,8 +13,9 @@ from agilerl.training.train_off_policy import train_off_policy
 
 import relive
 from relive.integrations.agilerl import MultiStepReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
+from support import release_0_1 as release
 from support.paths import ROOT
-from support.public_api import assert_pinned
+from support.public_api import assert_documented_names_resolve, assert_pinned
 
 torch.set_num_threads(1)
 
@@ -201,3 +203,63 @@ def test_the_example_runs(tmp_path):
 
 def test_the_public_names_and_signatures_are_pinned():
     assert_pinned("relive.integrations.agilerl")
+
+
+def test_every_name_that_the_manual_has_shown_resolves():
+    assert_documented_names_resolve("agilerl")
+
+
+def column(data, key):
+    return data[key].ravel().tolist()
+
+
+def test_a_released_pickle_of_the_plain_buffer():
+    buffer = release.unpickled("agilerl-plain")
+    assert (type(buffer), len(buffer), buffer.max_size, buffer.counter) == (ReplayBuffer, 8, 8, 14)
+    assert column(buffer.storage, "obs") == [4, 104, 5, 105, 6, 106, 3, 103]
+    assert column(buffer.storage, "done") == [1] + [0] * 7
+    assert {value.dtype for value in buffer.storage.values()} == {torch.float64}
+    sample = buffer.sample(4, return_idx=True)
+    assert (column(sample, "idxs"), column(sample, "action")) == ([7, 1, 4, 6], [103, 104, 6, 3])
+    buffer.add(release.agilerl_transition(7))
+    assert column(buffer.storage, "obs")[4:] == [6, 106, 7, 107]
+
+
+def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows():
+    buffer = release.unpickled("agilerl-n-step")
+    assert (type(buffer), buffer.n_step, buffer.gamma) == (MultiStepReplayBuffer, 3, 0.5)
+    assert (len(buffer), buffer.counter) == (8, 10)
+    assert column(buffer.storage, "obs") == [4, 104, 1, 101, 2, 102, 3, 103]
+    assert column(buffer.storage, "reward") == [1, 3.5, 1.75, 3.5, 1.75, 3.5, 1.5, 3.5]
+    assert column(buffer.storage, "done") == [1, 0, 0, 0, 1, 0, 1, 0]
+    assert column(buffer.sample(4, return_idx=True), "idxs") == [0, 6, 5, 1]
+    for t in range(7, 10):
+        released = buffer.add(release.agilerl_transition(t))
+        assert (column(released, "obs"), column(released, "reward")) == ([t - 2, t + 98], [1, 2])
+    assert column(buffer.storage, "next_obs") == [5, 107, 8, 108, 9, 109, 10, 110]
+
+
+def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates():
+    buffer = release.unpickled("agilerl-prioritized")
+    assert (type(buffer), buffer.alpha, buffer.counter) == (PrioritizedReplayBuffer, 0.5, 18)
+    assert column(buffer.storage, "obs") == [8, 108, 5, 105, 6, 106, 7, 107]
+    sample = copy.deepcopy(buffer).sample(4, beta=1)
+    assert column(sample, "idxs") == [6, 3, 6, 0]
+    assert column(sample, "weights") == [3 / 8, 3 / 4, 3 / 8, 3 / 6]
+    buffer.update_priorities([3, 6, 7], np.ones(3))  # the last two were drawn before a wrap
+    assert buffer.buffer.priorities(buffer.buffer.ids()).tolist() == [9, 1, 25, 36, 64, 36, 36, 36]
+    buffer.clear()
+    buffer.add(release.agilerl_transition(0))
+    assert buffer.buffer.sampler.alpha == 0.5
+
+
+def test_a_released_pickle_of_a_buffer_that_watches_an_env():
+    buffer = release.unpickled("agilerl-watching")
+    assert column(buffer.storage, "obs") == [0, 100, 1, 101]
+    with pytest.raises(RuntimeError, match="each step of a watched env must be added at once"):
+        buffer.add(release.agilerl_transition(2))
+    env = buffer.watch(gym.make_vec("CartPole-v1", 2, "sync"))
+    env.reset(seed=0)
+    env.step(np.array([0, 1]))
+    buffer.add(release.agilerl_transition(2))
+    assert column(buffer.storage, "obs") == [0, 100, 1, 101, 2, 102]

@@ -12,8 +12,9 @@ from scipy import stats
 
 import relive
 from relive.integrations.ding import EpisodeReplayBuffer, HerRewardModel
+from support import release_0_1 as release
 from support.paths import ROOT
-from support.public_api import assert_pinned
+from support.public_api import assert_documented_names_resolve, assert_pinned
 
 
 def episode(length, start=0):
@@ -132,3 +133,38 @@ def test_the_core_works_on_numpy_1():
 
 def test_the_public_names_and_signatures_are_pinned():
     assert_pinned("relive.integrations.ding")
+
+
+def test_every_name_that_the_manual_has_shown_resolves():
+    assert_documented_names_resolve("ding")
+
+
+@pytest.mark.parametrize("name", ["save-data", "state-dict", "episode-buffer"])
+def test_what_a_release_saved_opens_whole(name):
+    buffer = buffer_of(4)
+    if name == "save-data":
+        buffer.load_data(release.FOLDER / "ding-save-data.pkl")
+    elif name == "state-dict":
+        buffer.load_state_dict(release.unpickled("ding-state-dict"))
+    else:
+        buffer = release.unpickled("ding-episode-buffer")
+    assert (type(buffer), buffer.count(), buffer.push_count) == (EpisodeReplayBuffer, 4, 6)
+    assert buffer.episode_len == [3, 4, 5, 6]
+    for lengths in ([5, 6, 3], [3, 5, 6]):
+        assert repr(buffer.sample(3)) == repr(list(map(release.ding_episode, lengths)))
+    buffer.push([release.ding_episode(2000)])  # more than its ring of steps has room for
+    assert buffer.episode_len == [4, 5, 6, 2000]
+    assert repr(buffer.sample(1, 0, slice(1))) == repr([release.ding_episode(4)])
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pickle holds bytecode of 3.11")
+def test_a_released_pickle_of_the_hindsight_model_draws_on():
+    model = release.unpickled("ding-her-model")
+    assert (type(model), model.episode_size, model.sample_per_episode) == (HerRewardModel, 32, 3)
+    for length, expected in [
+        (5, [[[51, 52], [50, 53], [50, 51]], [[51, 54], [50, 53], [50, 53]]]),  # a length it knows
+        (7, [[[71, 77], [75, 76], [74, 75]], [[71, 73], [75, 76], [74, 75]]]),
+    ]:
+        copies = model.estimate(release.ding_episode(length))
+        assert [[step["obs"].tolist() for step in steps] for steps in copies] == expected
+        assert all(s["reward"] == (s["obs"][1] == s["obs"][0] + 1) for s in copies[0])

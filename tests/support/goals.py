@@ -1,4 +1,4 @@
-"""A walk along a line, toward a goal."""
+"""A walk along a line, toward a goal. Released pickles name `reached` and `sparse`: they stay."""
 
 import relive
 
