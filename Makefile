@@ -8,11 +8,16 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install host-packages test test-hosts test-memory test-races lint docs demo bench bench-hosts clean
+.PHONY: install host-packages quick test test-hosts test-memory test-races lint docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
 host-packages: $(HOSTS:relive.stamp=packages.stamp)
+
+# For use while editing. `make test` runs these too, and the slow ones.
+quick: install
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not slow" \
+	  tests/core tests/samplers tests/views tests/checkpoints
 
 test: lint docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
@@ -25,15 +30,17 @@ test-host-%: .venv-%/relive.stamp
 
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
-KERNEL_TESTS := kernel machine buffer samplers frames sequences hindsight mixture threads shared pacing
+KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core/test_buffer.py \
+                  samplers views processes storage/test_frames.py)
 
 test-memory: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS:%=tests/test_%.py)
+	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS)
 
 test-races: .venv-thread/relive.stamp
 	$(call PRELOAD,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
-	  .venv-thread/bin/python -m pytest --capture=sys tests/test_threads.py tests/test_pacing.py
+	  .venv-thread/bin/python -m pytest --capture=sys \
+	  tests/processes/test_threads.py tests/processes/test_pacing.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -248,6 +248,7 @@ def test_a_save_keeps_links_and_permissions_and_refuses_odd_targets(path, tmp_pa
         filled(1).save(tmp_path / "missing" / "file")
 
 
+@pytest.mark.slow
 def test_a_file_past_4_gib_needs_little_memory(path):
     """The frames are one member, so its size and the later offsets both need 64 bits."""
     code = """

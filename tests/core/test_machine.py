@@ -27,11 +27,11 @@ class Shared(BufferMachine):
         return {"shared": True}
 
 
-TestOnDevice = OnDevice.TestCase
 TestInMemory = BufferMachine.TestCase
 TestFrames = FrameMachine.TestCase
-TestChannelsLastOnDisk = ChannelsLastOnDisk.TestCase
-TestCompressed = Compressed.TestCase
-TestCompressedOnDisk = CompressedOnDisk.TestCase
-TestShared = Shared.TestCase
-TestSharedCompressedOnDisk = SharedCompressedOnDisk.TestCase
+TestOnDevice = pytest.mark.slow(OnDevice.TestCase)
+TestChannelsLastOnDisk = pytest.mark.slow(ChannelsLastOnDisk.TestCase)
+TestCompressed = pytest.mark.slow(Compressed.TestCase)
+TestCompressedOnDisk = pytest.mark.slow(CompressedOnDisk.TestCase)
+TestShared = pytest.mark.slow(Shared.TestCase)
+TestSharedCompressedOnDisk = pytest.mark.slow(SharedCompressedOnDisk.TestCase)
