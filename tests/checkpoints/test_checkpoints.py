@@ -228,9 +228,11 @@ def test_a_full_disk_leaves_the_old_file_and_a_usable_buffer(path):
         try:
             buffer.save(sys.argv[1])
         except OSError as error:
-            print(error.errno, buffer.add(0.0, np.zeros(500_000), 0, 0.0, False, False))
+            print(error.errno, buffer.add(0.0, np.zeros(500_000), 0, 0.0, False, False), error)
     """
-    assert run_python(code, path).split() == [str(errno.EFBIG), "1"]
+    number, id, message = run_python(code, path).split(maxsplit=2)
+    assert (number, id) == (str(errno.EFBIG), "1")
+    assert os.strerror(errno.EFBIG) in message
     assert rewards(relive.Buffer.load(path)) == [0, 1, 2]
     assert os.listdir(path.parent) == [path.name]
 
@@ -242,9 +244,9 @@ def test_a_save_keeps_links_and_permissions_and_refuses_odd_targets(path, tmp_pa
     filled(2).save(link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
     assert len(relive.Buffer.load(path)) == 2
-    with pytest.raises(OSError, match="regular file"):
+    with pytest.raises(OSError, match="can replace only a regular file"):
         filled(1).save(tmp_path)
-    with pytest.raises(FileNotFoundError, match="missing/file"):
+    with pytest.raises(FileNotFoundError, match=r"No such file or directory: .*missing/file"):
         filled(1).save(tmp_path / "missing" / "file")
 
 

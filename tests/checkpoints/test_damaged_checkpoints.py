@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import relive
 from relive.checkpoint.reading import Checkpoint
 from relive.checkpoint.survey import Survey
-from support.helpers import assert_same, varied_buffer
+from support.helpers import assert_same, unless_refused, varied_buffer
 from support.paths import DATA
 
 SOUND = [path.read_bytes() for path in sorted(DATA.glob("*.relive"))]
@@ -101,6 +101,15 @@ def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
         relive.Buffer.load(path)
 
 
+DAMAGE = (
+    "the file (is (empty|cut short|damaged|inconsistent)|has been altered)|not a relive checkpoint"
+)
+NONSENSE = (
+    "the (file|manifest) is inconsistent: .|a compressed frame is damaged"
+    "|the file is damaged: .* is missing|the file has format version|not a relive checkpoint"
+)
+
+
 @many
 @given(st.sampled_from(SOUND), st.data())
 def test_damage_is_noticed_or_harmless(sound, data):
@@ -109,11 +118,11 @@ def test_damage_is_noticed_or_harmless(sound, data):
     places = st.integers(0, len(sound) - 1) | st.integers(len(sound) - 1400, len(sound) - 1)
     for at in data.draw(st.lists(places, min_size=1, max_size=3)):
         damaged[at] = data.draw(st.integers(0, 255))
-    try:
+    loaded = None
+    with unless_refused(relive.CheckpointError, DAMAGE):
         loaded = load(damaged[: data.draw(st.none() | st.none() | places)])
-    except relive.CheckpointError:
-        return
-    assert_same(loaded.sample_sequences(20, 5), varied_buffer().sample_sequences(20, 5))
+    if loaded is not None:
+        assert_same(loaded.sample_sequences(20, 5), varied_buffer().sample_sequences(20, 5))
 
 
 odd_numbers = st.sampled_from([-1, 0, 1, 2, 3, 29, 31, 2**31 - 1, 2**32, 2**63, 2**64, 0.5])
@@ -144,11 +153,11 @@ def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
     else:
         raw = contents[name].reshape(-1).view(np.uint8)
         raw[data.draw(st.integers(0, len(raw) - 1))] = data.draw(st.integers(0, 255))
-    try:
+    survey = None
+    with unless_refused(relive.CheckpointError, NONSENSE):
         loaded = load(zipped(contents))
         loaded.get(loaded.ids(), n_step=9, gamma=1)
         loaded.sample_sequences(20, 5, cross_episodes=True)
         survey = Survey(Checkpoint(io.BytesIO(zipped(contents))))
-    except relive.CheckpointError:
-        return
-    assert survey.returns.count == loaded.num_episodes == len(loaded.episodes().length)
+    if survey is not None:
+        assert survey.returns.count == loaded.num_episodes == len(loaded.episodes().length)

@@ -96,7 +96,9 @@ def test_inspecting_next_to_nothing(run):
 
 def test_convert_goes_through_every_format(run):
     write(Path("flat.hdf5"), flat(timeouts=None, next_observations=None))
-    assert "max_episode_steps" in run("convert flat.hdf5 first", status=2)
+    refusal = run("convert flat.hdf5 first", status=2)
+    assert "neither timeouts nor next_observations" in refusal
+    assert "max_episode_steps" in refusal
     assert "dropped 1: timeout rows" in run("convert flat.hdf5 first --max-episode-steps 3")
     assert "5 steps in 3 episodes" in run("convert first minari:test/flat-v0")
     run("convert minari:test/flat-v0 second")
@@ -119,9 +121,13 @@ def test_convert_goes_through_every_format(run):
         ("convert good out.hdf5", 2, "only read"),
         ("convert good good", 2, "would be lost"),
         ("convert minari:none-v0 out", 2, "not found"),
-        ("record Nothing-v0 --steps 5 --output out", 2, "Nothing"),
+        ("record Nothing-v0 --steps 5 --output out", 2, "`Nothing` doesn't exist"),
         ("record CartPole-v1 --steps 0 --output out", 2, "--steps must be at least 1"),
-        ("record CartPole-v1 --steps 999999999 --output no/folder", 2, "no/folder"),
+        (
+            "record CartPole-v1 --steps 999999999 --output no/folder",
+            2,
+            "No such file or directory: 'no/folder'",
+        ),
     ],
 )
 def test_a_failure_is_one_clear_line(run, command, status, message):

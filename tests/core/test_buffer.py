@@ -68,10 +68,10 @@ def test_ids_are_never_reused():
     assert buffer.drop_before(3) == 2
     assert buffer.ids().tolist() == [3, 4]
     buffer.clear()
-    with pytest.raises(relive.NotEnoughData):
+    with pytest.raises(relive.NotEnoughData, match="the buffer is empty"):
         buffer.sample(1)
     assert add_run(buffer, [0]) == [5]
-    with pytest.raises(ValueError, match="at most 6"):
+    with pytest.raises(ValueError, match="id must be at most 6, got 7"):
         buffer.drop_before(7)
 
 
@@ -79,7 +79,7 @@ def test_ids_are_never_reused():
 def test_get_refuses_an_id_that_is_not_stored(id):
     with pytest.raises(KeyError, match=f"id {id} is not stored.*1 to 4"):
         filled(5, 4).get([1, id])
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match=f"id {id} was never issued: nothing has been added yet"):
         relive.Buffer(4).get([id])
 
 
@@ -88,8 +88,12 @@ def test_get_takes_ids_in_the_usual_forms():
     for ids in ([3, 1], np.uint8([[3], [1]]), torch.tensor([3, 1]), np.arange(5)[3::-2]):
         assert buffer.get(ids).obs.tolist() == [3, 1]
     assert buffer.get([], reward_transform=np.sign).size == 0
-    for ids in ([1.0], [True, False], [[0, 1], [2, 3]]):
-        with pytest.raises(ValueError, match="ids"):
+    for ids, expected in [
+        ([1.0], "integers"),
+        ([True, False], "integers"),
+        ([[0, 1], [2, 3]], "one axis"),
+    ]:
+        with pytest.raises(ValueError, match=f"ids: expected {expected}"):
             buffer.get(ids)
 
 
@@ -97,34 +101,34 @@ def test_get_takes_ids_in_the_usual_forms():
 def test_a_seed_settles_the_batches_whatever_else_goes_on(sampler):
     one, same, other = (filled(99, sampler=sampler, seed=seed) for seed in (1, 1, 2))
     before = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
-    with pytest.raises(ValueError, match="limit"):
+    with pytest.raises(ValueError, match=r"a batch of 1000000000000 steps .* is past the limit"):
         same.sample(10**12)
     assert one.sample(20) == same.sample(20) != other.sample(20)
     assert before == (random.getstate(), np.random.get_state()[1].tolist())  # noqa: NPY002
 
 
 @pytest.mark.parametrize(
-    ("error", "name", "call"),
+    ("error", "message", "call"),
     [
-        (ValueError, "capacity", lambda: relive.Buffer(0)),
-        (ValueError, "capacity", lambda: relive.Buffer(10**12)),
-        (TypeError, "capacity", lambda: relive.Buffer(1e6)),
-        (ValueError, "seed", lambda: relive.Buffer(1, seed=-1)),
-        (TypeError, "schema", lambda: relive.Buffer(1, schema={})),
-        (ValueError, "batch_size", lambda: filled(3).sample(0)),
-        (ValueError, "batch_size", lambda: filled(3).sample(10**30)),
-        (TypeError, "batch_size", lambda: filled(3).sample(True)),
-        (ValueError, "n_step", lambda: filled(3).sample(1, n_step=0)),
-        (ValueError, "gamma", lambda: filled(3).sample(1, gamma=99)),
-        (ValueError, "gamma", lambda: filled(3).sample(1, gamma=np.nan)),
-        (ValueError, "fields: 'ob'", lambda: filled(3).sample(1, fields=["ob"])),
-        (ValueError, "stream", lambda: filled(3).end_episode(-1)),
-        (TypeError, "relive.Buffer.load", lambda: filled(3).load("file")),
-        (relive.NotEnoughData, "empty", lambda: relive.Buffer(3).sample(1)),
+        (ValueError, "capacity must be at least 1", lambda: relive.Buffer(0)),
+        (ValueError, "capacity must be at most", lambda: relive.Buffer(10**12)),
+        (TypeError, "capacity must be an integer", lambda: relive.Buffer(1e6)),
+        (ValueError, "seed must be at least 0", lambda: relive.Buffer(1, seed=-1)),
+        (TypeError, "schema must be a relive.Schema", lambda: relive.Buffer(1, schema={})),
+        (ValueError, "batch_size must be at least 1", lambda: filled(3).sample(0)),
+        (ValueError, "batch_size must be at most", lambda: filled(3).sample(10**30)),
+        (TypeError, "batch_size must be an integer", lambda: filled(3).sample(True)),
+        (ValueError, "n_step must be at least 1", lambda: filled(3).sample(1, n_step=0)),
+        (ValueError, "gamma .* from 0 to 1, got 99", lambda: filled(3).sample(1, gamma=99)),
+        (ValueError, "gamma must be a finite number", lambda: filled(3).sample(1, gamma=np.nan)),
+        (ValueError, "fields: 'ob' is not one of", lambda: filled(3).sample(1, fields=["ob"])),
+        (ValueError, "stream must be at least 0", lambda: filled(3).end_episode(-1)),
+        (TypeError, "a new buffer.* relive.Buffer.load", lambda: filled(3).load("file")),
+        (relive.NotEnoughData, "the buffer is empty", lambda: relive.Buffer(3).sample(1)),
     ],
 )
-def test_bad_options_are_named(error, name, call):
-    with pytest.raises(error, match=name):
+def test_bad_options_are_named(error, message, call):
+    with pytest.raises(error, match=message):
         call()
 
 
@@ -201,9 +205,9 @@ def test_a_batch_is_a_read_only_mapping():
     assert not hasattr(batch, "nothing")
     assert "a: float64[4]" in repr(batch)
     assert_same(pickle.loads(pickle.dumps(batch)), batch)
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="does not support item assignment"):
         batch["obs"] = 0
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="read-only, so 'obs' can't be replaced"):
         batch.obs = 0
     batch.reward *= 2
     assert batch[::-1].to_torch().reward.tolist() == [6, 4, 2, 0]

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 
 import numpy as np
 import psutil
@@ -133,14 +134,15 @@ def test_a_full_disk_is_an_exception_and_loses_nothing(tmp_path, width, compress
             while True:
                 add()
         except OSError as error:
-            print(error.errno, len(buffer))
+            print(error.errno, len(buffer), error)
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         add()
         assert (buffer.get_episode(0).next_obs == [obs(t + 1) for t in range(len(buffer))]).all()
     """
-    number, stored = map(int, run_python(code, tmp_path, width, compress).split())
-    assert number == errno.EFBIG
-    assert stored > 100
+    number, stored, message = run_python(code, tmp_path, width, compress).split(maxsplit=2)
+    assert int(number) == errno.EFBIG
+    assert os.strerror(errno.EFBIG) in message
+    assert int(stored) > 100
 
 
 def test_a_forked_child_cannot_spoil_scratch_files(tmp_path):

@@ -73,7 +73,8 @@ def test_a_cast_keeps_the_value_or_is_refused(target):
             if allowed:
                 assert_same(stored(np.zeros((), target), value), result)
             else:
-                with pytest.raises(relive.SchemaError, match="action: expected"):
+                expected = "0 or 1" if target == "?" else f"values that {result.dtype} can hold"
+                with pytest.raises(relive.SchemaError, match=f"action: expected {expected}"):
                     stored(np.zeros((), target), value)
 
 
@@ -151,14 +152,21 @@ def test_a_refused_write_names_the_field_and_changes_nothing(message, spoil, met
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"streams": [0]}, {"streams": [0, -1]}, {"streams": [0, 10**9]}, {"streams": [0.5, 1]},
-     {"streams": [True, False]}, {"priority": [1, 2, 3]}, {"stream": 1}],
-)  # fmt: skip
-def test_bad_streams_and_priorities_are_refused(options):
+    ("options", "message"),
+    [
+        ({"streams": [0]}, r"streams: expected shape \(2,\), got \(1,\)"),
+        ({"streams": [0, -1]}, "stream: expected a number from 0 to .* got -1"),
+        ({"streams": [0, 10**9]}, "stream: expected a number from 0 to .* got 1000000000"),
+        ({"streams": [0.5, 1]}, "streams: expected integers, got float64"),
+        ({"streams": [True, False]}, "streams: expected integers, got bool"),
+        ({"priority": [1, 2, 3]}, r"priority: expected a scalar or shape \(2,\)"),
+        ({"stream": 1}, "stream: (an extra can't take this name|unknown field)"),
+    ],
+)
+def test_bad_streams_and_priorities_are_refused(options, message):
     buffer = relive.Buffer(3, sampler=relive.Prioritized())
     for _ in range(2):  # as the first write, and as a later one
-        with pytest.raises(relive.SchemaError, match=r"stream|priority"):
+        with pytest.raises(relive.SchemaError, match=message):
             buffer.add_batch(**example((2,)), **options)
         buffer.add(**example())
     assert len(buffer) == 2
@@ -166,7 +174,7 @@ def test_bad_streams_and_priorities_are_refused(options):
 
 def test_a_refused_first_add_does_not_settle_the_schema():
     buffer = relive.Buffer(3)
-    with pytest.raises(relive.SchemaError, match="reward"):
+    with pytest.raises(relive.SchemaError, match="reward: expected finite values"):
         buffer.add([1.0, 2.0], 0, np.nan, [1.0, 2.0], False, False)
     assert buffer.schema is None
     assert buffer.add(1, 0, 0, 1, False, False) == 0
@@ -176,22 +184,22 @@ def test_a_write_of_no_rows_does_nothing():
     buffer = relive.Buffer(3)
     assert buffer.add_batch([], [], [], [], [], []).size == 0
     assert buffer.schema is None
-    with pytest.raises(relive.SchemaError, match="no rows"):
+    with pytest.raises(relive.SchemaError, match="reward: expected no rows"):
         buffer.add_batch([1], [1], [1], [1], [], [])
-    with pytest.raises(relive.SchemaError, match="Use add"):
+    with pytest.raises(relive.SchemaError, match=r"expects a leading axis of rows.* Use add"):
         buffer.add_batch(**example())
 
 
 @pytest.mark.parametrize("name", ["weight", "id", "discount", "valid", "streams", "next_obs"])
 def test_reserved_names_are_refused(name):
-    with pytest.raises(relive.SchemaError, match=name):
+    with pytest.raises(relive.SchemaError, match=f"{name}: an extra can't take this name"):
         relive.Schema.from_example(obs=0, action=0, **{name: 0})
 
 
 def test_absurd_schemas_are_refused():
     endless = {}
     endless["again"] = endless
-    with pytest.raises(relive.SchemaError, match="deep"):
+    with pytest.raises(relive.SchemaError, match=r"action: nested more than \d+ deep"):
         stored(endless)
     with pytest.raises(relive.SchemaError, match="past the limit"):
         stored(np.broadcast_to(0.0, (10**6, 10**6)))

@@ -67,7 +67,9 @@ def test_dtype_takes_effect(dtype):
     assert buffer.storage["obs"].tolist() == [[1.5], [3]]
     assert buffer.buffer.schema.fields["obs"].nbytes == dtype.itemsize
     if dtype.itemsize == 2:
-        with pytest.raises(relive.SchemaError, match="action"):
+        with pytest.raises(
+            relive.SchemaError, match=f"action: {dtype} can't hold these whole numbers"
+        ):
             buffer.add(transition([4099]))
 
 
@@ -107,7 +109,7 @@ def test_priorities_weights_and_late_updates():
     assert buffer.buffer.priorities([1, 2, 3]).tolist() == [9, 9, 16]
     with pytest.raises(TypeError, match="beta by keyword"):
         buffer.sample(2, 0.9)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=r"expected indices from 0 to 2, got \[3\]"):
         buffer.sample_from_indices(torch.tensor([3]))
 
 
@@ -174,7 +176,8 @@ def test_rainbows_loss_uses_each_rows_discount_and_weight():
         )
         sample = memory.sample(4)
         sample["weights"] = torch.tensor([1.0, 0, 0, 0])
-        with pytest.warns(relive.ReliveWarning) if n_step > 1 else np.errstate():
+        breaks = pytest.warns(relive.ReliveWarning, match="most steps begin a new episode")
+        with breaks if n_step > 1 else np.errstate():
             paired = windows.sample_from_indices(sample["idxs"])
         loss, _, priorities = agent.learn(sample, paired, per=True)
         assert loss == pytest.approx(priorities[0] / 4, rel=1e-4)
@@ -184,12 +187,12 @@ def test_rainbows_loss_uses_each_rows_discount_and_weight():
 
 
 def test_an_unwatched_env_warns_and_the_wrong_watcher_is_refused():
-    with pytest.warns(relive.ReliveWarning, match="memory.watch"):
+    with pytest.warns(relive.ReliveWarning, match="a step that only reset an env.* memory.watch"):
         train(DQN, ReplayBuffer(300))
     memory = PrioritizedReplayBuffer(300)
     with pytest.raises(RuntimeError, match="not on its partner"):
         train(RainbowDQN, memory, MultiStepReplayBuffer(300), watcher=memory)
-    with pytest.raises(ValueError, match="next-step"):
+    with pytest.raises(ValueError, match="needs next-step autoreset"):
         memory.watch(gym.make_vec("CartPole-v1", 1, "sync", {"autoreset_mode": "SameStep"}))
 
 

@@ -76,15 +76,15 @@ def test_bad_input_changes_nothing():
     ragged[1]["obs"] = torch.zeros(5)
     for message, data in [
         ("list of episodes", episode(2)),
-        ("obs", [ragged]),
-        ("obs", [ragged[1:]]),
+        ("obs: expected the same form in every step", [ragged]),
+        (r"obs: expected shape \(1, 2\), got \(1, 5\)", [ragged[1:]]),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.push(data, 0)
     assert repr(buffer.sample(1, 0)) == repr([episode(2)])
-    with pytest.raises(ValueError, match="enable_track_used_data"):
+    with pytest.raises(ValueError, match="enable_track_used_data is for steps kept in files"):
         EpisodeReplayBuffer(EasyDict(replay_buffer_size=1, enable_track_used_data=True))
-    with pytest.raises(ValueError, match="her_strategy"):
+    with pytest.raises(ValueError, match="her_strategy must be final, future or episode"):
         HerRewardModel(EasyDict(her_strategy="random"))
 
 

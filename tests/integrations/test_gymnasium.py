@@ -176,7 +176,7 @@ def test_ales_vector_env_gives_the_same_steps_in_both_modes():
 
 
 def test_what_ale_cannot_give_is_refused():
-    with pytest.raises(ValueError, match="batch_size"):
+    with pytest.raises(ValueError, match="batch_size must equal num_envs"):
         record(AtariVectorEnv("pong", 2, batch_size=1), relive.Buffer(9))
     game = AtariVectorEnv("pong", 1, autoreset_mode="SameStep", max_num_frames_per_episode=60)
     with pytest.raises(relive.SchemaError, match="lives: this env drops"):
@@ -200,11 +200,11 @@ def test_spaces_without_a_fixed_shape_are_refused_by_name(space):
 
 
 def test_misuse_is_named():
-    with pytest.raises(gym.error.ResetNeeded):
+    with pytest.raises(gym.error.ResetNeeded, match=r"call reset\(\) on the recorded env before"):
         record(Counter(0, 2), relive.Buffer(9)).step(0)
     with pytest.raises(relive.SchemaError, match="score: missing from info"):
         run(record(counters("NextStep"), relive.Buffer(9), step_info=["score"]), None, 1)
-    with pytest.raises(TypeError, match="Gymnasium"):
+    with pytest.raises(TypeError, match="expected a Gymnasium Env or VectorEnv, got str"):
         record("CartPole-v1", relive.Buffer(9))
 
 
@@ -217,7 +217,7 @@ def test_attached_values_are_copied_and_the_first_action_does_not_narrow_the_dty
         env.step(action)
     batch = buffer.get([0, 1])
     assert (batch.state[:, 0].tolist(), batch.action[:, 0].tolist()) == ([0, 1], [0, 0.5])
-    with pytest.raises(relive.SchemaError, match="action"):
+    with pytest.raises(relive.SchemaError, match="action: this comes from the step itself"):
         env.attach(action=5)
 
 
@@ -225,7 +225,7 @@ def test_steps_that_would_be_lost_are_not_lost_silently():
     env = record(gym.make("Pendulum-v1", max_episode_steps=1), buffer := relive.Buffer(9))
     env.reset()
     env.step([0]), env.step([0])
-    with pytest.warns(relive.ReliveWarning, match="until it is reset"):
+    with pytest.warns(relive.ReliveWarning, match="episode has ended.* until it is reset"):
         env.step([0])
     code = """
         import os, warnings, relive

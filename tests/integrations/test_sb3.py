@@ -221,11 +221,11 @@ def test_a_stock_hindsight_buffers_contents_come_in():
 @pytest.mark.parametrize(
     ("message", "settings"),
     [
-        ("optimize_memory_usage", {"optimize_memory_usage": True}),
-        ("gamma", {"options": {"n_steps": 3}}),
-        ("n_step", {"options": {"n_step": 3}}),
-        ("device", {"options": {"device": "cpu"}}),
-        ("achieved_goal", {"kind": HerReplayBuffer}),
+        ("optimize_memory_usage would let SB3 rewrite", {"optimize_memory_usage": True}),
+        ("n_steps must be 1, or more with the model's gamma", {"options": {"n_steps": 3}}),
+        ("unexpected keyword argument 'n_step'", {"options": {"n_step": 3}}),
+        ("multiple values for keyword argument 'device'", {"options": {"device": "cpu"}}),
+        ("needs a Dict observation with achieved_goal", {"kind": HerReplayBuffer}),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_at_construction(message, settings):
@@ -234,7 +234,7 @@ def test_what_cannot_be_honoured_is_refused_at_construction(message, settings):
 
 
 def test_priorities_under_a_stock_algorithm_are_refused():
-    with pytest.raises(ValueError, match="PrioritizedDQN"):
+    with pytest.raises(ValueError, match=r"would ignore the weights.* PrioritizedDQN"):
         model(sb3.DQN, gym.make("CartPole-v1"), options={"sampler": relive.Prioritized()}).learn(99)
 
 
@@ -256,7 +256,10 @@ def test_a_missing_host_says_what_to_install(module, host):
         except ImportError as error:
             print(error)
     """
-    assert f"[{module}]" in run_python(code)
+    printed = run_python(code)
+    assert f"[{module}]" in printed
+    assert printed.startswith("this part of relive needs ")
+    assert host in printed
 
 
 def test_a_loaded_buffer_follows_the_prioritized_model(tmp_path):
@@ -271,7 +274,7 @@ def test_a_loaded_buffer_follows_the_prioritized_model(tmp_path):
     (same := build(n_steps=3)).load_replay_buffer(tmp_path / "buffer")
     assert (same.replay_buffer.n_steps, same.replay_buffer.gamma) == (3, 0.99)
     other = build(sampler=relive.RankPrioritized())
-    with pytest.raises(ValueError, match="extend_from"):
+    with pytest.raises(ValueError, match=r"wasn't saved with RankPrioritized.*extend_from"):
         other.load_replay_buffer(tmp_path / "buffer")
     other.replay_buffer.extend_from(saved.replay_buffer)
     assert other.replay_buffer.size() == saved.replay_buffer.size()

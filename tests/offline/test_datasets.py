@@ -72,11 +72,14 @@ def test_a_row_with_both_flags_is_a_termination_and_stays():
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("max_episode_steps", {"timeouts": None, "next_observations": None}),
+        (
+            "neither timeouts nor next_observations.*max_episode_steps",
+            {"timeouts": None, "next_observations": None},
+        ),
         ("terminals: missing.*`dones` may mean", {"terminals": None, "dones": np.zeros(7)}),
         (r"observations: expected as many rows.*\(8, 1\)", {"observations": np.zeros((8, 1))}),
         ("terminals: expected 0 or 1, got 0.99", {"terminals": np.full(7, 0.99)}),
-        ("rewards: row 2", {"rewards": np.where(np.arange(7) == 2, np.nan, 0)}),
+        ("rewards: row 2 isn't finite", {"rewards": np.where(np.arange(7) == 2, np.nan, 0)}),
         ("at least one row", {"rewards": np.zeros(0)}),
     ],
 )

@@ -36,7 +36,7 @@ def process_of(buffer, shard):
 
 def test_uniform_draws_are_global_however_uneven_the_shards():
     with RemoteBuffer(36, shards=3, seed=0) as buffer:
-        with pytest.raises(relive.NotEnoughData, match="empty"):
+        with pytest.raises(relive.NotEnoughData, match="the buffer is empty"):
             buffer.sample(1)
         stored = fill_unevenly(buffer)
         assert_frequencies(draws(buffer, 20, 128), dict.fromkeys(stored, 1))
@@ -61,7 +61,7 @@ def test_chances_and_weights_are_those_of_one_buffer(shards, normalize):
             assert batch.weight == pytest.approx((batch.reward / least) ** -(beta or 0.7), rel=1e-5)
         assert_frequencies(draws(buffer, 20, 128), {reward: reward for reward in stored})
 
-        with pytest.raises(relive.SchemaError, match="finite"):
+        with pytest.raises(relive.SchemaError, match="errors: expected finite values"):
             buffer.update_priorities(batch.id, np.where(batch.reward == 100, np.nan, 1))
         with pytest.raises(ValueError, match="never issued"):
             buffer.update_priorities([*batch.id, 10**6 + 1], np.ones(201))
@@ -75,7 +75,7 @@ def test_distinct_steps_and_episodes_are_global_too():
     with RemoteBuffer(36, shards=3, sampler=relive.Uniform(replace=False), seed=0) as buffer:
         stored = fill_unevenly(buffer)
         assert sorted(buffer.sample(15).reward) == stored
-        with pytest.raises(relive.NotEnoughData, match="holds 15"):
+        with pytest.raises(relive.NotEnoughData, match=r"can't draw 16 distinct .* holds 15"):
             buffer.sample(16)
     with RemoteBuffer(40, shards=2, sampler=relive.PerEpisode(2), seed=0) as buffer:
         for episode, (stream, length) in enumerate([(0, 1), (0, 2), (0, 3), (1, 9)]):
@@ -150,7 +150,7 @@ def test_tasks_get_it_as_an_argument_or_by_name():
         while buffer.stats().episodes < 2:
             assert time.monotonic() < deadline
         assert sorted(episode.reward.sum() for episode in buffer.sample_episodes(2)) == [10, 20]
-        with pytest.raises(ValueError, match="memory"):
+        with pytest.raises(ValueError, match=r"The name memory .* is already taken"):
             RemoteBuffer(9, name="memory")
         process, found = psutil.Process(process_of(buffer, 1)), RemoteBuffer.find("memory")
     process.wait(30)
@@ -160,9 +160,9 @@ def test_tasks_get_it_as_an_argument_or_by_name():
         buffer.writer,
         found.stats,
     ):
-        with pytest.raises(ValueError, match="closed"):
+        with pytest.raises(ValueError, match="the buffer is closed"):
             call()
-    with pytest.raises(ValueError, match="memory"):
+    with pytest.raises(ValueError, match="Failed to look up actor with name 'memory'"):
         RemoteBuffer.find("memory")
 
 
@@ -205,12 +205,12 @@ def test_ctrl_c_during_a_send_neither_loses_nor_repeats_a_step(monkeypatch):
             pending = send(shard, *call)
             if shard == 1:
                 monkeypatch.undo()
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt("in the send")
             return pending
 
         monkeypatch.setattr(buffer._cluster, "send", interrupted)
         buffer.add_batch(*[np.zeros(4)] * 6)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt, match="in the send"):
             buffer.flush()
         assert len(buffer) == 4
 
@@ -249,7 +249,9 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
         os.kill(process_of(loaded, 1), signal.SIGKILL)
         with pytest.warns(relive.ReliveWarning, match="5 steps.* empty, since its load failed"):
             assert len(loaded) == 4
-    with pytest.raises(relive.CheckpointError, match="shard-1"):
+    with pytest.raises(
+        relive.CheckpointError, match=r"shard-1\.relive: this is not a relive checkpoint"
+    ):
         RemoteBuffer.load(tmp_path)
     with pytest.raises(relive.CheckpointError, match="not a folder"):
         RemoteBuffer.load(tmp_path / "nothing")
@@ -260,18 +262,21 @@ def test_bad_input_is_refused_at_once_or_by_flush():
         ({"shared": True}, "can't take shared"),
         ({"limit": relive.RateLimit(1, 1, 1)}, "can't take limit"),
         ({"shards": 11}, "capacity must be at least 11"),
-        ({"shards": 2, "sampler": relive.Recent(5)}, "needs shards=1"),
-        ({"stack_axis": 1}, "stack_axis"),
+        ({"shards": 2, "sampler": relive.Recent(5)}, "orders all the steps, so it needs shards=1"),
+        ({"stack_axis": 1}, "stack_axis means nothing without frame_stack"),
     ]:
         with pytest.raises(ValueError, match=message):
             RemoteBuffer(10, **options)
     with RemoteBuffer(10, shards=2, frame_stack=2) as buffer:
         buffer.add(np.zeros(3), 0, 0, np.zeros(3), False, False)
-        with pytest.raises(relive.SchemaError, match="obs"), buffer.writer() as other:
+        with (
+            pytest.raises(relive.SchemaError, match=r"obs: expected shape \(3,\), got \(4,\)"),
+            buffer.writer() as other,
+        ):
             other.add(np.zeros(4), 0, 0, np.zeros(4), False, False)
-        with pytest.raises(ValueError, match="frame_stack"):
+        with pytest.raises(ValueError, match=r"frame_stack: .* doesn't divide into 2 frames"):
             buffer.flush()
-        with pytest.raises(ValueError, match="needs shards=1"):
+        with pytest.raises(ValueError, match=r"under pad=False .* needs shards=1"):
             buffer.sample_sequences(1, 2, pad=False)
 
 

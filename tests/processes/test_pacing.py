@@ -6,7 +6,7 @@ import multiprocessing
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import relive
 from relive import RateLimit
 from support.devices import DEVICE
-from support.helpers import add_run, filled, run_python
+from support.helpers import add_run, filled, run_python, unless_refused
 
 
 def extend(buffer, count):
@@ -39,13 +39,13 @@ def test_calls_are_held_back_exactly_as_the_formula_says(ratio, calls):
         else:
             allowed = added >= 5 and lead - 1 >= -7
             sampled += count * allowed
-        try:
+        cause = "an add needs more draws" if is_add else "a draw needs more adds"
+        if not is_add and added < 5:
+            cause = "a draw needs min_size=5 steps" if added else "the buffer is empty"
+        with nullcontext() if allowed else pytest.raises(TimeoutError, match=cause):
             extend(buffer, count) if is_add else buffer.sample(count)
-            went_ahead = True
-        except TimeoutError:
-            went_ahead = False
         stats = buffer.stats()
-        assert (went_ahead, stats.added, stats.sampled) == (allowed, added, sampled)
+        assert (stats.added, stats.sampled) == (added, sampled)
 
 
 @pytest.mark.parametrize("options", [{}, {"device": DEVICE}, {"shared": True}], ids=str)
@@ -103,9 +103,9 @@ def test_a_timeout_gives_the_counts_and_get_is_never_held_back():
     [
         (lambda: RateLimit(8, 10, 4), "tolerance must be at least 4.5"),
         (lambda: RateLimit(0.1, 10, 0.5), "tolerance must be at least 0.55"),
-        (lambda: RateLimit(0, 10, 4), "samples_per_insert"),
-        (lambda: RateLimit(1, 0, 4), "min_size"),
-        (lambda: RateLimit(1, 1, 4, timeout=-1), "timeout"),
+        (lambda: RateLimit(0, 10, 4), "samples_per_insert .* from 1e-12 to"),
+        (lambda: RateLimit(1, 0, 4), "min_size must be at least 1"),
+        (lambda: RateLimit(1, 1, 4, timeout=-1), "timeout .* 0 or more"),
         (lambda: relive.Buffer(9, limit=RateLimit(1, 10, 4)), "more than the capacity"),
     ],
 )
@@ -121,10 +121,10 @@ def test_a_limit_has_no_say_in_which_episodes_are_drawn():
     )
     drawn_long = expected = variance = 0
     for _ in range(1500):
-        with suppress(TimeoutError):
+        with unless_refused(TimeoutError, "an add needs more draws"):
             extend(buffer, rng.choice([2, 40]))
             buffer.end_episode()
-        with suppress(TimeoutError):
+        with unless_refused(TimeoutError, "a draw needs more adds"):
             drawn_long += buffer.sample_episodes(1)[0].size == 40
             share = np.mean(buffer.episodes().length == 40)
             expected, variance = expected + share, variance + share * (1 - share)
@@ -136,7 +136,7 @@ def test_a_load_does_not_owe_the_draws_of_the_past(tmp_path):
     filled(1000).save(tmp_path / "file")
     buffer = relive.Buffer.load(tmp_path / "file", limit=RateLimit(2, 10, 8, timeout=0))
     buffer.sample(16)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="a draw needs more adds"):
         buffer.sample(1)
     assert len(extend(buffer, 8)) == 8
 
@@ -194,7 +194,7 @@ def test_batches_may_be_opened_early_and_left_waiting():
         time.sleep(0.4)  # the thread is held back for longer than the timeout, but nobody waits
         extend(buffer, 3)
         next(batches)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(TimeoutError, match=r"waited 0.2 s .* a draw needs more adds"):
             next(batches)
 
 
@@ -211,14 +211,14 @@ def test_an_error_reaches_the_consumer_in_its_turn_and_closes():
     gammas = iter([0.5, 0.5, 7])
     batches = filled(9).batches(2, gamma=lambda: next(gammas))
     assert [next(batches).size for _ in range(2)] == [2, 2]
-    with pytest.raises(ValueError, match="gamma"):
+    with pytest.raises(ValueError, match=r"gamma .* from 0 to 1, got 7"):
         next(batches)
     assert (list(batches), feeding_threads()) == ([], [])
-    with pytest.raises(RuntimeError, match="StopIteration"):
+    with pytest.raises(RuntimeError, match="an option's function raised StopIteration"):
         next(filled(9).batches(2, gamma=lambda: next(gammas)))
-    with pytest.raises(relive.NotEnoughData):
+    with pytest.raises(relive.NotEnoughData, match="the buffer is empty"):
         next(relive.Buffer(9).batches(2))
-    with pytest.raises(TypeError, match="gama"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gama'"):
         filled(9).batches(2, gama=1)
 
 

@@ -256,16 +256,16 @@ print(buffer.sample(100).action.all())
 
 def test_shared_memory_that_is_refused_is_an_exception():
     code = """
-    import resource, numpy as np, relive
+    import os, resource, numpy as np, relive
     buffer = relive.Buffer(1000, shared=True)
     for limit in (64 << 20, resource.RLIM_INFINITY):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
         try:
             print(buffer.add(0, np.ones(50_000), 1, 0, False, False))
         except OSError as error:
-            print(error.errno, buffer.schema)
+            print(error.errno, os.strerror(error.errno) in str(error), buffer.schema)
     """
-    assert run_python(code) == "27 None\n0\n"
+    assert run_python(code) == "27 True None\n0\n"
 
 
 def test_ctrl_c_ends_a_wait_for_a_stopped_holder_of_the_lock():

@@ -103,7 +103,7 @@ def test_closing_under_a_busy_thread_is_an_error_for_that_thread():
         working = pool.submit(work)
         started.wait()
         buffer.close()
-        with pytest.raises(ValueError, match="closed"):
+        with pytest.raises(ValueError, match="the buffer is closed"):
             working.result()
 
 
@@ -113,8 +113,8 @@ def test_a_failed_read_does_not_take_back_another_threads_draw():
     def fail_after_another_draw(rewards):
         with ThreadPoolExecutor() as pool:
             others.append(pool.submit(buffer.sample, 9).result())
-        raise ZeroDivisionError
+        raise ZeroDivisionError("in the transform")
 
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="in the transform"):
         buffer.sample(9, reward_transform=fail_after_another_draw)
     assert others[0] not in [buffer.sample(9) for _ in range(3)]

@@ -48,6 +48,6 @@ def test_names_are_found_wherever_they_stand():
     ],
 )
 def test_the_command_s_flags_are_pinned(command, flags, capsys):
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main([command, "--help"])
     assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) == {"--help", *flags.split()}

@@ -66,8 +66,11 @@ def test_priorities_go_to_the_right_member_and_pass_over_the_rest():
     assert mixed.update_priorities(batch.id, 100 * batch.source + batch.local_id + 1) == 200
     assert members[0].priorities(range(5)).tolist() == [1, 2, 3, 4, 5]
     assert members[2].priorities(range(5)).tolist() == [201, 202, 203, 204, 205]
-    for ids, errors in [(batch.id, np.where(batch.source == 2, np.nan, 9)), ([0, 17], [9, 9])]:
-        with pytest.raises(ValueError, match=r"finite|never issued"):
+    for ids, errors, message in [
+        (batch.id, np.where(batch.source == 2, np.nan, 9), "errors: expected finite values"),
+        ([0, 17], [9, 9], "id 17 was never issued"),
+    ]:
+        with pytest.raises(ValueError, match=message):
             mixed.update_priorities(ids, errors)
     assert members[0].priorities(0) == 1
 
@@ -110,8 +113,13 @@ def test_a_copy_resumes_exactly():
 
 
 def test_bad_mixtures_are_named():
-    for shares in [(-1, 2), (0, 0), (np.nan, 1), ()]:
-        with pytest.raises(ValueError, match="share"):
+    for shares, message in [
+        ((-1, 2), "the share of 'm0' .* from 0 to"),
+        ((0, 0), "needs a member whose share is more than 0"),
+        ((np.nan, 1), "the share of 'm0' must be a finite number"),
+        ((), "needs a member whose share is more than 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
             mixture(*((filled(3), share) for share in shares))
     late = relive.Buffer(3)
     mixed = mixture((filled(3), 99), (late, 1))
@@ -122,7 +130,7 @@ def test_bad_mixtures_are_named():
         mixed.sample(1)
     with pytest.raises(ValueError, match="different devices"):
         mixture((filled(3), 1), (filled(3, device=DEVICE), 1))
-    with pytest.raises(ValueError, match="priorities"):
+    with pytest.raises(ValueError, match="beta= needs a member with priorities"):
         mixture((filled(3), 1)).sample(1, beta=1)
     with pytest.raises(TypeError, match="buffer and its share"):
         mixture(filled(3))
@@ -132,10 +140,13 @@ def test_a_newcomer_s_mistakes_name_their_cure():
     buffer, env = filled(9), gym.make("CartPole-v1")
     for mistake, cure in [
         (lambda: relive.Mixture([buffer, buffer]), "must be a dict"),
-        (lambda: record(env, relive.Mixture({"a": (buffer, 1)})), "one of its members"),
-        (lambda: record(env, (buffer, "report")), "unpack"),
-        (lambda: buffer.sample(1).to("cpu"), "to_torch"),
-        (lambda: from_minari("no/such-v0"), "minari list local"),
+        (
+            lambda: record(env, relive.Mixture({"a": (buffer, 1)})),
+            "got a Mixture: record into one of its members",
+        ),
+        (lambda: record(env, (buffer, "report")), "got a tuple: unpack"),
+        (lambda: buffer.sample(1).to("cpu"), "no 'to': to_torch"),
+        (lambda: from_minari("no/such-v0"), "was not found.*minari list local"),
     ]:
         with pytest.raises((TypeError, AttributeError, FileNotFoundError), match=cure):
             mistake()

@@ -18,7 +18,7 @@ def probabilities(buffer):
 
 
 def test_the_frequency_check_can_fail():
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="the draws don't follow the weights"):
         assert_frequencies(filled(50).sample(50_000).id, {i: 100 + i for i in range(50)})
 
 
@@ -93,9 +93,9 @@ def test_a_late_update_does_not_land_on_a_newer_step():
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e300])
 def test_a_bad_error_is_named_and_changes_nothing(bad):
     buffer = with_priorities([1, 2, 3])
-    with pytest.raises(ValueError, match=r"errors.*position 1"):
+    with pytest.raises(ValueError, match=r"errors: expected finite values.*position 1"):
         buffer.update_priorities([0, 1], [5, bad])
-    with pytest.raises(ValueError, match="priority"):
+    with pytest.raises(ValueError, match="priority: expected finite values"):
         add_run(buffer, [0], priority=bad)
     assert buffer.priorities([0, 1, 2]).tolist() == [1, 2, 3]
 
@@ -127,7 +127,7 @@ def test_errors_may_be_a_column_but_are_not_broadcast():
     assert buffer.update_priorities([0, 1], [[5], [6]]) == 2
     assert buffer.update_priorities([[0, 1], [2, -1]], np.ones((2, 2), np.float16)) == 3
     for errors in (1.0, np.ones((2, 2)), [1, 2, 3]):
-        with pytest.raises(ValueError, match="shape"):
+        with pytest.raises(ValueError, match="errors: expected the ids' shape"):
             buffer.update_priorities([0, 1], errors)
 
 
@@ -185,7 +185,10 @@ def test_lap():
 )
 def test_priorities_are_never_silently_ignored(call):
     buffer = filled(3)
-    with pytest.raises((ValueError, AttributeError), match="priorities"):
+    with pytest.raises(
+        (ValueError, AttributeError),
+        match=r"needs a sampler with priorities|sampler has no priorities",
+    ):
         call(buffer)
     assert buffer.stats().added == 3
 
@@ -202,7 +205,7 @@ def test_priorities_are_never_silently_ignored(call):
     ],
 )
 def test_options_out_of_range_are_named(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be (a finite number|one of)"):
         relive.Prioritized(**options)
 
 
@@ -211,9 +214,9 @@ def test_a_sampler_is_an_immutable_description():
     one, other = filled(3, sampler=sampler), filled(3, sampler=sampler)
     one.update_priorities(0, 9)
     assert other.priorities(0) == 1
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(dataclasses.FrozenInstanceError, match="cannot assign to field 'alpha'"):
         sampler.alpha = 1
-    with pytest.raises(TypeError, match="instance"):
+    with pytest.raises(TypeError, match="sampler must be an instance"):
         relive.Buffer(3, sampler=relive.Prioritized)
 
 
@@ -272,7 +275,9 @@ def test_a_pass_skips_the_evicted_and_leaves_newcomers_to_the_next():
     buffer = filled(100, sampler=relive.Shuffled())
     early = buffer.sample(30).id.tolist()
     add_run(buffer, [0] * 20, start=100)
-    with pytest.raises(ZeroDivisionError):  # a failed draw takes nothing from the pass
+    with pytest.raises(
+        ZeroDivisionError, match="by zero"
+    ):  # a failed draw takes nothing from the pass
         buffer.sample(99, reward_transform=lambda rewards: 1 // 0)
     rest = sorted(set(range(20, 100)) - set(early))
     assert sorted(buffer.sample(len(rest)).id) == rest
@@ -280,14 +285,14 @@ def test_a_pass_skips_the_evicted_and_leaves_newcomers_to_the_next():
 
 
 @pytest.mark.parametrize(
-    ("name", "build"),
+    ("message", "build"),
     [
-        ("half_life", lambda: relive.Recent(0)),
-        ("half_life", lambda: relive.Recent(np.inf)),
-        ("alpha", lambda: relive.RankPrioritized(alpha=-1)),
-        ("steps", lambda: relive.PerEpisode(0)),
+        ("half_life .* from 0.01 to", lambda: relive.Recent(0)),
+        ("half_life must be a finite number", lambda: relive.Recent(np.inf)),
+        ("alpha .* from 0 to 10", lambda: relive.RankPrioritized(alpha=-1)),
+        ("steps must be at least 1", lambda: relive.PerEpisode(0)),
     ],
 )
-def test_the_other_samplers_options_are_checked(name, build):
-    with pytest.raises(ValueError, match=name):
+def test_the_other_samplers_options_are_checked(message, build):
+    with pytest.raises(ValueError, match=message):
         build()

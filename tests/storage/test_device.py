@@ -18,15 +18,19 @@ def test_casts_on_the_device_agree_with_those_on_the_host(target):
     buffers = [relive.Buffer(1), relive.Buffer(1, device=DEVICE)]
     with np.errstate(all="ignore"):
         values = [np.array(edge).astype(dtype) for edge in [*EDGES, np.nan] for dtype in DTYPES]
+    refusals = []
     for value in [np.zeros((), target), *values]:
         outcomes = []
         for buffer in buffers:
             try:
                 id = buffer.add(0.0, torch.as_tensor(value, device=DEVICE), 0, 0.0, False, False)
                 outcomes.append(str(buffer.get(id).action.tolist()))
-            except relive.SchemaError:
+            except relive.SchemaError as error:
                 outcomes.append(buffer.stats().added)
+                refusals.append(str(error))
         assert outcomes[0] == outcomes[1], value
+    expected = "0 or 1" if target == "?" else f"values that {np.dtype(target)} can hold"
+    assert [text for text in refusals if not text.startswith(f"action: expected {expected}")] == []
 
 
 def test_a_write_fetches_from_the_device_once_and_keeps_no_history(monkeypatch):
@@ -79,7 +83,9 @@ def test_threads_never_see_half_a_row():
     "options", [{"frame_stack": 4}, {"compress": True}, {"scratch_dir": "."}, {"device": "abacus"}]
 )
 def test_what_a_device_cannot_do_is_refused(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    (name,) = options
+    cause = "'abacus' can't be used" if name == "device" else "works on the host's memory"
+    with pytest.raises(ValueError, match=f"{name} {cause}"):
         relive.Buffer(9, **{"device": DEVICE} | options)
 
 
@@ -99,10 +105,10 @@ def test_an_interrupted_write_leaves_a_whole_row(monkeypatch):
 
     def interrupt(*arguments):
         monkeypatch.undo()
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt("in the copy")
 
     monkeypatch.setattr(torch.Tensor, "index_copy_", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="in the copy"):
         add_run(buffer, [5], start=5)
     row = buffer.get(1)[0]
     assert (row.obs, row.reward, row.next_obs) == (5, 5, 6)

@@ -183,6 +183,7 @@ def test_the_codec_is_imported_only_when_used():
         except ImportError as error:
             print(error)
     """)
+    assert "needs zstandard" in printed
     assert "[compress]" in printed
 
 

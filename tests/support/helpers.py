@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -44,7 +46,8 @@ def assert_frequencies(draws, weights):
     expected = np.array(list(weights.values()), float)
     expected *= counts.sum() / expected.sum()
     assert expected.min() >= 5, "too few draws for the test to mean anything"
-    assert stats.chisquare([seen.get(value, 0) for value in weights], expected).pvalue > 1e-3
+    p = stats.chisquare([seen.get(value, 0) for value in weights], expected).pvalue
+    assert p > 1e-3, f"the draws don't follow the weights: p = {p:.2g}"
 
 
 def assert_same(actual, expected):
@@ -61,6 +64,16 @@ def assert_same(actual, expected):
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert actual.tobytes() == expected.tobytes(), f"{actual} != {expected}"
+
+
+@contextmanager
+def unless_refused(kind, match):
+    """For a call that may go either way. A refusal ends the block, and must name its cause."""
+    try:
+        yield
+    except kind as error:
+        if not re.search(match, str(error)):
+            raise AssertionError(f"expected the cause {match!r}, got {error!r}") from error
 
 
 def run_python(code, *arguments, timeout=120):

@@ -169,7 +169,12 @@ class BufferMachine(RuleBasedStateMachine):
             steps["reward"][-1] = np.nan
         elif fault == "shape":
             steps["cost"] = steps["cost"][:2]
-        with pytest.raises(relive.SchemaError):
+        cause = {
+            "reward": "reward: expected finite values, got nan in row 2",
+            "stream": "stream: expected a number from 0 to .* got -1",
+            "shape": r"cost: expected shape \(3,\), got \(2,\)",
+        }[fault]
+        with pytest.raises(relive.SchemaError, match=cause):
             self.writers[writer].add_batch(**steps, streams=[0, 1, -1 if fault == "stream" else 2])
 
     @rule(writer=writers, stream=st.none() | streams)
@@ -240,6 +245,15 @@ class BufferMachine(RuleBasedStateMachine):
         distinct = self.sampler == relive.Uniform(replace=False)
         return sum(map(fits, self.drawable())) >= (size if distinct else 1)
 
+    def why_no_draw(self, size):
+        if not self.model.stored:
+            return "the buffer is empty"
+        if isinstance(self.sampler, relive.PerEpisode):
+            return "no episode has ended and is stored whole"
+        if self.sampler == relive.Uniform(replace=False):
+            return f"can't draw {size} distinct steps: the buffer holds {len(self.model.stored)}$"
+        return "every stored step has priority 0"
+
     def check_draw(self, ids, batch):
         """Checks the drawn ids and their weights, and removes those from the batch."""
         assert set(ids) <= set(self.drawable())
@@ -262,7 +276,7 @@ class BufferMachine(RuleBasedStateMachine):
         transform = np.sign if clip else None
         options = {"n_step": n_step, "gamma": gamma, "reward_transform": transform}
         if not self.can_draw(size):
-            with pytest.raises(relive.NotEnoughData):
+            with pytest.raises(relive.NotEnoughData, match=self.why_no_draw(size)):
                 self.buffer.sample(size, **options)
             return
         batch = self.read(self.buffer.sample(size, **options))
@@ -286,7 +300,10 @@ class BufferMachine(RuleBasedStateMachine):
             return self.read(self.buffer.sample_sequences(size, length, gamma=0.5, **options))
 
         if not self.can_draw(size, lambda id: pad or all(around(id))):
-            with pytest.raises(relive.NotEnoughData):
+            cause = f"pad=False needs .* full window of {burn_in + length} steps"
+            if pad or not self.drawable():
+                cause = self.why_no_draw(size)
+            with pytest.raises(relive.NotEnoughData, match=cause):
                 draw()
             return
         batch = draw()
@@ -305,7 +322,10 @@ class BufferMachine(RuleBasedStateMachine):
     def sample_episodes(self, count, replace):
         whole = {steps[0].id: steps for steps in self.model.whole_episodes()}
         if len(whole) < (1 if replace else count):
-            with pytest.raises(relive.NotEnoughData):
+            cause = f"can't draw {count} distinct episodes: the buffer holds {len(whole)} whole"
+            if not whole:
+                cause = "no episode has ended" if self.buffer.schema else "the buffer is empty"
+            with pytest.raises(relive.NotEnoughData, match=cause):
                 self.buffer.sample_episodes(count, replace=replace)
             return
         episodes = self.buffer.sample_episodes(count, replace=replace, n_step=2, gamma=0.5)

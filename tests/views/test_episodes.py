@@ -20,7 +20,7 @@ def test_only_ended_and_whole_episodes_count():
     assert sorted(episode.size for episode in buffer.sample_episodes(2)) == [2, 3]
     assert buffer.get_episode(2).reward.tolist() == [2, 3, 4]
     assert buffer.get_episode(9).reward.tolist() == [7]
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="id 0 is not stored"):
         buffer.get_episode(0)
     with pytest.raises(relive.NotEnoughData, match="3 distinct episodes"):
         buffer.sample_episodes(3)
@@ -56,7 +56,7 @@ def test_absurd_counts_are_refused():
     buffer = filled(100_000)
     buffer.end_episode()
     for count in (10**5, 10**15):
-        with pytest.raises(ValueError, match="limit"):
+        with pytest.raises(ValueError, match=r"a batch of \d+ steps .*is past the limit"):
             buffer.sample_episodes(count, replace=True)
 
 

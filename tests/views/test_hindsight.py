@@ -114,13 +114,20 @@ def test_a_bad_function_or_key_is_named_and_changes_nothing(message, options):
 
 def test_bad_slices_and_options_are_named():
     flat = walk(relive.Buffer(9), flat=True)
-    for message, desired in [("doesn't fit 3", slice(2, 4)), ("shape", slice(1, 3)), ("dict", "x")]:
+    for message, desired in [
+        ("doesn't fit 3", slice(2, 4)),
+        (r"achieved goal has shape \(1,\), and the desired one \(2,\)", slice(1, 3)),
+        ("the observation isn't a dict", "x"),
+    ]:
         with pytest.raises(relive.SchemaError, match=message):
             relabel(flat, 0, achieved=slice(0, 1), desired=desired)
-    for options in ({"strategy": "past"}, {"ratio": 4}):
-        with pytest.raises(ValueError, match=next(iter(options))):
+    for options, message in [
+        ({"strategy": "past"}, "strategy must be one of"),
+        ({"ratio": 4}, "ratio .* from 0 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
             relive.Hindsight(sparse, **options)
-    with pytest.raises(TypeError, match="Hindsight"):
+    with pytest.raises(TypeError, match=r"hindsight must be a relive\.Hindsight"):
         filled(3).sample(1, hindsight=sparse)
 
 

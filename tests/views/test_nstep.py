@@ -113,7 +113,9 @@ def test_a_buffer_of_breaks_warns_once_and_names_the_cure():
 
     buffer = noisy()
     buffer.sample(1)
-    with pytest.warns(relive.ReliveWarning, match="check_continuity=False") as caught:
+    with pytest.warns(
+        relive.ReliveWarning, match="most steps begin a new episode.*check_continuity=False"
+    ) as caught:
         buffer.sample(1, n_step=3, gamma=0.5)
     assert caught[0].filename == __file__
     with warnings.catch_warnings():
@@ -163,11 +165,11 @@ def test_a_bad_transform_is_named(transform, message):
 
 def test_there_is_no_default_gamma():
     buffer = filled(5)
-    with pytest.raises(ValueError, match="pass gamma="):
+    with pytest.raises(ValueError, match="n_step=2 needs a discount: pass gamma="):
         buffer.sample(2, n_step=2)
-    with pytest.raises(AttributeError, match="pass gamma="):
+    with pytest.raises(AttributeError, match="no 'discount': pass gamma="):
         _ = buffer.sample(2).discount
-    with pytest.raises(KeyError, match="pass gamma="):
+    with pytest.raises(KeyError, match="no 'discount': pass gamma="):
         buffer.sample(2)["discount"]
 
 

@@ -126,16 +126,21 @@ def test_sequence_priority():
     errors = torch.tensor([[4, -2, np.nan], [1, 1, 1]], requires_grad=True)
     priorities = relive.sequence_priority(errors, [[1, 1, 0], [0, 0, 0]])
     assert priorities.tolist() == pytest.approx([0.9 * 4 + 0.1 * 3, 0])
-    with pytest.raises(ValueError, match=r"\(2, 3\) and \(2, 4\)"):
+    with pytest.raises(ValueError, match=r"must both have shape .* \(2, 3\) and \(2, 4\)"):
         relive.sequence_priority(errors, np.ones((2, 4), bool))
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"length": 0}, {"length": 2**40}, {"length": 2, "burn_in": -1}, {"length": 2**27}],
+    ("options", "message"),
+    [
+        ({"length": 0}, "length must be at least 1"),
+        ({"length": 2**40}, "length must be at most"),
+        ({"length": 2, "burn_in": -1}, "burn_in must be at least 0"),
+        ({"length": 2**27}, "a batch of 134217728000 steps .* is past the limit"),
+    ],
 )
-def test_absurd_sequences_are_refused(options):
-    with pytest.raises(ValueError, match=r"length|burn_in|limit"):
+def test_absurd_sequences_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
         filled(3).sample_sequences(1000, **options)
 
 
