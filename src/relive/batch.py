@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relive.casting import is_tensor, shareable
+from relive._util.casting import is_tensor, torch_compatible
+from relive._util.nests import Nest, map_leaves
 from relive.errors import MissingKey
-from relive.nests import Nest, map_leaves
 
 if TYPE_CHECKING:
     import torch
@@ -59,7 +59,7 @@ class Batch(Mapping[str, Any]):
 
         def convert(array: Any) -> torch.Tensor:
             return torch.as_tensor(
-                shareable(array) if type(array) is np.ndarray else array, device=device
+                torch_compatible(array) if type(array) is np.ndarray else array, device=device
             )
 
         return Batch(map_leaves(convert, self._values))

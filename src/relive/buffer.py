@@ -4,27 +4,38 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from relive import arguments
-from relive.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
-from relive.checkpoint.atomic import replacing
-from relive.checkpoint.loading import Loading
-from relive.checkpoint.reading import naming_the_file
-from relive.checkpoint.writing import write_checkpoint
-from relive.errors import NotStored, SchemaError, warn
+from relive._checkpoint.atomic import replacing
+from relive._checkpoint.loading import Loader
+from relive._checkpoint.reading import with_path_in_errors
+from relive._checkpoint.writing import write_checkpoint
+from relive._storage.lazy import LazyStorage
+from relive._storage.lazy_writer import LazyWriter
+from relive._storage.protocol import Storage
+from relive._storage.settings import Settings
+from relive._storage.stacks import FrameStack
+from relive._util import arguments
+from relive._util.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
+from relive._util.prefetch import Batches, draw_ahead
+from relive._util.waiting import wait_for_rate_limit
+from relive.batch import Batch
+from relive.errors import NotEnoughData, NotStored, RateLimited, SchemaError, warn
 from relive.pacing import RateLimit
-from relive.reading import Reading
 from relive.samplers import Sampler, Uniform
-from relive.samplers.base import require_priorities
+from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Schema
-from relive.storage.contents import Contents
-from relive.storage.settings import Settings
-from relive.storage.stacks import FrameStack
-from relive.writer import Writer, Writing
+from relive.views.episodes import Episodes, draw_episodes, read_episode, tabulate
+from relive.views.hindsight import Hindsight, Relabeller
+from relive.views.nstep import RewardTransform, WindowOptions
+from relive.views.retry import retry_if_evicted
+from relive.views.sequences import sequence_plan, sequence_shape
+from relive.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class Stats:
     repairs: int = 0
 
 
-class Buffer(Writing, Reading):
+class Buffer:
     """A replay buffer. It is safe under threads, and a context manager.
 
     Args:
@@ -78,6 +89,9 @@ class Buffer(Writing, Reading):
         limit: Makes adds and draws wait for each other.
     """
 
+    _warned_of_breaks = False
+    _relabeller: Relabeller | None = None  # the next read is likely to want it too
+
     def __init__(
         self,
         capacity: int,
@@ -96,30 +110,287 @@ class Buffer(Writing, Reading):
     ) -> None:
         images, placement = (frame_stack, stack_axis, compress), (device, scratch_dir, shared)
         settings = Settings(capacity, sampler, seed, check_continuity, *images, *placement, limit)
-        self._hold(Contents(settings))
+        self._set_storage(LazyStorage(settings))
         if schema is not None:
             if not isinstance(schema, Schema):
                 raise TypeError(f"schema must be a relive.Schema, got {type(schema).__name__}")
-            self._contents.storage = self._contents.build(schema)
+            self._lazy.storage = self._lazy.build(schema)
 
-    def _hold(self, contents: Contents) -> None:
-        Writing.__init__(self, contents)
-        vars(self)["load"] = _refuse_to_load_in_place
-        if contents.settings.shared:
-            from multiprocessing import reduction
+    # Writing
 
-            reduction.register(type(self), type(self)._reduce_for_a_process)
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> int:
+        """Copies one step into the buffer, and returns its id.
+
+        The step continues its stream's episode if the step before did not end and `obs` equals
+        that step's `next_obs`. Otherwise it begins a new one.
+
+        Raises:
+            SchemaError: A value doesn't fit its field. Nothing has changed.
+        """
+        id = self._writer.fast_path.try_add(
+            obs, action, reward, next_obs, terminated, truncated, extras, stream, priority
+        )
+        if id is None:
+            values = obs, action, reward, next_obs, terminated, truncated
+            id = int(self._writer.write("add", values, extras, stream, priority)[0])
+        return id
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        streams: Any = None,
+        priority: Any = None,
+        **extras: Any,
+    ) -> Array:
+        """Adds a step of E environments, and returns the ids, `(E,)`.
+
+        Every value has a leading axis of E rows, and one `priority` may serve them all. `streams`
+        names each row's stream, and defaults to 0 to E - 1. It equals E calls of `add`, in order,
+        except that one bad row refuses them all.
+        """
+        ids = self._writer.fast_path.try_add_batch(
+            obs, action, reward, next_obs, terminated, truncated, extras, streams, priority
+        )
+        if ids is None:
+            values = obs, action, reward, next_obs, terminated, truncated
+            ids = self._writer.write("add_batch", values, extras, streams, priority)
+        return ids
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> Array:
+        """Adds T consecutive steps of one stream, and returns the ids, `(T,)`.
+
+        Every value has a leading axis of T rows, which may span several episodes. It equals T
+        calls of `add`, except that one bad row refuses them all.
+        """
+        ids = self._writer.fast_path.try_extend(
+            obs, action, reward, next_obs, terminated, truncated, extras, stream, priority
+        )
+        if ids is None:
+            values = obs, action, reward, next_obs, terminated, truncated
+            ids = self._writer.write("extend", values, extras, stream, priority)
+        return ids
+
+    def end_episode(self, stream: int | None = None) -> None:
+        """Ends the open episode of one stream, or of all of them. Its flags stay as given.
+
+        The streams of other writers are not touched.
+        """
+        self._writer.end_episode(stream)
 
     def writer(self) -> Writer:
         """A new writer, whose streams never meet the buffer's own or another writer's."""
-        self._require_open()
-        if os.getpid() != self._contents.process and not self._contents.settings.shared:
+        self._lazy.if_built()
+        if os.getpid() != self._lazy.process and not self._lazy.settings.shared:
             warn(
                 "this process got a copy of the buffer by a fork, so its parent won't see what is "
                 "added here. Pass shared=True or, with a vector env, record that, and not the "
                 "envs inside it"
             )
-        return Writer(self._contents)
+        return Writer(self._lazy)
+
+    # Reading
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draws steps with the buffer's sampler, and builds a window of k steps from each.
+
+        k is `n_step`, or less where the episode ends or no later step is stored yet. For a window
+        that starts at step t, the target is `reward + discount * V(next_obs)`, with
+
+            reward = sum of gamma^i r(t + i) for i < k
+            discount = gamma^k, or 0 if the last step terminated
+
+        `obs`, `action`, the extras and `id` are those of step t. `next_obs`, `terminated`,
+        `truncated` and extras named `next_*` are those of the last step. `steps` is k.
+
+        Args:
+            batch_size: The number of rows.
+            n_step: The most steps in a window.
+            gamma: The discount. Without it `n_step` must be 1, and the batch has no `discount`.
+            beta: The exponent of the importance weights, in place of the sampler's.
+            hindsight: Relabels rows with goals that were reached.
+            reward_transform: Maps an array of single rewards, before they are summed.
+            fields: Which of `obs`, `action`, `next_obs` and the extras to fetch. By default, all.
+
+        Raises:
+            NotEnoughData: The buffer doesn't hold enough to draw from.
+        """
+        count = arguments.integer("batch_size", batch_size)
+        settings = self._lazy.settings
+        exponent = resolve_beta(settings.sampler, beta)
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        try:
+            return self._read(count, exponent, windows, hindsight)
+        except RateLimited:
+            again = partial(self._read, count, exponent, windows, hindsight)
+            return wait_for_rate_limit(settings.limit, again)
+
+    def get(
+        self,
+        ids: Any,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """The windows that start at these ids, `(B,)`, as `sample` builds them, with weight 1.
+
+        Raises:
+            KeyError: An id isn't stored.
+        """
+        ids = to_ids(ids)
+        if not same_but_for_unit_axes(ids.shape, (ids.size,)):
+            raise SchemaError(f"ids: expected one axis, got shape {ids.shape}")
+        if self._require_storage_for(ids, NotStored) is None:
+            raise NotEnoughData("the buffer is empty")
+        return self._read(
+            ids, 0.0, WindowOptions(n_step, gamma, reward_transform, fields), hindsight
+        )
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        gamma: float | None = None,
+        beta: float | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draws runs of one-step rows, with the leading axes `(batch_size, burn_in + length)`.
+
+        The sampler draws the step at index `burn_in`. Its `anchor_id`, `weight` and `probability`
+        are `(batch_size,)`. Positions outside the episode, evicted or not yet written are zeros,
+        with `valid` false and `id` -1. `is_first` and `is_last` mark an episode's ends.
+
+        Args:
+            batch_size: The number of sequences.
+            length: The steps from the anchor on.
+            burn_in: The steps before the anchor.
+            cross_episodes: Whether a sequence follows its stream through resets.
+            pad: If False, only sequences that need no padding are drawn.
+            gamma: If given, the batch has a one-step `discount`.
+            beta: As in `sample`.
+            fields: As in `sample`.
+
+        Raises:
+            NotEnoughData: The buffer is empty, or has no full sequence under `pad=False`.
+        """
+        count = arguments.integer("batch_size", batch_size)
+        shape = sequence_shape(length, burn_in, cross_episodes, pad)
+        exponent = resolve_beta(self._lazy.settings.sampler, beta)
+        windows = WindowOptions(1, gamma, None, fields)
+
+        def draw() -> Batch:
+            storage = self._lazy.require()
+            if burn_in + length > 1:
+                self._warn_of_breaks(storage)
+            read = storage.reader(sequence_plan, windows.names, windows.has_gamma)
+            return Batch(storage.deliver(read(count, 1, windows.gamma, exponent, shape)))
+
+        return wait_for_rate_limit(self._lazy.settings.limit, draw)
+
+    def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
+        """Draws episodes that have ended and are stored whole, uniformly, whatever the sampler.
+
+        Each is a batch of its T steps in order, as `get(ids, **options)` builds it.
+
+        Raises:
+            NotEnoughData: There is no such episode or, without `replace`, fewer than `count`.
+        """
+        count, replace = arguments.integer("count", count), arguments.boolean("replace", replace)
+
+        def draw() -> list[Batch]:
+            storage = self._lazy.require()
+            self._warn_of_breaks(storage)
+            return draw_episodes(storage, count, replace, lambda ids: self.get(ids, **options))
+
+        return wait_for_rate_limit(self._lazy.settings.limit, draw)
+
+    def get_episode(self, id: int, **options: Any) -> Batch:
+        """The stored part of the episode that holds this step, as `get(ids, **options)` builds it.
+
+        Raises:
+            KeyError: The step isn't stored.
+        """
+        ids = to_ids(id, "id")
+        if ids.size != 1:
+            raise SchemaError(f"id: expected one id, got shape {ids.shape}")
+        self._require_storage_for(ids, NotStored)
+        storage = self._lazy.require()
+        self._warn_of_breaks(storage)
+        return read_episode(storage, ids.item(), lambda ids: self.get(ids, **options))
+
+    def episodes(self) -> Episodes:
+        """Arrays of the `first_id`, `length` and `total_reward` of each whole episode.
+
+        It reads every stored reward, so call it for reports and not on every step.
+        """
+        return tabulate(self._lazy.if_built())
+
+    def batches(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
+    ) -> Batches[Batch]:
+        """An endless iterator of batches, which a thread draws ahead. Close it, or use `with`.
+
+        Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
+        have returned the batch, and closes the iterator. Batches drawn ahead don't see the adds
+        and priorities that came after.
+
+        Args:
+            batch_size: As in `sample`.
+            prefetch: How many batches are kept ready. With 0 there is no thread.
+            device: If given, batches come as tensors there, copied by the thread.
+            **options: Those of `sample` or, if `length` is among them, of `sample_sequences`. Any
+                but `reward_transform` may be a function of no arguments, which is called for each
+                batch: `beta=lambda: min(1, 0.4 + step / steps)`.
+        """
+        return draw_ahead(self, batch_size, prefetch, device, options)
+
+    # Changing what is stored
 
     def update(self, ids: Any, **values: Any) -> int:
         """Rewrites extras or `reward` of stored steps, and returns how many entries it applied.
@@ -131,7 +402,7 @@ class Buffer(Writing, Reading):
             ValueError: A value doesn't fit, or an id was never issued. Nothing has changed.
         """
         ids = to_ids(ids)
-        storage = self._contents.storage or self._require_storage_for(ids[ids != -1], ValueError)
+        storage = self._lazy.storage or self._require_storage_for(ids[ids != -1], ValueError)
         if storage is None:
             return 0
         allowed = ("reward", *storage.schema.extras)
@@ -150,35 +421,37 @@ class Buffer(Writing, Reading):
         Raises:
             ValueError: An error is NaN or infinite, or an id was never issued. Nothing has changed.
         """
-        require_priorities(self._contents.settings.sampler, "update_priorities")
+        require_priorities(self._lazy.settings.sampler, "update_priorities")
         ids, errors = to_ids(ids), to_floats("errors", errors)
         if not same_but_for_unit_axes(ids.shape, errors.shape):
             raise SchemaError(f"errors: expected the ids' shape {ids.shape}, got {errors.shape}")
-        storage = self._contents.storage or self._require_storage_for(ids[ids != -1], ValueError)
-        return storage.store.update_priorities(ids, errors) if storage else 0
+        storage = self._lazy.storage or self._require_storage_for(ids[ids != -1], ValueError)
+        return storage.update_priorities(ids, errors) if storage else 0
 
     def priorities(self, ids: Any) -> Array:
         """The priority p of each id, as float64 in the ids' shape. KeyError if one isn't stored."""
-        require_priorities(self._contents.settings.sampler, "priorities")
+        require_priorities(self._lazy.settings.sampler, "priorities")
         ids = to_ids(ids)
         storage = self._require_storage_for(ids, NotStored)
-        return storage.store.priorities(ids).reshape(ids.shape) if storage else np.empty(ids.shape)
+        return storage.priorities(ids) if storage else np.empty(ids.shape)
 
     def ids(self) -> Array:
         """The ids of the stored steps, oldest first."""
-        storage = self._contents.existing()
-        return storage.store.ids() if storage else np.empty(0, INT64)
+        storage = self._lazy.if_built()
+        return storage.ids() if storage else np.empty(0, INT64)
 
     def drop_before(self, id: int) -> int:
         """Evicts every step with a smaller id, and returns how many that was."""
         id = arguments.integer("id", id, least=0, most=self.stats().added)
-        storage = self._contents.existing()
-        return storage.store.drop_before(id) if storage else 0
+        storage = self._lazy.if_built()
+        return storage.drop_before(id) if storage else 0
 
     def clear(self) -> None:
         """Evicts every step and ends every episode. The schema stays, and ids are not reused."""
-        if storage := self._contents.existing():
-            storage.store.clear()
+        if storage := self._lazy.if_built():
+            storage.clear()
+
+    # Checkpoints
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint. `path` holds the old file or the new one, whatever happens.
@@ -198,46 +471,21 @@ class Buffer(Writing, Reading):
         Raises:
             CheckpointError: The file is damaged, foreign, or from a newer version.
         """
-        with open(os.path.expanduser(path), "rb") as file, naming_the_file(path):
+        with open(os.path.expanduser(path), "rb") as file, with_path_in_errors(path):
             return cls._read_from(file, overrides)
 
-    def _write_to(self, file: BinaryIO) -> None:
-        write_checkpoint(file, self._contents.settings, self._contents.existing(), self._own_pen())
-
-    @classmethod
-    def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
-        loading = Loading(file, overrides)
-        buffer = cls(**loading.options)
-        if buffer._contents.storage:
-            buffer._pen = loading.restore(buffer._contents.storage)
-        return buffer
-
-    def _reduce_for_a_process(self) -> tuple[Any, ...]:
-        if not self._contents.settings.shared:
-            return self.__reduce__()
-        from relive.storage.sharing import Invitation
-
-        return _attach, (type(self), Invitation(self._contents))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._contents.settings.shared:
-            from multiprocessing.context import get_spawning_popen
-
-            if get_spawning_popen():  # another pickler is at work, as in Gymnasium's vector envs
-                return self._reduce_for_a_process()
-        self._write_to(file := io.BytesIO())
-        return _unpickle, (type(self), file.getvalue())
+    # State
 
     def close(self) -> None:
         """Frees the buffer's memory. Batches already drawn stay valid.
 
         A shared buffer lives on until the last process that has it has closed it or ended.
         """
-        self._contents.close()
+        self._lazy.close()
 
     def stats(self) -> Stats:
         """The buffer's counters, all from one moment."""
-        storage = self._contents.existing()
+        storage = self._lazy.if_built()
         if storage is None:
             return Stats()
         counts = storage.counts()
@@ -246,24 +494,24 @@ class Buffer(Writing, Reading):
     @property
     def capacity(self) -> int:
         """The most steps that the buffer holds."""
-        return self._contents.settings.capacity
+        return self._lazy.settings.capacity
 
     @property
     def sampler(self) -> Sampler:
         """The rule by which steps are drawn."""
-        return self._contents.settings.sampler
+        return self._lazy.settings.sampler
 
     @property
     def schema(self) -> Schema | None:
         """The fields of a step, or None until the first add."""
-        storage = self._contents.storage
+        storage = self._lazy.storage
         return storage.schema if storage else None
 
     @property
     def num_episodes(self) -> int:
         """The number of episodes that have ended and are stored whole."""
-        storage = self._contents.existing()
-        return storage.store.whole_episodes() if storage else 0
+        storage = self._lazy.if_built()
+        return storage.num_episodes() if storage else 0
 
     @property
     def nbytes(self) -> int:
@@ -271,8 +519,8 @@ class Buffer(Writing, Reading):
         return self.stats().nbytes
 
     def __len__(self) -> int:
-        storage = self._contents.existing()
-        return storage.store.size() if storage else 0
+        storage = self._lazy.if_built()
+        return storage.size() if storage else 0
 
     def __enter__(self) -> Buffer:
         return self
@@ -281,12 +529,82 @@ class Buffer(Writing, Reading):
         self.close()
 
     def __repr__(self) -> str:
-        if self._contents.closed:
+        if self._lazy.closed:
             return f"<Buffer of {self.capacity:,} steps, closed>"
         return (
             f"<Buffer with {len(self):,} of {self.capacity:,} steps in "
             f"{self.nbytes / 1e6:,.1f} MB, {self.sampler}, {self.schema or 'no schema yet'}>"
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._lazy.settings.shared:
+            from multiprocessing.context import get_spawning_popen
+
+            if get_spawning_popen():  # another pickler is at work, as in Gymnasium's vector envs
+                return self._reduce_for_a_process()
+        self._write_to(file := io.BytesIO())
+        return _unpickle, (type(self), file.getvalue())
+
+    # Private helpers
+
+    def _set_storage(self, lazy: LazyStorage) -> None:
+        self._lazy, self._writer = lazy, LazyWriter(lazy)
+        vars(self)["load"] = _refuse_to_load_in_place
+        if lazy.settings.shared:
+            from multiprocessing import reduction
+
+            reduction.register(type(self), type(self)._reduce_for_a_process)
+
+    def _read(
+        self, steps: int | Array, beta: float, windows: WindowOptions, hindsight: Hindsight | None
+    ) -> Batch:
+        storage = self._lazy.require()
+        if windows.n_step > 1 or hindsight is not None:
+            self._warn_of_breaks(storage)
+        if hindsight is not None:
+            relabeller = self._relabeller
+            if relabeller is None or relabeller.hindsight is not hindsight:
+                relabeller = self._relabeller = Relabeller(hindsight, storage)
+            values = retry_if_evicted(storage, partial(relabeller.read, windows, steps, beta))
+        elif windows.transform:
+            values = retry_if_evicted(storage, partial(windows.read, storage, steps, beta))
+        else:
+            values = windows.read(storage, steps, beta)
+        return Batch(storage.deliver(values))
+
+    def _warn_of_breaks(self, storage: Storage) -> None:
+        if not self._warned_of_breaks and storage.mostly_breaks():
+            self._warned_of_breaks = True
+            warn(
+                "most steps begin a new episode, because their obs isn't the next_obs of their "
+                "stream's last step, so windows hold a single step. Give each environment its own "
+                "stream or, if observations change between steps on purpose, pass "
+                "check_continuity=False to trust the flags alone"
+            )
+
+    def _require_storage_for(self, ids: Array, error: type[Exception]) -> Storage | None:
+        storage = self._lazy.if_built()
+        if storage is None and ids.size:
+            raise error(f"id {ids.flat[0]} was never issued: nothing has been added yet")
+        return storage
+
+    def _write_to(self, file: BinaryIO) -> None:
+        write_checkpoint(file, self._lazy.settings, self._lazy.if_built(), self._writer.streams)
+
+    @classmethod
+    def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
+        loader = Loader(file, overrides)
+        buffer = cls(**loader.options)
+        if storage := buffer._lazy.storage:
+            buffer._writer.bind(storage, loader.restore(storage))
+        return buffer
+
+    def _reduce_for_a_process(self) -> tuple[Any, ...]:
+        if not self._lazy.settings.shared:
+            return self.__reduce__()
+        from relive._storage.sharing import SharedHandle
+
+        return _attach, (type(self), SharedHandle(self._lazy))
 
 
 def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:
@@ -298,7 +616,7 @@ def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:
     return cls._read_from(io.BytesIO(checkpoint), {})
 
 
-def _attach(cls: type[Buffer], invitation: Any) -> Buffer:
+def _attach(cls: type[Buffer], handle: Any) -> Buffer:
     buffer = cls.__new__(cls)
-    buffer._hold(invitation.accept())
+    buffer._set_storage(handle.attach())
     return buffer

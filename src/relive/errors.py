@@ -35,8 +35,8 @@ class MissingKey(ReliveError, KeyError, AttributeError):
     __str__ = Exception.__str__
 
 
-class HeldBack(Exception):
-    """A rate limit wants the call to wait, and to be made again. Users never see this."""
+class RateLimited(Exception):
+    """The rate limit wants the call to wait, and to be made again. Users never see this."""
 
 
 class ReliveWarning(UserWarning):

@@ -3,25 +3,26 @@
 import random
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate, pairwise
-from math import floor
 from typing import Any
 
 import numpy as np
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
+from relive._util.casting import Array, to_ids
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.prefetch import Batches, draw_ahead
+from relive._util.shares import split_by_shares
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.casting import Array, to_ids
 from relive.errors import NotEnoughData, SchemaError
-from relive.nests import Nest, leaves, map_leaves
-from relive.prefetch import Prefetching
 from relive.samplers.base import PrioritySampler
 from relive.views.hindsight import Hindsight
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
 
 
-class Mixture(Prefetching):
+class Mixture:
     """Draws from several buffers, each with its own sampler, into one shuffled batch.
 
     A member gets `batch_size * share` rows, rounded up or down at random so that this is its mean.
@@ -115,6 +116,12 @@ class Mixture(Prefetching):
             lambda b, count, beta: b.sample_sequences(count, length, beta=beta, **options),
         )
 
+    def batches(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
+    ) -> Batches[Batch]:
+        """As `Buffer.batches`."""
+        return draw_ahead(self, batch_size, prefetch, device, options)
+
     def update(self, ids: Any, **values: Any) -> int:
         """As `Buffer.update`, with the ids of this mixture's batches."""
         self._checked = self._checked or self._check_members()
@@ -146,27 +153,23 @@ class Mixture(Prefetching):
             self._require_priorities("beta=")
         for source in self._drawn:
             buffer = self._buffers[source]
-            if not len(buffer) and not buffer._contents.settings.limit:  # which makes it wait
+            if not len(buffer) and not buffer._lazy.settings.limit:  # which makes it wait
                 raise NotEnoughData(f"member {self._names[source]!r} is empty")
         self._checked = self._checked or self._check_members()
 
-        # One random shift of all the boundaries gives every member its exact share on average.
-        # It stays off 0 and 1, so that rounding errors can't move a boundary that is whole.
-        shift = 1e-6 + self._rng.random() * (1 - 2e-6)
-        edges = [floor(size * bound + shift) for bound in self._bounds]
         parts, counts, sources = [], [], []
-        for source, (start, end) in enumerate(pairwise(edges)):
-            if end > start:
+        for source, count in enumerate(split_by_shares(size, self._bounds, self._rng.random())):
+            if count:
                 try:
                     batch = draw(
                         self._buffers[source],
-                        end - start,
+                        count,
                         beta if self._prioritized[source] else None,
                     )
                 except NotEnoughData as error:
                     raise NotEnoughData(f"member {self._names[source]!r}: {error}") from error
                 parts.append(batch._values)
-                counts.append(end - start)
+                counts.append(count)
                 sources.append(source)
 
         self._checked = self._checked or self._check_members()  # of those that were waited for
@@ -205,7 +208,7 @@ class Mixture(Prefetching):
                     )
             if one.schema != other.schema:
                 raise SchemaError(f"{both} are nested differently: {one.schema} and {other.schema}")
-            if one._contents.settings.device != other._contents.settings.device:
+            if one._lazy.settings.device != other._lazy.settings.device:
                 raise ValueError(f"{both} are on different devices")
         return len(known) == len(self._buffers)
 

@@ -1,17 +1,9 @@
-"""Rate limits, and the waiting that they cause. The kernel decides who has to wait."""
+"""Rate limits. The kernel decides who has to wait."""
 
-import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
-from relive import _kernel, arguments
-from relive.errors import HeldBack
-
-T = TypeVar("T")
-
-SHORTEST_NAP, LONGEST_NAP = 50e-6, 2e-3
+from relive import _kernel
+from relive._util import arguments
 
 
 @dataclass(frozen=True)
@@ -51,34 +43,3 @@ class RateLimit:
                 f"tolerance must be at least {least:g}, got {self.tolerance:g}: with less, an add "
                 "and a draw can wait for each other for ever"
             )
-
-
-class Cancelled(Exception):
-    """Nobody wants the result of the call that was waiting any more."""
-
-
-class _Errand(threading.local):
-    """Set in a thread that makes its calls for another."""
-
-    cancelled: threading.Event | None = None
-    awaited: threading.Event | None = None  # time counts toward the timeout only while this is set
-
-
-errand = _Errand()
-
-
-def when_admitted(limit: RateLimit | None, call: Callable[[], T]) -> T:
-    """Repeats `call` while it is held back. No lock is held in between, and Ctrl-C works."""
-    start, nap = time.monotonic(), SHORTEST_NAP
-    while True:
-        try:
-            return call()
-        except HeldBack as reason:
-            if errand.awaited and not errand.awaited.is_set():
-                start = time.monotonic()
-            elif limit and limit.timeout is not None and time.monotonic() - start >= limit.timeout:
-                raise TimeoutError(f"waited {limit.timeout:g} s under {limit}: {reason}") from None
-        if errand.cancelled and errand.cancelled.is_set():
-            raise Cancelled
-        time.sleep(nap)
-        nap = min(2 * nap, LONGEST_NAP)

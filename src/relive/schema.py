@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive.batch import BATCH_KEYS
-from relive.casting import (
+from relive._util.casting import (
     BOOL,
     FLOAT32,
     Array,
@@ -21,8 +20,9 @@ from relive.casting import (
     same_but_for_unit_axes,
     to_array,
 )
+from relive._util.nests import Nest, Path, format_path, leaves, map_leaves
+from relive.batch import BATCH_KEYS
 from relive.errors import SchemaError
-from relive.nests import Nest, Path, leaves, map_leaves, spell
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 RESERVED = frozenset({*STEP_KEYS, *BATCH_KEYS, "stream", "streams", "priority", "ids", "self"})
@@ -40,7 +40,7 @@ class Field:
 
     @property
     def name(self) -> str:
-        return spell(self.path)
+        return format_path(self.path)
 
     @property
     def nbytes(self) -> int:
@@ -95,7 +95,9 @@ class Schema:
     @classmethod
     def from_example(cls, obs: Any, action: Any, reward: Any = 0.0, **extras: Any) -> Schema:
         """The schema of one step's values. Pass `reward` only if it is a vector."""
-        return describe({"obs": obs, "action": action, "reward": reward, **extras}, batched=False)
+        return infer_schema(
+            {"obs": obs, "action": action, "reward": reward, **extras}, batched=False
+        )
 
     @classmethod
     def from_spaces(cls, observation_space: Any, action_space: Any, **extras: Any) -> Schema:
@@ -108,7 +110,7 @@ class Schema:
         for name, space in spaces.items():
             if not _is_space(space):
                 raise SchemaError(f"{name}: expected a Gymnasium space, got {reprlib.repr(space)}")
-        return describe({"reward": 0.0, **extras, **spaces}, batched=False)
+        return infer_schema({"reward": 0.0, **extras, **spaces}, batched=False)
 
     @property
     def fields(self) -> dict[str, Nest]:
@@ -131,13 +133,13 @@ class Schema:
         return f"Schema({', '.join(f'{name}={self._fields[name]}' for name in shown)})"
 
 
-def describe(values: Mapping[str, Any], batched: bool) -> Schema:
+def infer_schema(values: Mapping[str, Any], batched: bool) -> Schema:
     """The schema of a step's values, which if `batched` have a leading axis of rows."""
-    return Schema({name: _describe((name,), value, batched) for name, value in values.items()})
+    return Schema({name: _infer_fields((name,), value, batched) for name, value in values.items()})
 
 
-def _describe(path: Path, value: Any, batched: bool) -> Nest:
-    name = spell(path)
+def _infer_fields(path: Path, value: Any, batched: bool) -> Nest:
+    name = format_path(path)
     if len(path) > _kernel.MAX_DEPTH:
         raise SchemaError(f"{path[0]}: nested more than {_kernel.MAX_DEPTH} deep")
     if _is_space(value):
@@ -154,9 +156,9 @@ def _describe(path: Path, value: Any, batched: bool) -> Nest:
         for key in value.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
             if type(key) not in (str, int):
                 raise SchemaError(f"{name}: expected keys of type str or int, got {key!r}")
-        return {key: _describe((*path, key), child, batched) for key, child in value.items()}
+        return {key: _infer_fields((*path, key), child, batched) for key, child in value.items()}
     if isinstance(value, tuple) and path != ("reward",):
-        return tuple(_describe((*path, i), child, batched) for i, child in enumerate(value))
+        return tuple(_infer_fields((*path, i), child, batched) for i, child in enumerate(value))
     array = to_array(name, value)
     return Field(path, array.shape[batched:], natural_dtype(value, array))
 
@@ -174,7 +176,7 @@ def _as_reward(field: Nest) -> Field:
     raise SchemaError(f"reward: expected a scalar or a vector for each step, got {field}")
 
 
-def pair_up(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Field, Any]]:
+def match_fields(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Field, Any]]:
     """Yields each field of a nest with its part of `value`, which must be nested alike."""
     if isinstance(fields, Field):
         yield fields, value
@@ -182,24 +184,26 @@ def pair_up(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Field, 
     if isinstance(fields, dict):
         if not isinstance(value, Mapping):
             raise SchemaError(
-                f"{spell(path)}: expected a dict with the keys {list(fields)}, "
+                f"{format_path(path)}: expected a dict with the keys {list(fields)}, "
                 f"got {type(value).__name__}"
             )
         given = list(value.keys())
         for key in (key for key in given if key not in fields):
-            raise SchemaError(f"{spell((*path, key))}: unknown field, expected {list(fields)}")
+            raise SchemaError(
+                f"{format_path((*path, key))}: unknown field, expected {list(fields)}"
+            )
         for key in (key for key in fields if key not in given):
-            raise SchemaError(f"{spell((*path, key))}: missing field, got only {given}")
+            raise SchemaError(f"{format_path((*path, key))}: missing field, got only {given}")
     elif not isinstance(value, tuple) or len(value) != len(fields):
         raise SchemaError(
-            f"{spell(path)}: expected a tuple of {len(fields)}, got {reprlib.repr(value)}"
+            f"{format_path(path)}: expected a tuple of {len(fields)}, got {reprlib.repr(value)}"
         )
     for key in fields if isinstance(fields, dict) else range(len(fields)):
-        yield from pair_up(fields[key], value[key], (*path, key))
+        yield from match_fields(fields[key], value[key], (*path, key))
 
 
 def convert_step(
     fields: Nest, step: Mapping[str, Any], rows: tuple[int, ...]
 ) -> dict[Field, Array]:
     """Checks the values of a write, and returns the array of each field."""
-    return {field: field.convert(value, rows) for field, value in pair_up(fields, step)}
+    return {field: field.convert(value, rows) for field, value in match_fields(fields, step)}

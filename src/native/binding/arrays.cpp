@@ -1,12 +1,11 @@
-// NumPy arrays in and out.
-#include <numeric>
+#include "binding/arrays.hpp"
 
-#include "common.hpp"
+#include <numeric>
 
 namespace relive::binding {
 namespace {
 
-constexpr size_t kMostAxes = 32;  // NumPy 1.26's limit
+constexpr size_t kMaxAxes = 32;  // NumPy 1.26's limit
 
 nb::object checked(PyObject* created) {
   if (!created) throw nb::python_error();
@@ -21,12 +20,12 @@ std::vector<To> copy_elements(PyArrayObject* array) {
 
 }  // namespace
 
-EntryType::EntryType(nb::handle dtype_object, std::vector<npy_intp> entry_shape)
+ArrayType::ArrayType(nb::handle dtype_object, std::vector<npy_intp> entry_shape)
     : dtype(nb::borrow(dtype_object)), shape(std::move(entry_shape)) {
   if (!PyArray_DescrCheck(dtype.ptr()) || !PyTypeNum_ISNUMBER(descr()->type_num)) {
     fail("expected a numeric dtype");
   }
-  if (shape.size() + 2 > kMostAxes) fail("too many axes");
+  if (shape.size() + 2 > kMaxAxes) fail("too many axes");
   for (const npy_intp length : shape) {
     if (static_cast<size_t>(length) > kMaxRowBytes) fail("an axis is out of range");
     elements *= static_cast<size_t>(length);
@@ -59,13 +58,13 @@ std::vector<double> read_floats(nb::handle value) {
 }
 
 nb::object wrap_array(ResultMemory memory, std::span<const npy_intp> leading,
-                      const EntryType& type) {
-  npy_intp shape[kMostAxes];
+                      const ArrayType& type) {
+  npy_intp shape[kMaxAxes];
   npy_intp* end = std::copy(leading.begin(), leading.end(), shape);
   end = std::copy(type.shape.begin(), type.shape.end(), end);
 
   nb::object owner = checked(PyCapsule_New(memory.get(), nullptr, [](PyObject* capsule) {
-    Recycle{}(static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
+    ResultDeleter{}(static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
   }));
   std::byte* data = memory.release();
   type.dtype.inc_ref();  // stolen by the call below
@@ -81,7 +80,7 @@ nb::object wrap_array(ResultMemory memory, std::span<const npy_intp> leading,
 nb::object wrap_bytes(ResultMemory memory, size_t count) {
   const npy_intp shape[] = {static_cast<npy_intp>(count)};
   const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
-  return wrap_array(std::move(memory), shape, EntryType(dtype, {}));
+  return wrap_array(std::move(memory), shape, ArrayType(dtype, {}));
 }
 
 nb::object new_vector(size_t count, int type_number) {

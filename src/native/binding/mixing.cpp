@@ -3,9 +3,9 @@
 
 #include <numeric>
 
-#include "../gather.hpp"
-#include "../random.hpp"
-#include "common.hpp"
+#include "base/random.hpp"
+#include "binding/arrays.hpp"
+#include "memory/gather.hpp"
 
 namespace relive::binding {
 namespace {
@@ -18,9 +18,9 @@ class Mixer {
       if (count > kMaxBatchBytes / kCacheLine) fail("too many rows");
       total += count;
     }
-    places_.resize(total);
-    std::iota(places_.begin(), places_.end(), 0);
-    Random::from_seed(seed).shuffle(std::span(places_));
+    targets_.resize(total);
+    std::iota(targets_.begin(), targets_.end(), 0);
+    Random::from_seed(seed).shuffle(std::span(targets_));
   }
 
   // `parts` are nested alike. A key that some dict lacks is left out.
@@ -52,10 +52,10 @@ class Mixer {
 
   // For each row, the label of the batch that it came from.
   nb::object sources(const std::vector<int64_t>& labels) const {
-    std::vector<int64_t> values(places_.size());
+    std::vector<int64_t> values(targets_.size());
     for (size_t batch = 0, row = 0; batch < counts_.size(); ++batch) {
       for (const size_t end = row + counts_[batch]; row < end; ++row)
-        values[places_[row]] = labels.at(batch);
+        values[targets_[row]] = labels.at(batch);
     }
     return to_array(values, NPY_INT64);
   }
@@ -65,27 +65,27 @@ class Mixer {
     PyArrayObject* first = plain_array(arrays[0]);
     if (!first || PyArray_NDIM(first) == 0) fail("expected a contiguous array of rows");
     const npy_intp* shape = PyArray_SHAPE(first);
-    const EntryType type(reinterpret_cast<PyObject*>(PyArray_DESCR(first)),
+    const ArrayType type(reinterpret_cast<PyObject*>(PyArray_DESCR(first)),
                          {shape + 1, shape + PyArray_NDIM(first)});
     starts_.clear();
     for (const nb::object& array : arrays) {
       starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
     }
-    ResultMemory memory = allocate_result(places_.size() * type.bytes);
+    ResultMemory memory = allocate_result(targets_.size() * type.bytes);
     with_copier(type.bytes, [&, out = memory.get(), bytes = type.bytes](auto copy) {
-      const size_t* place = places_.data();
+      const size_t* target = targets_.data();
       for (size_t batch = 0; batch < counts_.size(); ++batch) {
         const std::byte* from = starts_[batch];
-        for (const size_t* end = place + counts_[batch]; place < end; from += bytes)
-          copy(out + *place++ * bytes, from, bytes);
+        for (const size_t* end = target + counts_[batch]; target < end; from += bytes)
+          copy(out + *target++ * bytes, from, bytes);
       }
     });
-    const npy_intp leading[] = {static_cast<npy_intp>(places_.size())};
+    const npy_intp leading[] = {static_cast<npy_intp>(targets_.size())};
     return wrap_array(std::move(memory), leading, type);
   }
 
   const std::vector<size_t>& counts_;
-  std::vector<size_t> places_;  // in the result, for the rows of all the batches in turn
+  std::vector<size_t> targets_;  // in the result, for the rows of all the batches in turn
   std::vector<const std::byte*> starts_;
 };
 

@@ -1,18 +1,20 @@
 // The module relive._kernel, and the translation of its errors.
 #define RELIVE_IMPORTS_NUMPY
-#include <cerrno>
 #include <system_error>
 
-#include "common.hpp"
+#include "binding/python.hpp"
+#include "platform/sharing.hpp"
+#include "ring/layout.hpp"
 
 namespace relive::binding {
 namespace {
 
 // The classes of relive.errors, kept for the life of the process.
-nb::handle held_back, not_enough_data, not_stored, schema_error;
+nb::handle rate_limited, not_enough_data, not_stored, schema_error;
 
 void set_system_error(const std::system_error& error) {
-  if (error.code().value() == ENOMEM) return PyErr_SetString(PyExc_MemoryError, error.what());
+  if (error.code() == std::errc::not_enough_memory)
+    return PyErr_SetString(PyExc_MemoryError, error.what());
   const nb::object details = nb::steal(Py_BuildValue("(is)", error.code().value(), error.what()));
   if (details.is_valid()) PyErr_SetObject(PyExc_OSError, details.ptr());
 }
@@ -26,9 +28,9 @@ void set_python_error(const std::exception_ptr& exception) noexcept {
     error.restore();
   } catch (const NotEnoughData& error) {
     PyErr_SetString(not_enough_data.ptr(), error.what());
-  } catch (const HeldBack& error) {
-    PyErr_SetString(held_back.ptr(), error.what());
-  } catch (const Refused& error) {
+  } catch (const RateLimited& error) {
+    PyErr_SetString(rate_limited.ptr(), error.what());
+  } catch (const InvalidValue& error) {
     PyErr_SetString(schema_error.ptr(), error.what());
   } catch (const NotStored& error) {
     PyErr_SetString(not_stored.ptr(), error.what());
@@ -50,15 +52,15 @@ NB_MODULE(_kernel, module) {
 
   const nb::module_ errors = nb::module_::import_("relive.errors");
   not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
-  held_back = nb::object(errors.attr("HeldBack")).release();
+  rate_limited = nb::object(errors.attr("RateLimited")).release();
   not_stored = nb::object(errors.attr("NotStored")).release();
   schema_error = nb::object(errors.attr("SchemaError")).release();
   nb::register_exception_translator(
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
 
-  module.attr("CAN_SHARE") = kCanShare;
+  module.attr("CAN_SHARE") = platform::kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
-  module.attr("FRAME_REFERENCE_BYTES") = sizeof(Frame);
+  module.attr("FRAME_REFERENCE_BYTES") = sizeof(FrameRef);
   module.attr("MAX_CAPACITY") = kMaxCapacity;
   module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
   module.attr("MAX_STREAMS") = kMaxStreams;
@@ -67,9 +69,10 @@ NB_MODULE(_kernel, module) {
 
   bind_samplers(module);
   bind_store(module);
+  bind_streams(module);
   bind_writer(module);
   bind_frames(module);
-  bind_snapshot(module);
+  bind_checkpoint(module);
   bind_mixing(module);
   bind_reader(module);
 }

@@ -2,7 +2,7 @@
 // together, so that no Python code runs for each field.
 #pragma once
 
-#include "common.hpp"
+#include "binding/arrays.hpp"
 
 namespace relive::binding {
 

@@ -3,19 +3,20 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "../query.hpp"
-#include "nesting.hpp"
+#include "binding/locking.hpp"
+#include "binding/nesting.hpp"
+#include "views/query.hpp"
 
 namespace relive::binding {
 namespace {
 
 using OutputList =
-    std::vector<std::tuple<Rows, Quantity, size_t, nb::handle, std::vector<npy_intp>>>;
+    std::vector<std::tuple<RowSet, OutputKind, size_t, nb::handle, std::vector<npy_intp>>>;
 
 std::vector<Output> outputs_of(const OutputList& list) {
   std::vector<Output> outputs;
-  for (const auto& [rows, quantity, column, dtype, shape] : list) {
-    outputs.push_back({rows, quantity, column});
+  for (const auto& [rows, kind, column, dtype, shape] : list) {
+    outputs.push_back({rows, kind, column});
   }
   return outputs;
 }
@@ -24,11 +25,11 @@ class Reader {
  public:
   Reader(std::shared_ptr<Store> store, const OutputList& outputs, nb::handle pattern)
       : query_(std::move(store), outputs_of(outputs)), nesting_(pattern, outputs.size()) {
-    for (const auto& [rows, quantity, column, dtype, shape] : outputs) {
-      if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, quantity, column})) {
+    for (const auto& [rows, kind, column, dtype, shape] : outputs) {
+      if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, kind, column})) {
         fail("an output's size is off");
       }
-      per_step_.push_back(rows != Rows::kAnchor && quantity < Quantity::kFrameData);
+      per_step_.push_back(rows != RowSet::kAnchor && kind < OutputKind::kFrameData);
     }
   }
 
@@ -50,8 +51,8 @@ class Reader {
     const double work = static_cast<double>(count) * static_cast<double>(width) *
                         (static_cast<double>(query_.row_bytes()) +
                          static_cast<double>(n_step) * static_cast<double>(kCacheLine));
-    std::vector<Result> results =
-        locked(query_.store(), work > kLongCopy, [&] { return query_.run(request); });
+    std::vector<Result> results = with_lock(query_.store(), release_if(work > kLongCopy),
+                                            [&] { return query_.run(request); });
 
     std::vector<nb::object> arrays;
     arrays.reserve(results.size());
@@ -69,7 +70,7 @@ class Reader {
  private:
   Query query_;
   Nesting nesting_;
-  std::vector<EntryType> types_;
+  std::vector<ArrayType> types_;
   std::vector<bool> per_step_;  // whether an output has an entry for each step of a sequence
 };
 
@@ -77,14 +78,14 @@ class Reader {
 
 void bind_reader(nb::module_& module) {
   using namespace nb::literals;
-  nb::enum_<Rows>(module, "Rows")
-      .value("FIRST", Rows::kFirst)
-      .value("LAST", Rows::kLast)
-      .value("WINDOW", Rows::kWindow)
-      .value("ANCHOR", Rows::kAnchor)
-      .value("GOAL", Rows::kGoal)
-      .value("RELABELLED", Rows::kRelabelled)
-      .value("RELABELLED_GOAL", Rows::kRelabelledGoal);
+  nb::enum_<RowSet>(module, "RowSet")
+      .value("FIRST", RowSet::kFirst)
+      .value("LAST", RowSet::kLast)
+      .value("WINDOW", RowSet::kWindow)
+      .value("ANCHOR", RowSet::kAnchor)
+      .value("GOAL", RowSet::kGoal)
+      .value("RELABELLED", RowSet::kRelabelled)
+      .value("RELABELLED_GOAL", RowSet::kRelabelledGoal);
 
   nb::enum_<GoalStrategy>(module, "GoalStrategy")
       .value("future", GoalStrategy::kFuture)
@@ -95,22 +96,22 @@ void bind_reader(nb::module_& module) {
   nb::class_<SequenceShape>(module, "SequenceShape")
       .def(nb::init<uint32_t, uint32_t, bool, bool>());
 
-  nb::enum_<Quantity>(module, "Quantity")
-      .value("COLUMN", Quantity::kColumn)
-      .value("ID", Quantity::kId)
-      .value("TERMINATED", Quantity::kTerminated)
-      .value("TRUNCATED", Quantity::kTruncated)
-      .value("IS_FIRST", Quantity::kIsFirst)
-      .value("IS_LAST", Quantity::kIsLast)
-      .value("VALID", Quantity::kValid)
-      .value("STEPS", Quantity::kSteps)
-      .value("RETURN", Quantity::kReturn)
-      .value("DISCOUNT", Quantity::kDiscount)
-      .value("WEIGHT", Quantity::kWeight)
-      .value("PROBABILITY", Quantity::kProbability)
-      .value("FRAME_NUMBERS", Quantity::kFrameNumbers)
-      .value("FRAME_DATA", Quantity::kFrameData)
-      .value("FRAME_SIZES", Quantity::kFrameSizes);
+  nb::enum_<OutputKind>(module, "OutputKind")
+      .value("COLUMN", OutputKind::kColumn)
+      .value("ID", OutputKind::kId)
+      .value("TERMINATED", OutputKind::kTerminated)
+      .value("TRUNCATED", OutputKind::kTruncated)
+      .value("IS_FIRST", OutputKind::kIsFirst)
+      .value("IS_LAST", OutputKind::kIsLast)
+      .value("VALID", OutputKind::kValid)
+      .value("STEPS", OutputKind::kSteps)
+      .value("RETURN", OutputKind::kReturn)
+      .value("DISCOUNT", OutputKind::kDiscount)
+      .value("WEIGHT", OutputKind::kWeight)
+      .value("PROBABILITY", OutputKind::kProbability)
+      .value("FRAME_NUMBERS", OutputKind::kFrameNumbers)
+      .value("FRAME_DATA", OutputKind::kFrameData)
+      .value("FRAME_SIZES", OutputKind::kFrameSizes);
 
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,

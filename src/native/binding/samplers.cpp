@@ -1,15 +1,15 @@
-// One function for each sampler. It returns the recipe from which a store builds its own.
+// One function for each sampler. It returns the factory with which a store builds its own.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
-#include "../samplers/descent.hpp"
-#include "../samplers/per_episode.hpp"
-#include "../samplers/proportional.hpp"
-#include "../samplers/rank_based.hpp"
-#include "../samplers/recent.hpp"
-#include "../samplers/shuffled.hpp"
-#include "../samplers/uniform.hpp"
-#include "common.hpp"
+#include "binding/python.hpp"
+#include "samplers/descent.hpp"
+#include "samplers/per_episode.hpp"
+#include "samplers/proportional.hpp"
+#include "samplers/rank_based.hpp"
+#include "samplers/recent.hpp"
+#include "samplers/shuffled.hpp"
+#include "samplers/uniform.hpp"
 
 namespace relive::binding {
 
@@ -22,7 +22,7 @@ void bind_samplers(nb::module_& module) {
       [](bool replace) -> SamplerFactory {
         return [=](Allocator&, const Ring& ring, const EpisodeIndex&) -> std::unique_ptr<Sampler> {
           if (replace) return std::make_unique<Uniform>(ring);
-          return std::make_unique<Distinct>(ring);
+          return std::make_unique<UniformWithoutReplacement>(ring);
         };
       },
       "replace"_a);
@@ -30,9 +30,9 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "proportional",
       [](double alpha, double eps, double floor, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
           const PriorityRule rule{alpha, eps, floor, normalize_by_buffer};
-          return std::make_unique<Proportional>(allocate, ring, rule);
+          return std::make_unique<Proportional>(allocator, ring, rule);
         };
       },
       "alpha"_a, "eps"_a, "floor"_a, "normalize_by_buffer"_a);
@@ -49,11 +49,11 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "rank_based",
       [](double alpha, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
           // The least floor there is: an error of 0 ranks last, and p is never 0.
           const PriorityRule rule{alpha, 0, std::numeric_limits<double>::min(),
                                   normalize_by_buffer};
-          return std::make_unique<RankBased>(allocate, ring, rule);
+          return std::make_unique<RankBased>(allocator, ring, rule);
         };
       },
       "alpha"_a, "normalize_by_buffer"_a);
@@ -68,8 +68,8 @@ void bind_samplers(nb::module_& module) {
       "half_life"_a);
 
   module.def("shuffled", []() -> SamplerFactory {
-    return [](Allocator& allocate, const Ring& ring, const EpisodeIndex&) {
-      return std::make_unique<Shuffled>(allocate, ring);
+    return [](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
+      return std::make_unique<Shuffled>(allocator, ring);
     };
   });
 

@@ -1,8 +1,4 @@
-#include "descent.hpp"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "samplers/descent.hpp"
 
 namespace relive {
 namespace {
@@ -17,11 +13,11 @@ void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> poin
   }
 }
 
-#ifdef __x86_64__
+#ifdef RELIVE_AVX2
 // `pick_child` for four rows side by side. Each lane makes the same additions in the same order, so
 // draws don't depend on the processor. Returns how many rows it has done.
-[[gnu::target("avx2")]] size_t step_by_fours(const WideTree<Sum>& tree, size_t level,
-                                             std::span<double> points, std::span<size_t> nodes) {
+RELIVE_AVX2 size_t step_by_fours(const WideTree<Sum>& tree, size_t level, std::span<double> points,
+                                 std::span<size_t> nodes) {
   const auto children = tree.at_level(level + 1), below = tree.at_level(level + 2);
   size_t row = 0;
   for (; row + 4 <= nodes.size(); row += 4) {
@@ -57,8 +53,8 @@ void descend(const WideTree<Sum>& tree, std::span<double> points, std::span<size
   std::ranges::fill(leaves, 0);
   for (size_t level = 0; level < tree.depth(); ++level) {
     size_t done = 0;
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) done = step_by_fours(tree, level, points, leaves);
+#ifdef RELIVE_AVX2
+    if (has_avx2()) done = step_by_fours(tree, level, points, leaves);
 #endif
     step_singly(tree, level, points, leaves, done);
   }

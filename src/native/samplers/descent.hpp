@@ -1,7 +1,7 @@
 // Finds the leaves of a tree of sums in which given points of the total fall.
 #pragma once
 
-#include "wide_tree.hpp"
+#include "samplers/wide_tree.hpp"
 
 namespace relive {
 

@@ -1,8 +1,7 @@
 // Whole episodes uniformly, then the same number of steps from each. Both are with replacement.
 #pragma once
 
-#include "../episodes.hpp"
-#include "sampler.hpp"
+#include "samplers/sampler.hpp"
 
 namespace relive {
 
@@ -16,21 +15,21 @@ class PerEpisode final : public Sampler {
   void draw(Random& random, std::span<Id> ids) override {
     draw_within(
         random, ids, [](Id) { return true; },
-        [&](const Header& start) { return index_.episode_span(start); });
+        [&](const Header& start) { return index_.episode_range(start); });
   }
 
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
     const auto anchors = [&](const Header& start) { return full.anchors_in_episode(start); };
     const auto has_anchors = [&](Id start) { return anchors(ring_.header(start)).length() > 0; };
     if (!draw_within(random, ids, has_anchors, anchors)) {
-      full.fail_for_want_of("a whole episode with a");
+      full.fail_none_found("a whole episode with a");
     }
   }
 
  private:
   // Returns false if no episode is suitable.
-  template <class Suitable, class Positions>
-  bool draw_within(Random& random, std::span<Id> ids, Suitable suitable, Positions positions) {
+  template <class Suitable, class RangeOf>
+  bool draw_within(Random& random, std::span<Id> ids, Suitable suitable, RangeOf range_of) {
     if (ids.size() % steps_ != 0) {
       fail("batch_size must be a multiple of PerEpisode's steps, ", steps_, ", got ", ids.size());
     }
@@ -52,17 +51,17 @@ class PerEpisode final : public Sampler {
       start = listed[random.below(listed.size())];
     }
 
-    std::vector<Place> places;
-    places.reserve(ids.size());
+    std::vector<StreamPosition> positions;
+    positions.reserve(ids.size());
     for (const Id start : starts) {
       const Header& header = ring_.header(start);
-      const Span span = positions(header);
+      const PositionRange range = range_of(header);
       for (size_t step = 0; step < steps_; ++step) {
-        places.push_back(
-            {header.stream, span.first + static_cast<uint32_t>(random.below(span.length()))});
+        positions.push_back(
+            {header.stream, range.first + static_cast<uint32_t>(random.below(range.length()))});
       }
     }
-    index_.locate(places, ids);
+    index_.locate(positions, ids);
     return true;
   }
 

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "sampler.hpp"
-#include "wide_tree.hpp"
+#include "samplers/sampler.hpp"
+#include "samplers/wide_tree.hpp"
 
 namespace relive {
 
@@ -15,10 +15,10 @@ struct PriorityRule {
 
 class PrioritySampler : public Sampler {
  public:
-  PrioritySampler(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
+  PrioritySampler(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
       : Sampler(ring),
         rule_(rule),
-        entries_(allocate, "priorities", ring.capacity()),
+        priorities_(allocator, "priorities", ring.capacity()),
         // Keeps the sum of p^alpha over any buffer finite.
         largest_allowed_(std::pow(1e290, 1 / std::max(rule.alpha, 1.0))) {
     if (!(rule.alpha >= 0 && rule.eps >= 0 && rule.floor >= 0 &&
@@ -31,38 +31,38 @@ class PrioritySampler : public Sampler {
   void check(std::span<const double> errors, const char* name) const {
     for (size_t entry = 0; entry < errors.size(); ++entry) {
       if (!(std::abs(errors[entry]) <= largest_allowed_)) {
-        fail<Refused>(name, ": expected finite values up to ", largest_allowed_, ", got ",
-                      errors[entry], " at position ", entry);
+        fail<InvalidValue>(name, ": expected finite values up to ", largest_allowed_, ", got ",
+                           errors[entry], " at position ", entry);
       }
     }
   }
 
-  // The bits of p, with the sign bit set if p was given and not inherited. As integers, entries
-  // order like p, with the explicit ones above the rest. So the largest is what a new step
-  // inherits.
-  using Entry = uint64_t;
-  Entry entry(Slot slot) const { return entries_.leaf(slot); }
-  static double priority_of(Entry entry) { return std::bit_cast<double>(entry & ~kExplicit); }
-  Entry entry_from_error(double error) const {
-    return std::bit_cast<Entry>(from_error(error)) | kExplicit;
+  // The bits of p, with the sign bit set if p was given and not inherited. As integers, they order
+  // like p, with the explicit ones above the rest. So the largest is what a new step inherits.
+  using PackedPriority = uint64_t;
+  PackedPriority packed(Slot slot) const { return priorities_.leaf(slot); }
+  static double unpack(PackedPriority packed) { return std::bit_cast<double>(packed & ~kExplicit); }
+  PackedPriority pack_error(double error) const {
+    return std::bit_cast<PackedPriority>(from_error(error)) | kExplicit;
   }
-  // A checkpoint's entry, under this sampler's floor.
-  Entry entry_from_checkpoint(Entry entry) const {
-    const double priority = priority_of(entry);
+  // A checkpoint's priority, checked, and under this sampler's floor.
+  PackedPriority repack(PackedPriority saved) const {
+    const double priority = unpack(saved);
     check({&priority, 1}, "priority");
-    return entry & kExplicit ? std::bit_cast<Entry>(std::max(priority, rule_.floor)) | kExplicit
-                             : entry;
+    if (!(saved & kExplicit)) return saved;
+    return std::bit_cast<PackedPriority>(std::max(priority, rule_.floor)) | kExplicit;
   }
 
   void added(Slot slot, const double* error) final {
-    const Entry largest = entries_.root();
-    const Entry inherited = largest & kExplicit ? largest & ~kExplicit : std::bit_cast<Entry>(1.0);
-    insert(slot, error ? entry_from_error(*error) : inherited);
+    const PackedPriority largest = priorities_.root();
+    const PackedPriority inherited =
+        largest & kExplicit ? largest & ~kExplicit : std::bit_cast<PackedPriority>(1.0);
+    insert(slot, error ? pack_error(*error) : inherited);
   }
   // Takes in the step that is about to be published.
-  virtual void insert(Slot slot, Entry entry) = 0;
-  // Changes the entries of stored steps. With duplicates the last wins.
-  virtual void update(std::span<const Slot> slots, std::span<const Entry> entries) = 0;
+  virtual void insert(Slot slot, PackedPriority priority) = 0;
+  // Changes the priorities of stored steps. With duplicates the last wins.
+  virtual void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) = 0;
 
   // P(i) of a stored step, and the least positive one in the buffer.
   virtual void probabilities(std::span<const Id> ids, std::span<double> out) const = 0;
@@ -81,26 +81,27 @@ class PrioritySampler : public Sampler {
     }
   }
 
-  void reserve(size_t steps) override { entries_.reserve(ring_.slots_used(steps)); }
-  void evicted(Slot slot) override { entries_.set(slot, 0); }
-  // The stored steps' entries are the truth. The slot of an unfinished add counts as used.
+  void reserve(size_t steps) override { priorities_.reserve(ring_.slots_used(steps)); }
+  void evicted(Slot slot) override { priorities_.set(slot, 0); }
+  // The stored steps' priorities are the truth. The slot of an unfinished add counts as used.
   void repair() override {
     reserve(1);
-    entries_.rebuild(ring_.slots_used(1),
-                     [&](Slot slot) { return ring_.holds(ring_.id_in(slot)) ? entry(slot) : 0; });
+    priorities_.rebuild(ring_.slots_used(1), [&](Slot slot) {
+      return ring_.holds(ring_.id_in(slot)) ? packed(slot) : 0;
+    });
   }
-  size_t nbytes() const override { return entries_.nbytes(ring_.slots_used()); }
+  size_t nbytes() const override { return priorities_.nbytes(ring_.slots_used()); }
 
  protected:
-  void relative_chances(std::span<const Id> ids, std::span<double> out) const override {
+  void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
     probabilities(ids, out);
   }
 
   const PriorityRule rule_;
-  WideTree<Largest> entries_;
+  WideTree<Largest> priorities_;
 
  private:
-  static constexpr Entry kExplicit = Entry{1} << 63;
+  static constexpr PackedPriority kExplicit = PackedPriority{1} << 63;
 
   double from_error(double error) const {
     return std::max(std::abs(error) + rule_.eps, rule_.floor);

@@ -1,12 +1,12 @@
-#include "proportional.hpp"
+#include "samplers/proportional.hpp"
 
-#include "descent.hpp"
+#include "samplers/descent.hpp"
 
 namespace relive {
 
-Proportional::Proportional(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
-    : PrioritySampler(allocate, ring, rule), masses_(allocate, "masses", ring.capacity()) {
-  if (rule.normalize_by_buffer) least_.emplace(allocate, "least masses", ring.capacity());
+Proportional::Proportional(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
+    : PrioritySampler(allocator, ring, rule), masses_(allocator, "masses", ring.capacity()) {
+  if (rule.normalize_by_buffer) least_.emplace(allocator, "least masses", ring.capacity());
 }
 
 void Proportional::draw(Random& random, std::span<Id> ids) {
@@ -25,17 +25,17 @@ void Proportional::draw(Random& random, std::span<Id> ids) {
   random.shuffle(ids);
 }
 
-void Proportional::update(std::span<const Slot> slots, std::span<const Entry> entries) {
+void Proportional::update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) {
   std::vector<double> masses(slots.size());
   for (size_t entry = 0; entry < slots.size(); ++entry) {
-    entries_.prefetch_leaf(slots[entry]);  // arrives while the powers are taken
+    priorities_.prefetch_leaf(slots[entry]);  // arrives while the powers are taken
     masses_.prefetch_leaf(slots[entry]);
-    masses[entry] = mass_of(priority_of(entries[entry]));
+    masses[entry] = mass_of(unpack(priorities[entry]));
   }
   masses_.set_all(slots, masses);
-  entries_.set_all(slots, entries);
+  priorities_.set_all(slots, priorities);
   for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
-    track_least(slots[entry], masses[entry]);
+    update_least(slots[entry], masses[entry]);
   }
 }
 
@@ -56,23 +56,23 @@ void Proportional::reserve(size_t steps) {
   if (least_) least_->reserve(ring_.slots_used(steps));
 }
 
-void Proportional::insert(Slot slot, Entry entry) {
-  entries_.set(slot, entry);
-  const double mass = mass_of(priority_of(entry));
+void Proportional::insert(Slot slot, PackedPriority priority) {
+  priorities_.set(slot, priority);
+  const double mass = mass_of(unpack(priority));
   masses_.set(slot, mass);
-  track_least(slot, mass);
+  update_least(slot, mass);
 }
 
 void Proportional::evicted(Slot slot) {
   PrioritySampler::evicted(slot);
   masses_.set(slot, 0);
-  track_least(slot, 0);
+  update_least(slot, 0);
 }
 
 void Proportional::repair() {
   PrioritySampler::repair();
   const size_t slots = ring_.slots_used(1);
-  masses_.rebuild(slots, [&](Slot slot) { return mass_of(priority_of(entry(slot))); });
+  masses_.rebuild(slots, [&](Slot slot) { return mass_of(unpack(packed(slot))); });
   if (least_) least_->rebuild(slots, [&](Slot slot) { return inverted(masses_.leaf(slot)); });
 }
 
@@ -86,7 +86,7 @@ double Proportional::mass_of(double priority) const {
   return priority > 0 ? std::pow(priority, rule_.alpha) : 0;
 }
 
-void Proportional::track_least(Slot slot, double mass) {
+void Proportional::update_least(Slot slot, double mass) {
   if (least_) least_->set(slot, inverted(mass));
 }
 

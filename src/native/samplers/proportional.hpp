@@ -1,28 +1,28 @@
 // Draws in proportion to mass = p^alpha, one from each of `batch size` equal slices of the total.
 #pragma once
 
-#include "priority_sampler.hpp"
+#include "samplers/priority_sampler.hpp"
 
 namespace relive {
 
 class Proportional final : public PrioritySampler {
  public:
-  Proportional(Allocator& allocate, const Ring& ring, const PriorityRule& rule);
+  Proportional(Allocator& allocator, const Ring& ring, const PriorityRule& rule);
 
   void draw(Random& random, std::span<Id> ids) override;
-  void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
+  void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) override;
   void probabilities(std::span<const Id> ids, std::span<double> out) const override;
   double least_probability() const override;
 
   void reserve(size_t steps) override;
-  void insert(Slot slot, Entry entry) override;
+  void insert(Slot slot, PackedPriority priority) override;
   void evicted(Slot slot) override;
   void repair() override;
   size_t nbytes() const override;
 
  private:
   double mass_of(double priority) const;
-  void track_least(Slot slot, double mass);
+  void update_least(Slot slot, double mass);
   static uint64_t inverted(double mass) { return mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0; }
 
   WideTree<Sum> masses_;

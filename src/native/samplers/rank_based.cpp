@@ -1,4 +1,4 @@
-#include "rank_based.hpp"
+#include "samplers/rank_based.hpp"
 
 namespace relive {
 
@@ -41,11 +41,11 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
   random.shuffle(std::span(drawn_));
   for (size_t row = 0; row < ids.size(); ++row) {
     ids[row] = drawn_[row].first;
-    entries_.prefetch_leaf(ring_.slot(ids[row]));  // for the update that follows
+    priorities_.prefetch_leaf(ring_.slot(ids[row]));  // for the update that follows
   }
 }
 
-void RankBased::update(std::span<const Slot> slots, std::span<const Entry> entries) {
+void RankBased::update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) {
   ++*changes_;
   NumberSet seen(slots.size());  // going backwards, the first entry for a slot is the one that wins
   std::vector<Key> old_keys, new_keys;
@@ -54,10 +54,10 @@ void RankBased::update(std::span<const Slot> slots, std::span<const Entry> entri
   for (size_t index = slots.size(); index-- > 0;) {
     if (!seen.insert(slots[index])) continue;
     const Id id = ring_.id_in(slots[index]);
-    old_keys.push_back(key(entry(slots[index]), id));
-    new_keys.push_back(key(entries[index], id));
+    old_keys.push_back(key(packed(slots[index]), id));
+    new_keys.push_back(key(priorities[index], id));
   }
-  entries_.set_all(slots, entries);
+  priorities_.set_all(slots, priorities);
   keys_.replace_all(old_keys, new_keys);
 }
 
@@ -70,7 +70,7 @@ void RankBased::probabilities(std::span<const Id> ids, std::span<double> out) co
   } else {
     std::vector<Key> keys(ids.size());
     std::ranges::transform(ids, keys.begin(),
-                           [&](Id id) { return key(entry(ring_.slot(id)), id); });
+                           [&](Id id) { return key(packed(ring_.slot(id)), id); });
     keys_.ranks_of(keys, ranks);
   }
   const double total = law_.total(ring_.size());
@@ -82,15 +82,15 @@ void RankBased::reserve(size_t steps) {
   keys_.reserve(std::min(ring_.size() + steps, ring_.capacity()));
 }
 
-void RankBased::insert(Slot slot, Entry entry) {
+void RankBased::insert(Slot slot, PackedPriority priority) {
   ++*changes_;
-  entries_.set(slot, entry);
-  keys_.insert(key(entry, ring_.head()));
+  priorities_.set(slot, priority);
+  keys_.insert(key(priority, ring_.head()));
 }
 
 void RankBased::evicted(Slot slot) {
   ++*changes_;
-  keys_.erase(key(entry(slot), ring_.tail() - 1));
+  keys_.erase(key(packed(slot), ring_.tail() - 1));
   PrioritySampler::evicted(slot);
 }
 
@@ -98,7 +98,7 @@ void RankBased::repair() {
   ++*changes_;
   keys_.clear();
   PrioritySampler::repair();
-  for (Id id = ring_.tail(); id < ring_.head(); ++id) keys_.insert(key(entry(ring_.slot(id)), id));
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) keys_.insert(key(packed(ring_.slot(id)), id));
 }
 
 }  // namespace relive

@@ -2,8 +2,8 @@
 // priority comes first, and among equals the newest step.
 #pragma once
 
-#include "priority_sampler.hpp"
-#include "sorted_keys.hpp"
+#include "samplers/priority_sampler.hpp"
+#include "samplers/sorted_keys.hpp"
 
 namespace relive {
 
@@ -28,21 +28,21 @@ class PowerLaw {
 
 class RankBased final : public PrioritySampler {
  public:
-  RankBased(Allocator& allocate, const Ring& ring, const PriorityRule& rule)
-      : PrioritySampler(allocate, ring, rule),
+  RankBased(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
+      : PrioritySampler(allocator, ring, rule),
         law_(rule.alpha),
-        keys_(allocate, ring.capacity()),
-        changes_(allocate, "rank changes") {}
+        keys_(allocator, ring.capacity()),
+        changes_(allocator, "rank changes") {}
 
   void draw(Random& random, std::span<Id> ids) override;
-  void update(std::span<const Slot> slots, std::span<const Entry> entries) override;
+  void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) override;
   void probabilities(std::span<const Id> ids, std::span<double> out) const override;
   double least_probability() const override {
     return law_.mass(ring_.size() - 1) / law_.total(ring_.size());
   }
 
   void reserve(size_t steps) override;
-  void insert(Slot slot, Entry entry) override;
+  void insert(Slot slot, PackedPriority priority) override;
   void evicted(Slot slot) override;
   void repair() override;
   size_t nbytes() const override { return PrioritySampler::nbytes() + keys_.nbytes(); }
@@ -50,8 +50,8 @@ class RankBased final : public PrioritySampler {
  private:
   using Key = SortedKeys::Key;
 
-  static Key key(Entry entry, Id id) {
-    return ~(Key{std::bit_cast<uint64_t>(priority_of(entry))} << 64 | static_cast<uint64_t>(id));
+  static Key key(PackedPriority priority, Id id) {
+    return ~(Key{std::bit_cast<uint64_t>(unpack(priority))} << 64 | static_cast<uint64_t>(id));
   }
 
   PowerLaw law_;

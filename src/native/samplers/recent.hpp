@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "sampler.hpp"
+#include "samplers/sampler.hpp"
 
 namespace relive {
 
@@ -25,7 +25,7 @@ class Recent final : public Sampler {
   }
 
  private:
-  void relative_chances(std::span<const Id> ids, std::span<double> out) const override {
+  void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
     for (size_t entry = 0; entry < ids.size(); ++entry) {
       out[entry] = std::exp(-rate_ * static_cast<double>(ids.back() - ids[entry]));
     }

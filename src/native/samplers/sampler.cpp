@@ -1,4 +1,4 @@
-#include "sampler.hpp"
+#include "samplers/sampler.hpp"
 
 #include <numeric>
 
@@ -22,9 +22,9 @@ void Sampler::draw_anchors(Random& random, std::span<Id> ids, const FullSequence
       if (full.at(id)) anchors.push_back(id);
     }
     std::vector<double> totals(anchors.size());
-    relative_chances(anchors, totals);
+    relative_probabilities(anchors, totals);
     std::partial_sum(totals.begin(), totals.end(), totals.begin());
-    if (anchors.empty() || totals.back() <= 0) full.fail_for_want_of("a");
+    if (anchors.empty() || totals.back() <= 0) full.fail_none_found("a");
     for (Id& id : missing) {
       const double point = totals.back() * (1 - random.fraction());
       const auto found = std::lower_bound(totals.begin(), totals.end(), point);
@@ -45,6 +45,25 @@ void draw_distinct(Random& random, size_t bound, std::span<Id> out) {
     ++largest;
   }
   random.shuffle(out);
+}
+
+std::vector<Id> draw_episodes(const EpisodeIndex& index, Random& random, size_t count,
+                              bool replace) {
+  check_id_count(count);
+  const size_t whole = index.whole_count();
+  if (whole == 0) fail<NotEnoughData>("no episode has ended and is stored whole yet");
+  if (!replace && count > whole) {
+    fail<NotEnoughData>("can't draw ", count, " distinct episodes: the buffer holds ", whole,
+                        " whole ones");
+  }
+  std::vector<Id> chosen(count);
+  if (replace) {
+    for (Id& rank : chosen) rank = static_cast<Id>(random.below(whole));
+  } else {
+    draw_distinct(random, whole, chosen);
+  }
+  for (Id& entry : chosen) entry = index.whole_start(static_cast<size_t>(entry));
+  return chosen;
 }
 
 }  // namespace relive

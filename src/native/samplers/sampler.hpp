@@ -1,10 +1,11 @@
-// What a sampler is to the store: it hears of adds and evictions, and picks ids.
+// The interface of samplers: each is told of adds and evictions, and picks ids.
 #pragma once
 
+#include <functional>
 #include <span>
 
-#include "../random.hpp"
-#include "../sequences.hpp"
+#include "base/random.hpp"
+#include "samplers/full_sequences.hpp"
 
 namespace relive {
 
@@ -18,7 +19,7 @@ class Sampler {
   // The same, given that each step anchors a sequence with no padding.
   virtual void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
 
-  // Backs the memory for so many more steps, after which the next two can't fail.
+  // Commits the memory for so many more steps, after which the next two can't fail.
   virtual void reserve(size_t /*steps*/) {}
   // `error` is the step's own `priority=`, or null.
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
@@ -35,8 +36,8 @@ class Sampler {
   virtual size_t nbytes() const { return 0; }
 
  protected:
-  // The chances of stored steps, listed oldest first, up to a common factor.
-  virtual void relative_chances(std::span<const Id> /*ids*/, std::span<double> out) const {
+  // The probabilities of stored steps, listed oldest first, up to a common factor.
+  virtual void relative_probabilities(std::span<const Id> /*ids*/, std::span<double> out) const {
     std::fill(out.begin(), out.end(), 1);
   }
 
@@ -49,24 +50,28 @@ using SamplerFactory =
 // An open-addressed set for up to `most` numbers below 2^32 - 1.
 class NumberSet {
  public:
-  explicit NumberSet(size_t most) : places_(std::bit_ceil(4 * most), 0) {}
+  explicit NumberSet(size_t most) : table_(std::bit_ceil(4 * most), 0) {}
 
   // Returns whether the number is new.
   bool insert(size_t number) {
     const auto entry = static_cast<uint32_t>(number + 1);
     for (size_t probe = (number * 0x9e3779b97f4a7c15u) >> 24;; ++probe) {
-      uint32_t& place = places_[probe & (places_.size() - 1)];
-      if (place == entry) return false;
-      if (place == 0) return place = entry, true;
+      uint32_t& cell = table_[probe & (table_.size() - 1)];
+      if (cell == entry) return false;
+      if (cell == 0) return cell = entry, true;
     }
   }
 
  private:
-  std::vector<uint32_t> places_;
+  std::vector<uint32_t> table_;
 };
 
 // Distinct numbers below `bound`, every ordering of every choice alike, in O(out.size()) time.
 // `out` is no longer than `bound`.
 void draw_distinct(Random& random, size_t bound, std::span<Id> out);
+
+// The first ids of whole episodes, drawn uniformly.
+std::vector<Id> draw_episodes(const EpisodeIndex& index, Random& random, size_t count,
+                              bool replace);
 
 }  // namespace relive

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "sampler.hpp"
+#include "samplers/sampler.hpp"
 
 namespace relive {
 
@@ -11,11 +11,11 @@ namespace relive {
 // integers describe it, and a checkpoint need not hold the order.
 class Shuffled final : public Sampler {
  public:
-  Shuffled(Allocator& allocate, const Ring& ring)
+  Shuffled(Allocator& allocator, const Ring& ring)
       : Sampler(ring),
-        pass_(allocate, "pass"),
-        changing_(allocate, "pass in change"),
-        order_(allocate, "order", ring.capacity()) {}
+        pass_(allocator, "pass"),
+        changing_(allocator, "pass in change"),
+        order_(allocator, "order", ring.capacity()) {}
 
   void draw(Random& random, std::span<Id> ids) override {
     draw_where(random, ids, [](Id) { return true; });
@@ -24,7 +24,7 @@ class Shuffled final : public Sampler {
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
     Id newest = ring_.head() - 1;
     while (ring_.holds(newest) && !full.at(newest)) --newest;
-    if (!ring_.holds(newest)) full.fail_for_want_of("a");
+    if (!ring_.holds(newest)) full.fail_none_found("a");
     draw_where(random, ids, [&](Id id) { return full.at(id); });
   }
 
@@ -50,7 +50,7 @@ class Shuffled final : public Sampler {
   // A pass that a process has died in may have lost a step, so it is given up.
   void repair() override {
     if (*changing_) *pass_ = {};
-    mark_change(false);
+    set_changing(false);
   }
 
   size_t nbytes() const override { return static_cast<size_t>(pass_->size) * sizeof(uint32_t); }
@@ -79,14 +79,14 @@ class Shuffled final : public Sampler {
 
   void begin_pass(Id first_id, int64_t size, int64_t seed) {
     const auto count = static_cast<size_t>(size);
-    order_.back(count);
-    mark_change(true);
+    order_.commit(count);
+    set_changing(true);
     std::iota(order_.range(0, count), order_.range(0, count) + count, 0u);
     *pass_ = {first_id, size, seed, 0, Random::from_seed(static_cast<uint64_t>(seed)).state()};
-    mark_change(false);
+    set_changing(false);
   }
 
-  void mark_change(bool begins) { keep_order(), *changing_ = begins, keep_order(); }
+  void set_changing(bool begins) { compiler_barrier(), *changing_ = begins, compiler_barrier(); }
 
   // Fills as much of `ids` as the pass has left, and returns how much that is.
   size_t take(std::span<Id> ids) {
@@ -99,14 +99,14 @@ class Shuffled final : public Sampler {
       prefetch(&order_[place]);
       ids[index] = static_cast<Id>(place);
     }
-    mark_change(true);
+    set_changing(true);
     for (size_t index = 0; index < count; ++index) {
       uint32_t& chosen = order_[static_cast<size_t>(ids[index])];
       ids[index] = pass_->first_id + std::exchange(chosen, order_[taken + index]);
     }
     pass_->random = random.state();
     pass_->taken += static_cast<int64_t>(count);
-    mark_change(false);
+    set_changing(false);
     return count;
   }
 

@@ -1,4 +1,4 @@
-#include "sorted_keys.hpp"
+#include "samplers/sorted_keys.hpp"
 
 #include <numeric>
 
@@ -16,12 +16,12 @@ size_t count_below(const Key* keys, size_t count, Key key) {
 
 }  // namespace
 
-SortedKeys::SortedKeys(Allocator& allocate, size_t capacity)
-    : length_(allocate, "rank directory"),
-      chunks_(allocate, "rank chunks", most_chunks(capacity)),
-      floors_(allocate, "rank floors", most_chunks(capacity)),
-      numbers_(allocate, "rank numbers", most_chunks(capacity)),
-      counts_(allocate, "rank counts", most_chunks(capacity)) {}
+SortedKeys::SortedKeys(Allocator& allocator, size_t capacity)
+    : length_(allocator, "rank directory"),
+      chunks_(allocator, "rank chunks", max_chunks(capacity)),
+      lower_bounds_(allocator, "rank bounds", max_chunks(capacity)),
+      numbers_(allocator, "rank numbers", max_chunks(capacity)),
+      counts_(allocator, "rank counts", max_chunks(capacity)) {}
 
 void SortedKeys::clear() {
   *length_ = 0;
@@ -29,12 +29,12 @@ void SortedKeys::clear() {
 }
 
 void SortedKeys::reserve(size_t keys) {
-  const size_t chunks = most_chunks(keys);
+  const size_t chunks = max_chunks(keys);
   chunks_.reserve(chunks - std::min(chunks, chunks_.live()));
-  floors_.back(chunks);
-  numbers_.back(chunks);
-  counts_.back(chunks);
-  if (*length_ == 0) open_place(0), counts_[0] = 0;
+  lower_bounds_.commit(chunks);
+  numbers_.commit(chunks);
+  counts_.commit(chunks);
+  if (*length_ == 0) insert_chunk(0), counts_[0] = 0;
 }
 
 size_t SortedKeys::find_chunk(Key key) const {
@@ -43,13 +43,13 @@ size_t SortedKeys::find_chunk(Key key) const {
   return place;
 }
 
-// All the searches halve together, so that their cache misses overlap. The first floor is 0.
+// All the searches halve together, so that their cache misses overlap. The first bound is 0.
 void SortedKeys::find_chunks(std::span<const Key> keys, std::span<size_t> places) const {
-  const Key* floors = floors_.range(0, *length_);
+  const Key* bounds = lower_bounds_.range(0, *length_);
   std::fill(places.begin(), places.end(), 0);
   for (size_t count = *length_; count > 1; count -= count / 2) {
     for (size_t index = 0; index < keys.size(); ++index) {
-      places[index] += (floors[places[index] + count / 2] <= keys[index]) * (count / 2);
+      places[index] += (bounds[places[index] + count / 2] <= keys[index]) * (count / 2);
     }
   }
 }
@@ -62,12 +62,12 @@ void SortedKeys::prefetch_chunk(size_t place) const {
 }
 
 // A place that was found earlier may have moved by a few splits and merges since.
-size_t SortedKeys::confirm(size_t place, Key key) const {
+size_t SortedKeys::adjust_place(size_t place, Key key) const {
   place = std::min(place, *length_ - 1);
   for (int tries = 0; tries < 8; ++tries) {
-    if (floors_[place] > key) {
+    if (lower_bounds_[place] > key) {
       --place;
-    } else if (place + 1 < *length_ && floors_[place + 1] <= key) {
+    } else if (place + 1 < *length_ && lower_bounds_[place + 1] <= key) {
       ++place;
     } else {
       return place;
@@ -83,7 +83,7 @@ void SortedKeys::replace_all(std::span<const Key> old_keys, std::span<const Key>
     find_chunks(keys, places);
     for (size_t index = 0; index < keys.size(); ++index) {
       if (index + kAhead < keys.size()) prefetch_chunk(places[index + kAhead]);
-      (this->*change)(confirm(places[index], keys[index]), keys[index]);
+      (this->*change)(adjust_place(places[index], keys[index]), keys[index]);
     }
   };
   apply(old_keys, &SortedKeys::erase_in);
@@ -92,11 +92,11 @@ void SortedKeys::replace_all(std::span<const Key> old_keys, std::span<const Key>
 
 void SortedKeys::insert_in(size_t place, Key key) {
   if (counts_[place] == kChunkSize) {
-    open_place(place + 1);
+    insert_chunk(place + 1);
     std::copy_n(keys_in(place) + kChunkSize / 2, kChunkSize / 2, keys_in(place + 1));
     counts_[place] = counts_[place + 1] = kChunkSize / 2;
-    floors_[place + 1] = keys_in(place + 1)[0];
-    place += floors_[place + 1] <= key;
+    lower_bounds_[place + 1] = keys_in(place + 1)[0];
+    place += lower_bounds_[place + 1] <= key;
   }
   Key* keys = keys_in(place);
   const size_t count = counts_[place]++;
@@ -119,26 +119,26 @@ void SortedKeys::erase_in(size_t place, Key key) {
   if (place > 0 && is_sparse(place - 1)) merge_with_next(place - 1);
 }
 
-void SortedKeys::open_place(size_t place) {
+void SortedKeys::insert_chunk(size_t place) {
   const size_t moved = (*length_)++ - place;
   const auto shift = [&](auto& array) {
     auto* first = array.range(place, moved + 1);
     std::copy_backward(first, first + moved, first + moved + 1);
   };
-  shift(floors_), shift(numbers_), shift(counts_);
-  numbers_[place] = chunks_.take();
+  shift(lower_bounds_), shift(numbers_), shift(counts_);
+  numbers_[place] = chunks_.allocate();
 }
 
 void SortedKeys::merge_with_next(size_t place) {
   std::copy_n(keys_in(place + 1), counts_[place + 1], keys_in(place) + counts_[place]);
   counts_[place] += counts_[place + 1];
-  chunks_.give_back(numbers_[place + 1]);
+  chunks_.free(numbers_[place + 1]);
   const size_t moved = --*length_ - (place + 1);
   const auto shift = [&](auto& array) {
     auto* first = array.range(place + 1, moved + 1);
     std::copy(first + 1, first + 1 + moved, first);
   };
-  shift(floors_), shift(numbers_), shift(counts_);
+  shift(lower_bounds_), shift(numbers_), shift(counts_);
 }
 
 void SortedKeys::select(std::span<const size_t> ascending_ranks, std::span<Key> out) const {

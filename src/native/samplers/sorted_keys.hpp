@@ -4,18 +4,18 @@
 #include <span>
 #include <vector>
 
-#include "../pool.hpp"
+#include "memory/pool.hpp"
 
 namespace relive {
 
 class SortedKeys {
  public:
-  __extension__ using Key = unsigned __int128;
+  using Key = Uint128;
 
-  SortedKeys(Allocator& allocate, size_t capacity);
+  SortedKeys(Allocator& allocator, size_t capacity);
 
   void clear();
-  // Backs the memory for so many keys. It must come before the methods below, which can't fail.
+  // Commits the memory for so many keys. It must come before the methods below, which can't fail.
   void reserve(size_t keys);
   void insert(Key key) { insert_in(find_chunk(key), key); }
   void erase(Key key) { erase_in(find_chunk(key), key); }
@@ -37,22 +37,23 @@ class SortedKeys {
   };
 
   // Any two neighbours hold more than half a chunk between them.
-  static size_t most_chunks(size_t keys) { return keys / (kChunkSize / 4) + 3; }
+  static size_t max_chunks(size_t keys) { return keys / (kChunkSize / 4) + 3; }
 
   Key* keys_in(size_t place) const { return chunks_[numbers_[place]].keys; }
   size_t find_chunk(Key key) const;
   void find_chunks(std::span<const Key> keys, std::span<size_t> places) const;
   void prefetch_chunk(size_t place) const;
-  size_t confirm(size_t place, Key key) const;
+  size_t adjust_place(size_t place, Key key) const;
   void insert_in(size_t place, Key key);
   void erase_in(size_t place, Key key);
-  void open_place(size_t place);
+  void insert_chunk(size_t place);
   void merge_with_next(size_t place);
 
   Record<size_t> length_;  // of the directory
   Pool<Chunk> chunks_;
-  // The directory. A chunk holds keys from its floor up to the next chunk's.
-  Array<Key> floors_;
+  // The directory. A chunk's `place` is its index here. It holds the keys from its lower bound up
+  // to the next chunk's.
+  Array<Key> lower_bounds_;
   Array<uint32_t> numbers_, counts_;
 };
 

@@ -1,7 +1,7 @@
 // Every stored step alike.
 #pragma once
 
-#include "sampler.hpp"
+#include "samplers/sampler.hpp"
 
 namespace relive {
 
@@ -17,7 +17,7 @@ class Uniform final : public Sampler {
 };
 
 // The same, without replacement.
-class Distinct final : public Sampler {
+class UniformWithoutReplacement final : public Sampler {
  public:
   using Sampler::Sampler;
 
@@ -40,7 +40,7 @@ class Distinct final : public Sampler {
         std::copy_n(drawn.begin(), ids.size(), ids.begin());
         return;
       }
-      if (count >= ring_.size()) full.fail_for_want_of("enough distinct steps with a");
+      if (count >= ring_.size()) full.fail_none_found("enough distinct steps with a");
     }
   }
 };

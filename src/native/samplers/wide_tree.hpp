@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "../ring.hpp"
+#include "ring/ring.hpp"
 
 namespace relive {
 
@@ -32,8 +32,8 @@ class WideTree {
  public:
   using Value = typename Combine::Value;
 
-  WideTree(Allocator& allocate, const char* name, size_t capacity)
-      : starts_(level_starts(capacity)), nodes_(allocate, name, starts_.back()) {
+  WideTree(Allocator& allocator, const char* name, size_t capacity)
+      : starts_(level_starts(capacity)), nodes_(allocator, name, starts_.back()) {
     reserve(0);
   }
 
@@ -61,7 +61,7 @@ class WideTree {
     return {nodes_.range(starts_[number], count), count / kFanOut};
   }
 
-  void reserve(size_t slots) { nodes_.back(nodes_for(slots)); }
+  void reserve(size_t slots) { nodes_.commit(nodes_for(slots)); }
   size_t nbytes(size_t slots) const { return nodes_for(slots) * sizeof(Value); }
 
   void set(Slot slot, Value value) {
@@ -70,7 +70,7 @@ class WideTree {
       node(level, index) = value;
       if (level == 0) break;
       index /= kFanOut;
-      value = Combine::of(children(level - 1, index));
+      value = Combine::of(at_level(level).group(index));
     }
   }
 
@@ -103,9 +103,9 @@ class WideTree {
   void rebuild(size_t slots, ValueOf value_of) {
     for (Slot slot = 0; slot < slots; ++slot) leaf(slot) = value_of(slot);
     for (size_t level = depth(); level-- > 0;) {
-      slots = whole_lines(slots) / kFanOut;
+      slots = round_to_groups(slots) / kFanOut;
       for (size_t index = 0; index < slots; ++index)
-        node(level, index) = Combine::of(children(level, index));
+        node(level, index) = Combine::of(at_level(level + 1).group(index));
     }
   }
 
@@ -115,24 +115,21 @@ class WideTree {
   }
 
  private:
-  static size_t whole_lines(size_t nodes) { return (nodes + kFanOut - 1) / kFanOut * kFanOut; }
+  static size_t round_to_groups(size_t nodes) { return (nodes + kFanOut - 1) / kFanOut * kFanOut; }
 
-  // The leaves come last, so that they can be backed as the ring fills.
+  // The leaves come last, so that they can be committed as the ring fills.
   static std::vector<size_t> level_starts(size_t capacity) {
-    std::vector<size_t> widths{whole_lines(capacity)};
+    std::vector<size_t> widths{round_to_groups(capacity)};
     for (size_t width = capacity; widths.size() == 1 || width > 1;) {
-      width = whole_lines(width) / kFanOut;
-      widths.push_back(whole_lines(width));
+      width = round_to_groups(width) / kFanOut;
+      widths.push_back(round_to_groups(width));
     }
     std::vector<size_t> starts{0};
     for (; !widths.empty(); widths.pop_back()) starts.push_back(starts.back() + widths.back());
     return starts;
   }
 
-  const Value* children(size_t level, size_t index) const {
-    return nodes_.range(starts_[level + 1] + index * kFanOut, kFanOut);
-  }
-  size_t nodes_for(size_t slots) const { return starts_[depth()] + whole_lines(slots); }
+  size_t nodes_for(size_t slots) const { return starts_[depth()] + round_to_groups(slots); }
   Value& node(size_t level, size_t index) const { return nodes_[starts_[level] + index]; }
 
   std::vector<size_t> starts_;

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from relive._checkpoint.manifest import NAME
+from relive._checkpoint.zip_file import LOCAL_HEADER
 from relive.buffer import Buffer
-from relive.checkpoint.archive import LOCAL_HEADER
-from relive.checkpoint.manifest import NAME
 from relive.cli.text import printable
 from relive.io import Report, from_d4rl, from_minari, to_minari
 

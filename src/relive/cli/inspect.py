@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from relive.checkpoint.survey import Survey, survey_file
+from relive._checkpoint.summary import Summary, summarize_file
+from relive._util.nests import leaves
 from relive.cli.text import byte_size, printable
-from relive.nests import leaves
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -19,63 +19,63 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    survey = survey_file(options.file)
+    summary = summarize_file(options.file)
     if options.plot:
         from relive.cli.plot import draw
 
-        draw(survey, printable(options.file), options.plot)
-    facts = describe(survey)
+        draw(summary, printable(options.file), options.plot)
+    facts = describe(summary)
     print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, _lines(facts))))
 
 
-def describe(survey: Survey) -> dict[str, Any]:
-    checkpoint = survey.checkpoint
-    manifest, progress = checkpoint.manifest, checkpoint.manifest.progress
+def describe(summary: Summary) -> dict[str, Any]:
+    checkpoint = summary.checkpoint
+    manifest, state = checkpoint.manifest, checkpoint.manifest.state
     fields = leaves(manifest.schema.fields if manifest.schema else ())
     return {
         "file_bytes": checkpoint.archive.size,
         "capacity": manifest.options["capacity"],
-        "steps": progress.steps,
-        "added": progress.first_id + progress.steps,
+        "steps": state.steps,
+        "added": state.first_id + state.steps,
         "streams": checkpoint.stream_count,
         "sampler": repr(manifest.options["sampler"]),
         "compressed": manifest.compressed,
         "schema": {f.name: {"dtype": f.dtype.name, "shape": list(f.shape)} for f in fields},
-        "whole_episodes": survey.returns.count,
-        "terminations": survey.terminations,
-        "truncations": survey.truncations,
-        "unflagged_ends": survey.unflagged_ends,
-        "breaks": progress.breaks,
-        "returns": survey.returns.summary(),
-        "lengths": survey.lengths.summary(),
-        "rewards": survey.rewards.summary(),
-        "priorities": survey.priorities.summary(),
-        "warnings": [{"kind": kind, "message": message} for kind, message in _suspicions(survey)],
+        "whole_episodes": summary.returns.count,
+        "terminations": summary.terminations,
+        "truncations": summary.truncations,
+        "unflagged_ends": summary.unflagged_ends,
+        "breaks": state.breaks,
+        "returns": summary.returns.as_dict(),
+        "lengths": summary.lengths.as_dict(),
+        "rewards": summary.rewards.as_dict(),
+        "priorities": summary.priorities.as_dict(),
+        "warnings": [{"kind": kind, "message": message} for kind, message in _warnings(summary)],
     }
 
 
-def _suspicions(survey: Survey) -> Iterator[tuple[str, str]]:
-    progress = survey.checkpoint.manifest.progress
-    added = progress.first_id + progress.steps
-    if 2 * progress.breaks > added:
+def _warnings(summary: Summary) -> Iterator[tuple[str, str]]:
+    state = summary.checkpoint.manifest.state
+    added = state.first_id + state.steps
+    if 2 * state.breaks > added:
         yield (
             "mostly_breaks",
             (
-                f"{progress.breaks / added:.0%} of all steps had an obs that wasn't the last "
+                f"{state.breaks / added:.0%} of all steps had an obs that wasn't the last "
                 "next_obs. "
                 "Do several envs share a stream, or does the env overwrite its arrays?"
             ),
         )
-    if progress.steps and not survey.terminations + survey.truncations:
+    if state.steps and not summary.terminations + summary.truncations:
         yield "no_episode_ends", "no stored step is terminated or truncated. Are the flags passed?"
-    for name, count in survey.nans.items():
+    for name, count in summary.nans.items():
         yield "nan", f"{name} has {count:,} NaN values"
-    if progress.steps >= 100 and survey.heaviest_share > 0.5:
+    if state.steps >= 100 and summary.top_share > 0.5:
         yield (
             "concentrated_priorities",
             (
-                f"{survey.heaviest_count:,} of {progress.steps:,} steps hold "
-                f"{survey.heaviest_share:.0%} of the priority. Did the TD errors blow up?"
+                f"{summary.top_count:,} of {state.steps:,} steps hold "
+                f"{summary.top_share:.0%} of the priority. Did the TD errors blow up?"
             ),
         )
 

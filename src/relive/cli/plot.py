@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from relive.checkpoint.survey import Series, Survey
+from relive._checkpoint.summary import Distribution, Summary
 from relive.errors import needs
 
 with needs("matplotlib", "plot"):
@@ -12,14 +12,14 @@ with needs("matplotlib", "plot"):
     from matplotlib.ticker import EngFormatter
 
 
-def draw(survey: Survey, title: str, path: str) -> None:
+def draw(summary: Summary, title: str, path: str) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     returns, lengths, rewards, priorities = figure.subplots(2, 2).flat
     no_episode = "no whole episode"
 
-    if _begin(returns, survey.returns, "Returns over time", no_episode):
-        _, ids, values = survey.returns.sample[np.argsort(survey.returns.sample[:, 1])].T
+    if _begin(returns, summary.returns, "Returns over time", no_episode):
+        _, ids, values = summary.returns.sample[np.argsort(summary.returns.sample[:, 1])].T
         returns.plot(ids, values, ".", markersize=4, alpha=0.4, label="episode")
         if (window := len(values) // 20) > 1:
             means = (np.convolve(v, np.ones(window) / window, "valid") for v in (ids, values))
@@ -27,24 +27,24 @@ def draw(survey: Survey, title: str, path: str) -> None:
             returns.legend()
         returns.set(xlabel="id of the episode's last step", ylabel="return")
         returns.xaxis.set_major_formatter(EngFormatter())
-    if _begin(lengths, survey.lengths, "Episode lengths", no_episode):
-        values = survey.lengths.sample[:, 2]
+    if _begin(lengths, summary.lengths, "Episode lengths", no_episode):
+        values = summary.lengths.sample[:, 2]
         step = np.ceil((np.ptp(values) + 1) / 40)  # whole numbers, so that no bin is favoured
         lengths.hist(values, np.arange(values.min(), values.max() + step + 1, step) - 0.5)
         lengths.set(xlabel="steps", ylabel="episodes")
-    if _begin(rewards, survey.rewards, "Rewards", "no step"):
-        rewards.hist(survey.rewards.sample[:, 2], 41, log=True)
+    if _begin(rewards, summary.rewards, "Rewards", "no step"):
+        rewards.hist(summary.rewards.sample[:, 2], 41, log=True)
         rewards.set(xlabel="reward", ylabel="steps")
         rewards.set_ylim(bottom=0.5)
-    if _begin(priorities, survey.priorities, "Priorities", "no priorities"):
-        values = survey.priorities.sample[:, 2]
+    if _begin(priorities, summary.priorities, "Priorities", "no priorities"):
+        values = summary.priorities.sample[:, 2]
         priorities.hist(np.log10(values[values > 0]), 41, log=bool(values.any()))
         priorities.set(xlabel="log10 of the priority", ylabel="steps")
         priorities.set_ylim(bottom=0.5)
     figure.savefig(path, dpi=110)
 
 
-def _begin(axes: Any, series: Series, title: str, if_empty: str) -> bool:
+def _begin(axes: Any, series: Distribution, title: str, if_empty: str) -> bool:
     sampled = len(series.sample) < series.count
     axes.set_title(title + f" (a random {len(series.sample):,} of {series.count:,})" * sampled)
     if not series.count:

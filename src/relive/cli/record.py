@@ -3,11 +3,11 @@
 import argparse
 from contextlib import closing
 
-from relive import arguments
+from relive._checkpoint.atomic import replacing
+from relive._util import arguments
+from relive._util.progress import progress
 from relive.buffer import Buffer
-from relive.checkpoint.atomic import replacing
 from relive.cli.text import printable
-from relive.progress import progress
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

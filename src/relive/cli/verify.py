@@ -2,7 +2,7 @@
 
 import argparse
 
-from relive.checkpoint.survey import survey_file
+from relive._checkpoint.summary import summarize_file
 from relive.cli.text import printable
 
 
@@ -11,5 +11,5 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    steps = survey_file(options.file).checkpoint.steps
+    steps = summarize_file(options.file).checkpoint.steps
     print(f"{printable(options.file)}: sound, {steps:,} steps")

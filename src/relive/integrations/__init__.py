@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each uses only the public API, and the core imports none."""
+"""Adapters for other libraries, over the public API and `_internal`. The core imports none."""

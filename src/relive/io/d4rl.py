@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from relive import arguments
+from relive._util import arguments
+from relive._util.casting import BOOL, FLOAT32, Array, cast, to_array
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.progress import progress
 from relive.buffer import Buffer
-from relive.casting import BOOL, FLOAT32, Array, cast, to_array
 from relive.errors import SchemaError, needs
 from relive.io.report import Report, overflow, report
-from relive.nests import Nest, leaves, map_leaves
-from relive.progress import progress
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 OPTIONAL = ("timeouts", "next_observations")

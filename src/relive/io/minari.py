@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from relive._util.casting import Array, to_array
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.progress import progress
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.casting import Array, to_array
 from relive.errors import NotEnoughData, SchemaError, needs
 from relive.io.report import Report, overflow, report
-from relive.nests import Nest, leaves, map_leaves
-from relive.progress import progress
 from relive.schema import Field, Schema
 
 

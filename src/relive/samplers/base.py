@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
 
 
 class Sampler(ABC):
@@ -11,9 +12,9 @@ class Sampler(ABC):
 
     @abstractmethod
     def _factory(self) -> _kernel.SamplerFactory:
-        """The recipe from which each buffer builds its own state."""
+        """The factory with which each buffer builds its own state."""
 
-    def _settle(self, **checked: Any) -> None:
+    def _set_options(self, **checked: Any) -> None:
         """Replaces a frozen dataclass's options by their checked, plain values."""
         vars(self).update(checked)
 
@@ -26,7 +27,7 @@ class PrioritySampler(Sampler):
     normalize: str
 
     def __post_init__(self) -> None:
-        self._settle(
+        self._set_options(
             alpha=arguments.number("alpha", self.alpha, most=10),
             beta=arguments.number("beta", self.beta, most=1),
             normalize=arguments.choice("normalize", self.normalize, ("batch", "buffer")),

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
 from relive.samplers.base import Sampler
 
 
@@ -15,7 +16,7 @@ class PerEpisode(Sampler):
     steps: int
 
     def __post_init__(self) -> None:
-        self._settle(steps=arguments.integer("steps", self.steps))
+        self._set_options(steps=arguments.integer("steps", self.steps))
 
     def _factory(self) -> _kernel.SamplerFactory:
         return _kernel.per_episode(self.steps)

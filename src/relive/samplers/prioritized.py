@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
 from relive.samplers.base import PrioritySampler
 
 
@@ -28,7 +29,7 @@ class Prioritized(PrioritySampler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle(
+        self._set_options(
             eps=arguments.number("eps", self.eps, most=1e20),
             floor=arguments.number("floor", self.floor, most=1e20),
         )

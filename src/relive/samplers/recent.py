@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
 from relive.samplers.base import Sampler
 
 
@@ -14,7 +15,7 @@ class Recent(Sampler):
     half_life: float
 
     def __post_init__(self) -> None:
-        self._settle(half_life=arguments.number("half_life", self.half_life, 0.01, 1e18))
+        self._set_options(half_life=arguments.number("half_life", self.half_life, 0.01, 1e18))
 
     def _factory(self) -> _kernel.SamplerFactory:
         return _kernel.recent(self.half_life)

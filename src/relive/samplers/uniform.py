@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from relive import _kernel, arguments
+from relive import _kernel
+from relive._util import arguments
 from relive.samplers.base import Sampler
 
 
@@ -15,7 +16,7 @@ class Uniform(Sampler):
     replace: bool = True
 
     def __post_init__(self) -> None:
-        self._settle(replace=arguments.switch("replace", self.replace))
+        self._set_options(replace=arguments.boolean("replace", self.replace))
 
     def _factory(self) -> _kernel.SamplerFactory:
         return _kernel.uniform(self.replace)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relive._storage.protocol import Storage
+from relive._util.casting import INT64, Array
 from relive.batch import Batch
-from relive.casting import INT64, Array
-from relive.storage.host import Storage
-from relive.views.attempts import attempt, unless_evicted
+from relive.views.retry import expect_stored, retry_if_evicted
 
 
 class Episodes(NamedTuple):
@@ -26,24 +26,23 @@ class Episodes(NamedTuple):
 def tabulate(storage: Storage | None) -> Episodes:
     if storage is None:
         return Episodes(np.empty(0, INT64), np.empty(0, INT64), np.empty(0))
-    first_ids, lengths, returns = storage.store.episode_table()
-    return Episodes(first_ids, lengths, returns.reshape(-1, *storage.fields["reward"].shape))
+    return Episodes(*storage.episode_table())
 
 
 def draw_episodes(
     storage: Storage, count: int, replace: bool, get: Callable[[Array], Batch]
 ) -> list[Batch]:
     def read() -> list[Batch]:
-        ids, lengths = storage.store.draw_episode_ids(count, replace)
-        steps = unless_evicted(lambda: get(ids))
+        ids, lengths = storage.draw_episode_ids(count, replace)
+        steps = expect_stored(lambda: get(ids))
         return [steps[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 
-    return attempt(storage, read)
+    return retry_if_evicted(storage, read)
 
 
 def read_episode(storage: Storage, id: int, get: Callable[[Array], Batch]) -> Batch:
     def read() -> Batch:
-        ids = storage.store.episode_ids(id)
-        return unless_evicted(lambda: get(ids))
+        ids = storage.episode_ids(id)
+        return expect_stored(lambda: get(ids))
 
-    return attempt(storage, read)
+    return retry_if_evicted(storage, read)

@@ -1,12 +1,12 @@
 """Where the goals lie in an observation."""
 
-from relive.casting import Array
+from relive._util.casting import Array
+from relive._util.nests import Nest
 from relive.errors import SchemaError
-from relive.nests import Nest
 from relive.schema import Field
 
 
-class GoalPart:
+class GoalLocation:
     """The achieved or the desired goal: a key of a dict observation, or a slice of a flat one."""
 
     def __init__(self, option: str, where: str | int | slice, obs: Nest) -> None:

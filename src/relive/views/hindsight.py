@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from relive import _kernel, arguments
-from relive.casting import BOOL, Array, cast
+from relive import _kernel
+from relive._storage.protocol import Output, OutputKind, RowSet, Storage
+from relive._util import arguments
+from relive._util.casting import BOOL, Array, cast
+from relive._util.nests import Nest, map_leaves
 from relive.errors import SchemaError
-from relive.nests import Nest, map_leaves
-from relive.storage.host import Storage
-from relive.storage.interface import Quantity, Rows, Take
-from relive.views.attempts import unless_evicted
-from relive.views.goals import GoalPart
-from relive.views.nstep import Windows, checked_result, checked_rewards, plan_with_rewards
-from relive.views.plans import Names, is_from_last_step, take
+from relive.views.goals import GoalLocation
+from relive.views.nstep import WindowOptions, checked_result, checked_rewards, plan_with_rewards
+from relive.views.plans import Names, is_from_last_step, outputs_for
+from relive.views.retry import expect_stored
 
 GoalFunction: TypeAlias = Callable[[Array, Array, dict[str, Any]], Any]
 Key: TypeAlias = str | int | None
@@ -73,8 +73,8 @@ class Relabeller:
         if not isinstance(hindsight, Hindsight):
             raise TypeError(f"hindsight must be a relive.Hindsight, got {hindsight!r}")
         self.hindsight, self.storage = hindsight, storage
-        self.achieved = GoalPart("achieved", hindsight.achieved, storage.fields["next_obs"])
-        self.desired = GoalPart("desired", hindsight.desired, storage.fields["next_obs"])
+        self.achieved = GoalLocation("achieved", hindsight.achieved, storage.fields["next_obs"])
+        self.desired = GoalLocation("desired", hindsight.desired, storage.fields["next_obs"])
         self.rule = _kernel.GoalRule(_kernel.GoalStrategy[hindsight.strategy], hindsight.ratio)
         self.plan_options = self.achieved.key, self.desired.key, bool(hindsight.terminated_fn)
         if self.achieved.shape != self.desired.shape:
@@ -83,7 +83,7 @@ class Relabeller:
                 f"one {self.desired.shape}"
             )
 
-    def read(self, windows: Windows, steps: int | Array, beta: float) -> Nest:
+    def read(self, windows: WindowOptions, steps: int | Array, beta: float) -> Nest:
         hindsight = self.hindsight
         read = self.storage.reader(_plan, windows.names, windows.has_gamma, *self.plan_options)
         values, parts = read(steps, windows.n_step, windows.gamma, beta, self.rule)
@@ -122,7 +122,7 @@ class Relabeller:
     def _end_windows(
         self,
         terminated_fn: GoalFunction,
-        windows: Windows,
+        windows: WindowOptions,
         values: dict[str, Nest],
         parts: dict[str, Nest],
     ) -> Array:
@@ -150,12 +150,12 @@ class Relabeller:
         steps = values["steps"] = lengths.copy()
         np.minimum.at(steps, row_of[reached], offsets[reached] + 1)
 
-        in_doubt = values["relabelled"] & terminated
-        in_doubt[row_of[reached]] = False
-        if (rows := in_doubt.nonzero()[0]).size:
+        may_be_old_goal = values["relabelled"] & terminated
+        may_be_old_goal[row_of[reached]] = False
+        if (rows := may_be_old_goal.nonzero()[0]).size:
             last_entries = (lengths * values["relabelled"]).cumsum()[rows] - 1
-            lapsed = rows[terminates(last_entries, self.desired.cut(parts["old_goals"])[rows])]
-            terminated[lapsed], truncated[lapsed] = False, True
+            by_old_goal = rows[terminates(last_entries, self.desired.cut(parts["old_goals"])[rows])]
+            terminated[by_old_goal], truncated[by_old_goal] = False, True
         terminated[row_of[reached]] = True
         truncated &= steps == lengths
         if windows.has_gamma:
@@ -167,7 +167,7 @@ class Relabeller:
         """Replaces `next_obs` and the like in rows whose window now ends sooner, at `ids`."""
         names = tuple(filter(is_from_last_step, values))
         read = self.storage.reader(_plan_of_last_steps, names)
-        fetched = unless_evicted(lambda: read(ids, 1, 0.0, 0.0, None))
+        fetched = expect_stored(lambda: read(ids, 1, 0.0, 0.0, None))
         map_leaves(lambda new, old: old.__setitem__(rows, new), fetched, values)
 
 
@@ -180,17 +180,22 @@ def _plan(
         return fields["next_obs"] if key is None else fields["next_obs"][key]
 
     values = plan_with_rewards(storage, names, with_discount)
-    values["relabelled"] = Take(Rows.GOAL, Quantity.VALID)
+    values["relabelled"] = Output(RowSet.GOAL, OutputKind.VALID)
     parts = {
-        "row_goals": Take(Rows.GOAL, part(achieved)),
-        "achieved": Take(Rows.RELABELLED, part(achieved)),
-        "goals": Take(Rows.RELABELLED_GOAL, part(achieved)),
-        "info": {name: take(Rows.RELABELLED, fields[name]) for name in storage.schema.extras},
+        "row_goals": Output(RowSet.GOAL, part(achieved)),
+        "achieved": Output(RowSet.RELABELLED, part(achieved)),
+        "goals": Output(RowSet.RELABELLED_GOAL, part(achieved)),
+        "info": {
+            name: outputs_for(RowSet.RELABELLED, fields[name]) for name in storage.schema.extras
+        },
     }
     if may_end:
-        parts |= {"old_goals": Take(Rows.LAST, part(desired)), "id": Take(Rows.WINDOW, Quantity.ID)}
+        parts |= {
+            "old_goals": Output(RowSet.LAST, part(desired)),
+            "id": Output(RowSet.WINDOW, OutputKind.ID),
+        }
     return values, parts
 
 
 def _plan_of_last_steps(storage: Storage, names: tuple[str, ...]) -> Nest:
-    return {name: take(Rows.FIRST, storage.fields[name]) for name in names}
+    return {name: outputs_for(RowSet.FIRST, storage.fields[name]) for name in names}

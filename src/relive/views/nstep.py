@@ -5,11 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from relive import arguments
-from relive.casting import FLOAT32, Array, same_but_for_unit_axes, to_array
-from relive.nests import Nest
-from relive.storage.host import Storage
-from relive.storage.interface import Rows, Take
+from relive._storage.protocol import Output, RowSet, Storage
+from relive._util import arguments
+from relive._util.casting import FLOAT32, Array, same_but_for_unit_axes, to_array
+from relive._util.nests import Nest
 from relive.views.plans import Names, batch_plan, field_names
 
 RewardTransform: TypeAlias = Callable[[Array], Any]
@@ -17,7 +16,7 @@ RewardTransform: TypeAlias = Callable[[Array], Any]
 _LARGEST_REWARD = np.finfo(FLOAT32).max
 
 
-class Windows:
+class WindowOptions:
     """The options of an n-step read, checked."""
 
     __slots__ = ("gamma", "has_gamma", "n_step", "names", "transform")
@@ -65,7 +64,7 @@ class Windows:
 
 def plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
     """In place of each window's return, the rewards of all its steps."""
-    rewards = Take(Rows.WINDOW, storage.fields["reward"])
+    rewards = Output(RowSet.WINDOW, storage.fields["reward"])
     return batch_plan(storage, names, with_discount) | {"reward": rewards}
 
 

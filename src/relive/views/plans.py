@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from relive.nests import Nest, map_leaves
+from relive._storage.protocol import Output, OutputKind, RowSet, Storage
+from relive._util.nests import Nest, map_leaves
 from relive.samplers.base import PrioritySampler
-from relive.storage.host import Storage
-from relive.storage.interface import Quantity, Rows, Take
 
 Names: TypeAlias = tuple[str, ...] | None
 
@@ -18,8 +17,8 @@ def field_names(fields: Iterable[str] | str | None) -> Names:
     return (fields,) if isinstance(fields, str) else tuple(fields)
 
 
-def take(rows: Rows, fields: Nest) -> Nest:
-    return map_leaves(lambda field: Take(rows, field), fields)
+def outputs_for(rows: RowSet, fields: Nest) -> Nest:
+    return map_leaves(lambda field: Output(rows, field), fields)
 
 
 def is_from_last_step(name: str) -> bool:
@@ -29,20 +28,22 @@ def is_from_last_step(name: str) -> bool:
 def batch_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
     optional = ("obs", "action", "next_obs", *storage.schema.extras)
     plan = {
-        name: take(Rows.LAST if is_from_last_step(name) else Rows.FIRST, storage.fields[name])
+        name: outputs_for(
+            RowSet.LAST if is_from_last_step(name) else RowSet.FIRST, storage.fields[name]
+        )
         for name in optional
         if names is None or name in names
     }
-    plan["reward"] = Take(Rows.FIRST, Quantity.RETURN)
-    plan["terminated"] = Take(Rows.LAST, Quantity.TERMINATED)
-    plan["truncated"] = Take(Rows.LAST, Quantity.TRUNCATED)
+    plan["reward"] = Output(RowSet.FIRST, OutputKind.RETURN)
+    plan["terminated"] = Output(RowSet.LAST, OutputKind.TERMINATED)
+    plan["truncated"] = Output(RowSet.LAST, OutputKind.TRUNCATED)
     if with_discount:
-        plan["discount"] = Take(Rows.FIRST, Quantity.DISCOUNT)
-    plan["steps"] = Take(Rows.FIRST, Quantity.STEPS)
-    plan["id"] = Take(Rows.FIRST, Quantity.ID)
-    plan["weight"] = Take(Rows.ANCHOR, Quantity.WEIGHT)
+        plan["discount"] = Output(RowSet.FIRST, OutputKind.DISCOUNT)
+    plan["steps"] = Output(RowSet.FIRST, OutputKind.STEPS)
+    plan["id"] = Output(RowSet.FIRST, OutputKind.ID)
+    plan["weight"] = Output(RowSet.ANCHOR, OutputKind.WEIGHT)
     if isinstance(storage.settings.sampler, PrioritySampler):
-        plan["probability"] = Take(Rows.ANCHOR, Quantity.PROBABILITY)
+        plan["probability"] = Output(RowSet.ANCHOR, OutputKind.PROBABILITY)
     for name in names or ():
         if name not in plan:
             raise ValueError(f"fields: {name!r} is not one of {', '.join(optional)}")

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from relive import _kernel, arguments
-from relive.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
-from relive.nests import Nest
-from relive.storage.host import Storage
-from relive.storage.interface import Quantity, Rows, Take
+from relive import _kernel
+from relive._storage.protocol import Output, OutputKind, RowSet, Storage
+from relive._util import arguments
+from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
+from relive._util.nests import Nest
 from relive.views.plans import Names, batch_plan
 
 
@@ -19,17 +19,17 @@ def sequence_shape(
     return _kernel.SequenceShape(
         arguments.integer("burn_in", burn_in, least=0, most=_kernel.MAX_SEQUENCE - length),
         length,
-        arguments.switch("cross_episodes", cross_episodes),
-        arguments.switch("pad", pad),
+        arguments.boolean("cross_episodes", cross_episodes),
+        arguments.boolean("pad", pad),
     )
 
 
 def sequence_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
     return batch_plan(storage, names, with_discount) | {
-        "valid": Take(Rows.FIRST, Quantity.VALID),
-        "is_first": Take(Rows.FIRST, Quantity.IS_FIRST),
-        "is_last": Take(Rows.FIRST, Quantity.IS_LAST),
-        "anchor_id": Take(Rows.ANCHOR, Quantity.ID),
+        "valid": Output(RowSet.FIRST, OutputKind.VALID),
+        "is_first": Output(RowSet.FIRST, OutputKind.IS_FIRST),
+        "is_last": Output(RowSet.FIRST, OutputKind.IS_LAST),
+        "anchor_id": Output(RowSet.ANCHOR, OutputKind.ID),
     }
 
 

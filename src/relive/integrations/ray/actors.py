@@ -10,7 +10,7 @@ import numpy as np
 import ray
 
 from relive import Batch, Buffer, NotEnoughData, PerEpisode, Prioritized, Schema, Stats, Writer
-from relive.casting import Array
+from relive.integrations._internal import Array, options_of
 
 # An id is the shard's restarts, and in the bits below, its own id * shards + its number.
 ID_BITS = 48
@@ -33,17 +33,17 @@ class Directory:
         self._checkpoint = checkpoint
         self._schema: Schema | None = None
         self._starts = [count() for _ in range(shards)]
-        self._tickets, self._published = count(), None
+        self._writer_ids, self._published = count(), None
         self._settings: list[dict[str, Any]] = [{}] * shards
 
-    def check_in(self, number: int) -> tuple[int, str | None, dict[str, Any]]:
+    def register_start(self, number: int) -> tuple[int, str | None, dict[str, Any]]:
         """How often this shard has started before, its checkpoint, and how to start without one."""
         return next(self._starts[number]), self._checkpoint, self._settings[number]
 
-    def admit(self, schema: Schema) -> tuple[int, Schema]:
-        """A new writer's ticket, and the schema: that of the first writer, if there was none."""
+    def register_writer(self, schema: Schema) -> tuple[int, Schema]:
+        """A new writer's id, and the schema: that of the first writer, if there was none."""
         self._schema = self._schema or schema
-        return next(self._tickets), self._schema
+        return next(self._writer_ids), self._schema
 
     def schema(self) -> Schema | None:
         return self._schema
@@ -58,11 +58,11 @@ class Directory:
         return self._published
 
 
-class Parcel(NamedTuple):
+class Chunk(NamedTuple):
     """Steps of one writer for one shard."""
 
-    ticket: int
-    number: int  # counts up, so that a parcel that Ray delivers twice is added once
+    writer_id: int
+    number: int  # counts up, so that a chunk that Ray delivers twice is added once
     columns: dict[str, Any]
     streams: Array
     priorities: Array  # NaN where none was given
@@ -70,8 +70,8 @@ class Parcel(NamedTuple):
     is_last: bool
 
 
-class Health(NamedTuple):
-    """It comes with every answer, so that any caller learns of a loss."""
+class ShardStatus(NamedTuple):
+    """It comes with every reply, so that any caller learns of a loss."""
 
     restarts: int
     added: int
@@ -79,7 +79,7 @@ class Health(NamedTuple):
     origin: str
 
 
-class Offer(NamedTuple):
+class ShardDraw(NamedTuple):
     """A shard's part of a draw. A step's chance is its mass over the total of all the shards."""
 
     total: float
@@ -94,10 +94,12 @@ class Shard:
     def __init__(self, name: str, number: int, shards: int, options: dict[str, Any]) -> None:
         self._number, self._shards = number, shards
         self._writers: dict[int, Writer] = {}
-        self._last_parcels: dict[int, int] = {}
+        self._last_chunks: dict[int, int] = {}
         self._unused = self._stale = 0
         # A handle kept here would keep the directory alive, and that keeps the shards alive.
-        self._restarts, checkpoint, settings = ray.get(ray.get_actor(name).check_in.remote(number))
+        self._restarts, checkpoint, settings = ray.get(
+            ray.get_actor(name).register_start.remote(number)
+        )
         self._failure: Exception | None = None
         try:
             if checkpoint:
@@ -119,12 +121,14 @@ class Shard:
             raise self._failure
         self._unused += unused
         result = getattr(self, method)(*arguments)
-        health = Health(self._restarts, self._buffer.stats().added, self._restored, self._origin)
+        status = ShardStatus(
+            self._restarts, self._buffer.stats().added, self._restored, self._origin
+        )
         # Ray handles one string faster than many arrays, and would make those read-only.
-        return pickle.dumps((health, result), protocol=5)
+        return pickle.dumps((status, result), protocol=5)
 
     def describe(self) -> tuple[Any, ...]:
-        return vars(self._buffer._contents.settings), self._buffer.schema
+        return options_of(self._buffer), self._buffer.schema
 
     def stats(self) -> tuple[Stats, int]:
         stats = self._buffer.stats()
@@ -134,36 +138,38 @@ class Shard:
     def save(self, folder: str) -> None:
         self._buffer.save(shard_file(folder, self._number))
 
-    def receive(self, parcel: Parcel) -> None:
-        if parcel.number <= self._last_parcels.get(parcel.ticket, -1):
+    def receive(self, chunk: Chunk) -> None:
+        if chunk.number <= self._last_chunks.get(chunk.writer_id, -1):
             return
-        self._last_parcels[parcel.ticket] = parcel.number
-        writer = self._writers.get(parcel.ticket) or self._buffer.writer()
-        self._writers[parcel.ticket] = writer
-        given, size = ~np.isnan(parcel.priorities), len(parcel.streams)
-        cuts = {0, size, size + 1, *parcel.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
+        self._last_chunks[chunk.writer_id] = chunk.number
+        writer = self._writers.get(chunk.writer_id) or self._buffer.writer()
+        self._writers[chunk.writer_id] = writer
+        given, size = ~np.isnan(chunk.priorities), len(chunk.streams)
+        cuts = {0, size, size + 1, *chunk.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
         try:
             for start, end in pairwise(sorted(cuts)):
-                for stream in parcel.ends.get(start, ()):
+                for stream in chunk.ends.get(start, ()):
                     writer.end_episode(stream)
                 if start < size:
                     rows = slice(start, end)
                     writer.add_batch(
-                        **Batch(parcel.columns)[rows],
-                        streams=parcel.streams[rows],
-                        priority=parcel.priorities[rows] if given[start] else None,
+                        **Batch(chunk.columns)[rows],
+                        streams=chunk.streams[rows],
+                        priority=chunk.priorities[rows] if given[start] else None,
                     )
         except Exception:
             writer.end_episode()  # no window may bridge the lost steps
             raise
         finally:
-            if parcel.is_last:
-                self._writers.pop(parcel.ticket).close()
+            if chunk.is_last:
+                self._writers.pop(chunk.writer_id).close()
 
     def draw(self, method: str, size: int, options: dict[str, Any]) -> Any:
         return self._with_global_ids(getattr(self._buffer, method)(size, **options))
 
-    def offer(self, method: str, size: int, distinct: bool, options: dict[str, Any]) -> Offer:
+    def draw_part(
+        self, method: str, size: int, distinct: bool, options: dict[str, Any]
+    ) -> ShardDraw:
         buffer, sampler = self._buffer, self._buffer.sampler
         by_episode = method == "sample_episodes" or isinstance(sampler, PerEpisode)
         total = buffer.num_episodes if by_episode else len(buffer)
@@ -173,13 +179,13 @@ class Shard:
             options = options | {"beta": 1.0} if weighted else options
             drawn = getattr(buffer, method)(min(size, total or 1) if distinct else size, **options)
         except NotEnoughData as error:
-            return Offer(0, str(error))
+            return ShardDraw(0, str(error))
         if not (weighted and isinstance(sampler, Prioritized)):
-            return Offer(total, self._with_global_ids(drawn))
+            return ShardDraw(total, self._with_global_ids(drawn))
         masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha
         top = masses.argmax()
         whole, least = masses[top] / float(drawn.probability[top]), masses[top] * drawn.weight[top]
-        return Offer(whole, self._with_global_ids(drawn), masses, least)
+        return ShardDraw(whole, self._with_global_ids(drawn), masses, least)
 
     def update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
         """Every shard gets all the entries, so a bad value makes all of them refuse."""

@@ -21,21 +21,27 @@ from relive import (
     Schema,
     Stats,
     Uniform,
-    arguments,
 )
-from relive.casting import Array, to_array, to_floats, to_ids
+from relive.integrations._internal import (
+    Array,
+    Batches,
+    RewardTransform,
+    arguments,
+    draw_ahead,
+    field_names,
+    map_leaves,
+    resolve_beta,
+    to_array,
+    to_floats,
+    to_ids,
+)
 from relive.integrations.ray import saves
 from relive.integrations.ray.actors import Directory, Shard
 from relive.integrations.ray.cluster import Cluster
-from relive.integrations.ray.draws import Draws
+from relive.integrations.ray.draws import ShardedSampler
 from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
-from relive.nests import map_leaves
-from relive.prefetch import Prefetching
-from relive.samplers.base import resolve_beta
-from relive.views.nstep import RewardTransform
-from relive.views.plans import field_names
 
-MOST_SHARDS = 1024
+MAX_SHARDS = 1024
 _REFUSED = {
     "shared": "each shard has a single process",
     "device": "batches travel as NumPy arrays. Use batches(device=...)",
@@ -50,11 +56,11 @@ class RemoteStats(Stats):
     restarts: int = 0
 
 
-class RemoteBuffer(RemoteWriting, Prefetching):
+class RemoteBuffer(RemoteWriting):
     """One buffer, spread over actors of the Ray cluster that this process has joined.
 
     Pass it to tasks and actors, or `find` it by name. Each copy is a writer of its own. Adds are
-    sent in parcels: at a later add, once a parcel is full or has waited 0.25 s for each shard, and
+    sent in chunks: at a later add, once a chunk is full or has waited 0.25 s for each shard, and
     at `flush`, which every draw and report of the same copy does first. Ids are opaque.
 
     Args:
@@ -67,7 +73,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     def __init__(
         self, capacity: int, *, shards: int = 1, name: str | None = None, **buffer_options: Any
     ) -> None:
-        shards = arguments.integer("shards", shards, most=MOST_SHARDS)
+        shards = arguments.integer("shards", shards, most=MAX_SHARDS)
         self._create(shards, name, None, {"capacity": capacity, **buffer_options})
 
     def _create(
@@ -88,27 +94,27 @@ class RemoteBuffer(RemoteWriting, Prefetching):
         ]
         cluster = Cluster(directory, actors, 0, None)
         try:
-            settings, schemas = zip(*cluster.ask_all("describe"), strict=True)
+            settings, schemas = zip(*cluster.call_shards("describe"), strict=True)
             cluster.capacity = sum(own["capacity"] for own in settings)
             cluster.sampler = sampler = settings[0]["sampler"]
             if shards > 1 and not isinstance(sampler, Uniform | Prioritized | PerEpisode):
                 raise _needs_one_shard(f"{sampler} orders all the steps")
             handles = actors, cluster.capacity, sampler
-            cluster.ask_directory("publish", handles, next(filter(None, schemas), None), settings)
+            cluster.call_directory("publish", handles, next(filter(None, schemas), None), settings)
         except BaseException:
             cluster.destroy()
             raise
-        self._hold(cluster, options.get("seed"), is_creator=True)
+        self._connect(cluster, options.get("seed"), is_creator=True)
 
-    def _hold(self, cluster: Cluster, seed: int | None = None, is_creator: bool = False) -> None:
+    def _connect(self, cluster: Cluster, seed: int | None = None, is_creator: bool = False) -> None:
         RemoteWriting.__init__(self, cluster)
-        self._draws, self._is_creator = Draws(cluster, seed), is_creator
+        self._sharded_sampler, self._is_creator = ShardedSampler(cluster, seed), is_creator
 
     def __getstate__(self) -> Cluster:
         return self._cluster
 
     def __setstate__(self, cluster: Cluster) -> None:
-        self._hold(cluster)
+        self._connect(cluster)
 
     @classmethod
     def find(cls, name: str) -> RemoteBuffer:
@@ -122,7 +128,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
         if (handles := ray.get(directory.published.remote())) is None:
             raise ValueError(f"the buffer {name!r} is still starting")
         buffer = cls.__new__(cls)
-        buffer._hold(Cluster(directory, *handles))
+        buffer._connect(Cluster(directory, *handles))
         return buffer
 
     def writer(self) -> RemoteWriter:
@@ -166,16 +172,24 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
         """As `Buffer.sample_episodes`."""
         count = arguments.integer("count", count)
-        options |= {"replace": arguments.switch("replace", replace)}
+        options |= {"replace": arguments.boolean("replace", replace)}
         if self._prepare_draw(options):
-            return self._draws.episodes(count, options)
-        return list(map(Batch, self._cluster.ask_all("draw", "sample_episodes", count, options)[0]))
+            return self._sharded_sampler.episodes(count, options)
+        return list(
+            map(Batch, self._cluster.call_shards("draw", "sample_episodes", count, options)[0])
+        )
+
+    def batches(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
+    ) -> Batches[Batch]:
+        """As `Buffer.batches`."""
+        return draw_ahead(self, batch_size, prefetch, device, options)
 
     def _draw(self, method: str, size: int, beta: float | None, options: dict[str, Any]) -> Batch:
         size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
         if self._prepare_draw(options):
-            return self._draws.steps(method, size, exponent, options)
-        return Batch(self._cluster.ask_all("draw", method, size, options | {"beta": beta})[0])
+            return self._sharded_sampler.steps(method, size, exponent, options)
+        return Batch(self._cluster.call_shards("draw", method, size, options | {"beta": beta})[0])
 
     def _prepare_draw(self, options: dict[str, Any]) -> bool:
         """Returns whether there are several shards."""
@@ -201,7 +215,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     def _update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
         self._require_open()
         self._cluster.require_issued(ids)
-        return sum(self._cluster.ask_all("update", method, ids, values))
+        return sum(self._cluster.call_shards("update", method, ids, values))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves every shard into a folder that all nodes share. It holds the old save or the new.
@@ -224,7 +238,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     def stats(self) -> RemoteStats:
         """The shards' counters, summed."""
         self.flush()
-        parts = [asdict(stats) | {"restarts": n} for stats, n in self._cluster.ask_all("stats")]
+        parts = [asdict(stats) | {"restarts": n} for stats, n in self._cluster.call_shards("stats")]
         sums: dict[str, Any] = {key: sum(part[key] for part in parts) for key in parts[0]}
         return RemoteStats(**sums | {"replay_ratio": sums["sampled"] / max(sums["added"], 1)})
 
@@ -249,7 +263,7 @@ class RemoteBuffer(RemoteWriting, Prefetching):
     @property
     def schema(self) -> Schema | None:
         """The fields of a step, or None until the first add."""
-        schema: Schema | None = self._cluster.ask_directory("schema")
+        schema: Schema | None = self._cluster.call_directory("schema")
         return schema
 
     def __len__(self) -> int:

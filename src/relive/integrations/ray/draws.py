@@ -1,17 +1,16 @@
-"""Draws from several shards, as one buffer that held all their steps would."""
+"""ShardedSampler from several shards, as one buffer that held all their steps would."""
 
 from typing import Any
 
 import numpy as np
 
 from relive import Batch, NotEnoughData, PerEpisode, Uniform
-from relive.casting import Array
-from relive.integrations.ray.actors import Offer
+from relive.integrations._internal import map_leaves, split_by_shares
+from relive.integrations.ray.actors import ShardDraw
 from relive.integrations.ray.cluster import Cluster
-from relive.nests import map_leaves
 
 
-class Draws:
+class ShardedSampler:
     """A shard's share of a batch is its share of the total mass, rounded at random.
 
     Asking for the masses first would take a second round trip. So each shard sends its mass with a
@@ -30,74 +29,73 @@ class Draws:
                 f"batch_size must be a multiple of PerEpisode's steps, {group}, got {size}"
             )
         distinct = sampler == Uniform(replace=False)
-        offers, counts, total = self._collect(method, size // group, group, distinct, options)
+        parts, counts, total = self._collect(method, size // group, group, distinct, options)
 
-        # The rows wanted are the first of each offer, since a shard's are in random order.
-        starts = np.cumsum([0, *map(_length, offers[:-1])])
+        # The rows wanted are the first of each part, since a shard's are in random order.
+        starts = np.cumsum([0, *map(_length, parts[:-1])])
         groups = np.concatenate([at + np.arange(n) for at, n in zip(starts, counts, strict=True)])
         rows = self._rng.permutation(groups.reshape(-1, group)).ravel()
         values = map_leaves(
-            lambda *parts: np.concatenate(parts).take(rows, 0), *(o.drawn for o in offers)
+            lambda *arrays: np.concatenate(arrays).take(rows, 0), *(part.drawn for part in parts)
         )
-        if offers[0].masses is not None:
-            masses = np.concatenate([np.asarray(offer.masses) for offer in offers])[rows]
+        if parts[0].masses is not None:
+            masses = np.concatenate([np.asarray(part.masses) for part in parts])[rows]
             by_buffer = sampler.normalize == "buffer"
-            least = min(masses.min(), *(offer.least if by_buffer else np.inf for offer in offers))
+            least = min(masses.min(), *(part.least if by_buffer else np.inf for part in parts))
             values["probability"] = (masses / total).astype(np.float32)
             values["weight"] = ((least / masses) ** beta).astype(np.float32)
         return Batch(values)
 
     def episodes(self, count: int, options: dict[str, Any]) -> list[Batch]:
-        offers, counts, _ = self._collect(
+        parts, counts, _ = self._collect(
             "sample_episodes", count, 1, not options["replace"], options
         )
-        drawn = [one for offer, n in zip(offers, counts, strict=True) for one in offer.drawn[:n]]
+        drawn = [one for part, n in zip(parts, counts, strict=True) for one in part.drawn[:n]]
         return [Batch(drawn[index]) for index in self._rng.permutation(count)]
 
     def _collect(
         self, method: str, units: int, group: int, distinct: bool, options: dict[str, Any]
-    ) -> tuple[list[Offer], list[int], float]:
-        """The offers of the shards that have any mass, how much to take of each, and the total."""
+    ) -> tuple[list[ShardDraw], list[int], float]:
+        """The parts of the shards that have any mass, how much to take of each, and the total."""
         cluster = self._cluster
-        shift = self._rng.uniform(1e-6, 1 - 1e-6)  # clear of rounding errors
-        offers = [Offer(0)] * len(cluster.shards)
+        fraction = self._rng.random()
+        parts = [ShardDraw(0)] * len(cluster.shards)
         wanted = dict(enumerate(self._shares * units))
         while wanted:
             pending = {
                 shard: cluster.send(
-                    shard, "offer", method, int(1.05 * n + 2) * group, distinct, options
+                    shard, "draw_part", method, int(1.05 * n + 2) * group, distinct, options
                 )
                 for shard, n in wanted.items()
             }
-            for shard, answer in pending.items():
-                cluster.unused[shard] += _steps_after(0, offers[shard])
-                offers[shard] = cluster.answer(shard, answer)
-            totals = np.cumsum([0, *(offer.total for offer in offers)])
+            for shard, call in pending.items():
+                cluster.unused[shard] += _steps_after(0, parts[shard])
+                parts[shard] = cluster.result(shard, call)
+            totals = np.cumsum([0, *(part.total for part in parts)])
             if not totals[-1] or (distinct and units > totals[-1]):
-                for shard, offer in enumerate(offers):
-                    cluster.unused[shard] += _steps_after(0, offer)
+                for shard, part in enumerate(parts):
+                    cluster.unused[shard] += _steps_after(0, part)
                 too_few = f"can't draw {units} distinct ones: the buffer holds {totals[-1]}"
-                raise NotEnoughData(too_few if totals[-1] else offers[0].drawn)
-            # One shift of all the boundaries gives every shard its exact share on average.
-            counts: Array = np.diff(np.floor(units * (totals / totals[-1]) + shift))
-            wanted = {s: n for s, n in enumerate(counts) if n * group > _length(offers[s])}
+                raise NotEnoughData(too_few if totals[-1] else parts[0].drawn)
+            counts = split_by_shares(units, (totals / totals[-1]).tolist(), fraction)
+            wanted = {s: n for s, n in enumerate(counts) if n * group > _length(parts[s])}
         self._shares = np.diff(totals) / totals[-1]
-        taken = [int(count) * group for count in counts]
-        for shard, offer in enumerate(offers):
-            cluster.unused[shard] += _steps_after(taken[shard], offer)
-        kept = [shard for shard, offer in enumerate(offers) if offer.total]
-        return [offers[shard] for shard in kept], [taken[shard] for shard in kept], totals[-1]
+        taken = [count * group for count in counts]
+        for shard, part in enumerate(parts):
+            cluster.unused[shard] += _steps_after(taken[shard], part)
+        kept = [shard for shard, part in enumerate(parts) if part.total]
+        return [parts[shard] for shard in kept], [taken[shard] for shard in kept], totals[-1]
 
 
-def _length(offer: Offer) -> int:
-    if not offer.total:
+def _length(part: ShardDraw) -> int:
+    if not part.total:
         return 0
-    return len(offer.drawn if isinstance(offer.drawn, list) else offer.drawn["weight"])
+    return len(part.drawn if isinstance(part.drawn, list) else part.drawn["weight"])
 
 
-def _steps_after(count: int, offer: Offer) -> int:
-    if not offer.total:
+def _steps_after(count: int, part: ShardDraw) -> int:
+    if not part.total:
         return 0
-    if isinstance(offer.drawn, list):
-        return sum(len(episode["id"]) for episode in offer.drawn[count:])
-    return int(np.count_nonzero(offer.drawn["id"][count:] >= 0))
+    if isinstance(part.drawn, list):
+        return sum(len(episode["id"]) for episode in part.drawn[count:])
+    return int(np.count_nonzero(part.drawn["id"][count:] >= 0))

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from relive import CheckpointError
-from relive.checkpoint.atomic import sync_folder
+from relive.integrations._internal import sync_folder
 from relive.integrations.ray.cluster import Cluster
 
 WHOLE, PARTIAL = "save-" + "[0-9]" * 9 + "-*-shards", "save-*.relive-partial"
@@ -23,7 +23,7 @@ def save(cluster: Cluster, path: str | os.PathLike[str]) -> None:
     partial = folder / PARTIAL.replace("*", secrets.token_hex(8))
     partial.mkdir()
     try:
-        cluster.ask_all("save", str(partial))
+        cluster.call_shards("save", str(partial))
         partial.rename(target)
     except FileNotFoundError as error:
         raise FileNotFoundError(
@@ -32,7 +32,7 @@ def save(cluster: Cluster, path: str | os.PathLike[str]) -> None:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     sync_folder(folder)
-    cluster.ask_directory("saved", str(target))
+    cluster.call_directory("saved", str(target))
     for outdated in older:
         shutil.rmtree(outdated)
 

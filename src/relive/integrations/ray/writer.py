@@ -1,4 +1,4 @@
-"""Collects steps, and sends them to the shards in parcels."""
+"""Collects steps, and sends them to the shards in chunks."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from typing import Any, NoReturn
 import numpy as np
 import ray
 
-from relive import Buffer, Prioritized, Schema, Uniform, arguments
-from relive.casting import to_array, to_ids
-from relive.integrations.ray.actors import Parcel
+from relive import Buffer, Prioritized, Schema, Uniform
+from relive.integrations._internal import STEP_KEYS, arguments, leaves, to_array, to_ids
+from relive.integrations.ray.actors import Chunk
 from relive.integrations.ray.cluster import Cluster
-from relive.nests import leaves
-from relive.schema import STEP_KEYS
 
-PARCEL_ROWS, PARCEL_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
+CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
 
 
 class RemoteWriting:
@@ -25,12 +23,12 @@ class RemoteWriting:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
-        self._ticket, self._parcels = -1, 0
-        self._unsent: list[tuple[int, Parcel]] = []
+        self._writer_id, self._chunks_sent = -1, 0
+        self._unsent: list[tuple[int, Chunk]] = []
         self._in_flight: dict[int, Any] = {}
         self._ends: dict[int, list[int | None]] = {}
-        self._rows, self._rows_per_parcel, self._deadline = 0, PARCEL_ROWS, 0.0
-        self._new_outbox(None, PARCEL_ROWS)
+        self._rows, self._rows_per_chunk, self._deadline = 0, CHUNK_ROWS, 0.0
+        self._new_staging_buffer(None, CHUNK_ROWS)
 
     def add(
         self,
@@ -48,7 +46,7 @@ class RemoteWriting:
         """As `Buffer.add`, except that the step is sent later and has no id yet."""
         step = obs, action, reward, next_obs, terminated, truncated
         self._stage(
-            lambda box: box.add(*step, stream=stream, priority=priority, **extras),
+            lambda staging: staging.add(*step, stream=stream, priority=priority, **extras),
             1,
             stream,
             priority,
@@ -70,7 +68,7 @@ class RemoteWriting:
         """As `Buffer.add_batch`, except that the steps are sent later and have no ids yet."""
         step, count = (obs, action, reward, next_obs, terminated, truncated), _count(terminated)
         self._stage(
-            lambda box: box.add_batch(*step, streams=streams, priority=priority, **extras),
+            lambda staging: staging.add_batch(*step, streams=streams, priority=priority, **extras),
             count,
             np.arange(count) if streams is None else streams,
             priority,
@@ -92,7 +90,7 @@ class RemoteWriting:
         """As `Buffer.extend`, except that the steps are sent later and have no ids yet."""
         step = obs, action, reward, next_obs, terminated, truncated
         self._stage(
-            lambda box: box.extend(*step, stream=stream, priority=priority, **extras),
+            lambda staging: staging.extend(*step, stream=stream, priority=priority, **extras),
             _count(terminated),
             stream,
             priority,
@@ -102,8 +100,8 @@ class RemoteWriting:
         """As `Buffer.end_episode`. It travels with the steps."""
         with self._lock:
             self._require_open()
-            self._outbox.end_episode(stream)
-            if self._ticket >= 0:
+            self._staging.end_episode(stream)
+            if self._writer_id >= 0:
                 number = None if stream is None else arguments.integer("stream", stream, least=0)
                 self._ends.setdefault(self._rows, []).append(number)
 
@@ -127,7 +125,9 @@ class RemoteWriting:
 
     def __del__(self) -> None:
         """A task that returns without a flush loses nothing. Nobody could be told of an error."""
-        is_open = getattr(self, "_ticket", -1) >= 0 and not (self._closed or self._cluster.closed)
+        is_open = getattr(self, "_writer_id", -1) >= 0 and not (
+            self._closed or self._cluster.closed
+        )
         if is_open and ray.is_initialized():
             self._dispatch()
             self._in_flight.clear()
@@ -138,82 +138,91 @@ class RemoteWriting:
         if self._closed:
             raise ValueError(f"this {type(self).__name__} is closed")
 
-    def _new_outbox(self, schema: Schema | None, rows: int) -> None:
+    def _new_staging_buffer(self, schema: Schema | None, rows: int) -> None:
         alpha = getattr(self._cluster.sampler, "alpha", None)
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
         # There is room to spare for the steps of an add that Ctrl-C cut short, which aren't sent.
-        self._outbox = Buffer(2 * rows, sampler=sampler, schema=schema, check_continuity=False)
+        self._staging = Buffer(2 * rows, sampler=sampler, schema=schema, check_continuity=False)
         self._ids, self._streams = np.empty((2, rows), np.int64)
         self._has_priority = np.empty(rows, bool)
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:
             self._require_open()
-            # Sending comes first, so that an earlier parcel's error refuses this call whole.
-            is_full = self._rows + count > self._rows_per_parcel
+            # Sending comes first, so that an earlier chunk's error refuses this call whole.
+            is_full = self._rows + count > self._rows_per_chunk
             if self._rows and (is_full or time.monotonic() > self._deadline):
                 self._send()
-            if self._ticket < 0 and count:
-                self._enter(add)
+            if self._writer_id < 0 and count:
+                self._register(add)
             if count > len(self._ids):
-                self._new_outbox(self._outbox.schema, count)
+                self._new_staging_buffer(self._staging.schema, count)
             if not self._rows:
                 # So a slow writer makes a few calls a second, however many shards there are.
                 self._deadline = time.monotonic() + WAIT_PER_SHARD * len(self._cluster.shards)
             rows = slice(self._rows, self._rows + count)
-            self._ids[rows] = add(self._outbox)
+            self._ids[rows] = add(self._staging)
             self._streams[rows] = streams if type(streams) is int else to_ids(streams).ravel()
             self._has_priority[rows] = priority is not None
             self._rows += count
 
-    def _enter(self, add: Callable[[Buffer], Any]) -> None:
+    def _register(self, add: Callable[[Buffer], Any]) -> None:
         """Agrees on the schema, which a trial of the first add proposes if there is none yet."""
-        self._new_outbox(self._cluster.ask_directory("schema"), 1)
-        add(self._outbox)
-        self._ticket, schema = self._cluster.ask_directory("admit", self._outbox.schema)
+        self._new_staging_buffer(self._cluster.call_directory("schema"), 1)
+        add(self._staging)
+        self._writer_id, schema = self._cluster.call_directory(
+            "register_writer", self._staging.schema
+        )
         step_bytes = sum(field.nbytes for field in leaves(schema.fields))
-        for_each_shard = min(PARCEL_BYTES // step_bytes + 1, PARCEL_ROWS)
-        self._rows_per_parcel = for_each_shard * len(self._cluster.shards)
-        self._new_outbox(schema, self._rows_per_parcel)
+        for_each_shard = min(CHUNK_BYTES // step_bytes + 1, CHUNK_ROWS)
+        self._rows_per_chunk = for_each_shard * len(self._cluster.shards)
+        self._new_staging_buffer(schema, self._rows_per_chunk)
 
     def _dispatch(self) -> None:
-        """After Ctrl-C it may send a parcel again, which the shard will know by its number."""
+        """After Ctrl-C it may send a chunk again, which the shard will know by its number."""
         while self._unsent:
-            shard, parcel = self._unsent[0]
-            self._in_flight[shard] = self._cluster.send(shard, "receive", parcel)
+            shard, chunk = self._unsent[0]
+            self._in_flight[shard] = self._cluster.send(shard, "receive", chunk)
             del self._unsent[0]
 
     def _wait(self) -> None:
         self._dispatch()
         while self._in_flight:
-            self._cluster.answer(*self._in_flight.popitem())
+            self._cluster.result(*self._in_flight.popitem())
 
     def _send(self, is_last: bool = False) -> None:
-        """A shard has one parcel from here at a time, so a slow one slows its writers down."""
+        """A shard has one chunk from here at a time, so a slow one slows its writers down."""
         self._wait()
-        outbox, shards = self._outbox, len(self._cluster.shards)
-        if outbox.schema is None or self._ticket < 0:
+        staging, shards = self._staging, len(self._cluster.shards)
+        if staging.schema is None or self._writer_id < 0:
             return
         ids, streams = self._ids[: self._rows], self._streams[: self._rows]
         priorities, given = np.full(self._rows, np.nan), self._has_priority[: self._rows]
         if given.any():
-            priorities[given] = outbox.priorities(ids[given])
-        parcels = []
+            priorities[given] = staging.priorities(ids[given])
+        chunks = []
         for shard in range(shards):
-            rows = np.flatnonzero((streams + self._ticket) % shards == shard)
+            rows = np.flatnonzero((streams + self._writer_id) % shards == shard)
             ends: dict[int, list[int | None]] = {}
             for row, ended in self._ends.items():
-                own = [s for s in ended if s is None or (s + self._ticket) % shards == shard]
+                own = [s for s in ended if s is None or (s + self._writer_id) % shards == shard]
                 if own:
                     ends.setdefault(int(rows.searchsorted(row)), []).extend(own)
             if len(rows) or ends or is_last:
-                batch = outbox.get(ids[rows])
-                columns = {key: batch[key] for key in (*STEP_KEYS, *outbox.schema.extras)}
+                batch = staging.get(ids[rows])
+                columns = {key: batch[key] for key in (*STEP_KEYS, *staging.schema.extras)}
                 contents = columns, streams[rows], priorities[rows], ends
-                parcels.append((shard, Parcel(self._ticket, self._parcels, *contents, is_last)))
-        self._unsent, self._parcels, self._rows, self._ends = parcels, self._parcels + 1, 0, {}
-        outbox.clear()
+                chunks.append(
+                    (shard, Chunk(self._writer_id, self._chunks_sent, *contents, is_last))
+                )
+        self._unsent, self._chunks_sent, self._rows, self._ends = (
+            chunks,
+            self._chunks_sent + 1,
+            0,
+            {},
+        )
+        staging.clear()
         self._dispatch()
 
 
@@ -236,4 +245,4 @@ class RemoteWriter(RemoteWriting):
 
 def _count(terminated: Any) -> int:
     shape = to_array("terminated", terminated).shape
-    return shape[0] if shape else 1  # the outbox refuses a scalar, and says why
+    return shape[0] if shape else 1  # the staging buffer refuses a scalar, and says why

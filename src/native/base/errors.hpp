@@ -1,0 +1,37 @@
+// The kernel's exceptions. The binding maps each to the Python error of the same meaning.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace relive {
+
+struct NotEnoughData : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A read names a step that is not in the buffer.
+struct NotStored : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A write holds a value that can't be stored.
+struct InvalidValue : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A rate limit wants the call to wait, and to be made again.
+struct RateLimited : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Out of line, so that building the message costs the hot paths nothing.
+template <class Error = std::invalid_argument, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(message.str());
+}
+
+}  // namespace relive

@@ -1,0 +1,23 @@
+// Sizes past which input is refused. They also keep every product of two sizes within 64 bits.
+#pragma once
+
+#include <cstddef>
+
+#include "base/errors.hpp"
+#include "platform/cpu.hpp"
+
+namespace relive {
+
+inline constexpr size_t kMaxCapacity = (size_t{1} << 31) - 1;
+inline constexpr size_t kMaxRowBytes = size_t{1} << 30;
+inline constexpr size_t kMaxBatchBytes = size_t{1} << 34;
+inline constexpr size_t kMaxStreams = size_t{1} << 20;  // for each writer
+inline constexpr size_t kMaxSequence = size_t{1} << 28;
+inline constexpr size_t kMaxDepth = 32;
+
+// For a list of ids, each of which will cost at least a cache line to read.
+inline void check_id_count(size_t count) {
+  if (count > kMaxBatchBytes / kCacheLine) fail("a batch of ", count, " steps is past the limit");
+}
+
+}  // namespace relive

@@ -1,0 +1,54 @@
+// NumPy arrays in and out.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "binding/python.hpp"
+#include "memory/result_memory.hpp"
+#include "ring/ring.hpp"
+
+namespace relive::binding {
+
+// The dtype and shape of one entry of an array.
+struct ArrayType {
+  ArrayType(nb::handle dtype, std::vector<npy_intp> entry_shape);
+
+  PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
+
+  nb::object dtype;
+  std::vector<npy_intp> shape;
+  size_t elements = 1;
+  size_t bytes;
+};
+
+// `value` if it is a C-contiguous ndarray in this machine's byte order, else null.
+inline PyArrayObject* plain_array(nb::handle value) {
+  if (!PyArray_CheckExact(value.ptr())) return nullptr;
+  auto* array = reinterpret_cast<PyArrayObject*>(value.ptr());
+  return PyArray_ISCARRAY_RO(array) ? array : nullptr;
+}
+
+// The data of a plain array, which must have exactly so many bytes.
+const std::byte* bytes_of(nb::handle value, size_t bytes);
+
+// Copies of plain arrays, which another thread can't change once they have been checked.
+std::vector<int64_t> read_integers(nb::handle value);
+std::vector<double> read_floats(nb::handle value);
+
+// An array of shape (*leading, *type.shape) that takes over `memory`.
+nb::object wrap_array(ResultMemory memory, std::span<const npy_intp> leading,
+                      const ArrayType& type);
+
+nb::object wrap_bytes(ResultMemory memory, size_t count);
+nb::object new_vector(size_t count, int type_number);
+nb::object id_range(Id first, size_t count);
+
+template <class T>
+nb::object to_array(const std::vector<T>& values, int type_number) {
+  nb::object array = new_vector(values.size(), type_number);
+  std::copy(values.begin(), values.end(), static_cast<T*>(PyArray_DATA(plain_array(array))));
+  return array;
+}
+
+}  // namespace relive::binding

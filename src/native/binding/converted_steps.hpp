@@ -1,0 +1,51 @@
+// Reads the arrays of a write that Python has checked and converted.
+#pragma once
+
+#include "binding/arrays.hpp"
+#include "ring/steps.hpp"
+
+namespace relive::binding {
+
+// Each frame's bytes, from a tuple of an array of bytes, and the starts and sizes within it.
+inline std::vector<Bytes> read_frames(nb::tuple frames) {
+  const size_t total = nb::len(nb::object(frames[0]));
+  const std::byte* data = bytes_of(frames[0], total);
+  const auto starts = read_integers(frames[1]), sizes = read_integers(frames[2]);
+  std::vector<Bytes> found(starts.size());
+  for (size_t index = 0; index < found.size(); ++index) {
+    const auto start = static_cast<size_t>(starts[index]);
+    const auto size = static_cast<size_t>(sizes.at(index));
+    if (start > total || size > total - start) fail("a frame lies outside its array");
+    found[index] = {data + start, size};
+  }
+  return found;
+}
+
+// `arrays` has one for each column, and then `terminated` and `truncated`. A frame field may come
+// as separate frames. `steps` points into them. Returns the bytes of their values.
+inline size_t read_converted_steps(const Layout& layout, size_t count, nb::tuple arrays,
+                                   nb::handle streams, Steps& steps) {
+  const size_t columns = layout.columns.size();
+  if (arrays.size() != columns + 2) fail("expected ", columns + 2, " arrays");
+  if (count > SIZE_MAX / (2 * kMaxRowBytes)) fail("too many steps");
+  steps.count = count;
+  steps.columns.assign(columns, nullptr);
+  steps.frames.resize(columns);
+  size_t total = 0;
+  for (size_t column = 0; column < columns; ++column) {
+    const nb::handle value = arrays[column];
+    const size_t bytes = count * layout.value_bytes(column);
+    if (nb::isinstance<nb::tuple>(value) && layout.frame_field_of(column)) {
+      steps.frames[column] = read_frames(nb::borrow<nb::tuple>(value));
+    } else {
+      steps.columns[column] = bytes_of(value, bytes);
+    }
+    total += bytes;
+  }
+  steps.terminated = bytes_of(arrays[columns], count);
+  steps.truncated = bytes_of(arrays[columns + 1], count);
+  steps.streams = read_integers(streams);
+  return total;
+}
+
+}  // namespace relive::binding

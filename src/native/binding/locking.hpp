@@ -1,0 +1,98 @@
+// The ways to take a store's lock from Python.
+//
+// The lock is never waited for with the GIL held, and is given up before the GIL is asked for, so
+// the two can't deadlock.
+#pragma once
+
+#include <mutex>
+
+#include "binding/python.hpp"
+#include "store/store.hpp"
+
+namespace relive::binding {
+
+// Work on fewer bytes, or fewer ids, is over sooner than the GIL could be handed on and taken back.
+inline constexpr size_t kLongCopy = size_t{256} << 10;
+inline constexpr size_t kManyIds = 4096;
+
+enum class Gil { kKeep, kRelease };
+
+inline Gil release_if(bool is_long) { return is_long ? Gil::kRelease : Gil::kKeep; }
+
+class WithoutGil {
+ public:
+  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  ~WithoutGil() { restore(thread_); }
+  WithoutGil(const WithoutGil&) = delete;
+
+ private:
+  // At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack, and C++
+  // would abort the process for that. Park the thread instead, as Python 3.14 itself does.
+  [[gnu::noinline]] static void restore(PyThreadState* thread) {
+    struct ParkIfUnwound {
+      bool unwound = true;
+      ~ParkIfUnwound() {
+        if (unwound) platform::sleep_forever();
+      }
+    } guard;
+    PyEval_RestoreThread(thread);
+    guard.unwound = false;
+  }
+
+  PyThreadState* thread_;
+};
+
+// Lets Ctrl-C end a wait.
+inline void check_signals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// Runs `work`, which must not touch Python, under the lock. `while_waiting` is called with the GIL
+// now and then, while another process has the lock.
+template <class Work, class Callback = void (*)()>
+auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_signals) {
+  Lock& lock = store.processes.lock;
+  const auto run = [&] {
+    const std::lock_guard guard(lock, std::adopt_lock);
+    store.ensure_usable();
+    return work();
+  };
+  if (gil == Gil::kKeep && lock.try_lock()) return run();
+  for (;; while_waiting()) {
+    const WithoutGil released;
+    if (lock.try_lock_patiently()) return run();
+  }
+}
+
+// For work that changes the store and returns a value. It waits for a save to finish.
+template <class Work>
+auto with_lock_to_write(Store& store, Gil gil, Work work) {
+  for (;; check_signals()) {
+    auto result = with_lock(store, gil, [&]() -> std::optional<decltype(work())> {
+      if (store.save_gate.must_wait()) return std::nullopt;
+      return work();
+    });
+    if (result) return *std::move(result);
+    const WithoutGil released;
+    platform::sleep_for(std::chrono::microseconds(200));
+  }
+}
+
+// For a report, which must not count a dead process's episodes as open.
+template <class Work>
+auto with_lock_to_report(Store& store, Gil gil, Work work) {
+  return with_lock(store, gil, [&] { return store.reap_dead_processes(), work(); });
+}
+
+// For giving something up. If the store can't be used, there is nothing to give up.
+template <class Work, class Callback>
+void with_lock_to_clean_up(Store& store, Work work, Callback while_waiting) {
+  try {
+    with_lock(store, Gil::kKeep, work, while_waiting);
+  } catch (const nb::python_error&) {
+    throw;
+  } catch (const std::exception&) {
+  }
+}
+
+}  // namespace relive::binding

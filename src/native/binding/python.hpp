@@ -1,0 +1,30 @@
+// nanobind and NumPy's C API, set up alike for every file of the binding.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL relive_numpy_api
+#ifndef RELIVE_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+namespace relive::binding {
+
+namespace nb = nanobind;
+
+// Raises the Python error that fits a C++ exception.
+void set_python_error(const std::exception_ptr& exception) noexcept;
+
+// Each adds one file's classes and functions to the module.
+void bind_samplers(nb::module_& module);
+void bind_store(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_writer(nb::module_& module);
+void bind_frames(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
+void bind_mixing(nb::module_& module);
+void bind_reader(nb::module_& module);
+
+}  // namespace relive::binding

@@ -1,0 +1,60 @@
+#include "checkpoint/restorer.hpp"
+
+namespace relive {
+
+void Restorer::append(SavedSteps& steps) {
+  if (!steps.priorities.empty() && steps.priorities.size() != steps.count) {
+    fail("the arrays of a write differ in length");
+  }
+  check_steps(store_.layout, steps);
+  for (auto& priority : steps.priorities) priority = store_.require_priorities().repack(priority);
+  // A checkpoint has the streams of all writers, which may be more than one writer may have.
+  reserve_rows(store_, table_, steps, store_.ring.capacity());
+
+  for (size_t row = 0; row < steps.count; ++row) {
+    const uint32_t stream = find_or_open_stream(store_, table_, entry_for(steps.streams, row));
+    store_.frame_writer.log(steps, row, store_.ring.head(), newest_row(store_, stream));
+    if (steps.is_first[row] != std::byte{0}) {
+      store_.index.end_episode(stream);
+    } else {
+      store_.index.resume_episode(stream);
+    }
+    const uint32_t flags = steps.is_last[row] != std::byte{0} ? kLast : 0u;
+    const Slot slot = write_head(store_, steps, row, stream, flags);
+    if (steps.priorities.empty()) {
+      store_.sampler->added(slot, nullptr);
+    } else {
+      store_.prioritized->insert(slot, steps.priorities[row]);
+    }
+    store_.ring.publish_head();
+  }
+}
+
+StreamTable Restorer::take_streams(std::span<const KeptStream> kept) {
+  StreamTable taken;
+  for (const auto [number, old_number, mid_episode] : kept) {
+    if (number >= kMaxStreams) fail("stream ", number, " is out of range");
+    taken.resize(std::max(taken.size(), number + 1));
+  }
+  store_.index.reserve(kept.size(), 0);
+  for (const auto [number, old_number, mid_episode] : kept) {
+    if (taken[number]) continue;
+    if (old_number < table_.size()) taken[number] = std::exchange(table_[old_number], 0);
+    if (taken[number]) continue;
+    // None of its steps is stored.
+    taken[number] = store_.index.open_stream(store_.processes.this_process());
+    if (mid_episode) store_.index.resume_episode(taken[number]);
+  }
+  release_streams(store_, table_);
+  return taken;
+}
+
+void Restorer::restore_state(const ResumeState& state) {
+  if (!state.sampler_state.empty()) store_.sampler->set_state(state.sampler_state);
+  if (state.random != Random::State{}) store_.draws.set_random(Random(state.random));
+  *store_.counters = {state.sampled, state.breaks, state.stale_updates, 0};
+  store_.index.set_episodes_begun(state.episodes);
+  if (store_.limiter) store_.limiter->reset_lead();
+}
+
+}  // namespace relive

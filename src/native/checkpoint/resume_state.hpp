@@ -1,0 +1,20 @@
+// What a checkpoint holds beside the steps.
+#pragma once
+
+#include <vector>
+
+#include "base/random.hpp"
+#include "ring/ring.hpp"
+
+namespace relive {
+
+struct ResumeState {
+  Id first_id = 0;
+  Slot first_slot = 0;
+  size_t steps = 0;
+  int64_t sampled = 0, breaks = 0, episodes = 0, stale_updates = 0;  // episodes begun
+  Random::State random{};
+  std::vector<int64_t> sampler_state;
+};
+
+}  // namespace relive

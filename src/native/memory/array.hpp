@@ -1,0 +1,65 @@
+// Everything that a buffer holds is one of these arrays. They contain no pointers, and all zeros is
+// the empty state, so the same code runs on private memory, shared memory and mapped files.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/errors.hpp"
+#include "memory/allocator.hpp"
+#include "platform/cpu.hpp"
+
+namespace relive {
+
+// Every index is checked. An element may be touched only once it is committed.
+template <class T>
+class Array {
+ public:
+  Array(Allocator& allocator, const char* name, size_t count)
+      : region_(allocator.new_region(name, count * sizeof(T))),
+        count_(count),
+        data_(reinterpret_cast<T*>(region_.data())) {}
+
+  T& operator[](size_t index) const { return *range(index, 1); }
+  T* range(size_t first, size_t count) const {
+    if (count > count_ || first > count_ - count) {
+      fail<std::out_of_range>("index ", first, " is outside an array of ", count_);
+    }
+    return data_ + first;
+  }
+  size_t size() const { return count_; }
+  size_t nbytes() const { return count_ * sizeof(T); }
+  // Commits the first `count` elements, or throws.
+  void commit(size_t count) { region_.commit(std::min(count, count_) * sizeof(T)); }
+
+ private:
+  Region& region_;
+  size_t count_;
+  T* data_;
+};
+
+// An array that is committed whole from the start.
+template <class T>
+class FixedArray : public Array<T> {
+ public:
+  FixedArray(Allocator& allocator, const char* name, size_t count)
+      : Array<T>(allocator, name, count) {
+    this->commit(count);
+  }
+};
+
+// A single struct.
+template <class T>
+class Record {
+ public:
+  Record(Allocator& allocator, const char* name) : array_(allocator, name, 1), value_(&array_[0]) {}
+
+  T* operator->() const { return value_; }
+  T& operator*() const { return *value_; }
+
+ private:
+  FixedArray<T> array_;
+  T* value_;
+};
+
+}  // namespace relive

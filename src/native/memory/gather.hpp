@@ -1,0 +1,74 @@
+// Copies one column of many rows into a dense array.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "platform/cpu.hpp"
+
+namespace relive {
+
+// A field's bytes within a row.
+struct Column {
+  size_t offset, bytes;
+};
+
+// Copies in so many chunks of a fixed size, of which the last may overlap the one before.
+template <size_t kChunk, size_t kChunks>
+struct ChunkCopier {
+  void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
+    std::memcpy(to, from, kChunk * (kChunks - 1));
+    std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
+  }
+};
+
+struct MemcpyCopier {
+  void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
+    std::memcpy(to, from, bytes);
+  }
+};
+
+// Calls `use` with the best copy routine for this size. For a short field, a call of memcpy or even
+// a loop would cost more than the copy.
+template <class Use>
+[[gnu::always_inline]] inline void with_copier(size_t bytes, Use use) {
+  if (bytes == 1) return use(ChunkCopier<1, 1>());
+  if (bytes < 4 || bytes > 128) return use(MemcpyCopier());
+  if (bytes <= 8) return use(ChunkCopier<4, 2>());
+  if (bytes <= 16) return use(ChunkCopier<8, 2>());
+  if (bytes <= 32) return use(ChunkCopier<16, 2>());
+  if (bytes <= 48) return use(ChunkCopier<16, 3>());
+  if (bytes <= 64) return use(ChunkCopier<16, 4>());
+  if (bytes <= 80) return use(ChunkCopier<16, 5>());
+  if (bytes <= 96) return use(ChunkCopier<32, 3>());
+  return use(ChunkCopier<32, 4>());
+}
+
+inline void copy_field(std::byte* to, const std::byte* from, size_t bytes) {
+  with_copier(bytes, [&](auto copy) { copy(to, from, bytes); });
+}
+
+// A null row is padding, and gives zeros.
+inline void gather(std::span<const std::byte* const> rows, Column column, std::byte* out) {
+  const size_t offset = column.offset, bytes = column.bytes;
+  with_copier(bytes, [=]<class Copy>(Copy copy) {
+    for (size_t index = 0; index < rows.size(); ++index) {
+      // A batch overflows the first cache, so what was fetched for it has moved on to the next.
+      if (const std::byte* coming = index + 12 < rows.size() ? rows[index + 12] : nullptr) {
+        prefetch(coming + offset), prefetch(coming + offset + bytes - 1);
+        if constexpr (std::is_same_v<Copy, MemcpyCopier>) {
+          for (size_t at = kCacheLine; at < std::min<size_t>(bytes, 512); at += kCacheLine)
+            prefetch(coming + offset + at);
+        }
+      }
+      if (const std::byte* row = rows[index]) {
+        copy(out + index * bytes, row + offset, bytes);
+      } else {
+        std::memset(out + index * bytes, 0, bytes);
+      }
+    }
+  });
+}
+
+}  // namespace relive

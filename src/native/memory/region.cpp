@@ -1,0 +1,90 @@
+#include "memory/region.hpp"
+
+#include <algorithm>
+
+#include "base/errors.hpp"
+#include "platform/address_space.hpp"
+
+namespace relive {
+namespace {
+
+using platform::kHugePage;
+using platform::kPageMultiple;
+
+size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
+
+void check(std::error_code error, const char* action, size_t bytes) {
+  if (!error) return;
+  throw std::system_error(error, "can't " + std::string(action) + " " + std::to_string(bytes) +
+                                     " bytes for the buffer");
+}
+
+}  // namespace
+
+size_t BackingFile::add_region(size_t bytes) {
+  const size_t offset = round_up(end_ + kPageMultiple, in_memory_ ? kHugePage : kPageMultiple);
+  end_ = offset + bytes;
+  return offset;
+}
+
+Region::Region(size_t size, std::shared_ptr<BackingFile> file)
+    : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)), file_(std::move(file)) {
+  if (size > size_t{1} << 62) check(make_error_code(std::errc::not_enough_memory), "reserve", size);
+  check(platform::reserve_addresses(size_, data_), "reserve", size_);
+  try {
+    if (file_) map_file();
+  } catch (...) {
+    release();
+    throw;
+  }
+}
+
+void Region::map_file() {
+  offset_ = file_->add_region(size_);
+  const size_t header = offset_ - kPageMultiple;
+  check(file_->allocate(header, header + sizeof(size_t)), "store", kPageMultiple);
+  check(file_->map(offset_, size_, data_), "map", size_);
+  check(file_->map(header, sizeof(size_t), header_), "map", sizeof(size_t));
+  // Draws are random, so reading ahead would only crowd the cache.
+  if (!file_->in_memory()) platform::disable_read_ahead(data_, size_);
+}
+
+void Region::grow(size_t bytes) {
+  if (bytes > size_) fail<std::out_of_range>("a region of ", size_, " bytes can't hold ", bytes);
+  // Arrays that stay small must not cost a huge page each.
+  const size_t step = bytes < kHugePage / 2 ? kPageMultiple : kHugePage;
+  const size_t target = std::min(size_, round_up(bytes, step));
+  if (file_) {
+    grow_in_file(target);
+  } else {
+    check(platform::commit_memory(data_ + committed_, target - committed_), "allocate", target);
+  }
+  committed_ = target;
+}
+
+void Region::grow_in_file(size_t target) {
+  const auto allocate = [&](size_t from, size_t to) {
+    check(file_->allocate(offset_ + from, offset_ + to), "store", target);
+  };
+  size_t& allocated = *reinterpret_cast<size_t*>(header_);
+  if (allocated >= target) return;
+  // Most systems give shared memory huge pages only on this request, which is cheapest while the
+  // page is nearly empty.
+  for (size_t end = round_up(allocated + 1, kHugePage); file_->in_memory() && end <= target;
+       end += kHugePage) {
+    allocate(end - 1, end);
+    platform::collapse_into_huge_page(data_ + end - kHugePage);
+  }
+  allocate(allocated, target);
+  allocated = target;
+}
+
+void Region::release() {
+  if (data_) platform::release_addresses(data_, size_);
+  if (header_) platform::release_addresses(header_, sizeof(size_t));
+  data_ = header_ = nullptr;
+  file_.reset();
+  size_ = committed_ = 0;
+}
+
+}  // namespace relive

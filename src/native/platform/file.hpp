@@ -1,0 +1,28 @@
+// An open file whose bytes can be mapped into memory.
+#pragma once
+
+#include <cstddef>
+#include <system_error>
+
+namespace relive::platform {
+
+class File {
+ public:
+  // Keeps a duplicate of the descriptor.
+  explicit File(int descriptor);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  int descriptor() const { return descriptor_; }
+
+  // Takes room on the disk for bytes [from, to), and keeps what they already hold.
+  [[nodiscard]] std::error_code allocate(size_t from, size_t to) const;
+  // Maps bytes for every process to see. `start` is a reserved address, or null to be given one.
+  [[nodiscard]] std::error_code map(size_t offset, size_t bytes, std::byte*& start) const;
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace relive::platform

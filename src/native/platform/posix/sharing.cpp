@@ -1,0 +1,104 @@
+#include "platform/sharing.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <stdexcept>
+#include <string>
+
+#include "platform/posix/error.hpp"
+
+namespace relive::platform {
+
+#ifdef __linux__
+
+const bool kCanShare = true;
+
+namespace {
+
+using namespace std::chrono_literals;
+using Result = RobustMutex::Result;
+
+pthread_mutex_t* native(RobustMutex* mutex) {
+  static_assert(sizeof(pthread_mutex_t) <= sizeof(RobustMutex));
+  return reinterpret_cast<pthread_mutex_t*>(mutex);
+}
+
+Result outcome(RobustMutex* mutex, int error) {
+  if (error != EOWNERDEAD) return error == 0 ? Result::kLocked : Result::kBusy;
+  pthread_mutex_consistent(native(mutex));
+  return Result::kLockedAfterDeath;
+}
+
+struct flock lock_on(size_t byte) {
+  struct flock lock{};
+  lock.l_type = F_WRLCK;
+  lock.l_start = static_cast<off_t>(byte);
+  lock.l_len = 1;
+  return lock;
+}
+
+}  // namespace
+
+void RobustMutex::initialize() {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  if (const int error = pthread_mutex_init(native(this), &attributes)) {
+    throw std::system_error(error_code(error), "can't make a shared lock");
+  }
+}
+
+Result RobustMutex::try_lock() { return outcome(this, pthread_mutex_trylock(native(this))); }
+
+// Most holds are over sooner than a sleeper could be woken, so it spins first.
+Result RobustMutex::try_lock_patiently() {
+  for (const auto end = std::chrono::steady_clock::now() + 40us;
+       std::chrono::steady_clock::now() < end;) {
+    if (const Result result = try_lock(); result != Result::kBusy) return result;
+  }
+  const std::chrono::nanoseconds end = (std::chrono::system_clock::now() + 50ms).time_since_epoch();
+  const timespec deadline{end / 1s, (end % 1s).count()};
+  return outcome(this, pthread_mutex_timedlock(native(this), &deadline));
+}
+
+void RobustMutex::unlock() { pthread_mutex_unlock(native(this)); }
+
+// The file is opened anew, since such a lock belongs to one opening, which duplicates share.
+std::error_code ByteLock::acquire(const File& file, size_t byte) {
+  release();
+  const std::string path = "/proc/self/fd/" + std::to_string(file.descriptor());
+  descriptor_ = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  struct flock lock = lock_on(byte);
+  const bool locked = descriptor_ >= 0 && fcntl(descriptor_, F_OFD_SETLK, &lock) == 0;
+  return locked ? std::error_code() : error_code();
+}
+
+void ByteLock::release() {
+  if (descriptor_ >= 0) close(descriptor_);
+  descriptor_ = -1;
+}
+
+bool ByteLock::is_free(const File& file, size_t byte) {
+  struct flock lock = lock_on(byte);
+  return fcntl(file.descriptor(), F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+#else
+
+const bool kCanShare = false;
+
+void RobustMutex::initialize() { throw std::invalid_argument("shared memory needs Linux"); }
+RobustMutex::Result RobustMutex::try_lock() { return Result::kBusy; }
+RobustMutex::Result RobustMutex::try_lock_patiently() { return Result::kBusy; }
+void RobustMutex::unlock() {}
+std::error_code ByteLock::acquire(const File&, size_t) { return error_code(ENOTSUP); }
+void ByteLock::release() { descriptor_ = -1; }
+bool ByteLock::is_free(const File&, size_t) { return false; }
+
+#endif
+
+}  // namespace relive::platform

@@ -1,0 +1,21 @@
+// Threads, forks and time.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace relive::platform {
+
+// Unique among the living threads of one process.
+uintptr_t thread_id();
+
+void sleep_for(std::chrono::microseconds time);
+[[noreturn]] void sleep_forever();
+
+// A monotonic clock that all processes share. It is cheap, and good to a few milliseconds.
+std::chrono::milliseconds coarse_time();
+
+// Has these called around every fork of this process from now on.
+void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+}  // namespace relive::platform

@@ -1,0 +1,62 @@
+// The one lock of a buffer.
+//
+// Whoever holds it runs kernel code only and never needs the GIL. So `fork` can wait for every
+// lock in the process, and the child starts with whole buffers and free locks.
+//
+// In shared memory it has a second stage, for processes, which the system frees if its holder dies.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "memory/array.hpp"
+#include "platform/sharing.hpp"
+
+namespace relive {
+
+class Lock {
+ public:
+  // `after_fork` runs in the child of a fork, before anything else can.
+  Lock(Allocator& allocator, std::function<void()> after_fork);
+  ~Lock();
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+
+  bool try_lock() { return threads_.try_lock() && (!shared_ || finish(shared_->mutex.try_lock())); }
+  // Gives up if another process keeps the lock for long, so that the caller can look for Ctrl-C.
+  bool try_lock_patiently() {
+    threads_.lock();
+    return !shared_ || finish(shared_->mutex.try_lock_patiently());
+  }
+  void unlock() {
+    if (shared_) shared_->mutex.unlock();
+    threads_.unlock();
+  }
+
+  // Whether a holder has died, and nobody has finished repairing what it left.
+  bool needs_repair() const { return shared_ && shared_->needs_repair; }
+  void mark_repaired() { compiler_barrier(), shared_->needs_repair = false; }
+
+  // Keeps this process's threads out while the memory is unmapped. It waits for no other process.
+  [[nodiscard]] std::unique_lock<std::mutex> detach_from_shared_memory() {
+    std::unique_lock guard(threads_);
+    shared_ = nullptr;
+    return guard;
+  }
+
+ private:
+  struct SharedStage {
+    platform::RobustMutex mutex;
+    bool initialized, needs_repair;
+  };
+  friend struct ForkGuard;
+
+  // Unlocks the first stage if the second was busy.
+  bool finish(platform::RobustMutex::Result second_stage);
+
+  std::mutex threads_;
+  SharedStage* shared_ = nullptr;
+  std::function<void()> after_fork_;
+};
+
+}  // namespace relive

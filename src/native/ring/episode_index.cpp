@@ -1,0 +1,181 @@
+#include "ring/episode_index.hpp"
+
+namespace relive {
+
+EpisodeIndex::EpisodeIndex(Allocator& allocator, Ring& ring)
+    : ring_(ring),
+      counts_(allocator, "episode counts"),
+      streams_(allocator, "streams", ring.capacity() + 2 * kMaxStreams),
+      episodes_(allocator, "episodes", ring.capacity()),
+      whole_(allocator, "whole episodes", ring.capacity()),
+      buckets_(allocator, "positions", ring.capacity()) {}
+
+void EpisodeIndex::reserve(size_t streams, size_t steps) {
+  if (streams > 0) {
+    if (streams > streams_.room())
+      fail<InvalidValue>("too many streams are open: close some writers");
+    streams_.reserve(streams);
+  }
+  episodes_.reserve(steps);
+}
+
+uint32_t EpisodeIndex::open_stream(ProcessNumber owner) {
+  const uint32_t stream = streams_.allocate();
+  streams_[stream].owner = owner;
+  return stream;
+}
+
+void EpisodeIndex::release_stream(uint32_t stream) {
+  end_episode(stream);
+  streams_[stream].owner = 0;
+  if (streams_[stream].stored.length() == 0) streams_.free(stream);
+}
+
+void EpisodeIndex::release_streams_of(std::span<const ProcessNumber> owners) {
+  streams_.for_each([&](uint32_t stream) {
+    if (std::ranges::binary_search(owners, streams_[stream].owner)) release_stream(stream);
+  });
+}
+
+void EpisodeIndex::end_episode(uint32_t stream) {
+  Stream& record = streams_[stream];
+  if (!record.mid_episode) return;
+  close_episode(record);
+  ++counts_->ended;
+}
+
+void EpisodeIndex::close_episode(Stream& record) {
+  if (record.episode) {
+    ring_.header(record.newest).flags |= kLast;
+    Episode& episode = episodes_[record.episode];
+    episode.ended = true;
+    if (episode.has_start) whole_.insert(episode.start);
+  }
+  record.episode = 0;
+  record.mid_episode = false;
+}
+
+void EpisodeIndex::end_all_episodes() {
+  streams_.for_each([this](uint32_t stream) { end_episode(stream); });
+}
+
+int64_t EpisodeIndex::episodes_begun() const {
+  int64_t count = counts_->ended;
+  streams_.for_each([&](uint32_t stream) { count += streams_[stream].mid_episode; });
+  return count;
+}
+
+void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
+  link(ring_.head(), stream, flags);
+  if (flags) end_episode(stream);
+}
+
+void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
+  const Slot slot = ring_.slot(id);
+  Stream& record = streams_[stream];
+  const uint32_t position = record.stored.end++;
+  const bool starts = !record.mid_episode;
+  if (record.episode) {
+    ring_.header(record.newest).next = static_cast<uint32_t>(id - record.newest);
+  } else {
+    record.episode = episodes_.allocate();
+    episodes_[record.episode] = {{position, position}, slot, starts, false};
+  }
+  ++episodes_[record.episode].stored.end;
+  record.newest = id;
+  record.mid_episode = true;
+
+  Slot& newest_in_bucket = bucket(stream, position);
+  ring_.header_in(slot) = {.flags = flags | (starts ? kFirst : 0u),
+                           .next = 0,
+                           .stream = stream,
+                           .episode = record.episode,
+                           .position = position,
+                           .collision = newest_in_bucket};
+  newest_in_bucket = slot;
+}
+
+void EpisodeIndex::unlink_tail() {
+  const Header& header = ring_.header(ring_.tail());
+  Stream& stream = streams_[header.stream];
+  Episode& episode = episodes_[header.episode];
+  if (episode.has_start && episode.ended) whole_.erase(episode.start);
+  episode.has_start = false;
+  if (++episode.stored.first == episode.stored.end) {
+    if (!episode.ended) stream.episode = 0;
+    episodes_.free(header.episode);
+  }
+  if (++stream.stored.first == stream.stored.end && !stream.owner) {
+    streams_.free(header.stream);
+  }
+}
+
+// It changes nothing that it relies on, so it may itself be killed and run again.
+void EpisodeIndex::repair() {
+  episodes_.clear();
+  whole_.clear();
+  for (uint32_t stream = 1; stream <= streams_.created(); ++stream) {
+    streams_[stream].stored = {};
+    streams_[stream].episode = 0;
+  }
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) {
+    const Header row = ring_.header(id);
+    Stream& record = streams_[row.stream];
+    record.mid_episode = !(row.flags & kFirst);
+    link(id, row.stream, row.flags);
+    if (row.flags & kLast) close_episode(record);
+  }
+  streams_.rebuild([&](uint32_t stream) {
+    if (!streams_[stream].owner) close_episode(streams_[stream]);
+    return streams_[stream].owner || streams_[stream].stored.length() > 0;
+  });
+}
+
+// All searches follow their chains a link at a time, so that the cache misses overlap.
+void EpisodeIndex::locate(std::span<const StreamPosition> positions, std::span<Id> ids) const {
+  struct Search {
+    uint32_t entry;
+    Slot slot;
+  };
+  std::vector<Search> searches(positions.size());
+  size_t count = 0;
+  for (uint32_t entry = 0; entry < positions.size(); ++entry) {
+    ids[entry] = kPadding;
+    if (const auto [stream, position] = positions[entry]; stream) {
+      searches[count++] = {entry, bucket(stream, position)};
+    }
+  }
+  constexpr size_t kAhead = 32;
+  for (size_t links = 0; count > 0; ++links) {
+    if (links > ring_.size()) fail<std::out_of_range>("a position is not in the episode index");
+    for (size_t index = 0; index < std::min(count, kAhead); ++index) {
+      prefetch(ring_.row_in(searches[index].slot));
+    }
+    size_t kept = 0;
+    for (size_t index = 0; index < count; ++index) {
+      if (index + kAhead < count) prefetch(ring_.row_in(searches[index + kAhead].slot));
+      const auto [entry, slot] = searches[index];
+      const Header& step = ring_.header_in(slot);
+      ids[entry] = ring_.id_in(slot);
+      searches[kept] = {entry, step.collision};
+      kept += ((step.stream ^ positions[entry].stream) |
+               (step.position ^ positions[entry].position)) != 0;
+    }
+    count = kept;
+  }
+}
+
+// A stream's steps take consecutive buckets, which suits the cache. Multiples of the golden ratio
+// spread the streams' starting points evenly.
+Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
+  const auto count = static_cast<uint32_t>(buckets_.size());
+  const uint32_t phase = (stream - 1) * 2654435769u;
+  const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
+  return buckets_[(start + position) % count];
+}
+
+size_t EpisodeIndex::nbytes() const {
+  return streams_.nbytes() + episodes_.nbytes() + whole_.nbytes() + buckets_.nbytes();
+}
+
+}  // namespace relive

@@ -1,0 +1,119 @@
+// Which steps belong together: streams, their episodes, and the step at any position of a stream.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "memory/pool.hpp"
+#include "processes/process_table.hpp"
+#include "ring/slot_set.hpp"
+
+namespace relive {
+
+// Stored positions [first, end) of a stream. They count modulo 2^32, so compare only differences.
+struct PositionRange {
+  uint32_t first, end;
+
+  uint32_t length() const { return end - first; }
+  bool contains(uint32_t position) const { return position - first < length(); }
+};
+
+// A step, by its position in its stream. Stream 0 stands for padding.
+struct StreamPosition {
+  uint32_t stream = 0, position = 0;
+};
+
+class EpisodeIndex {
+ public:
+  EpisodeIndex(Allocator& allocator, Ring& ring);
+
+  // Commits the memory for so many new streams and steps, after which opening and linking can't
+  // fail.
+  void reserve(size_t streams, size_t steps);
+
+  uint32_t open_stream(ProcessNumber owner);
+  // Ends the stream's episode. The record lives on until its last step is evicted.
+  void release_stream(uint32_t stream);
+  // `owners` is sorted.
+  void release_streams_of(std::span<const ProcessNumber> owners);
+
+  // The stream's newest step, if that is stored.
+  std::optional<Id> newest_step(uint32_t stream) const {
+    const Stream& record = streams_[stream];
+    return record.stored.length() > 0 ? std::optional(record.newest) : std::nullopt;
+  }
+  bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
+  // Lets the stream's next step continue an episode whose earlier steps are gone.
+  void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
+  void end_episode(uint32_t stream);
+  void end_all_episodes();
+
+  // Fills in the header of the step about to be published, and appends it to its stream.
+  void link_head(uint32_t stream, uint32_t flags);
+  // Forgets the step about to be evicted.
+  void unlink_tail();
+  // Builds everything again from the stored rows' streams and flags, and the streams' owners.
+  void repair();
+
+  // What is stored of a step's episode and stream.
+  PositionRange episode_range(const Header& step) const { return episodes_[step.episode].stored; }
+  PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
+  // The id at each position, all of which are stored or padding, in O(1) each.
+  void locate(std::span<const StreamPosition> positions, std::span<Id> ids) const;
+
+  void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
+  void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
+  // The row that `locate` will try first, which is usually the right one.
+  const std::byte* likely_row(StreamPosition at) const {
+    return ring_.row_in(bucket(at.stream, at.position));
+  }
+
+  // A whole episode has ended and lost no step.
+  bool is_whole(const Header& step) const {
+    return episodes_[step.episode].ended && episodes_[step.episode].has_start;
+  }
+  size_t whole_count() const { return whole_.size(); }
+  Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
+
+  int64_t episodes_ended() const { return counts_->ended; }
+  // A checkpoint keeps this count instead, since a load ends some episodes that were open.
+  int64_t episodes_begun() const;
+  void set_episodes_begun(int64_t count) { counts_->ended += count - episodes_begun(); }
+  size_t nbytes() const;
+
+ private:
+  struct Stream {
+    Id newest;
+    PositionRange stored;
+    uint32_t episode;  // the unfinished one, while any of it is stored
+    bool mid_episode;
+    ProcessNumber owner;  // nobody, once it is released
+  };
+  struct Episode {
+    PositionRange stored;
+    Slot start;      // of its first step
+    bool has_start;  // whether that step is still stored
+    bool ended;
+  };
+  struct Counts {
+    int64_t ended;
+  };
+
+  void link(Id id, uint32_t stream, uint32_t flags);
+  void close_episode(Stream& record);
+  Slot& bucket(uint32_t stream, uint32_t position) const;
+
+  Ring& ring_;
+  Record<Counts> counts_;
+  Pool<Stream> streams_;
+  Pool<Episode> episodes_;
+  SlotSet whole_;  // the first steps of whole episodes
+
+  // A hash table from (stream, position) to slot, chained through the rows, newest first. Only
+  // stored steps are looked up, and all that precedes one in its chain is newer and so stored too.
+  // Eviction therefore has nothing to remove.
+  FixedArray<Slot> buckets_;
+};
+
+}  // namespace relive

@@ -1,0 +1,69 @@
+// Large observations, a frame at a time. Rows refer to frames, and share those that are equal.
+//
+// Frames are appended to blocks. A block counts the references to it, and returns to the pool when
+// the last is evicted.
+#pragma once
+
+#include "memory/pool.hpp"
+#include "memory/result_memory.hpp"
+#include "ring/layout.hpp"
+
+namespace relive {
+
+class FrameLog {
+ public:
+  FrameLog(Allocator& allocator, const Layout& layout, size_t capacity);
+
+  // Commits the memory for frames of so many bytes, after which `add` can't fail.
+  void reserve(size_t bytes);
+
+  // Stores the frames of the step `id`, those of `obs` and then as many of `next_obs`, and puts a
+  // reference to each in `out`. `previous` is the `next_obs` of the stream's last step, or empty.
+  // Returns whether `obs` equals it.
+  bool add(Id id, std::span<const Bytes> step_frames, std::span<const FrameRef> previous,
+           FrameRef* out);
+  void release(std::span<const FrameRef> frames);
+  // Counts the references again, from the stored rows.
+  void repair(const Ring& ring, const Layout& layout);
+
+  Bytes read(FrameRef frame) const {
+    return {data_.range((frame.block - size_t{1}) * block_bytes_ + frame.offset, frame.bytes),
+            frame.bytes};
+  }
+
+  // The frames end to end, and how many bytes that is.
+  std::pair<ResultMemory, size_t> copy_out(std::span<const FrameRef> frames) const;
+
+  // The codec's dictionary, or nothing. Only the first that is set counts.
+  std::vector<std::byte> dictionary() const;
+  void set_dictionary_once(Bytes dictionary);
+
+  size_t nbytes() const;
+
+ private:
+  struct Block {
+    uint64_t references;
+    Id filled_at;  // the step that found it full
+  };
+  struct State {
+    uint32_t open_block;  // it holds a reference to itself
+    uint32_t used;        // bytes of that block
+    uint64_t dictionary_bytes;
+  };
+
+  size_t blocks_for(size_t bytes) const { return bytes / (block_bytes_ - max_frame_bytes_) + 1; }
+  bool equals(FrameRef frame, Bytes bytes) const;
+  bool is_young(FrameRef frame, Id id) const;
+  const FrameRef* find_among(std::span<const FrameRef> frames, Bytes bytes, Id id) const;
+  FrameRef append(Bytes bytes, Id id);
+  void release_block(uint32_t block);
+
+  const size_t max_frame_bytes_, block_bytes_;
+  const Id max_age_;
+  const size_t max_blocks_;
+  Record<State> state_;
+  Pool<Block> blocks_;
+  Array<std::byte> data_, dictionary_;
+};
+
+}  // namespace relive

@@ -1,0 +1,53 @@
+#include "ring/layout.hpp"
+
+namespace relive {
+
+Layout::Layout(size_t bytes, std::vector<Column> all_columns, std::vector<ColumnPair> observations,
+               std::vector<FrameField> framed, bool is_compressed, bool checks_continuity)
+    : row_bytes(bytes),
+      columns(std::move(all_columns)),
+      inline_observations(std::move(observations)),
+      frame_fields(std::move(framed)),
+      compressed(is_compressed),
+      check_continuity(checks_continuity) {
+  check();
+  for (size_t column = 0; column < columns.size(); ++column) {
+    if (!frame_field_of(column)) inline_columns.push_back(column);
+  }
+}
+
+void Layout::check() const {
+  if (columns.empty() || columns[0].offset != sizeof(Header) || columns[0].bytes == 0 ||
+      columns[0].bytes % sizeof(float) != 0) {
+    fail("the first column must be the reward");
+  }
+  size_t end = sizeof(Header);
+  for (const auto [offset, size] : columns) {
+    if (offset < end || offset > row_bytes || size > row_bytes - offset) {
+      fail("a column overlaps another, or lies outside the row");
+    }
+    end = offset + size;
+  }
+  for (const auto& [obs, next_obs] : inline_observations) {
+    if (columns.at(obs).bytes != columns.at(next_obs).bytes || frame_field_of(obs) ||
+        frame_field_of(next_obs)) {
+      fail("paired columns don't match");
+    }
+  }
+  size_t step_bytes = 0;
+  for (const FrameField& field : frame_fields) {
+    check_stack(field.stack);
+    const size_t frames = field.stack.frames;
+    step_bytes += 2 * frames * max_frame_bytes(field);
+    if (step_bytes > kMaxRowBytes) fail("a step has too many frames");
+    for (const size_t column : {field.obs, field.next_obs}) {
+      if (column == 0 || field.obs == field.next_obs || frame_field_of(column) != &field ||
+          columns.at(column).bytes != frames * sizeof(FrameRef) ||
+          columns[column].offset % alignof(FrameRef) != 0) {
+        fail("a stack's columns don't match it");
+      }
+    }
+  }
+}
+
+}  // namespace relive

@@ -1,0 +1,73 @@
+// Where a step's fields lie. Python decides that, and the constructor makes sure that it is safe.
+#pragma once
+
+#include <vector>
+
+#include "ring/ring.hpp"
+#include "ring/stack.hpp"
+
+namespace relive {
+
+// Where a frame lies in the frame log.
+struct FrameRef {
+  uint32_t block, offset, bytes;
+
+  bool operator==(const FrameRef&) const = default;
+};
+
+// A large leaf of the observation, whose values lie in the frame log. Its two columns each hold a
+// FrameRef for every frame of the stack.
+struct FrameField {
+  size_t obs, next_obs;
+  StackShape stack;
+};
+
+struct Layout {
+  using ColumnPair = std::pair<size_t, size_t>;
+
+  Layout(size_t row_bytes, std::vector<Column> columns, std::vector<ColumnPair> inline_observations,
+         std::vector<FrameField> frame_fields, bool compressed, bool check_continuity);
+
+  size_t row_bytes;
+  // Column 0 is the reward: float32, right after the header.
+  std::vector<Column> columns;
+  // The (obs, next_obs) columns of the leaves that lie in the row itself.
+  std::vector<ColumnPair> inline_observations;
+  std::vector<FrameField> frame_fields;
+  // Whether Python hands frames over compressed, and wants them back so.
+  bool compressed;
+  bool check_continuity;
+  // The columns whose values lie in the row itself.
+  std::vector<size_t> inline_columns;
+
+  size_t reward_width() const { return columns[0].bytes / sizeof(float); }
+
+  // Null for a column whose value lies in the row.
+  const FrameField* frame_field_of(size_t column) const {
+    for (const FrameField& field : frame_fields) {
+      if (field.obs == column || field.next_obs == column) return &field;
+    }
+    return nullptr;
+  }
+
+  size_t value_bytes(size_t column) const {
+    const FrameField* field = frame_field_of(column);
+    return field ? field->stack.bytes() : columns.at(column).bytes;
+  }
+
+  // Data that doesn't compress grows a little. Zstandard promises no more than this.
+  size_t max_frame_bytes(const FrameField& field) const {
+    const size_t bytes = field.stack.frame_bytes();
+    return compressed ? bytes + bytes / 256 + 64 : bytes;
+  }
+
+  std::span<const FrameRef> frames_in(const std::byte* row, size_t column) const {
+    return {reinterpret_cast<const FrameRef*>(row + columns[column].offset),
+            columns[column].bytes / sizeof(FrameRef)};
+  }
+
+ private:
+  void check() const;
+};
+
+}  // namespace relive

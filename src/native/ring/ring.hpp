@@ -1,0 +1,130 @@
+// The ring of rows: one first-in, first-out queue for the steps of all streams.
+#pragma once
+
+#include "base/limits.hpp"
+#include "memory/array.hpp"
+#include "memory/gather.hpp"
+
+namespace relive {
+
+using Id = int64_t;
+using Slot = uint32_t;
+
+inline constexpr Id kPadding = -1;
+inline constexpr Id kMaxId = Id{1} << 62;
+
+enum Flag : uint32_t {
+  kTerminated = 1,
+  kTruncated = 2,
+  kFirst = 4,  // of its episode
+  kLast = 8,   // of its episode, whatever ended that
+};
+
+// The start of every row. The reward follows it, and then the other columns.
+struct Header {
+  uint32_t flags;
+  uint32_t next;      // ids from here to the episode's next step, or 0 if there is none
+  uint32_t stream;    // its number in the episode index
+  uint32_t episode;   // likewise
+  uint32_t position;  // in the stream, modulo 2^32
+  Slot collision;     // the step that had this one's bucket in the episode index before
+
+  const float* reward() const { return reinterpret_cast<const float*>(this + 1); }
+};
+
+inline const Header& header_of(const std::byte* row) {
+  return *reinterpret_cast<const Header*>(row);
+}
+
+class Ring {
+ public:
+  Ring(Allocator& allocator, size_t capacity, size_t row_bytes)
+      : capacity_(checked_capacity(capacity, row_bytes)),
+        row_bytes_(row_bytes),
+        state_(allocator, "ring"),
+        rows_(allocator, "rows", capacity * row_bytes) {}
+
+  size_t capacity() const { return capacity_; }
+  size_t row_bytes() const { return row_bytes_; }
+  Id head() const { return state_->head; }  // the next id to issue
+  Id tail() const { return state_->tail; }  // the oldest stored id
+  size_t size() const { return static_cast<size_t>(head() - tail()); }
+  bool holds(Id id) const { return id >= tail() && id < head(); }
+
+  void require_stored(std::span<const Id> ids) const {
+    for (const Id id : ids) {
+      if (holds(id)) continue;
+      if (size() == 0) fail<NotStored>("id ", id, " is not stored: the buffer is empty");
+      fail<NotStored>("id ", id, " is not stored: the buffer holds ids ", tail(), " to ",
+                      head() - 1);
+    }
+  }
+
+  // id mod capacity without a division, for a stored id or the head.
+  Slot slot(Id id) const {
+    const Id offset = id - state_->lap_start;
+    return static_cast<Slot>(offset + (offset < 0 ? static_cast<Id>(capacity_) : 0));
+  }
+  // The stored step in this slot.
+  Id id_in(Slot slot) const {
+    const Id id = state_->lap_start + slot;
+    return id - (id >= head() ? static_cast<Id>(capacity_) : 0);
+  }
+
+  std::byte* row_in(Slot slot) const { return rows_.range(slot * row_bytes_, row_bytes_); }
+  std::byte* row(Id id) const { return row_in(slot(id)); }
+  Header& header_in(Slot slot) const { return *reinterpret_cast<Header*>(row_in(slot)); }
+  Header& header(Id id) const { return header_in(slot(id)); }
+
+  // How many slots will have been written, at some time, after `count` more steps.
+  size_t slots_used(size_t count = 0) const {
+    return state_->wrapped ? capacity_ : std::min(capacity_, slot(head()) + count);
+  }
+  void reserve(size_t count) { rows_.commit(slots_used(count) * row_bytes_); }
+  size_t nbytes() const { return slots_used() * row_bytes_; }
+
+  // Makes a ring that has never held a step go on from a checkpoint's oldest.
+  void start_at(Id id, Slot slot) {
+    if (head() != 0 || id < 0 || id > kMaxId || slot >= capacity_) fail("can't start at id ", id);
+    *state_ = {.head = id, .tail = id, .lap_start = id - slot, .wrapped = false};
+  }
+
+  // The write order is: evict, write, publish.
+  void evict_oldest() {
+    ++state_->tail;
+    compiler_barrier();
+  }
+  void publish_head() {
+    compiler_barrier();
+    ++state_->head;
+    begin_lap_if_due();
+  }
+  void begin_lap_if_due() {
+    if (head() - state_->lap_start != static_cast<Id>(capacity_)) return;
+    compiler_barrier();
+    state_->wrapped = true;
+    compiler_barrier();
+    state_->lap_start = head();
+  }
+
+ private:
+  struct State {
+    Id head, tail;
+    Id lap_start;  // the id that slot 0 takes in the head's lap
+    bool wrapped;
+  };
+
+  static size_t checked_capacity(size_t capacity, size_t row_bytes) {
+    if (capacity < 1 || capacity > kMaxCapacity) fail("capacity ", capacity, " is out of range");
+    if (row_bytes < sizeof(Header) || row_bytes > kMaxRowBytes || row_bytes % 8 != 0) {
+      fail("a row can't have ", row_bytes, " bytes");
+    }
+    return capacity;
+  }
+
+  size_t capacity_, row_bytes_;
+  Record<State> state_;
+  Array<std::byte> rows_;
+};
+
+}  // namespace relive

@@ -1,0 +1,42 @@
+#include "store/rows.hpp"
+
+namespace relive {
+
+void check_rewards(const Layout& layout, const std::byte* rewards, size_t count) {
+  const size_t width = layout.reward_width();
+  for (size_t entry = 0; entry < count * width; ++entry) {
+    float reward;
+    std::memcpy(&reward, rewards + entry * sizeof reward, sizeof reward);
+    if (!std::isfinite(reward)) {
+      fail<InvalidValue>("reward: expected finite values, got ", reward, " in row ", entry / width);
+    }
+  }
+}
+
+void check_steps(const Layout& layout, const Steps& steps) {
+  if (steps.columns.size() != layout.columns.size() ||
+      (steps.streams.size() != 1 && steps.streams.size() != steps.count)) {
+    fail("the arrays of a write differ in length");
+  }
+  check_rewards(layout, steps.columns[0], steps.count);
+}
+
+void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t max_streams) {
+  size_t new_streams = 0;
+  size_t table_size = table.size();
+  for (const int64_t stream : steps.streams) {
+    const auto number = static_cast<size_t>(stream);
+    if (number >= max_streams) {
+      fail<InvalidValue>("stream: expected a number from 0 to ", max_streams - 1, ", got ", stream);
+    }
+    new_streams += !find_stream(table, number);
+    table_size = std::max(table_size, number + 1);
+  }
+  table.resize(table_size);
+  store.frame_writer.reserve(steps);
+  store.index.reserve(std::min(new_streams, table_size), steps.count);
+  store.ring.reserve(steps.count);
+  store.sampler->reserve(steps.count);
+}
+
+}  // namespace relive

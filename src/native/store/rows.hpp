@@ -1,0 +1,41 @@
+// The stages of a write, which adding steps and restoring a checkpoint have in common.
+#pragma once
+
+#include "store/streams.hpp"
+
+namespace relive {
+
+void check_rewards(const Layout& layout, const std::byte* rewards, size_t count);
+
+// Throws unless the arrays fit the store and each other, and the rewards are finite.
+void check_steps(const Layout& layout, const Steps& steps);
+
+// Checks the stream numbers, and commits all the memory that the steps can need. After it, writing
+// them can't fail.
+void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t max_streams);
+
+// The row of a stream's newest step, or null if none is stored.
+inline const std::byte* newest_row(const Store& store, uint32_t stream) {
+  const auto newest = store.index.newest_step(stream);
+  return newest ? store.ring.row(*newest) : nullptr;
+}
+
+// Writes a step at the head, after an eviction if the ring is full, and links it to its stream. Its
+// frames must have been logged. The caller then tells the sampler, and publishes the head.
+inline Slot write_head(Store& store, const Steps& steps, size_t row, uint32_t stream,
+                       uint32_t flags = 0) {
+  if (store.ring.size() == store.ring.capacity()) store.evict_oldest();
+  const Slot slot = store.ring.slot(store.ring.head());
+  std::byte* target = store.ring.row_in(slot);
+  for (const size_t column : store.layout.inline_columns) {
+    const auto [offset, bytes] = store.layout.columns[column];
+    copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
+  }
+  store.frame_writer.write_references(target);
+  flags |= steps.terminated[row] != std::byte{0} ? kTerminated : 0u;
+  flags |= steps.truncated[row] != std::byte{0} ? kTruncated : 0u;
+  store.index.link_head(stream, flags);
+  return slot;
+}
+
+}  // namespace relive

@@ -1,0 +1,99 @@
+#include "store/store.hpp"
+
+namespace relive {
+
+Store::Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
+             const SamplerFactory& make_sampler, const Random::State& seed,
+             const std::optional<RateLimit>& limit)
+    : layout(std::move(row_layout)),
+      allocator(files),
+      processes(allocator),
+      counters(allocator, "counters"),
+      save_gate(allocator, processes),
+      draws(allocator, seed, processes, *counters),
+      ring(allocator, capacity, layout.row_bytes),
+      index(allocator, ring),
+      frames(allocator, layout, capacity),
+      frame_writer(layout, frames),
+      sampler(make_sampler(allocator, ring, index)),
+      prioritized(dynamic_cast<PrioritySampler*>(sampler.get())) {
+  if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
+  if (processes.table) undo_log.emplace(allocator, ring);
+}
+
+void Store::evict_oldest() {
+  const Slot slot = ring.slot(ring.tail());
+  frame_writer.release(ring.row_in(slot));
+  index.unlink_tail();
+  ring.evict_oldest();
+  sampler->evicted(slot);
+}
+
+size_t Store::nbytes() const {
+  return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes();
+}
+
+PrioritySampler& Store::require_priorities() const {
+  if (!prioritized) {
+    fail("this buffer's sampler has no priorities: pass sampler=relive.Prioritized()");
+  }
+  return *prioritized;
+}
+
+void Store::catch_up() {
+  if (closed_) fail("the buffer is closed");
+  if (!processes.table) {
+    // The files would be shared with the parent, and the lock and the index not.
+    if (allocator.uses_files()) {
+      fail("a buffer with scratch_dir can't be used after a fork, unless it has shared=True");
+    }
+    save_gate.end_save();  // the thread that was saving doesn't exist here
+    processes.forked = false;
+    return;
+  }
+  if (processes.lock.needs_repair()) repair();
+  if (!processes.table->own()) join();
+  if (processes.table->is_time_to_reap()) reap_dead_processes();
+}
+
+// Each process but the first gets a random sequence of its own.
+void Store::join() {
+  reap_dead_processes();
+  processes.join_number = processes.table->join();
+  if (processes.join_number == 0) return;
+  Random random = draws.position().random;
+  draws.set_random(
+      Random::from_seed(random.bits() ^ Random::from_seed(processes.join_number).bits()));
+}
+
+void Store::reap_dead_processes() {
+  if (!processes.table) return;
+  const std::vector<ProcessNumber> dead = processes.table->find_dead();
+  for (const ProcessNumber process : dead) save_gate.end_save_of(process);
+  // A living saver's checkpoint must be of one moment, so the episodes end after it.
+  if (dead.empty() || save_gate.is_saving()) return;
+  index.release_streams_of(dead);
+  compiler_barrier();
+  for (const ProcessNumber process : dead) processes.table->remove(process);
+}
+
+// The rows from the tail to the head are whole, whenever the lock's holder died. All the rest
+// follows from them.
+void Store::repair() {
+  ring.begin_lap_if_due();
+  undo_log->repair();
+  index.repair();
+  frames.repair(ring, layout);
+  sampler->repair();
+  ++counters->repairs;
+  processes.lock.mark_repaired();
+}
+
+void Store::close() {
+  const auto guard = processes.lock.detach_from_shared_memory();
+  closed_ = true;
+  if (processes.table) processes.table->leave();
+  allocator.release();
+}
+
+}  // namespace relive

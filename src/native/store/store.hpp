@@ -1,0 +1,63 @@
+// A buffer's state. The store owns the parts, and does what concerns several of them at once.
+//
+// The operations on it are functions in the files beside this one, in views/ and in checkpoint/.
+// Their caller holds `processes.lock`, and has called `ensure_usable`. One that throws has changed
+// nothing.
+#pragma once
+
+#include "ring/episode_index.hpp"
+#include "ring/frame_writer.hpp"
+#include "ring/undo_log.hpp"
+#include "samplers/priority_sampler.hpp"
+#include "store/draw_state.hpp"
+#include "store/rate_limiter.hpp"
+#include "store/save_gate.hpp"
+
+namespace relive {
+
+class Store {
+ public:
+  // If `files` hold a store already, this one attaches to it.
+  Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
+        const SamplerFactory& make_sampler, const Random::State& seed,
+        const std::optional<RateLimit>& limit);
+
+  // Throws if the store can't be used. Otherwise it catches up with forks and dead processes.
+  void ensure_usable() {
+    if (closed_ || processes.forked || processes.table) [[unlikely]]
+      catch_up();
+  }
+  // Ends the episodes of the processes that have died. `ensure_usable` does that only now and then.
+  void reap_dead_processes();
+  // Frees the memory. Unlike the rest, it is called without the lock.
+  void close();
+
+  void evict_oldest();
+  size_t nbytes() const;
+  // Throws unless the sampler has priorities.
+  PrioritySampler& require_priorities() const;
+
+  const Layout layout;  // constant, and so needs no lock
+  Allocator allocator;
+  Processes processes;
+  Record<Counters> counters;
+  SaveGate save_gate;
+  DrawState draws;
+  Ring ring;
+  EpisodeIndex index;
+  FrameLog frames;
+  FrameWriter frame_writer;
+  const std::unique_ptr<Sampler> sampler;
+  PrioritySampler* const prioritized;  // the same sampler if it has priorities, else null
+  std::optional<RateLimiter> limiter;
+  std::optional<UndoLog> undo_log;  // of a shared store
+
+ private:
+  void catch_up();
+  void join();
+  void repair();
+
+  bool closed_ = false;
+};
+
+}  // namespace relive

@@ -1,0 +1,22 @@
+// Changes to the steps that are stored.
+#pragma once
+
+#include "store/store.hpp"
+
+namespace relive {
+
+// New values for one column, end to end.
+struct ColumnValues {
+  size_t column;
+  const std::byte* data;
+};
+
+// These two skip evicted and padding ids, and return how many entries they applied.
+size_t update_columns(Store& store, std::span<const Id> ids, std::span<const ColumnValues> values);
+size_t update_priorities(Store& store, std::span<const Id> ids, std::span<const double> errors);
+
+// These two return how many steps they evicted.
+size_t drop_before(Store& store, Id id);
+size_t clear(Store& store);
+
+}  // namespace relive

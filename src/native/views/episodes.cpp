@@ -1,0 +1,48 @@
+#include "views/episodes.hpp"
+
+namespace relive {
+
+EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
+                                std::span<const Id> ids) {
+  EpisodeSteps steps;
+  size_t total = 0;
+  for (const Id id : ids) {
+    const uint32_t length = index.episode_range(ring.header(id)).length();
+    steps.lengths.push_back(length);
+    check_id_count(total += length);
+  }
+  std::vector<StreamPosition> positions;
+  positions.reserve(total);
+  for (const Id id : ids) {
+    const Header& step = ring.header(id);
+    const PositionRange range = index.episode_range(step);
+    for (uint32_t position = range.first; position != range.end; ++position) {
+      positions.push_back({step.stream, position});
+    }
+  }
+  steps.ids.resize(total);
+  index.locate(positions, steps.ids);
+  return steps;
+}
+
+EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size_t reward_width) {
+  EpisodeTable table;
+  table.returns.resize(index.whole_count() * reward_width);
+  std::vector<size_t> row_of;  // by the index's episode number
+  for (Id id = ring.tail(); id < ring.head(); ++id) {
+    const Header& step = ring.header(id);
+    if (!index.is_whole(step)) continue;
+    if (step.flags & kFirst) {
+      row_of.resize(std::max<size_t>(row_of.size(), step.episode + 1));
+      row_of[step.episode] = table.first_ids.size();
+      table.first_ids.push_back(id);
+      table.lengths.push_back(index.episode_range(step).length());
+    }
+    for (size_t part = 0; part < reward_width; ++part) {
+      table.returns.at(row_of.at(step.episode) * reward_width + part) += step.reward()[part];
+    }
+  }
+  return table;
+}
+
+}  // namespace relive

@@ -1,0 +1,26 @@
+// Views of whole episodes.
+#pragma once
+
+#include "ring/episode_index.hpp"
+
+namespace relive {
+
+struct EpisodeSteps {
+  std::vector<Id> ids;  // one episode after another
+  std::vector<int64_t> lengths;
+};
+
+// The stored steps of the episode that each of `ids` belongs to.
+EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
+                                std::span<const Id> ids);
+
+struct EpisodeTable {
+  std::vector<Id> first_ids;
+  std::vector<int64_t> lengths;
+  std::vector<double> returns;  // `reward_width` for each episode
+};
+
+// The whole episodes, oldest first. It reads every stored reward, since `update` may change any.
+EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size_t reward_width);
+
+}  // namespace relive

@@ -1,0 +1,27 @@
+// The distinct frames of one frame field that a read touches, for Python to decode.
+#pragma once
+
+#include <unordered_map>
+
+#include "ring/layout.hpp"
+
+namespace relive {
+
+class FrameTable {
+ public:
+  // Frames are numbered in the order in which they first come.
+  int64_t number(FrameRef frame) {
+    const int64_t key = int64_t{frame.block} << 32 | frame.offset;
+    const auto [entry, is_new] = numbers_.try_emplace(key, std::ssize(frames_));
+    if (is_new) frames_.push_back(frame);
+    return entry->second;
+  }
+
+  const std::vector<FrameRef>& frames() const { return frames_; }
+
+ private:
+  std::unordered_map<int64_t, int64_t> numbers_;
+  std::vector<FrameRef> frames_;
+};
+
+}  // namespace relive

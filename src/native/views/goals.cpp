@@ -1,0 +1,26 @@
+#include "views/goals.hpp"
+
+namespace relive {
+
+std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
+                                       const GoalRule& rule, Random& random,
+                                       std::span<const Id> steps) {
+  std::vector<StreamPosition> positions(steps.size());
+  for (const Id id : steps) index.prefetch_episode(ring.header(id));
+  for (size_t row = 0; row < steps.size(); ++row) {
+    const bool anywhere = rule.strategy == GoalStrategy::kRandom;
+    const Header& step = ring.header(
+        anywhere ? ring.tail() + static_cast<Id>(random.below(ring.size())) : steps[row]);
+    PositionRange range =
+        anywhere ? PositionRange{step.position, step.position + 1} : index.episode_range(step);
+    if (rule.strategy == GoalStrategy::kFuture) range.first = step.position;
+    if (rule.strategy == GoalStrategy::kFinal) range.first = range.end - 1;
+    // A goal is drawn for every row, since a branch on the ratio couldn't be predicted.
+    const uint32_t position = range.first + static_cast<uint32_t>(random.below(range.length()));
+    positions[row] = {step.stream * (random.fraction() < rule.ratio), position};
+    index.prefetch_bucket(positions[row]);
+  }
+  return positions;
+}
+
+}  // namespace relive

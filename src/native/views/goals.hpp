@@ -1,0 +1,22 @@
+// Hindsight goals: which step's outcome becomes the goal of each row.
+#pragma once
+
+#include "base/random.hpp"
+#include "ring/episode_index.hpp"
+
+namespace relive {
+
+enum class GoalStrategy { kFuture, kFinal, kEpisode, kRandom };
+
+struct GoalRule {
+  GoalStrategy strategy;
+  double ratio;
+};
+
+// For each step, the position of the step whose outcome becomes its goal, or padding if it keeps
+// its own.
+std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
+                                       const GoalRule& rule, Random& random,
+                                       std::span<const Id> steps);
+
+}  // namespace relive

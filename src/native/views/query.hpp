@@ -1,0 +1,119 @@
+// A read: pick steps, let the views choose rows, and fill the arrays that were asked for.
+// All of it happens under one hold of the lock, so a batch is never torn.
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "memory/result_memory.hpp"
+#include "store/store.hpp"
+#include "views/frame_table.hpp"
+#include "views/goals.hpp"
+#include "views/sequences.hpp"
+#include "views/windows.hpp"
+
+namespace relive {
+
+// The rows that an output is taken from.
+enum class RowSet {
+  kFirst,           // the first step of each window
+  kLast,            // its last step
+  kWindow,          // every step of every window, end to end
+  kAnchor,          // the steps picked: in a sequence, those that the rest are built around
+  kGoal,            // the steps that give hindsight goals
+  kRelabelled,      // the part of kWindow whose windows have a new goal
+  kRelabelledGoal,  // for each of those, the step that gives that goal
+};
+inline constexpr size_t kRowSets = 7;
+
+// What an output holds.
+enum class OutputKind {
+  kColumn,
+  kId,
+  kTerminated,
+  kTruncated,
+  kIsFirst,
+  kIsLast,
+  kValid,  // not padding
+  // One for each window:
+  kSteps,
+  kReturn,
+  kDiscount,
+  // One for each step picked:
+  kWeight,
+  kProbability,
+  // A frame field's column as numbers in a table of distinct frames:
+  kFrameNumbers,
+  // That table, as far as the outputs before have filled it:
+  kFrameData,
+  kFrameSizes,
+};
+
+// One array of the result.
+struct Output {
+  RowSet rows;
+  OutputKind kind;
+  size_t column;  // for OutputKind::kColumn and the kinds that concern frames
+};
+
+struct Draw {
+  size_t count;
+};
+
+struct Request {
+  std::variant<Draw, std::vector<Id>> steps;
+  size_t n_step;
+  double gamma;
+  double beta;
+  std::optional<SequenceShape> sequence;
+  std::optional<GoalRule> goals;
+};
+
+struct Result {
+  ResultMemory memory;
+  size_t count;  // along the first axis
+};
+
+class Query {
+ public:
+  Query(std::shared_ptr<Store> store, std::vector<Output> outputs);
+
+  Store& store() const { return *store_; }
+  // The size of one entry of an output, and of one of each.
+  size_t entry_bytes(const Output& output) const;
+  size_t row_bytes() const { return row_bytes_; }
+
+  // One result for each output. The caller holds the store's lock.
+  std::vector<Result> run(const Request& request);
+
+ private:
+  void pick(const Request& request, Random& random);
+  void weigh(const Request& request);
+  void choose_rows(const Request& request, Random& random);
+  void locate_goals();
+  void find_rows(RowSet rows);
+  void check_batch_size(size_t rows) const;
+  std::span<const Id> ids_of(RowSet rows) const;
+  const FrameField& frame_field_for(const Output& output) const;
+  Result fill(const Output& output);
+  Result fill_column(const Output& output) const;
+  Result fill_from_table(const Output& output);
+
+  std::shared_ptr<Store> store_;
+  std::vector<Output> outputs_;
+  std::array<bool, kRowSets> wanted_{};
+  size_t row_bytes_ = 0;
+
+  // Working memory, kept between runs under the store's lock.
+  struct Scratch {
+    std::vector<Id> picked, first, window_steps, goals, relabelled, relabelled_goals;
+    std::vector<StreamPosition> goal_positions;
+    Windows windows;
+    std::vector<double> probabilities;
+    std::vector<float> weights;
+    std::unordered_map<const FrameField*, FrameTable> tables;
+    std::array<std::vector<const std::byte*>, kRowSets> rows;
+  } scratch_;
+};
+
+}  // namespace relive

@@ -1,0 +1,131 @@
+"""Restores a storage from a checkpoint."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from relive import _kernel
+from relive._checkpoint.frames import FrameReader
+from relive._checkpoint.manifest import COUNTERS
+from relive._checkpoint.reading import Checkpoint
+from relive._storage.protocol import SavedSteps, Storage
+from relive._storage.settings import Settings
+from relive._util.casting import INT64, Array
+from relive._util.progress import progress
+from relive.errors import CheckpointError, SchemaError
+from relive.samplers.base import PrioritySampler
+from relive.schema import Field
+
+
+class Loader:
+    """`options` are the arguments of the buffer to build, and `restore` fills that."""
+
+    def __init__(self, file: BinaryIO, overrides: dict[str, Any]) -> None:
+        self.checkpoint = Checkpoint(file)
+        self.manifest = manifest = self.checkpoint.manifest
+        self.reseeded = "seed" in overrides
+        self.options: dict[str, Any] = manifest.options | {"schema": manifest.schema} | overrides
+        if overrides.get("device") is not None:  # a device keeps whole, uncompressed observations
+            self.options |= {"frame_stack": None, "compress": False} | overrides
+        if self.options["frame_stack"] is None and "stack_axis" not in overrides:
+            self.options["stack_axis"] = 0
+        if manifest.schema and self.options["schema"] not in (manifest.schema, None):
+            raise SchemaError(
+                f"schema: the checkpoint has {manifest.schema}, not {overrides['schema']}"
+            )
+        self.options["schema"] = manifest.schema or self.options["schema"]
+
+    def restore(self, storage: Storage) -> _kernel.Streams:
+        """Returns the buffer's own streams, as they were."""
+        manifest, settings = self.manifest, storage.settings
+        if not manifest.schema:
+            return storage.new_streams()
+        readers, saved = self.checkpoint.frame_readers(), manifest.state
+        # Frames go in as they are stored, unless they are to be split or compressed differently.
+        as_stored = (
+            manifest.frame_fields == storage.frame_fields
+            and manifest.options["compress"] == settings.compress
+        )
+        skipped = max(saved.steps - settings.capacity, 0)
+        # Prioritized draws go by slot, so an exact resume needs the same slots.
+        same_capacity = settings.capacity == manifest.options["capacity"]
+        restorer = storage.begin_restore(
+            saved.first_id + skipped,
+            saved.first_slot if same_capacity else 0,
+            b"".join(reader.dictionary for reader in readers if as_stored),
+        )
+
+        # The number under which each of the file's streams is restored, or -1. The entry past the
+        # last serves the buffer's own streams that have no steps, which are -1 in the file.
+        renumbered = np.full(self.checkpoint.stream_count + 1, -1, INT64)
+        runs = self._read_runs(storage, readers, as_stored, skipped, renumbered)
+        # One thread reads and verifies the next run while this one restores the last.
+        with ThreadPoolExecutor(1) as pool, progress("loading", saved.steps - skipped) as advance:
+            coming = pool.submit(next, runs, None)
+            while steps := coming.result():
+                coming = pool.submit(next, runs, None)
+                storage.restore(restorer, steps)
+                advance(len(steps.streams))
+
+        own = self.checkpoint.writer.tolist()
+        kept = [(number, int(renumbered[at]), bool(is_open)) for number, at, is_open in own]
+        try:
+            streams = restorer.finish(kept, self._state_for(settings))
+        except ValueError as error:
+            raise CheckpointError(f"the manifest is inconsistent: {error}") from error
+        if not (settings.check_continuity and manifest.options["check_continuity"]):
+            streams.end_episodes(None)  # nothing would notice that the environments have been reset
+        return streams
+
+    def _state_for(self, settings: Settings) -> _kernel.ResumeState:
+        """The saved state, less what the overrides replace."""
+        state, saved = _kernel.ResumeState(), self.manifest.state
+        for name in COUNTERS:
+            setattr(state, name, getattr(saved, name))
+        if not self.reseeded:
+            state.random = saved.random
+            if settings.sampler == self.manifest.options["sampler"]:
+                state.sampler_state = saved.sampler_state
+        return state
+
+    def _read_runs(
+        self,
+        storage: Storage,
+        readers: list[FrameReader],
+        as_stored: bool,
+        skipped: int,
+        renumbered: Array,
+    ) -> Iterator[SavedSteps]:
+        checkpoint = self.checkpoint
+        link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
+        prioritized = isinstance(storage.settings.sampler, PrioritySampler)
+        streams_added = 0
+
+        for first, count in checkpoint.runs():
+            # Steps that won't fit are read all the same, for their checksums.
+            kept = slice(max(skipped - first, 0), None)
+            links = {name: column.read(count)[kept] for name, column in link_columns.items()}
+            values: dict[Field, Any] = {f: c.read(count)[kept] for f, c in columns.items()}
+            values |= {storage.fields[name]: links[name] for name in ("terminated", "truncated")}
+            for reader in readers:
+                frames = reader.read(count)
+                frames.numbers = frames.numbers[kept]
+                both = frames.separate() if as_stored else reader.as_stacks(frames)
+                values[reader.framed.obs], values[reader.framed.next_obs] = both
+            streams = renumbered.take(links["stream"])
+            if not len(streams):
+                continue
+            if streams.min() < 0:
+                new = np.unique(links["stream"][streams < 0])
+                renumbered[new] = streams_added + np.arange(len(new))
+                streams, streams_added = renumbered.take(links["stream"]), streams_added + len(new)
+            priorities = _pack(links) if prioritized and checkpoint.has_priorities else None
+            yield SavedSteps(values, streams, links["is_first"], links["is_last"], priorities)
+
+
+def _pack(links: dict[str, Array]) -> Array:
+    """The kernel's form of a priority: its bits, with the sign set if it is explicit."""
+    priorities = links["priority"]
+    return np.where(links["priority_is_explicit"], -priorities, priorities).view(INT64)

@@ -1,0 +1,180 @@
+"""The manifest: all that a checkpoint holds beside its columns, and the names of those."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from relive import _kernel, samplers
+from relive._storage.layout import FrameField
+from relive._storage.settings import Settings
+from relive._storage.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
+from relive._util import arguments
+from relive._util.nests import Nest, Path, leaves
+from relive.errors import CheckpointError
+from relive.samplers import Sampler
+from relive.schema import STEP_KEYS, Field, Schema
+
+NAME = "manifest.json"
+FORMAT, VERSION = "relive checkpoint", 1
+MAX_BYTES = 16 << 20
+
+# The bits of the kernel's flags, and the column that each becomes.
+FLAGS = {"terminated": 1, "truncated": 2, "is_first": 4, "is_last": 8}
+COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
+SAVED_OPTIONS = ("capacity", "seed", "check_continuity", "stack_axis", "compress")
+DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIlLefd"}
+
+
+def column_name(field: Field) -> str:
+    keys = (
+        f"#{k}" if isinstance(k, int) else quote(k, "", errors="surrogatepass") for k in field.path
+    )
+    return ("" if field.path[0] in STEP_KEYS else "extras/") + "/".join(keys)
+
+
+@dataclass
+class Manifest:
+    options: dict[str, Any]  # of the constructor, but for the schema and the placement
+    schema: Schema | None
+    frame_fields: list[FrameField]
+    state: _kernel.ResumeState
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        schema: Schema | None,
+        frame_fields: list[FrameField],
+        state: _kernel.ResumeState,
+    ) -> "Manifest":
+        names = (*SAVED_OPTIONS, "sampler", "frame_stack")
+        return cls({name: getattr(settings, name) for name in names}, schema, frame_fields, state)
+
+    @property
+    def compressed(self) -> bool:
+        return bool(self.options["compress"] and self.frame_fields)
+
+    @property
+    def plain_fields(self) -> list[Field]:
+        """The fields that are columns of their own values."""
+        framed = {field for framed in self.frame_fields for field in (framed.obs, framed.next_obs)}
+        fields = leaves(self.schema.fields if self.schema else ())
+        return [f for f in fields if f not in framed and f.path[0] not in FLAGS]
+
+    def to_json(self) -> str:
+        sampler, state = self.options["sampler"], self.state
+        fields = self.schema.fields if self.schema else {}
+        names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            **{name: self.options[name] for name in SAVED_OPTIONS},
+            "sampler": {"name": type(sampler).__name__, **asdict(sampler)},
+            "frame_stack": _pairs(self.options["frame_stack"]),
+            "schema": {name: _encode(fields[name]) for name in names} or None,
+            "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
+            **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
+        }
+        return json.dumps(document, indent=1)
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Manifest":
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError):
+            document = None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise CheckpointError("this is not a relive checkpoint")
+        if type(version := document.get("version")) is int and version > VERSION:
+            raise CheckpointError(
+                f"the file has format version {version}, and this relive reads up to {VERSION}: "
+                "install a newer one"
+            )
+        try:
+            return _parse(document)
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"the manifest is inconsistent: {reason}") from error
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    arguments.integer("version", document["version"])
+    options = {name: document[name] for name in SAVED_OPTIONS}
+    options |= {
+        "sampler": _sampler(**document["sampler"]),
+        "frame_stack": _dicts(document["frame_stack"]),
+    }
+    settings = Settings(**options)
+
+    state = _kernel.ResumeState()
+    most = {"steps": settings.capacity, "first_slot": settings.capacity - 1}
+    for name in COUNTERS:
+        setattr(state, name, arguments.integer(name, document[name], 0, most.get(name, 2**61)))
+    state.random, state.sampler_state = document["random"], document["sampler_state"]
+    if document["schema"] is None:
+        if state.steps or state.first_id:
+            raise ValueError("there are steps, and no schema")
+        return Manifest(options, None, [], state)
+    if not any(state.random):
+        raise ValueError("the random state is all zeros")
+
+    schema = Schema({name: _decode((name,), node) for name, node in document["schema"].items()})
+    obs, next_obs = schema.fields["obs"], schema.fields["next_obs"]
+    choose_stacks(obs, settings.frame_stack, settings.stack_axis)  # raises if they don't fit
+    pairs = {column_name(pair[0]): pair for pair in zip(leaves(obs), leaves(next_obs), strict=True)}
+    frame_fields = []
+    for name, sizes in document["stacks"].items():
+        framed = FrameField(
+            *pairs[name], StackShape(*(arguments.integer(name, size) for size in sizes))
+        )
+        frames = arguments.integer(name, framed.stack.frames, most=MAX_FRAMES)
+        whole_items = framed.stack.inner % framed.obs.dtype.itemsize == 0
+        if frames * framed.stack.frame_bytes != framed.obs.nbytes or not whole_items:
+            raise ValueError(f"the stack of {name} doesn't match its shape")
+        frame_fields.append(framed)
+    return Manifest(options, schema, frame_fields, state)
+
+
+def _sampler(name: str, **options: Any) -> Sampler:
+    sampler: Sampler = getattr(samplers, arguments.choice("sampler", name, samplers.__all__))(
+        **options
+    )
+    return sampler
+
+
+# JSON's own objects would turn integer keys into strings, so dicts are lists of pairs.
+def _pairs(value: FrameStack) -> Any:
+    return [[key, _pairs(value[key])] for key in value] if isinstance(value, dict) else value
+
+
+def _dicts(value: Any) -> FrameStack:
+    return {key: _dicts(child) for key, child in value} if isinstance(value, list) else value
+
+
+def _encode(nest: Nest) -> dict[str, Any]:
+    if isinstance(nest, Field):
+        return {"dtype": nest.dtype.name, "shape": nest.shape}
+    if isinstance(nest, tuple):
+        return {"tuple": [_encode(child) for child in nest]}
+    return {"dict": [[key, _encode(child)] for key, child in nest.items()]}
+
+
+def _decode(path: Path, node: dict[str, Any]) -> Nest:
+    if len(path) > _kernel.MAX_DEPTH or type(path[-1]) not in (str, int):
+        raise ValueError(f"the nesting of {path[0]} is malformed")
+    if "tuple" in node:
+        return tuple(_decode((*path, index), child) for index, child in enumerate(node["tuple"]))
+    if "dict" in node:
+        return {key: _decode((*path, key), child) for key, child in node["dict"]}
+    shape = tuple(arguments.integer("an axis", length, 0, 2**30) for length in node["shape"])
+    return Field(path, shape, DTYPES[arguments.choice("dtype", node["dtype"], DTYPES)])

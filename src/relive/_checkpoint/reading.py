@@ -1,0 +1,140 @@
+"""Opens a checkpoint, and makes sure of its structure before anything is built from it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+
+from relive import _kernel
+from relive._checkpoint.frames import FrameReader
+from relive._checkpoint.manifest import FLAGS, MAX_BYTES, NAME, Manifest, column_name
+from relive._checkpoint.zip_file import CHUNK_BYTES, Column, ZipReader, require
+from relive._util.casting import BOOL, FLOAT64, INT64, UINT32, Array
+from relive.errors import CheckpointError
+from relive.samplers.base import PrioritySampler
+from relive.schema import Field
+
+
+@contextmanager
+def with_path_in_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{os.fspath(path)}: {error}") from error.__cause__
+
+
+class Checkpoint:
+    """A checkpoint whose manifest, shapes, links and references are known to be sound.
+
+    The bulk is verified as it is read. Memory use doesn't grow with the number of steps, beyond a
+    byte for each stream.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.archive = archive = ZipReader(file)
+        if NAME not in archive.entries:
+            foreign = "stream.npy" not in archive.entries
+            reason = "this is not a relive checkpoint" if foreign else "the file is damaged"
+            raise CheckpointError(f"{reason}: it has no {NAME}")
+        start, entry = archive.locate(NAME)
+        require(entry.file_size <= MAX_BYTES, "the manifest is absurdly large")
+        archive.check(NAME)
+        self.manifest = Manifest.from_json(archive.read(start, entry.file_size).tobytes())
+        self.steps = self.manifest.state.steps
+        self.has_priorities = isinstance(self.manifest.options["sampler"], PrioritySampler)
+        self.stream_count = 0
+        if self.manifest.schema:
+            self.columns()  # opening a column checks its shape and size
+            self.writer = self._check_links()
+            self._check_numbers(self.manifest.schema.fields["reward"])
+            for frames in self.frame_readers():
+                frames.check_structure()
+
+    def link_columns(self) -> dict[str, Column]:
+        """The columns that aren't fields: the streams, the flags and the priorities."""
+        dtypes = {"stream": UINT32, **dict.fromkeys(FLAGS, BOOL)}
+        if self.has_priorities:
+            dtypes |= {"priority": FLOAT64, "priority_is_explicit": BOOL}
+        return {
+            name: Column(self.archive, name, dtype, self.steps) for name, dtype in dtypes.items()
+        }
+
+    def column(self, field: Field) -> Column:
+        return Column(self.archive, column_name(field), field.dtype, self.steps, field.shape)
+
+    def columns(self) -> dict[Field, Column]:
+        return {field: self.column(field) for field in self.manifest.plain_fields}
+
+    def frame_readers(self) -> list[FrameReader]:
+        manifest = self.manifest
+        return [
+            FrameReader(self.archive, c, self.steps, manifest.compressed)
+            for c in manifest.frame_fields
+        ]
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """Splits the steps into runs `(first, count)` that take little memory."""
+        framed = sum(2 * framed.obs.nbytes for framed in self.manifest.frame_fields)
+        step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
+        size = max(CHUNK_BYTES // step_bytes, 1)
+        for first in range(0, self.steps, size):
+            yield first, min(size, self.steps - first)
+
+    def _check_links(self) -> Array:
+        """Returns the default writer's table of streams."""
+        columns = self.link_columns()
+        names = ("stream", *FLAGS)
+        for name in names:
+            self.archive.check(columns[name].name)
+        # For each stream: whether its last step so far ended an episode.
+        ended = np.zeros(0, BOOL)
+        size = CHUNK_BYTES // 32
+        for first in range(0, self.steps, size):
+            count = min(size, self.steps - first)
+            streams, *flags = (columns[name].peek(first, count) for name in names)
+            require(all(f.view(np.uint8).max() <= 1 for f in flags), "a flag is neither 0 nor 1")
+            terminated, truncated, is_first, is_last = flags
+            require((is_last >= (terminated | truncated)).all(), "an episode goes on past its end")
+            so_far = np.maximum.accumulate(np.concatenate([[len(ended) - 1], streams]))
+            require((streams <= so_far[:-1] + 1).all(), "a stream number is out of range")
+
+            order, starts = group_by_stream(streams)
+            known, ended = len(ended), np.pad(ended, (0, so_far[-1] + 1 - len(ended)))
+            is_first, is_last = is_first.take(order), is_last.take(order)
+            follows_an_end = np.roll(is_last, 1)
+            heads = streams[order[starts]]
+            follows_an_end[starts] = np.where(heads < known, ended[heads], is_first[starts])
+            require((follows_an_end == is_first).all(), "episodes start and end out of turn")
+            ended[heads] = is_last[np.append(starts[1:], count) - 1]
+        self.stream_count = len(ended)
+
+        column = Column(self.archive, "writer", INT64, None, (3,))
+        column.require(column.rows <= _kernel.MAX_STREAMS, "has too many streams")
+        table = column.read(column.rows)
+        limits = _kernel.MAX_STREAMS, self.stream_count, 2
+        in_range = ((table >= (0, -1, 0)) & (table < limits)).all()
+        distinct = all(len(set(c[c >= 0].tolist())) == (c >= 0).sum() for c in table.T[:2])
+        column.require(in_range and distinct, "has a stream out of range, or twice")
+        return table
+
+    def _check_numbers(self, reward: Field) -> None:
+        rewards = self.column(reward)
+        for chunk in rewards.chunks():
+            rewards.require(np.isfinite(chunk).all(), "has a reward that isn't finite")
+        if self.has_priorities:
+            priorities = self.link_columns()["priority"]
+            largest = 1e290 ** (1 / max(self.manifest.options["sampler"].alpha, 1))
+            for chunk in priorities.chunks():
+                in_range = ~np.signbit(chunk) & (chunk <= largest)
+                priorities.require(in_range.all(), "has a priority out of range")
+
+
+def group_by_stream(streams: Array) -> tuple[Array, Array]:
+    """The order that puts each stream's steps together, and where each stream starts in it."""
+    # NumPy sorts short integers in linear time.
+    narrow = streams.astype(np.uint16) if streams.max() < 2**16 else streams
+    order = np.argsort(narrow, kind="stable")
+    grouped = narrow.take(order)
+    return order, np.append(0, np.flatnonzero(grouped[1:] != grouped[:-1]) + 1)

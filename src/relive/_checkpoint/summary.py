@@ -1,0 +1,135 @@
+"""One pass over a whole checkpoint, in bounded memory, that verifies it and sums it up."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from relive._checkpoint.reading import Checkpoint, group_by_stream, with_path_in_errors
+from relive._util.casting import Array
+from relive._util.progress import progress
+
+MAX_SAMPLE = 20_000
+MAX_TOP = 1000
+
+
+@dataclass
+class Distribution:
+    """Exact totals of some values, and a random sample of them with their ids, for plots."""
+
+    count: int = 0
+    total: float = 0.0
+    least: float = math.inf
+    most: float = -math.inf
+    sample: Array = field(default_factory=lambda: np.empty((0, 3)))  # a random key, id, value
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def add(self, ids: Array, values: Array) -> None:
+        if not len(values):
+            return
+        self.count, self.total = (
+            self.count + len(values),
+            self.total + float(values.sum(dtype=float)),
+        )
+        self.least, self.most = (
+            min(self.least, float(values.min())),
+            max(self.most, float(values.max())),
+        )
+        keys = self.rng.random(len(values))
+        may_stay = keys < (self.sample[-1, 0] if len(self.sample) == MAX_SAMPLE else 1)
+        if may_stay.any():
+            new = np.stack([keys[may_stay], ids[may_stay], values[may_stay]], 1)
+            rows = np.concatenate([self.sample, new])
+            self.sample = rows[np.argsort(rows[:, 0], kind="stable")[:MAX_SAMPLE]]
+
+    def as_dict(self) -> dict[str, float] | None:
+        if not self.count:
+            return None
+        return {"min": self.least, "mean": self.total / self.count, "max": self.most}
+
+
+class Summary:
+    """Vector rewards are summed over their parts. Returns and lengths are of whole episodes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.rewards, self.returns, self.lengths, self.priorities = (
+            Distribution() for _ in range(4)
+        )
+        self.terminations = self.truncations = self.unflagged_ends = 0
+        self.nans: dict[str, int] = {}
+        self.top_count = max(min(checkpoint.steps // 100, MAX_TOP), 1)
+        self._top_masses, self._total_mass = np.empty(0), 0.0
+        # For each stream, its episode so far. A length of -1 means that the start isn't stored.
+        self._open_return = np.zeros(checkpoint.stream_count)
+        self._open_length = np.full(checkpoint.stream_count, -1)
+        if checkpoint.manifest.schema:
+            self._read_everything()
+
+    @property
+    def top_share(self) -> float:
+        """The share of all draws by proportion that the `top_count` top steps would get."""
+        return float(self._top_masses.sum() / self._total_mass) if self._total_mass else 0.0
+
+    def _read_everything(self) -> None:
+        checkpoint = self.checkpoint
+        link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
+        readers = checkpoint.frame_readers()
+        with progress("reading", checkpoint.steps) as advance:
+            for first, count in checkpoint.runs():
+                ids = checkpoint.manifest.state.first_id + first + np.arange(count)
+                links = {name: column.read(count) for name, column in link_columns.items()}
+                for leaf, column in columns.items():
+                    self._count_nans(leaf.name, values := column.read(count))
+                    if leaf.path == ("reward",):
+                        self._add_steps(ids, links, values.reshape(count, -1).sum(1, dtype=float))
+                for reader in readers:
+                    data, leaf = (
+                        reader.decoded(reader.read(count, with_older=False)),
+                        reader.framed.obs,
+                    )
+                    self._count_nans(leaf.name, data.view(leaf.dtype))
+                if checkpoint.has_priorities:
+                    self._add_priorities(ids, links["priority"])
+                advance(count)
+
+    def _count_nans(self, name: str, values: Array) -> None:
+        if values.dtype.kind == "f" and (count := int(np.count_nonzero(np.isnan(values)))):
+            self.nans[name] = self.nans.get(name, 0) + count
+
+    def _add_steps(self, ids: Array, links: dict[str, Array], rewards: Array) -> None:
+        self.rewards.add(ids, rewards)
+        terminated, truncated = links["terminated"], links["truncated"] & ~links["terminated"]
+        self.terminations += int(terminated.sum())
+        self.truncations += int(truncated.sum())
+        self.unflagged_ends += int((links["is_last"] & ~terminated & ~truncated).sum())
+
+        # A segment is the part of one episode that lies within this run.
+        order, stream_starts = group_by_stream(links["stream"])
+        is_first = links["is_first"][order]
+        starts = np.union1d(stream_starts, np.flatnonzero(is_first))
+        ends = np.append(starts[1:], len(order)) - 1
+        streams, fresh = links["stream"][order[starts]], is_first[starts]
+        earlier = np.where(fresh, 0, self._open_length[streams])
+        lengths = np.where(earlier < 0, -1, earlier + ends + 1 - starts)
+        returns = np.where(fresh, 0, self._open_return[streams]) + np.add.reduceat(
+            rewards[order], starts
+        )
+
+        ended = links["is_last"][order[ends]]
+        self._open_length[streams[~ended]] = lengths[~ended]
+        self._open_return[streams[~ended]] = returns[~ended]
+        whole = ended & (lengths > 0)
+        self.returns.add(ids[order[ends[whole]]], returns[whole])
+        self.lengths.add(ids[order[ends[whole]]], lengths[whole])
+
+    def _add_priorities(self, ids: Array, priorities: Array) -> None:
+        self.priorities.add(ids, priorities)
+        masses = priorities[priorities > 0] ** self.checkpoint.manifest.options["sampler"].alpha
+        self._total_mass += float(masses.sum())
+        self._top_masses = np.sort(np.concatenate([self._top_masses, masses]))[-self.top_count :]
+
+
+def summarize_file(path: str) -> Summary:
+    with open(path, "rb") as file, with_path_in_errors(path):
+        return Summary(Checkpoint(file))

@@ -1,0 +1,72 @@
+"""The calls of the kernel that name fields, each of which it knows as a numbered column."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from relive import _kernel
+from relive._storage.layout import Layout
+from relive._storage.protocol import Output, OutputKind, Read, SavedSteps
+from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
+from relive._util.nests import Nest, map_leaves
+from relive.schema import STEP_KEYS, match_fields
+
+_DTYPES: dict[OutputKind, np.dtype[Any]] = {
+    OutputKind.FRAME_DATA: UINT8,
+    OutputKind.FRAME_SIZES: INT64,
+    OutputKind.ID: INT64,
+    OutputKind.STEPS: INT64,
+    OutputKind.TERMINATED: BOOL,
+    OutputKind.TRUNCATED: BOOL,
+    OutputKind.IS_FIRST: BOOL,
+    OutputKind.IS_LAST: BOOL,
+    OutputKind.VALID: BOOL,
+}
+
+
+def fast_writer(layout: Layout, streams: _kernel.Streams) -> _kernel.FastWriter:
+    numbers = {field: number for number, field in enumerate(layout.write_order)}
+    patterns = map_leaves(numbers.__getitem__, layout.fields)
+    arguments = [patterns.pop(key) for key in STEP_KEYS]
+    types = [(field.dtype, field.shape) for field in layout.write_order]
+    return _kernel.FastWriter(streams, types, (*arguments, patterns))
+
+
+def update_columns(
+    store: _kernel.Store, layout: Layout, ids: Array, values: Mapping[str, Any]
+) -> int:
+    arrays = [
+        (layout.column_of[field], field.convert(value, ids.shape))
+        for name in values
+        for field, value in match_fields(layout.fields[name], values[name], (name,))
+    ]
+    return store.update(ids, arrays)
+
+
+def restore_columns(restorer: _kernel.Restorer, layout: Layout, steps: SavedSteps) -> None:
+    restorer.append(len(steps.streams), layout.in_write_order(steps.values), *steps[1:])
+
+
+def prepare_read(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
+    outputs: list[_kernel.OutputSpec] = []
+
+    def number(output: Output) -> int:
+        outputs.append(_specify(layout, output))
+        return len(outputs) - 1
+
+    pattern = map_leaves(number, plan)
+    return _kernel.Reader(store, outputs, pattern).read
+
+
+def _specify(layout: Layout, output: Output) -> "_kernel.OutputSpec":
+    rows, what, form = output.rows, output.what, output.form
+    if isinstance(what, OutputKind):
+        shape = layout.fields["reward"].shape if what is OutputKind.RETURN else ()
+        return rows, what, 0, _DTYPES.get(what, FLOAT32), shape
+    column = layout.column_of[what]
+    if form is OutputKind.COLUMN:
+        return rows, form, column, what.dtype, what.shape
+    if form is OutputKind.FRAME_NUMBERS:
+        return rows, form, column, INT64, (layout.frame_field_of[what].stack.frames,)
+    return rows, form, column, _DTYPES[form], ()

@@ -1,0 +1,129 @@
+"""What all three storages have in common.
+
+The kernel keeps the ids, links, rewards and priorities wherever the other bytes are, so all that
+concerns those alone goes straight to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from relive import _kernel
+from relive._storage.layout import Layout
+from relive._storage.memory import Files
+from relive._storage.protocol import Read
+from relive._storage.settings import Settings
+from relive._util.casting import Array
+from relive._util.nests import Nest
+from relive.schema import Field, Schema
+
+
+class KernelBacked(ABC):
+    def __init__(self, schema: Schema, settings: Settings, layout: Layout, files: Files) -> None:
+        self.schema, self.settings, self.fields = schema, settings, schema.fields
+        self.frame_fields, self._layout = layout.frame_fields, layout
+        self._reads: dict[Hashable, Read] = {}
+        rate = None
+        if limit := settings.limit:
+            rate = _kernel.RateLimit(limit.samples_per_insert, limit.min_size, limit.tolerance)
+        self._store = _kernel.Store(
+            files,
+            settings.capacity,
+            layout.for_kernel,
+            settings.sampler._factory(),
+            np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
+            rate,
+        )
+
+    @abstractmethod
+    def _prepare(self, plan: Nest) -> Read: ...
+
+    def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+        key = (plan, options)
+        read = self._reads.get(key)
+        if read is None:
+            read = self._reads[key] = self._prepare(plan(self, *options))
+        return read
+
+    def counts(self) -> dict[str, int]:
+        return self._store.counts()
+
+    def close(self) -> None:
+        self._store.close()
+
+    def snapshot(self) -> _kernel.Snapshot:
+        return _kernel.Snapshot(self._store)
+
+    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
+        return snapshot.column(self._layout.column_of[field], first, count)
+
+    def frame_bytes(self) -> int:
+        return self._store.frame_bytes()
+
+    def dictionary(self) -> bytes:
+        return self._store.dictionary()
+
+    def begin_restore(self, first_id: int, first_slot: int, dictionary: bytes) -> _kernel.Restorer:
+        self._store.set_dictionary_once(dictionary)
+        return _kernel.Restorer(self._store, first_id, first_slot)
+
+    def new_streams(self) -> _kernel.Streams:
+        return _kernel.Streams(self._store)
+
+    def size(self) -> int:
+        return self._store.size()
+
+    def ids(self) -> Array:
+        return self._store.ids()
+
+    def drop_before(self, id: int) -> int:
+        return self._store.drop_before(id)
+
+    def clear(self) -> None:
+        self._store.clear()
+
+    def priorities(self, ids: Array) -> Array:
+        return self._store.priorities(ids).reshape(ids.shape)
+
+    def update_priorities(self, ids: Array, errors: Array) -> int:
+        return self._store.update_priorities(ids, errors)
+
+    def mostly_breaks(self) -> bool:
+        return self._store.mostly_breaks()
+
+    def num_episodes(self) -> int:
+        return self._store.whole_episodes()
+
+    def episode_ids(self, id: int) -> Array:
+        return self._store.episode_ids(id)
+
+    def draw_episode_ids(self, count: int, replace: bool) -> tuple[Array, Array]:
+        return self._store.draw_episode_ids(count, replace)
+
+    def episode_table(self) -> tuple[Array, Array, Array]:
+        first_ids, lengths, returns = self._store.episode_table()
+        return first_ids, lengths, returns.reshape(-1, *self.fields["reward"].shape)
+
+    def save_draw_state(self) -> _kernel.SavedDrawState:
+        return self._store.save_draw_state()
+
+    def restore_draw_state(self, saved: _kernel.SavedDrawState) -> None:
+        self._store.restore_draw_state(saved)
+
+    def files(self) -> Files:
+        return self._store.files()
+
+
+class NumpyBatches:
+    """For a storage whose reads give NumPy arrays."""
+
+    def to_host(self, nest: Nest) -> Nest:
+        return nest
+
+    def deliver(self, values: Nest) -> Nest:
+        return values
+
+    def overwrite(self, target: Array, rows: Array, source: Array) -> None:
+        if not _kernel.copy_rows(target, rows, source):
+            target[rows] = source[rows]

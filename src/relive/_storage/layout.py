@@ -1,0 +1,65 @@
+"""Where each field of a step lies in a row of the ring."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from relive import _kernel
+from relive._storage.settings import Settings
+from relive._storage.stacks import StackShape, choose_stacks
+from relive._util.nests import leaves
+from relive.schema import Field, Schema
+
+CACHE_LINE = 64
+
+
+class FrameField(NamedTuple):
+    """A leaf of the observation that lives in the frame log."""
+
+    obs: Field
+    next_obs: Field
+    stack: StackShape
+
+
+class Layout:
+    """A row is a header, the reward, the references to frames, what a window takes from its first
+    step, and what it takes from its last. So each end of a window is one run of cache lines.
+    """
+
+    def __init__(self, schema: Schema, settings: Settings) -> None:
+        self.fields = fields = schema.fields
+        pairs = dict(zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True))
+        stacks = choose_stacks(fields["obs"], settings.frame_stack, settings.stack_axis)
+        self.frame_fields = [
+            FrameField(obs, pairs.pop(obs), stack) for obs, stack in stacks.items()
+        ]
+        self.frame_field_of = {
+            field: framed for framed in self.frame_fields for field in framed[:2]
+        }
+
+        sizes = {fields["reward"]: fields["reward"].nbytes}
+        for field, framed in self.frame_field_of.items():
+            sizes[field] = framed.stack.frames * _kernel.FRAME_REFERENCE_BYTES
+        for name in ("obs", "action", *schema.extras, "next_obs"):
+            sizes |= {field: field.nbytes for field in leaves(fields[name]) if field not in sizes}
+        self.column_of: dict[Field, int] = {field: column for column, field in enumerate(sizes)}
+        self.write_order: list[Field] = [*sizes, fields["terminated"], fields["truncated"]]
+
+        *offsets, end = accumulate(sizes.values(), initial=_kernel.HEADER_BYTES)
+        # Whole cache lines save a miss on most reads, which is worth a little padding.
+        padding = -end % CACHE_LINE
+        self.row_bytes = end + (padding if padding <= end // 16 else -end % 8)
+
+        column = self.column_of
+        self.for_kernel = _kernel.Layout(
+            self.row_bytes,
+            list(zip(offsets, sizes.values(), strict=True)),
+            [(column[obs], column[next_obs]) for obs, next_obs in pairs.items()],
+            [(column[obs], column[next_obs], *stack) for obs, next_obs, stack in self.frame_fields],
+            settings.compress,
+            settings.check_continuity,
+        )
+
+    def in_write_order(self, values: Mapping[Field, Any]) -> tuple[Any, ...]:
+        """The values of a write, as the kernel takes them."""
+        return tuple(values[field] for field in self.write_order)

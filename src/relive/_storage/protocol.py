@@ -1,0 +1,162 @@
+"""What the rest of the library may ask of a storage, wherever it keeps its bytes."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from relive import _kernel
+from relive._storage.layout import FrameField
+from relive._storage.memory import Files
+from relive._storage.settings import Settings
+from relive._util.casting import Array
+from relive._util.nests import Nest
+from relive.schema import Field, Schema
+
+RowSet: TypeAlias = _kernel.RowSet
+OutputKind: TypeAlias = _kernel.OutputKind
+View: TypeAlias = _kernel.SequenceShape | _kernel.GoalRule | None
+
+
+@dataclass(frozen=True)
+class Output:
+    """One array of a read: a field or a computed value, from the rows that a view names."""
+
+    rows: RowSet
+    what: Field | OutputKind
+    form: OutputKind = OutputKind.COLUMN  # of a field: its values, or its frames as they are stored
+
+
+class Read(Protocol):
+    def __call__(
+        self, steps: int | Array, n_step: int, gamma: float, beta: float, view: View, /
+    ) -> Nest:
+        """Draws so many steps, or takes these ids. Returns an array for each `Output`."""
+
+
+class SeparateFrames(NamedTuple):
+    """A frame field's values as frames, each of which is `data[start : start + size]`."""
+
+    data: Array
+    starts: Array
+    sizes: Array
+
+
+class SavedSteps(NamedTuple):
+    """A run of a checkpoint's steps."""
+
+    values: dict[Field, Array | SeparateFrames]
+    streams: Array
+    is_first: Array
+    is_last: Array
+    priorities: Array | None  # int64: the bits of each, with the sign set if it is explicit
+
+
+class FastPath(Protocol):
+    """Writes a user's values as they are, or returns None, having done nothing.
+
+    The arguments are `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, the dict of
+    extras, the stream or streams, and the priority.
+    """
+
+    def try_add(self, *arguments: Any) -> int | None: ...
+    def try_add_batch(self, *arguments: Any) -> Array | None: ...
+    def try_extend(self, *arguments: Any) -> Array | None: ...
+
+
+class NoFastPath:
+    def try_add(self, *arguments: Any) -> None:
+        return None
+
+    try_add_batch = try_extend = try_add
+
+
+class StorageWriter(Protocol):
+    """Adds steps to a storage, on the streams of one writer."""
+
+    @property
+    def fast_path(self) -> FastPath: ...
+
+    def write(
+        self,
+        step: Mapping[str, Any],
+        rows: tuple[int, ...],
+        streams: Array,
+        priorities: Array | None,
+    ) -> int:
+        """Checks, converts and adds values with the leading axes `rows`. Returns the first id."""
+
+
+class Storage(Protocol):
+    schema: Schema
+    settings: Settings
+    fields: dict[str, Nest]
+    frame_fields: list[FrameField]
+
+    # What depends on where the bytes are.
+
+    def writer(self, streams: _kernel.Streams) -> StorageWriter: ...
+    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
+        """Rewrites the named fields of stored steps."""
+
+    def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+        """The read of `plan(storage, *options)`, a nest of `Output`. It is prepared only once.
+
+        A read gives each field as this storage's own kind of array. Views handle those through the
+        next three methods.
+        """
+
+    def to_host(self, nest: Nest) -> Nest:
+        """A read's arrays as NumPy arrays."""
+
+    def deliver(self, values: Nest) -> Nest:
+        """A read's arrays as the user is to get them."""
+
+    def overwrite(self, target: Any, rows: Array, source: Array) -> None:
+        """Copies a NumPy array's rows into a read's array, where the mask `rows` is set."""
+
+    def counts(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
+
+    # Checkpoints.
+
+    def snapshot(self) -> _kernel.Snapshot:
+        """Holds changes back until it is closed."""
+
+    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
+        """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
+
+    def frame_bytes(self) -> int: ...
+    def dictionary(self) -> bytes:
+        """The dictionaries of the compressed frame fields, end to end."""
+
+    def begin_restore(self, first_id: int, first_slot: int, dictionary: bytes) -> _kernel.Restorer:
+        """For a new storage. `dictionary` is that of frames which will come compressed."""
+
+    def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None: ...
+
+    # Ids, streams, episodes and priorities.
+
+    def new_streams(self) -> _kernel.Streams: ...
+    def size(self) -> int: ...
+    def ids(self) -> Array: ...
+    def drop_before(self, id: int) -> int: ...
+    def clear(self) -> None: ...
+    def priorities(self, ids: Array) -> Array: ...
+    def update_priorities(self, ids: Array, errors: Array) -> int: ...
+    def mostly_breaks(self) -> bool: ...
+    def num_episodes(self) -> int: ...
+    def episode_ids(self, id: int) -> Array:
+        """The stored steps of the episode that holds this step."""
+
+    def draw_episode_ids(self, count: int, replace: bool) -> tuple[Array, Array]:
+        """The steps of whole episodes, end to end, and the length of each episode."""
+
+    def episode_table(self) -> tuple[Array, Array, Array]:
+        """The first id, the length and the return of each whole episode."""
+
+    def save_draw_state(self) -> _kernel.SavedDrawState: ...
+    def restore_draw_state(self, saved: _kernel.SavedDrawState) -> None:
+        """Takes back the draws since, unless another thread has drawn meanwhile."""
+
+    def files(self) -> Files:
+        """What another process needs to attach to a shared storage."""

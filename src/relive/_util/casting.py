@@ -1,0 +1,131 @@
+"""Turns users' values into NumPy arrays, and casts them without losing anything."""
+
+import reprlib
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relive.errors import SchemaError
+
+Array: TypeAlias = NDArray[Any]
+
+BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
+UINT8, UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def is_tensor(value: Any) -> bool:
+    # Nobody can hold a tensor without having imported torch.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(name: str, value: Any) -> Array:
+    """Returns `value` as an array of bools, integers or floats, which may share its memory.
+
+    Floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly.
+    """
+    if type(value) is np.ndarray and value.dtype.char in "?lqfd":
+        return value
+    try:
+        array = np.asarray(_on_host(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SchemaError(
+            f"{name}: expected numbers in a regular shape, got {reprlib.repr(value)} ({error})"
+        ) from error
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return array.astype(FLOAT32)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise SchemaError(
+            f"{name}: expected bools, integers or floats of up to 64 bits, "
+            f"got {reprlib.repr(value)}"
+        )
+    # NumPy rounds a list's large integers to floats if it sees no integer type for the whole list.
+    if isinstance(value, list | tuple) and array.dtype == FLOAT64 and _has_huge_integer(value):
+        raise SchemaError(f"{name}: no dtype holds all of {reprlib.repr(value)} exactly")
+    return array
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [item if type(item) in (float, int) else _on_host(item) for item in value]
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        if value.is_floating_point() and value.itemsize < 4 and value.dtype != torch.float16:
+            value = value.float()
+        return value.numpy(force=True)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("store the mask as a field of its own")
+    return value
+
+
+def _has_huge_integer(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_huge_integer, value))
+    return type(value) is int and float(value) != value
+
+
+def natural_dtype(value: Any, array: Array) -> np.dtype[Any]:
+    """The dtype in which `value` is stored: its own, or float32 for Python's floats."""
+    if array.dtype == FLOAT64 and _is_plain_python(value):
+        return FLOAT32
+    return np.dtype(array.dtype.name)
+
+
+def _is_plain_python(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain_python, value))
+    return not hasattr(value, "dtype")
+
+
+def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Returns `array` as aligned, contiguous `dtype`.
+
+    A float may be rounded to another float type, short of overflow. Any other cast must be exact.
+    """
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if array.dtype == dtype:
+            return result
+        if array.dtype.kind == dtype.kind == "f":
+            lost = np.isinf(result) & np.isfinite(array)
+        else:
+            # The comparison catches a changed sign, and the round trip a rounded integer.
+            lost = (result != array) | (result.astype(array.dtype) != array)
+    if lost.any():
+        expected = "0 or 1" if dtype == BOOL else f"values that {dtype} can hold"
+        raise SchemaError(f"{name}: expected {expected}, got {array[lost][0]} ({array.dtype})")
+    return result
+
+
+def torch_compatible(array: Array) -> Array:
+    """`array`, or a copy if torch can't share its memory."""
+    fits = array.flags.writeable and min(array.strides, default=0) >= 0
+    return array if fits else array.copy()
+
+
+def to_ids(value: Any, name: str = "ids") -> Array:
+    """Returns ids, of any shape, as contiguous int64."""
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.carray:
+        return value
+    array = to_array(name, value)
+    if array.dtype.kind not in "iu" and array.size:
+        # A mask would pass for ids 0 and 1, and float32 rounds ids from 2^24 on.
+        raise SchemaError(f"{name}: expected integers, got {array.dtype}")
+    return cast(name, array, INT64)
+
+
+def to_floats(name: str, value: Any) -> Array:
+    """Returns priorities or errors as contiguous float32 or float64."""
+    if type(value) is np.ndarray and value.dtype is FLOAT32 and value.flags.carray:
+        return value
+    array = to_array(name, value)
+    return cast(name, array, FLOAT32 if array.dtype == FLOAT32 else FLOAT64)
+
+
+def same_but_for_unit_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return shape == other or [n for n in shape if n != 1] == [n for n in other if n != 1]

@@ -1,0 +1,29 @@
+"""Nests: dicts and tuples, to any depth, with anything else as their leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+Nest: TypeAlias = Any
+Path: TypeAlias = tuple[str | int, ...]
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Calls `function` on each leaf, and on whatever lies at the same path in `others`."""
+    if type(nest) is dict:
+        return {key: map_leaves(function, nest[key], *[o[key] for o in others]) for key in nest}
+    if type(nest) is tuple:
+        return tuple(map_leaves(function, *group) for group in zip(nest, *others, strict=True))
+    return function(nest, *others)
+
+
+def leaves(nest: Nest) -> Iterator[Any]:
+    if type(nest) is dict or type(nest) is tuple:
+        for child in nest.values() if type(nest) is dict else nest:
+            yield from leaves(child)
+    else:
+        yield nest
+
+
+def format_path(path: Path) -> str:
+    """A path as Python would index it: `obs['arm'][0]`."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
