@@ -8,7 +8,7 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install host-packages quick test test-hosts test-memory test-races lint docs demo bench bench-hosts clean
+.PHONY: install host-packages quick test test-hosts test-memory test-races lint format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
@@ -46,6 +46,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter %pp,$(SOURCES))
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(filter %pp,$(SOURCES))
 
 docs: install
 	$(BIN)/mkdocs build --strict

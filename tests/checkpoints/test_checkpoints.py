@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import relive
-from relive.checkpoint import archive, reading, writing
+from relive._checkpoint import reading, writing, zip_file
 from support.helpers import add_run, assert_same, filled, run_python, varied_buffer
 from support.paths import DATA
 
@@ -100,8 +100,8 @@ def test_a_resumed_run_equals_one_that_never_stopped(path, sampler, resized_befo
     [{}, {"capacity": 17}, {"compress": True}, {"compress": False}, {"frame_stack": None}],
 )
 def test_frames_survive_any_change_of_storage(path, monkeypatch, compress, overrides):
-    for module in (archive, reading, writing):  # many small pieces, as in a large file
-        monkeypatch.setattr(module, "PIECE_BYTES", 3000)
+    for module in (zip_file, reading, writing):  # many small pieces, as in a large file
+        monkeypatch.setattr(module, "CHUNK_BYTES", 3000)
     buffer = varied_buffer(compress=compress)
     loaded = reloaded(buffer, path, **overrides, scratch_dir=path.parent)
     assert loaded.ids().tolist() == buffer.ids()[-loaded.capacity :].tolist()

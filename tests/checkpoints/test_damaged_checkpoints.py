@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relive
-from relive.checkpoint.reading import Checkpoint
-from relive.checkpoint.survey import Survey
+from relive._checkpoint.reading import Checkpoint
+from relive._checkpoint.summary import Summary
 from support.helpers import assert_same, unless_refused, varied_buffer
 from support.paths import DATA
 
@@ -153,11 +153,11 @@ def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
     else:
         raw = contents[name].reshape(-1).view(np.uint8)
         raw[data.draw(st.integers(0, len(raw) - 1))] = data.draw(st.integers(0, 255))
-    survey = None
+    summary = None
     with unless_refused(relive.CheckpointError, NONSENSE):
         loaded = load(zipped(contents))
         loaded.get(loaded.ids(), n_step=9, gamma=1)
         loaded.sample_sequences(20, 5, cross_episodes=True)
-        survey = Survey(Checkpoint(io.BytesIO(zipped(contents))))
-    if survey is not None:
-        assert survey.returns.count == loaded.num_episodes == len(loaded.episodes().length)
+        summary = Summary(Checkpoint(io.BytesIO(zipped(contents))))
+    if summary is not None:
+        assert summary.returns.count == loaded.num_episodes == len(loaded.episodes().length)

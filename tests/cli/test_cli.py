@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import relive
-from relive.checkpoint import reading
+from relive._checkpoint import reading
 from relive.cli import main
 from support.d4rl_files import flat, write
 from support.helpers import add_run, filled, varied_buffer
@@ -47,9 +47,9 @@ def test_record_then_inspect(run):
     assert os.path.getsize("pong") < 300_000
 
 
-@pytest.mark.parametrize("piece_bytes", [300, 1 << 22])
-def test_inspect_agrees_with_the_buffer(run, monkeypatch, piece_bytes):
-    monkeypatch.setattr(reading, "PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("chunk_bytes", [300, 1 << 22])
+def test_inspect_agrees_with_the_buffer(run, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", chunk_bytes)
     (buffer := varied_buffer(compress=True)).save("file")
     facts, batch = json.loads(run("inspect file --json")), buffer.get(buffer.ids())
     episodes = buffer.episodes()

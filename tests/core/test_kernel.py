@@ -14,7 +14,7 @@ PATTERNS = ((), 1, 0, (), 2, 3, {})
 STACKED = {
     "row_bytes": HEADER + 32,
     "columns": [(HEADER, 4), (HEADER + 4, 12), (HEADER + 16, 12)],
-    "channels": [(1, 2, 1, 1, 8)],
+    "frame_fields": [(1, 2, 1, 1, 8)],
 }
 
 
@@ -22,8 +22,8 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
     layout = {
         "row_bytes": HEADER + 16,
         "columns": [(HEADER, 4), (HEADER + 4, 8)],
-        "small_leaves": [],
-        "channels": [],
+        "inline_observations": [],
+        "frame_fields": [],
         "compressed": False,
         "check_continuity": True,
     }
@@ -33,79 +33,126 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
 
 def write_frames(start=0, size=8, count=1):
     frames = np.zeros(8, np.uint8), np.int64([start] * count), np.int64([size] * count)
-    leaves = [np.float32([0]), frames, frames, np.bool_([0]), np.bool_([0])]
-    writer = _kernel.Writer(store(**STACKED), [*TYPES[:2], *TYPES[1:]], PATTERNS)
-    return writer.write(1, leaves, np.int64([0]), None)
+    arrays = np.float32([0]), frames, frames, np.bool_([0]), np.bool_([0])
+    return _kernel.write(_kernel.Streams(store(**STACKED)), 1, arrays, np.int64([0]), None)
 
 
-def write(count=1, action=8, streams=1, priorities=None):
-    leaves = [np.zeros(size, np.uint8) for size in (4, action, 1, 1)]
-    writer = _kernel.Writer(store(), TYPES, PATTERNS)
-    return writer.write(count, leaves, np.zeros(streams, np.int64), priorities)
+def one_step(action=8):
+    return tuple(np.zeros(size, np.uint8) for size in (4, action, 1, 1))
+
+
+def write(count=1, action=8, streams=1, priorities=None, breaks=None):
+    own, numbers = _kernel.Streams(store()), np.zeros(streams, np.int64)
+    return _kernel.write(own, count, one_step(action), numbers, priorities, breaks)
+
+
+def fast_writer(types=TYPES, patterns=PATTERNS):
+    return _kernel.FastWriter(_kernel.Streams(store()), types, patterns)
+
+
+def restore(slot=0, stream=0, marks=1, priorities=None, kept=0):
+    restorer, flags = _kernel.Restorer(restored := store(), 7, slot), np.ones(marks, bool)
+    restorer.append(1, one_step(), np.int64([stream]), flags, flags, priorities)
+    restorer.finish([(kept, 0, False)], _kernel.ResumeState())
+    return restored
+
+
+def join_frames(count=1, number=0, depth=1):
+    return _kernel.join_frames(np.zeros(8, np.uint8), count, np.int64([number]), 1, depth, 8)
+
+
+def never_built(kind):
+    return kind.__new__(kind)
+
+
+def stacked(*field):
+    return store(**STACKED | {"frame_fields": [field]})
 
 
 def reader(column=1, dtype=F32, shape=(2,), pattern=0):
-    output = _kernel.Rows.FIRST, _kernel.Quantity.COLUMN, column, dtype, shape
+    output = _kernel.RowSet.FIRST, _kernel.OutputKind.COLUMN, column, dtype, shape
     return _kernel.Reader(store(), [output], pattern)
 
 
 def test_the_unspoilt_calls_work():
     assert write() == write_frames() == 0
     assert reader().read(np.zeros(0, np.int64), 1, 1.0, 0.0, None).shape == (0, 2)
+    assert restore().ids().tolist() == [7]
+    assert len(join_frames()) == 8
+
+
+def sequences(burn_in, length):
+    return reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(burn_in, length, False, True))
+
+
+def update(column, size, **layout):
+    return store(**layout).update(np.int64([-1]), [(column, np.zeros(size, np.uint8))])
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("cause", "call"),
     [
-        lambda: store(capacity=0),
-        lambda: store(capacity=2**40),
-        lambda: store(row_bytes=HEADER + 8),
-        lambda: store(row_bytes=2**63),
-        lambda: store(columns=[]),
-        lambda: store(columns=[(HEADER, 4), (0, 4)]),
-        lambda: store(columns=[(HEADER, 4), (HEADER + 4, 2**64 - 8)]),
-        lambda: store(small_leaves=[(0, 1)]),
-        lambda: store(small_leaves=[(5, 5)]),
-        lambda: store(**STACKED | {"channels": [(1, 2, 1, 2, 8)]}),
-        lambda: store(**STACKED | {"channels": [(1, 1, 1, 1, 8)]}),
-        lambda: store(**STACKED | {"channels": [(1, 2, 2**40, 1, 2**40)]}),
-        lambda: store(**STACKED).update(np.int64([-1]), [(1, np.zeros(12, np.uint8))]),
-        lambda: store(**STACKED).settle_dictionary(b"too long by far"),
-        lambda: write_frames(start=1),
-        lambda: write_frames(start=-1),
-        lambda: write_frames(size=7),
-        lambda: write_frames(count=2),
-        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 1, np.int64([1]), 1, 1, 8),
-        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 2, np.int64([1]), 1, 1, 8),
-        lambda: _kernel.join_frames(np.zeros(8, np.uint8), 1, np.int64([0]), 1, 0, 8),
-        lambda: store(seed=[0] * 4),
-        lambda: store(sampler=_kernel.proportional(np.nan, 0, 0, False)),
-        lambda: store().drop_before(1),
-        lambda: store().priorities(np.zeros(1, np.int64)),
-        lambda: _kernel.Writer(store(), TYPES[1:], PATTERNS),
-        lambda: _kernel.Writer(store(), TYPES[::-1], PATTERNS),
-        lambda: _kernel.Writer(store(), TYPES, (9, *PATTERNS[1:])),
-        lambda: _kernel.Writer(store(), TYPES, PATTERNS).try_add(1),
-        lambda: _kernel.Writer.__new__(_kernel.Writer).try_add(*[0] * 9),
-        lambda: write(count=2),
-        lambda: write(count=2**62 + 1),
-        lambda: write(action=7),
-        lambda: write(streams=0),
-        lambda: write(priorities=np.ones(1)),
-        lambda: reader(column=2),
-        lambda: reader(shape=(3,)),
-        lambda: reader(shape=(-2, -1)),
-        lambda: reader(dtype=np.dtype(object), shape=()),
-        lambda: reader(pattern=1),
-        lambda: reader().read(np.zeros(1, np.int32), 1, 1.0, 0.0, None),
-        lambda: reader().read(2**63, 1, 1.0, 0.0, None),
-        lambda: reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(2**32 - 1, 1, False, True)),
-        lambda: reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(0, 0, False, True)),
-        lambda: store().update(np.int64([-1]), [(2, np.zeros(8, np.uint8))]),
-        lambda: store().update(np.int64([-1]), [(1, np.zeros(7, np.uint8))]),
-        lambda: store(sampler=_kernel.per_episode(0)),
+        ("capacity 0 is out of range", lambda: store(capacity=0)),
+        ("capacity .* is out of range", lambda: store(capacity=2**40)),
+        ("outside the row", lambda: store(row_bytes=HEADER + 8)),
+        ("a row can't have", lambda: store(row_bytes=2**63)),
+        ("first column must be the reward", lambda: store(columns=[])),
+        ("overlaps another", lambda: store(columns=[(HEADER, 4), (0, 4)])),
+        ("outside the row", lambda: store(columns=[(HEADER, 4), (HEADER + 4, 2**64 - 8)])),
+        ("paired columns don't match", lambda: store(inline_observations=[(0, 1)])),
+        ("there is no column 5", lambda: store(inline_observations=[(5, 5)])),
+        ("stack's columns don't match", lambda: stacked(1, 2, 1, 2, 8)),
+        ("stack's columns don't match", lambda: stacked(1, 1, 1, 1, 8)),
+        ("stack's size is out of range", lambda: stacked(1, 2, 2**40, 1, 2**40)),
+        ("frames can't be rewritten", lambda: update(1, 12, **STACKED)),
+        ("dictionary's size", lambda: store(**STACKED).set_dictionary_once(b"too long by far")),
+        ("lies outside its array", lambda: write_frames(start=1)),
+        ("lies outside its array", lambda: write_frames(start=-1)),
+        ("can't have 7 bytes", lambda: write_frames(size=7)),
+        ("a stack lacks frames", lambda: write_frames(count=2)),
+        ("frame 1 is out of range", lambda: join_frames(number=1)),
+        ("array of 16 bytes", lambda: join_frames(count=2, number=1)),
+        ("stack's size is out of range", lambda: join_frames(depth=0)),
+        ("must not be all zeros", lambda: store(seed=[0] * 4)),
+        ("alpha", lambda: store(sampler=_kernel.proportional(np.nan, 0, 0, False))),
+        ("can't drop before id 1", lambda: store().drop_before(1)),
+        ("has no priorities", lambda: store().priorities(np.zeros(1, np.int64))),
+        ("don't match the store's columns", lambda: fast_writer(TYPES[1:])),
+        ("a field's size is off", lambda: fast_writer(TYPES[::-1])),
+        ("leaf 9 is out of range", lambda: fast_writer(patterns=(9, *PATTERNS[1:]))),
+        ("malformed call", lambda: fast_writer().try_add(1)),
+        (
+            "malformed call",
+            lambda: never_built(_kernel.FastWriter).try_add(*[0] * 9),
+        ),
+        ("array of 8 bytes", lambda: write(count=2)),
+        ("too many steps", lambda: write(count=2**62 + 1)),
+        ("array of 8 bytes", lambda: write(action=7)),
+        ("differ in length", lambda: write(streams=0)),
+        ("has no priorities", lambda: write(priorities=np.ones(1))),
+        ("array of 1 bytes", lambda: write(breaks=np.ones(2, bool))),
+        ("can't start at id", lambda: restore(slot=4)),
+        ("can't start at id", lambda: _kernel.Restorer(restore(), 0, 0)),
+        ("stream: expected a number from 0 to 3", lambda: restore(stream=4)),
+        ("array of 1 bytes", lambda: restore(marks=0)),
+        ("differ in length", lambda: restore(priorities=np.ones(2, np.int64))),
+        ("has no priorities", lambda: restore(priorities=np.ones(1, np.int64))),
+        ("stream .* is out of range", lambda: restore(kept=2**40)),
+        ("another store", lambda: _kernel.Snapshot(store()).kept_streams(_kernel.Streams(store()))),
+        ("there is no column 2", lambda: reader(column=2)),
+        ("an output's size is off", lambda: reader(shape=(3,))),
+        ("an axis is out of range", lambda: reader(shape=(-2, -1))),
+        ("numeric dtype", lambda: reader(dtype=np.dtype(object), shape=())),
+        ("leaf 1 is out of range", lambda: reader(pattern=1)),
+        ("int64 array", lambda: reader().read(np.zeros(1, np.int32), 1, 1.0, 0.0, None)),
+        ("past the limit", lambda: reader().read(2**63, 1, 1.0, 0.0, None)),
+        ("length is out of range", lambda: sequences(2**32 - 1, 1)),
+        ("length is out of range", lambda: sequences(0, 0)),
+        ("there is no column 2", lambda: update(2, 8)),
+        ("array of 8 bytes", lambda: update(1, 7)),
+        ("steps must be positive", lambda: store(sampler=_kernel.per_episode(0))),
     ],
 )
-def test_a_malformed_call_is_an_exception(call):
-    with pytest.raises(ValueError):  # noqa: PT011
+def test_a_malformed_call_is_an_exception(cause, call):
+    with pytest.raises(ValueError, match=cause):
         call()

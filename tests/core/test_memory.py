@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import relive
-from relive.storage import memory
+from relive._storage import memory
 from support.helpers import run_python
 
 

@@ -127,7 +127,7 @@ def test_it_stores_what_a_local_buffer_does(monkeypatch):
         assert (batch.state[0] == batch.action * 2).all()
 
 
-def test_given_and_inherited_priorities_mix_in_one_parcel():
+def test_given_and_inherited_priorities_mix_in_one_chunk():
     with RemoteBuffer(9, sampler=relive.Prioritized(alpha=1, eps=0), seed=0) as buffer:
         for reward, priority in [(1, None), (4, 4), (2, 2), (4, None)]:
             buffer.add(0.0, 0, reward, 0.0, True, False, priority=priority)
@@ -189,7 +189,7 @@ def test_a_slow_shard_holds_its_writer_back(monkeypatch):
         assert len(buffer) == 25
 
 
-def test_a_parcel_that_comes_twice_is_added_once(monkeypatch):
+def test_a_chunk_that_comes_twice_is_added_once(monkeypatch):
     with RemoteBuffer(100) as buffer:
         send = buffer._cluster.send
         monkeypatch.setattr(buffer._cluster, "send", lambda *call: (send(*call), send(*call))[1])

@@ -6,8 +6,8 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 
 import relive
+from relive._storage.codec import Codec
 from relive.integrations.gymnasium import record
-from relive.storage.codec import Codec
 from support.helpers import assert_same, run_python
 
 FRAME = 2048

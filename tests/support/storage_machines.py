@@ -5,7 +5,7 @@ import tempfile
 import numpy as np
 import torch
 
-from relive.nests import leaves, map_leaves
+from relive._util.nests import leaves, map_leaves
 from support.devices import DEVICE
 from support.machine import BufferMachine
 

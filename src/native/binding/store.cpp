@@ -76,7 +76,7 @@ size_t update(Store& store, nb::handle id_array,
   std::vector<ColumnValues> values;
   size_t total = 0;
   for (const auto& [column, array] : arrays) {
-    const size_t bytes = ids.size() * store.layout.columns.at(column).bytes;
+    const size_t bytes = ids.size() * store.layout.column_at(column).bytes;
     values.push_back({column, bytes_of(array, bytes)});
     total += bytes;
   }

@@ -62,7 +62,7 @@ ResumeState Snapshot::resume_state() const {
 
 ResultMemory Snapshot::column(size_t column, Range range) const {
   const Ring& ring = store_.ring;
-  const Column source = store_.layout.columns.at(column);
+  const Column source = store_.layout.column_at(column);
   const auto rows =
       read_slots<const std::byte*>(ring, range, [&](Slot slot) { return ring.row_in(slot); });
   ResultMemory values = allocate_result(rows.size() * source.bytes);

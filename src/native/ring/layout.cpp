@@ -29,7 +29,7 @@ void Layout::check() const {
     end = offset + size;
   }
   for (const auto& [obs, next_obs] : inline_observations) {
-    if (columns.at(obs).bytes != columns.at(next_obs).bytes || frame_field_of(obs) ||
+    if (column_at(obs).bytes != column_at(next_obs).bytes || frame_field_of(obs) ||
         frame_field_of(next_obs)) {
       fail("paired columns don't match");
     }
@@ -42,7 +42,7 @@ void Layout::check() const {
     if (step_bytes > kMaxRowBytes) fail("a step has too many frames");
     for (const size_t column : {field.obs, field.next_obs}) {
       if (column == 0 || field.obs == field.next_obs || frame_field_of(column) != &field ||
-          columns.at(column).bytes != frames * sizeof(FrameRef) ||
+          column_at(column).bytes != frames * sizeof(FrameRef) ||
           columns[column].offset % alignof(FrameRef) != 0) {
         fail("a stack's columns don't match it");
       }

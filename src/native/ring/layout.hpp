@@ -40,6 +40,10 @@ struct Layout {
   // The columns whose values lie in the row itself.
   std::vector<size_t> inline_columns;
 
+  Column column_at(size_t column) const {
+    if (column >= columns.size()) fail<std::out_of_range>("there is no column ", column);
+    return columns[column];
+  }
   size_t reward_width() const { return columns[0].bytes / sizeof(float); }
 
   // Null for a column whose value lies in the row.
@@ -52,7 +56,7 @@ struct Layout {
 
   size_t value_bytes(size_t column) const {
     const FrameField* field = frame_field_of(column);
-    return field ? field->stack.bytes() : columns.at(column).bytes;
+    return field ? field->stack.bytes() : column_at(column).bytes;
   }
 
   // Data that doesn't compress grows a little. Zstandard promises no more than this.

@@ -41,7 +41,7 @@ size_t update_columns(Store& store, std::span<const Id> ids, std::span<const Col
   for (const size_t entry : entries) {
     if (store.undo_log) store.undo_log->begin(ids[entry]);
     for (const auto [column, data] : values) {
-      const auto [offset, bytes] = store.layout.columns.at(column);
+      const auto [offset, bytes] = store.layout.column_at(column);
       copy_field(store.ring.row(ids[entry]) + offset, data + entry * bytes, bytes);
     }
     if (store.undo_log) store.undo_log->finish();

@@ -87,7 +87,7 @@ class ZipReader:
 
 def checksum_error(name: str) -> CheckpointError:
     return CheckpointError(
-        f"the file has been checksum_error: the checksum of {name} doesn't match"
+        f"the file has been altered: the checksum of {name} doesn't match"
     )
 
 

@@ -28,8 +28,8 @@ def retry_if_evicted(storage: Storage, read: Callable[[], T]) -> T:
             except EvictedDuringRead:
                 continue
         raise NotEnoughData(
-            f"the drawn steps were evicted during the read, {MAX_ATTEMPTS} times in a row: the buffer "
-            "is too small for the pace of its writers"
+            f"the drawn steps were evicted during the read, {MAX_ATTEMPTS} times in a row: the "
+            "buffer is too small for the pace of its writers"
         )
     except Exception:
         storage.restore_draw_state(before)

@@ -1,0 +1,44 @@
+"""The kernel's folders include one another in one direction, as CONTRIBUTING.md lists them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NATIVE = ROOT / "src/native"
+SOURCES = sorted(NATIVE.rglob("*.?pp"))
+
+
+def folder_of(path):
+    return path.relative_to(NATIVE).parts[0]
+
+
+def documented_layers():
+    """From the top down."""
+    table = (ROOT / "CONTRIBUTING.md").read_text().split("| In `src/native` |")[1].split("\n\n")[0]
+    return re.findall(r"^\| `(\w+)/`", table, re.MULTILINE)
+
+
+def test_the_map_lists_every_folder():
+    assert sorted(documented_layers()) == sorted(path.name for path in NATIVE.iterdir())
+
+
+@pytest.mark.parametrize("layer", documented_layers())
+def test_a_folder_includes_only_those_below_it(layer):
+    layers = documented_layers()
+    allowed = layers[layers.index(layer) :]
+    for source in (path for path in SOURCES if folder_of(path) == layer):
+        assert set(re.findall(r'#include "([^/"]+)', source.read_text())) <= set(allowed), source
+
+
+def test_only_the_platform_folder_knows_the_system():
+    """The standard library's headers have neither a folder nor a suffix."""
+    system = r"#include <(?!nanobind/|numpy/)[^>]*[./][^>]*>|__linux__|__APPLE__|_WIN32|__builtin_"
+    found = {folder_of(path) for path in SOURCES if re.search(system, path.read_text())}
+    assert found == {"platform"}
+
+
+def test_only_the_binding_knows_python():
+    python = r"#include <(nanobind|numpy|Python)"
+    assert {folder_of(p) for p in SOURCES if re.search(python, p.read_text())} == {"binding"}
