@@ -86,9 +86,7 @@ class ZipReader:
 
 
 def checksum_error(name: str) -> CheckpointError:
-    return CheckpointError(
-        f"the file has been altered: the checksum of {name} doesn't match"
-    )
+    return CheckpointError(f"the file has been altered: the checksum of {name} doesn't match")
 
 
 def require(condition: Any, problem: str) -> None:
