@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relive._util.casting import is_tensor, torch_compatible
-from relive._util.nests import Nest, map_leaves
+from relive._util.casting import is_tensor
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.transfer import upload
 from relive.errors import MissingKey
 
 if TYPE_CHECKING:
@@ -54,12 +55,21 @@ class Batch(Mapping[str, Any]):
         return int(shape[0]) if shape else 1
 
     def to_torch(self, device: torch.device | str | None = None) -> Batch:
-        """The same batch as tensors. On the CPU they share the arrays' memory."""
+        """The same batch as tensors. On the CPU they share the arrays' memory.
+
+        To an accelerator they go in one copy, which doesn't wait for the device.
+        """
         import torch
 
+        target = torch.get_default_device() if device is None else torch.device(device)
+        arrays = [array for array in leaves(self._values) if type(array) is np.ndarray]
+        tensors = iter(upload(arrays, target))
+
         def convert(array: Any) -> torch.Tensor:
-            return torch.as_tensor(
-                torch_compatible(array) if type(array) is np.ndarray else array, device=device
+            return (
+                next(tensors)
+                if type(array) is np.ndarray
+                else torch.as_tensor(array, device=device)
             )
 
         return Batch(map_leaves(convert, self._values))

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from relive._checkpoint.atomic import replacing
+from relive._checkpoint.atomic import replace_file
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
 from relive._checkpoint.writing import write_checkpoint
@@ -23,6 +23,7 @@ from relive._storage.stacks import FrameStack
 from relive._util import arguments
 from relive._util.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
 from relive._util.prefetch import Batches, draw_ahead
+from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
 from relive.batch import Batch
 from relive.errors import NotEnoughData, NotStored, RateLimited, SchemaError, warn
@@ -33,9 +34,12 @@ from relive.schema import Schema
 from relive.views.episodes import Episodes, draw_episodes, read_episode, tabulate
 from relive.views.hindsight import Hindsight, Relabeller
 from relive.views.nstep import RewardTransform, WindowOptions
+from relive.views.plans import batch_plan, field_names
 from relive.views.retry import retry_if_evicted
 from relive.views.sequences import sequence_plan, sequence_shape
 from relive.writer import Writer
+
+SPAWNED = 1 << 32  # keeps the numbers of spawned copies apart from those of forks
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Stats:
         added: Steps ever added.
         sampled: Steps returned by draws. `get` doesn't count.
         replay_ratio: `sampled / added`.
-        episodes: Episodes that have ended, by a flag, `end_episode` or a break.
+        episodes: Episodes that have ended, in whatever way.
         breaks: Episodes that ended unflagged, because `obs` wasn't the last `next_obs`.
         stale_updates: Entries of updates that were skipped because their step had been evicted.
         nbytes: Bytes held now.
@@ -90,6 +94,7 @@ class Buffer:
     """
 
     _warned_of_breaks = False
+    _spawns = 0  # the processes that have been started with a copy
     _relabeller: Relabeller | None = None  # the next read is likely to want it too
 
     def __init__(
@@ -328,8 +333,8 @@ class Buffer:
             storage = self._lazy.require()
             if burn_in + length > 1:
                 self._warn_of_breaks(storage)
-            read = storage.reader(sequence_plan, windows.names, windows.has_gamma)
-            return Batch(storage.deliver(read(count, 1, windows.gamma, exponent, shape)))
+            read = storage.batch_reader(sequence_plan, windows.names, windows.has_gamma)
+            return Batch(read(count, 1, windows.gamma, exponent, shape))
 
         return wait_for_rate_limit(self._lazy.settings.limit, draw)
 
@@ -342,11 +347,12 @@ class Buffer:
             NotEnoughData: There is no such episode or, without `replace`, fewer than `count`.
         """
         count, replace = arguments.integer("count", count), arguments.boolean("replace", replace)
+        names = options["fields"] = field_names(options.get("fields"))
 
         def draw() -> list[Batch]:
             storage = self._lazy.require()
             self._warn_of_breaks(storage)
-            return draw_episodes(storage, count, replace, lambda ids: self.get(ids, **options))
+            return draw_episodes(storage, count, replace, names, partial(self.get, **options))
 
         return wait_for_rate_limit(self._lazy.settings.limit, draw)
 
@@ -401,7 +407,11 @@ class Buffer:
         Raises:
             ValueError: A value doesn't fit, or an id was never issued. Nothing has changed.
         """
-        ids = to_ids(ids)
+        on_host = (
+            values.keys() if self._lazy.settings.device is None else values.keys() & {"reward"}
+        )
+        ids, fetched = download_nest((ids, {name: values[name] for name in on_host}))
+        ids, values = to_ids(ids), values | fetched
         storage = self._lazy.storage or self._require_storage_for(ids[ids != -1], ValueError)
         if storage is None:
             return 0
@@ -422,6 +432,8 @@ class Buffer:
             ValueError: An error is NaN or infinite, or an id was never issued. Nothing has changed.
         """
         require_priorities(self._lazy.settings.sampler, "update_priorities")
+        if is_on_accelerator(ids):
+            ids, errors = download([ids, errors])
         ids, errors = to_ids(ids), to_floats("errors", errors)
         if not same_but_for_unit_axes(ids.shape, errors.shape):
             raise SchemaError(f"errors: expected the ids' shape {ids.shape}, got {errors.shape}")
@@ -458,8 +470,7 @@ class Buffer:
 
         Other threads' draws go on meanwhile, and their changes wait.
         """
-        with replacing(path) as file:
-            self._write_to(file)
+        replace_file(path, self._write_to)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Buffer:
@@ -537,12 +548,15 @@ class Buffer:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._lazy.settings.shared:
-            from multiprocessing.context import get_spawning_popen
+        from multiprocessing.context import get_spawning_popen
 
-            if get_spawning_popen():  # another pickler is at work, as in Gymnasium's vector envs
-                return self._reduce_for_a_process()
+        is_spawning = get_spawning_popen() is not None  # whichever pickler is at work
+        if is_spawning and self._lazy.settings.shared:
+            return self._reduce_for_a_process()
         self._write_to(file := io.BytesIO())
+        if is_spawning:
+            self._spawns += 1
+            return _unpickle_in_child, (type(self), file.getvalue(), self._spawns)
         return _unpickle, (type(self), file.getvalue())
 
     # Private helpers
@@ -565,12 +579,13 @@ class Buffer:
             relabeller = self._relabeller
             if relabeller is None or relabeller.hindsight is not hindsight:
                 relabeller = self._relabeller = Relabeller(hindsight, storage)
-            values = retry_if_evicted(storage, partial(relabeller.read, windows, steps, beta))
-        elif windows.transform:
-            values = retry_if_evicted(storage, partial(windows.read, storage, steps, beta))
+            read = partial(relabeller.read, windows, steps, beta)
+        elif windows.transform is not None:
+            read = partial(windows.read_transformed, storage, steps, beta)
         else:
-            values = windows.read(storage, steps, beta)
-        return Batch(storage.deliver(values))
+            read_batch = storage.batch_reader(batch_plan, windows.names, windows.has_gamma)
+            return Batch(read_batch(steps, windows.n_step, windows.gamma, beta, None))
+        return Batch(retry_if_evicted(storage, lambda: storage.deliver(read())))
 
     def _warn_of_breaks(self, storage: Storage) -> None:
         if not self._warned_of_breaks and storage.mostly_breaks():
@@ -614,6 +629,14 @@ def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:
 def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:
     """Pickles refer to this function by name, so it must stay here."""
     return cls._read_from(io.BytesIO(checkpoint), {})
+
+
+def _unpickle_in_child(cls: type[Buffer], checkpoint: bytes, number: int) -> Buffer:
+    """As after a fork, each child's copy draws a random sequence of its own."""
+    buffer = _unpickle(cls, checkpoint)
+    if storage := buffer._lazy.storage:
+        storage.mark_as_copy(SPAWNED + number)
+    return buffer
 
 
 def _attach(cls: type[Buffer], handle: Any) -> Buffer:

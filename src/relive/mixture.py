@@ -13,13 +13,20 @@ from relive._util.casting import Array, to_ids
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
+from relive._util.transfer import download, is_on_accelerator, upload
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError
 from relive.samplers.base import PrioritySampler
+from relive.schema import Field
 from relive.views.hindsight import Hindsight
 from relive.views.nstep import RewardTransform
-from relive.views.plans import field_names
+from relive.views.plans import Names, field_names, max_batch_steps
+from relive.views.sequences import sequence_shape
+
+# A mixture's ids start here, so that neither it nor a member takes the other's for its own. They
+# still fit in 32 bits, which is all that JAX keeps by default.
+FIRST_ID = 1 << 30
 
 
 class Mixture:
@@ -36,6 +43,11 @@ class Mixture:
         seed: For the rounding and the order. Each member draws with its own seed.
     """
 
+    # These also serve pickles that lack them.
+    _first_id = 0
+    _known_to_fit = 0  # steps in a batch
+    _unused_numbers: tuple[float, int] | None = None  # the random ones of a draw that failed
+
     def __init__(
         self, members: Mapping[str, tuple[Buffer, float]], seed: int | None = None
     ) -> None:
@@ -48,7 +60,7 @@ class Mixture:
                 and isinstance(member[0], Buffer)
             ):
                 raise TypeError(f"member {name!r} must be a buffer and its share, got {member!r}")
-        self._names = list(members)
+        self._names, self._first_id = list(members), FIRST_ID
         self._buffers = [buffer for buffer, _ in members.values()]
         shares = [
             arguments.number(f"the share of {n!r}", m[1], most=1e300) for n, m in members.items()
@@ -93,7 +105,7 @@ class Mixture:
                 fields=names,
             )
 
-        return self._mix(batch_size, beta, draw)
+        return self._mix(batch_size, 1, names, beta, draw)
 
     def sample_sequences(
         self,
@@ -112,6 +124,8 @@ class Mixture:
         options |= {"gamma": gamma, "fields": field_names(fields)}
         return self._mix(
             batch_size,
+            sequence_shape(length, burn_in, cross_episodes, pad).width,
+            options["fields"],
             beta,
             lambda b, count, beta: b.sample_sequences(count, length, beta=beta, **options),
         )
@@ -130,6 +144,8 @@ class Mixture:
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As `Buffer.update_priorities`. It passes over members without priorities."""
         self._require_priorities("update_priorities")
+        if is_on_accelerator(ids) or is_on_accelerator(errors):
+            ids, errors = download([ids, errors])
         routes = zip(self._route(ids), self._prioritized, strict=True)
         return sum(b.update_priorities(local, errors) for (b, local), has in routes if has)
 
@@ -139,52 +155,86 @@ class Mixture:
         So the first member checks all the values, before any member has changed.
         """
         ids = to_ids(ids)
-        local, source = np.divmod(ids, len(self._buffers))
+        is_padding = ids == -1
+        local, source = np.divmod(ids - self._first_id, len(self._buffers))
         issued = np.array([buffer.stats().added for buffer in self._buffers])
-        if (unknown := (ids < -1) | (local >= issued[source])).any():
-            raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this mixture")
+        if (unknown := ~is_padding & ((ids < self._first_id) | (local >= issued[source]))).any():
+            raise ValueError(
+                f"id {ids[unknown].flat[0]} was never issued by this mixture, which takes "
+                "batch.id. batch.local_id is for the members"
+            )
+        source = np.where(is_padding, -1, source)
         return [(b, np.where(source == index, local, -1)) for index, b in enumerate(self._buffers)]
 
     def _mix(
-        self, batch_size: int, beta: float | None, draw: Callable[[Buffer, int, Any], Batch]
+        self,
+        batch_size: int,
+        width: int,
+        names: Names,
+        beta: float | None,
+        draw: Callable[[Buffer, int, Any], Batch],
     ) -> Batch:
+        """`width` is the steps in a row. A draw that fails leaves every member as it was."""
         size = arguments.integer("batch_size", batch_size, most=2**31)
         if beta is not None:
             self._require_priorities("beta=")
-        for source in self._drawn:
-            buffer = self._buffers[source]
-            if not len(buffer) and not buffer._lazy.settings.limit:  # which makes it wait
-                raise NotEnoughData(f"member {self._names[source]!r} is empty")
         self._checked = self._checked or self._check_members()
+        saved = []
+        for source in self._drawn:
+            lazy = self._buffers[source]._lazy
+            storage = lazy.if_built()
+            if not (storage and storage.size()) and not lazy.settings.limit:  # which makes it wait
+                raise NotEnoughData(f"member {self._names[source]!r} is empty")
+            if storage:
+                saved.append((storage, storage.save_draw_state()))
+        if saved and size * width > self._known_to_fit:
+            self._known_to_fit = max_batch_steps(saved[0][0], None)
+            if size * width > max_batch_steps(saved[0][0], names):
+                raise ValueError(f"a batch of {size * width} steps is past the limit of 16 GiB")
 
+        numbers = self._unused_numbers or (self._rng.random(), self._rng.getrandbits(64))
+        self._unused_numbers = None
+        try:
+            return self._draw_and_mix(size, beta, draw, *numbers)
+        except BaseException:
+            self._unused_numbers = numbers
+            for storage, state in reversed(saved):
+                storage.restore_draw_state(state)
+            raise
+
+    def _draw_and_mix(
+        self,
+        size: int,
+        beta: float | None,
+        draw: Callable[[Buffer, int, Any], Batch],
+        fraction: float,
+        seed: int,
+    ) -> Batch:
         parts, counts, sources = [], [], []
-        for source, count in enumerate(split_by_shares(size, self._bounds, self._rng.random())):
+        for source, count in enumerate(split_by_shares(size, self._bounds, fraction)):
             if count:
+                own_beta = beta if self._prioritized[source] else None
                 try:
-                    batch = draw(
-                        self._buffers[source],
-                        count,
-                        beta if self._prioritized[source] else None,
-                    )
+                    parts.append(draw(self._buffers[source], count, own_beta)._values)
                 except NotEnoughData as error:
                     raise NotEnoughData(f"member {self._names[source]!r}: {error}") from error
-                parts.append(batch._values)
                 counts.append(count)
                 sources.append(source)
 
         self._checked = self._checked or self._check_members()  # of those that were waited for
         mix = _kernel.mix if type(parts[0]["id"]) is np.ndarray else _mix_tensors
-        values, values["source"] = mix(parts, counts, sources, self._rng.getrandbits(64))
+        labels = [self._first_id + source for source in sources]
+        values, values["source"], offsets = mix(parts, counts, (sources, labels), seed)
         if "probability" in values and not all(self._prioritized):
             del values["probability"]
-        members, source_of, local = len(self._buffers), values["source"], values["id"]
+        members, local = len(self._buffers), values["id"]
         values["local_id"] = local
         if "anchor_id" in values:
-            values["anchor_id"] = values["anchor_id"] * members + source_of
-            values["id"] = (local * members + source_of[:, None] + 1) * values["valid"] - 1
+            values["anchor_id"] = values["anchor_id"] * members + offsets
+            values["id"] = (local * members + offsets[:, None] + 1) * values["valid"] - 1
         else:
-            values["id"] = local * members
-            values["id"] += source_of
+            offsets += local * members
+            values["id"] = offsets
         return Batch(values)
 
     def _require_priorities(self, feature: str) -> None:
@@ -206,6 +256,10 @@ class Mixture:
                         f"{field}: {both} differ, with {' and '.join(map(str, found))}. Build one "
                         "with schema=other.schema, and give both the same extras"
                     )
+            for field, leaf in mine.items():
+                names = zip(leaf._names, theirs[field]._names, strict=False)
+                if any(a and b and a != b and a in _all_names(theirs) for a, b in names):
+                    raise SchemaError(f"{field}: {both} have namedtuples in different orders")
             if one.schema != other.schema:
                 raise SchemaError(f"{both} are nested differently: {one.schema} and {other.schema}")
             if one._lazy.settings.device != other._lazy.settings.device:
@@ -220,13 +274,19 @@ class Mixture:
         return f"<Mixture of {', '.join(members)}>"
 
 
-def _mix_tensors(parts: list[Nest], counts: list[int], sources: list[int], seed: int) -> Any:
+def _all_names(fields: Mapping[str, Field]) -> set[str | None]:
+    return {name for field in fields.values() for name in field._names}
+
+
+def _mix_tensors(
+    parts: list[Nest], counts: list[int], labels: tuple[list[int], ...], seed: int
+) -> Any:
     import torch
 
+    def mixed(*tensors: torch.Tensor) -> torch.Tensor:
+        return torch.cat(tensors).index_select(0, order)
+
     rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    device = parts[0]["id"].device
-    order, source_of = (
-        torch.as_tensor(a, device=device) for a in _kernel.mix(rows, counts, sources, seed)
-    )
+    order, *labelled = upload(_kernel.mix(rows, counts, labels, seed), parts[0]["id"].device)
     common = {key: nest for key, nest in parts[0].items() if all(key in part for part in parts)}
-    return map_leaves(lambda *tensors: torch.cat(tensors)[order], common, *parts[1:]), source_of
+    return map_leaves(mixed, common, *parts[1:]), *labelled

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,10 @@ from relive._util.casting import (
     BOOL,
     FLOAT32,
     Array,
-    cast,
     natural_dtype,
     same_but_for_unit_axes,
     to_array,
+    to_dtype,
 )
 from relive._util.nests import Nest, Path, format_path, leaves, map_leaves
 from relive.batch import BATCH_KEYS
@@ -37,6 +39,8 @@ class Field:
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    # For each key of the path that is a position in a namedtuple, its name there.
+    _names: tuple[str | None, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def name(self) -> str:
@@ -51,7 +55,7 @@ class Field:
         name = self.name
         array = to_array(name, value)
         self.check_shape(array.shape, rows)
-        return cast(name, array, self.dtype).reshape(rows + self.shape)
+        return to_dtype(name, value, array, self.dtype).reshape(rows + self.shape)
 
     def check_shape(self, shape: tuple[int, ...], rows: tuple[int, ...]) -> None:
         expected = rows + self.shape
@@ -158,7 +162,8 @@ def _infer_fields(path: Path, value: Any, batched: bool) -> Nest:
                 raise SchemaError(f"{name}: expected keys of type str or int, got {key!r}")
         return {key: _infer_fields((*path, key), child, batched) for key, child in value.items()}
     if isinstance(value, tuple) and path != ("reward",):
-        return tuple(_infer_fields((*path, i), child, batched) for i, child in enumerate(value))
+        children = (_infer_fields((*path, i), child, batched) for i, child in enumerate(value))
+        return with_names(tuple(children), len(path), getattr(value, "_fields", None))
     array = to_array(name, value)
     return Field(path, array.shape[batched:], natural_dtype(value, array))
 
@@ -198,8 +203,41 @@ def match_fields(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Fi
         raise SchemaError(
             f"{format_path(path)}: expected a tuple of {len(fields)}, got {reprlib.repr(value)}"
         )
+    else:
+        value = _in_order(fields, value, path)
     for key in fields if isinstance(fields, dict) else range(len(fields)):
         yield from match_fields(fields[key], value[key], (*path, key))
+
+
+def with_names(fields: tuple[Nest, ...], depth: int, names: Sequence[str] | None) -> Nest:
+    """Notes in the fields of a tuple, whose path has `depth` keys, that it is a namedtuple."""
+
+    def named(name: str, field: Field) -> Field:
+        known = list(field._names or [None] * len(field.path))
+        known[depth] = name
+        return replace(field, _names=tuple(known))
+
+    if names is None:
+        return fields
+    pairs = zip(names, fields, strict=True)
+    return tuple(map_leaves(partial(named, name), child) for name, child in pairs)
+
+
+def names_of(fields: tuple[Nest, ...], depth: int) -> tuple[str | None, ...]:
+    """What `with_names` has noted: a name, or None, for each member."""
+    first_leaves = (next(leaves(child), None) for child in fields)
+    return tuple(leaf._names[depth] if leaf and leaf._names else None for leaf in first_leaves)
+
+
+def _in_order(fields: tuple[Nest, ...], value: Any, path: Path) -> Any:
+    """A namedtuple's members go by their names, if the schema was made from one that had those."""
+    given = getattr(value, "_fields", ())
+    names = names_of(fields, len(path)) if given else ()
+    if not any(name in given and name != given[at] for at, name in enumerate(names)):
+        return value
+    if set(names) != set(given):
+        raise SchemaError(f"{format_path(path)}: expected a namedtuple of {names}, got {given}")
+    return tuple(value[given.index(name)] for name in names)
 
 
 def convert_step(

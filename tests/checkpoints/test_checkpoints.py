@@ -1,5 +1,6 @@
 import copy
 import errno
+import json
 import os
 import pickle
 import random
@@ -14,7 +15,15 @@ import pytest
 
 import relive
 from relive._checkpoint import reading, writing, zip_file
-from support.helpers import add_run, assert_same, filled, run_python, varied_buffer
+from relive.cli import main
+from support.helpers import (
+    add_run,
+    assert_same,
+    blank_then_patterned,
+    filled,
+    run_python,
+    varied_buffer,
+)
 from support.paths import DATA
 
 
@@ -279,3 +288,31 @@ def test_a_file_past_4_gib_needs_little_memory(path):
         assert "4,400 of 4,400" in run_python(limited, path, timeout=400)
     finally:
         path.unlink(missing_ok=True)
+
+
+def test_episodes_that_a_resume_cuts_short_are_not_whole(path, capsys):
+    buffer = relive.Buffer(99, sampler=relive.PerEpisode(1))
+    add_run(buffer, [1, 1], end="terminated")
+    add_run(recorder := buffer.writer(), [2, 2])
+    for stream in range(3):
+        add_run(buffer, [3 + stream], stream=stream)
+    loaded = reloaded(buffer, path)
+    recorder.close()
+    add_run(loaded, [3], start=1, end="terminated")  # it goes on
+    add_run(loaded, [9], start=50, stream=1)  # its env has been reset
+    loaded.end_episode(2)
+    for one in (loaded, reloaded(loaded, path)):
+        assert one.episodes().total_reward.tolist() == [2, 6]
+        assert set(one.sample(99).reward) == {1, 3}
+        assert one.get_episode(2).reward.tolist() == [2, 2]
+    assert main(["inspect", str(path)]) == 0
+    assert "episodes    2 whole" in capsys.readouterr().out
+
+
+def test_a_version_2_file_opens_whole(path):
+    """Its dictionary has two frames. A file that needs no more than version 1 still says 1."""
+    buffer = blank_then_patterned()
+    assert_same(everything(relive.Buffer.load(DATA / "version-2.relive")), everything(buffer))
+    for one, version in ((buffer, 2), (varied_buffer(compress=True), 1)):
+        assert_same(everything(reloaded(one, path)), everything(one))
+        assert json.loads(np.load(path)["manifest.json"])["version"] == version

@@ -15,7 +15,7 @@ from relive._checkpoint.summary import Summary
 from support.helpers import assert_same, unless_refused, varied_buffer
 from support.paths import DATA
 
-SOUND = [path.read_bytes() for path in sorted(DATA.glob("*.relive"))]
+SOUND = [path.read_bytes() for path in sorted(DATA.glob("version-1*.relive"))]
 COMPRESSED = SOUND[0]
 FRAMES = "frames/obs/pixels"
 many = settings(max_examples=8 * settings.default.max_examples)
@@ -74,7 +74,7 @@ def test_a_file_put_together_again_unchanged_loads():
         ("cut short", COMPRESSED[:-30]),
         ("altered: the checksum of manifest", altered(200)),
         ("altered: the checksum of action", altered(COMPRESSED.index(b"action.npy") + 200)),
-        ("version 2, and this relive reads up to 1", with_manifest(version=2)),
+        ("version 3, and this relive reads up to 2", with_manifest(version=3)),
         ("capacity must be at most", with_manifest(capacity=10**15)),
         ("steps must be at most", with_manifest(steps=10**15)),
         (r"isn't .*\[2000000000", with_manifest(steps=2 * 10**9, capacity=2 * 10**9)),
@@ -108,6 +108,15 @@ NONSENSE = (
     "the (file|manifest) is inconsistent: .|a compressed frame is damaged"
     "|the file is damaged: .* is missing|the file has format version|not a relive checkpoint"
 )
+
+
+def test_the_column_of_cuts_is_checked_like_the_others():
+    varied_buffer()._write_to(file := io.BytesIO())
+    sound = members(file.getvalue())
+    with pytest.raises(relive.CheckpointError, match="goes on past a cut"):
+        load(zipped(sound | {"is_cut": np.ones(30, bool)}))
+    with pytest.raises(relive.CheckpointError, match=r"is_cut\.npy is missing"):
+        load(zipped({name: sound[name] for name in sound.keys() - {"is_cut"}}))
 
 
 @many

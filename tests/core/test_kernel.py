@@ -52,13 +52,17 @@ def fast_writer(types=TYPES, patterns=PATTERNS):
 
 def restore(slot=0, stream=0, marks=1, priorities=None, kept=0):
     restorer, flags = _kernel.Restorer(restored := store(), 7, slot), np.ones(marks, bool)
-    restorer.append(1, one_step(), np.int64([stream]), flags, flags, priorities)
+    restorer.append(1, one_step(), np.int64([stream]), flags, flags, ~flags, priorities)
     restorer.finish([(kept, 0, False)], _kernel.ResumeState())
     return restored
 
 
 def join_frames(count=1, number=0, depth=1):
     return _kernel.join_frames(np.zeros(8, np.uint8), count, np.int64([number]), 1, depth, 8)
+
+
+def discounted_sums(start=0, steps=1, width=1):
+    return _kernel.discounted_sums(np.ones(2), width, np.int64([start]), np.int64([steps]), 0.5)
 
 
 def never_built(kind):
@@ -105,7 +109,14 @@ def update(column, size, **layout):
         ("stack's columns don't match", lambda: stacked(1, 1, 1, 1, 8)),
         ("stack's size is out of range", lambda: stacked(1, 2, 2**40, 1, 2**40)),
         ("frames can't be rewritten", lambda: update(1, 12, **STACKED)),
-        ("dictionary's size", lambda: store(**STACKED).set_dictionary_once(b"too long by far")),
+        (
+            "dictionary's size",
+            lambda: store(**STACKED, compressed=True).prepend_to_dictionary(0, b"?"),
+        ),
+        ("there is no dictionary 0", lambda: store().dictionary(0)),
+        ("outside the rewards", lambda: discounted_sums(start=1, steps=2)),
+        ("outside the rewards", lambda: discounted_sums(start=-1)),
+        ("a start and a length", lambda: discounted_sums(width=0)),
         ("lies outside its array", lambda: write_frames(start=1)),
         ("lies outside its array", lambda: write_frames(start=-1)),
         ("can't have 7 bytes", lambda: write_frames(size=7)),

@@ -128,7 +128,10 @@ FAULTS = [
     (r"tag: expected bools, integers or floats", lambda s: s.update(tag="text")),
     (r"tag: expected bools, integers or floats", lambda s: s.update(tag=None)),
     (r"tag: expected bools, integers or floats", lambda s: s.update(tag=2**70)),
-    (r"tag: no dtype holds", lambda s: s.update(tag=[2**60 + 1, 1.0])),
+    (
+        r"tag: .* float64 can hold, got 1152921504606846977",
+        lambda s: s.update(tag=[2**60 + 1, 1.0]),
+    ),
     (r"tag: expected numbers in a regular shape", lambda s: s.update(tag=[[1], [1, 2]])),
     (r"tag: .*mask", lambda s: s.update(tag=np.ma.masked_array(s["tag"], True))),
     (r"reward: expected finite", lambda s: s.update(reward=s["reward"] * np.nan)),
@@ -160,7 +163,7 @@ def test_a_refused_write_names_the_field_and_changes_nothing(message, spoil, met
         ({"streams": [0.5, 1]}, "streams: expected integers, got float64"),
         ({"streams": [True, False]}, "streams: expected integers, got bool"),
         ({"priority": [1, 2, 3]}, r"priority: expected a scalar or shape \(2,\)"),
-        ({"stream": 1}, "stream: (an extra can't take this name|unknown field)"),
+        ({"stream": 1}, "stream: add_batch takes streams="),
     ],
 )
 def test_bad_streams_and_priorities_are_refused(options, message):

@@ -68,7 +68,7 @@ def test_priorities_go_to_the_right_member_and_pass_over_the_rest():
     assert members[2].priorities(range(5)).tolist() == [201, 202, 203, 204, 205]
     for ids, errors, message in [
         (batch.id, np.where(batch.source == 2, np.nan, 9), "errors: expected finite values"),
-        ([0, 17], [9, 9], "id 17 was never issued"),
+        ([batch.id[0], batch.id.max() + 3], [9, 9], f"id {batch.id.max() + 3} was never issued"),
     ]:
         with pytest.raises(ValueError, match=message):
             mixed.update_priorities(ids, errors)
@@ -150,3 +150,39 @@ def test_a_newcomer_s_mistakes_name_their_cure():
     ]:
         with pytest.raises((TypeError, AttributeError, FileNotFoundError), match=cure):
             mistake()
+
+
+@pytest.mark.parametrize("sampler", [relive.Shuffled(), relive.Prioritized()])
+def test_a_refused_draw_changes_no_member_and_not_the_mixture(sampler):
+    def mixture():
+        first, second = filled(90, 64, sampler=sampler), filled(3, sampler=relive.Uniform(False))
+        return first, relive.Mixture({"demos": (first, 1), "online": (second, 1)}, seed=0)
+
+    (first, refused), (_, twin) = mixture(), mixture()
+    assert refused.sample(5) == twin.sample(5)
+    before = first.stats()
+    for size in (32, 200):  # within the pass, and past its end
+        with pytest.raises(relive.NotEnoughData, match="member 'online'"):
+            refused.sample(size)
+    assert first.stats() == before
+    assert [refused.sample(5) for _ in range(30)] == [twin.sample(5) for _ in range(30)]
+
+
+def test_a_transform_may_return_its_rewards_in_any_layout():
+    buffer = relive.Buffer(4)
+    buffer.add(0, 0, [1.0, 2.0, 3.0], 1, True, False)
+    batch = relive.Mixture({"a": (buffer, 1), "b": (buffer, 1)}).sample(
+        8, reward_transform=lambda rewards: rewards[:, [2, 1, 0]]
+    )
+    assert batch.reward.tolist() == [[3, 2, 1]] * 8
+
+
+def test_a_mixtures_ids_and_its_members_are_not_taken_for_each_other():
+    members = [filled(90, 64, sampler=relive.Prioritized()) for _ in range(2)]
+    mixture = relive.Mixture({"a": (members[0], 1), "b": (members[1], 1)}, seed=0)
+    batch = mixture.sample(8)
+    with pytest.raises(ValueError, match=r"batch\.local_id is for the members"):
+        mixture.update_priorities(batch.local_id, np.ones(8))
+    with pytest.raises(ValueError, match="was never issued"):
+        members[0].update_priorities(batch.id, np.ones(8))
+    assert mixture.update_priorities(batch.id.astype(np.int32), np.ones(8)) == 8

@@ -1,4 +1,4 @@
-"""Storage on a torch device: CUDA where there is one. The state machine covers the views."""
+"""Storage on a torch device: CUDA where there is one. test_transfers.py counts the waits."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,18 +33,12 @@ def test_casts_on_the_device_agree_with_those_on_the_host(target):
     assert [text for text in refusals if not text.startswith(f"action: expected {expected}")] == []
 
 
-def test_a_write_fetches_from_the_device_once_and_keeps_no_history(monkeypatch):
+def test_a_write_keeps_no_history():
     buffer = relive.Buffer(9, device=DEVICE)
     rows = torch.arange(4.0, device=DEVICE, requires_grad=True)
     step = rows[:, None] * 2, rows.bfloat16(), rows.double(), rows[:, None], rows * 0, rows < 0
     buffer.add_batch(*step)
-    fetches = []
-    for name in ("cpu", "item", "tolist", "numpy", "__bool__"):
-        method = getattr(torch.Tensor, name)
-        spy = lambda *a, name=name, method=method, **k: fetches.append(name) or method(*a, **k)  # noqa: E731
-        monkeypatch.setattr(torch.Tensor, name, spy)
     buffer.add_batch(*step)
-    assert fetches == ["cpu", "numpy"]
     batch = buffer.sample(5)
     assert (batch.action.dtype, batch.obs.requires_grad) == (torch.float32, False)
     assert buffer.stats().breaks == 3
@@ -107,7 +101,7 @@ def test_an_interrupted_write_leaves_a_whole_row(monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt("in the copy")
 
-    monkeypatch.setattr(torch.Tensor, "index_copy_", interrupt)
+    monkeypatch.setattr(torch.Tensor, "copy_", interrupt)
     with pytest.raises(KeyboardInterrupt, match="in the copy"):
         add_run(buffer, [5], start=5)
     row = buffer.get(1)[0]

@@ -1,3 +1,4 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
@@ -6,9 +7,9 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 
 import relive
-from relive._storage.codec import Codec
+from relive._storage.codec import AdaptiveCodec, Codec
 from relive.integrations.gymnasium import record
-from support.helpers import assert_same, run_python
+from support.helpers import assert_same, blank_then_patterned, run_python
 
 FRAME = 2048
 
@@ -211,3 +212,32 @@ def test_bad_image_options_are_named(message, obs, options):
 def test_compressing_nothing_is_not_silent():
     with pytest.warns(relive.ReliveWarning, match="compress=True has no effect"):
         relive.Buffer(9, compress=True).add(0, 0, 0, 0, False, False)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_blank_first_frame_does_not_spoil_compression_for_good(shared):
+    buffer = blank_then_patterned(2000, shared=shared)
+    assert buffer.nbytes / len(buffer) < 200  # a frame of noise has 512 bytes, and a row 88
+    assert buffer.stats().breaks == 0
+
+
+def test_an_episode_goes_on_after_a_load_although_the_dictionary_has_grown():
+    buffer, (first, second, third) = relive.Buffer(99, compress=True), noise_stacks(3, depth=1)
+    buffer.add(first * 0, 0, 1, first, False, False, stream=1)
+    add_stacks(buffer, [np.where(np.arange(FRAME) == t, 0, first) for t in range(40)])
+    assert len(buffer._lazy.storage.dictionaries().popitem()[1]) == 2
+    for one in (copy.copy(buffer), buffer):
+        one.add(first, 0, 1, second, False, False, stream=1)
+        with pytest.raises(relive.SchemaError, match="stream"):
+            one.add_batch(
+                [second] * 2, [0, 0], [0, 0], [first] * 2, [0, 0], [0, 0], streams=[1, -1]
+            )
+        one.add(second, 0, 1, third, False, False, stream=1)
+        assert_same(one.get_episode(0).next_obs, np.stack([first, second, third]))
+
+
+def test_each_new_frame_is_compressed_once(monkeypatch):
+    encoded, encode = [], AdaptiveCodec.encode
+    monkeypatch.setattr(AdaptiveCodec, "encode", lambda *call: encoded.append(1) or encode(*call))
+    add_stacks(relive.Buffer(20, frame_stack=4, compress=True), noise_stacks(50))
+    assert len(encoded) == 53

@@ -46,7 +46,8 @@ def assert_frequencies(draws, weights):
     expected = np.array(list(weights.values()), float)
     expected *= counts.sum() / expected.sum()
     assert expected.min() >= 5, "too few draws for the test to mean anything"
-    p = stats.chisquare([seen.get(value, 0) for value in weights], expected).pvalue
+    observed = [seen.get(value, 0) for value in weights]
+    p = stats.chisquare(observed, expected).pvalue if len(weights) > 1 else 1
     assert p > 1e-3, f"the draws don't follow the weights: p = {p:.2g}"
 
 
@@ -100,4 +101,14 @@ def varied_buffer(**options):
         buffer.add(obs(t), step, [step, 0.5], obs(t + 1), *ends, stream=stream, state=[t / 4] * 2)
     if isinstance(buffer.sampler, relive.Prioritized):
         buffer.update_priorities([20, 33, 46], [0.25, 8, 2])
+    return buffer
+
+
+def blank_then_patterned(steps=24, **options):
+    """Blank frames, and then noise that barely changes. tests/data/version-2.relive holds this."""
+    frames = np.tile(np.random.default_rng(0).integers(0, 256, 512, np.uint8), (steps + 2, 1))
+    frames[:, 0], frames[:3] = np.arange(steps + 2), 0
+    buffer = relive.Buffer(steps - 4, frame_stack=2, compress=True, **options)
+    for t in range(steps):
+        buffer.add(frames[t : t + 2], t, 1.0, frames[t + 1 : t + 3], False, False)
     return buffer

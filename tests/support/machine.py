@@ -206,22 +206,21 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(pickled=st.booleans())
     def resume_from_a_checkpoint(self, pickled):
         """The other writer is gone, and with `check_continuity` off so are all open episodes."""
-        saved = self.buffer
+        saved, old_writer = self.writers
         with tempfile.TemporaryDirectory() as folder:
             saved.save(f"{folder}/file")
             placement = {k: v for k, v in self.storage_options().items() if k in PLACEMENT and v}
             self.buffer = relive.Buffer.load(f"{folder}/file", **placement)
         if pickled and not placement:
             self.buffer = pickle.loads(pickle.dumps(saved))
-        self.writers[1].close()
-        if not self.model.check_continuity:
-            saved.end_episode()
+        self.model.resume()
         self.model.end_episodes(lambda name: name[0] == 1 or not self.model.check_continuity)
         self.writers = [self.buffer, self.buffer.writer()]
         self.generations[1] += 1
         if self.can_draw(2):
             assert_same(self.read(self.buffer.sample(2)), self.read(saved.sample(2)))
         assert self.buffer.stats().sampled == saved.stats().sampled
+        old_writer.close()
         saved.close()
 
     def some_ids(self, count):

@@ -36,6 +36,7 @@ def zeros_like(value):
 class Episode:
     steps: list = field(default_factory=list)
     ended: bool = False
+    resumed: bool = False  # it was open in a checkpoint, and has had no step since
 
 
 @dataclass(eq=False)
@@ -79,6 +80,7 @@ class Model:
         step = Step(len(self.steps), values, stream, previous.episode if previous else Episode())
         step.priority = max((s.priority for s in self.stored if s.explicit), default=1.0)
         step.episode.steps.append(step)
+        step.episode.resumed = False
         step.episode.ended = bool(values["terminated"] or values["truncated"])
         stream.append(step)
         self.steps.append(step)
@@ -90,6 +92,10 @@ class Model:
         for name, stream in self.streams.items():
             if stream and matches(name):
                 stream[-1].episode.ended = True
+
+    def resume(self):
+        for step in self.steps:
+            step.episode.resumed |= not step.episode.ended
 
     def still_stored(self, ids, values):
         self.stale_updates += sum(0 <= id < self.tail for id in ids)
@@ -124,7 +130,9 @@ class Model:
 
     def whole_episodes(self):
         starts = [step for step in self.stored if step is step.episode.steps[0]]
-        return [step.episode.steps for step in starts if step.episode.ended]
+        return [
+            step.episode.steps for step in starts if step.episode.ended and not step.episode.resumed
+        ]
 
     def sequence(self, anchor, burn_in, length, cross_episodes):
         """The steps around an anchor, with None for padding."""

@@ -169,3 +169,23 @@ def test_relabelled_returns_match_a_real_robotics_env():
         rewards = [compute_reward(achieved, goal, {}) for achieved in outcomes[:3]]
         assert row.reward == sum(0.5**i * reward for i, reward in enumerate(rewards))
     assert len(set(batch.reward)) > 5
+
+
+class Falsy(list):
+    """A callable of length 0, like a normaliser that has seen nothing yet."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *arguments):
+        return self.function(*arguments)
+
+
+def test_functions_are_called_even_if_they_are_falsy():
+    buffer, negated = walk(relive.Buffer(9)), Falsy(np.negative)
+    assert buffer.get([0], reward_transform=negated).reward == -buffer.get([0]).reward != 0
+    hindsight = relive.Hindsight(
+        Falsy(sparse), strategy="final", ratio=1, terminated_fn=Falsy(reached)
+    )
+    batch = buffer.get([1, 2], hindsight=hindsight, reward_transform=negated)
+    assert (batch.reward.tolist(), batch.terminated.tolist()) == ([1, 0], [False, True])

@@ -1,7 +1,9 @@
 // Sizes past which input is refused. They also keep every product of two sizes within 64 bits.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/errors.hpp"
 #include "platform/cpu.hpp"
@@ -16,8 +18,11 @@ inline constexpr size_t kMaxSequence = size_t{1} << 28;
 inline constexpr size_t kMaxDepth = 32;
 
 // For a list of ids, each of which will cost at least a cache line to read.
-inline void check_id_count(size_t count) {
-  if (count > kMaxBatchBytes / kCacheLine) fail("a batch of ", count, " steps is past the limit");
+inline void check_id_count(size_t count, size_t max_count = SIZE_MAX) {
+  if (count > std::min(max_count, kMaxBatchBytes / kCacheLine)) {
+    fail("a batch of ", count, " steps or more is past the limit of ", kMaxBatchBytes >> 30,
+         " GiB");
+  }
 }
 
 }  // namespace relive

@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/converted_steps.hpp"
-#include "binding/streams.hpp"
+#include "binding/frame_compressor.hpp"
 #include "checkpoint/restorer.hpp"
 #include "checkpoint/snapshot.hpp"
 
@@ -23,18 +23,19 @@ class PausedStore {
  public:
   explicit PausedStore(std::shared_ptr<Store> store)
       : store_(std::move(store)), snapshot_(*store_) {
-    state_ = with_lock_to_write(*store_, Gil::kKeep, [&] {
+    const auto try_begin = [&] {
       store_->reap_dead_processes();
-      store_->save_gate.begin_save();
-      return snapshot_.resume_state();
-    });
+      state_ = snapshot_.resume_state();
+      return store_->save_gate.try_begin_save();
+    };
+    for (; !with_lock(*store_, Gil::kKeep, try_begin); check_interrupts()) sleep_a_moment();
   }
   ~PausedStore() { close(); }
 
   void close() {
     if (std::exchange(closed_, true)) return;
-    with_lock_to_clean_up(
-        *store_, [&] { store_->save_gate.end_save(); }, [] {});  // everyone's writes depend on this
+    const WithoutGil released;
+    store_->end_save();
   }
 
   const ResumeState& resume_state() const { return state_; }
@@ -105,16 +106,20 @@ class LockingRestorer {
         })) {}
 
   void append(size_t count, nb::tuple arrays, nb::handle streams, nb::handle is_first,
-              nb::handle is_last, nb::handle priorities) {
+              nb::handle is_last, nb::handle is_cut, nb::handle priorities,
+              FrameCompressor* compressor) {
     SavedSteps steps;
     read_converted_steps(store_->layout, count, arrays, streams, steps);
     steps.is_first = bytes_of(is_first, count);
     steps.is_last = bytes_of(is_last, count);
+    steps.is_cut = bytes_of(is_cut, count);
     if (!priorities.is_none()) {
       const auto packed = read_integers(priorities);
       steps.priorities.assign(packed.begin(), packed.end());
     }
-    with_lock(*store_, Gil::kRelease, [&] { restorer_.append(steps); });
+    with_compressed_frames(compressor, *store_, nullptr, steps, [&] {
+      return with_lock(*store_, Gil::kRelease, [&] { return restorer_.append(steps), true; });
+    });
   }
 
   // Returns the streams of the buffer's own writer.
@@ -154,7 +159,9 @@ void bind_checkpoint(nb::module_& module) {
 
   nb::class_<PausedStore>(module, "Snapshot")
       .def(nb::init<std::shared_ptr<Store>>())
-      .def("close", &PausedStore::close)
+      // With no Python code in these two, Ctrl-C can't leave the store paused.
+      .def("__enter__", [](nb::object self) { return self; })
+      .def("__exit__", [](PausedStore& self, nb::args) { self.close(); })
       .def("resume_state", &PausedStore::resume_state, nb::rv_policy::copy)
       .def("column", &PausedStore::column)
       .def("flags", &PausedStore::flags)
@@ -167,7 +174,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<LockingRestorer>(module, "Restorer")
       .def(nb::init<std::shared_ptr<Store>, Id, Slot>())
       .def("append", &LockingRestorer::append, "count"_a, "arrays"_a, "streams"_a, "is_first"_a,
-           "is_last"_a, "priorities"_a.none())
+           "is_last"_a, "is_cut"_a, "priorities"_a.none(), "compressor"_a.none() = nb::none())
       .def("finish", &LockingRestorer::finish);
 }
 

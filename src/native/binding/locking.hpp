@@ -42,15 +42,21 @@ class WithoutGil {
   PyThreadState* thread_;
 };
 
-// Lets Ctrl-C end a wait.
-inline void check_signals() {
+// Ends a wait for Ctrl-C or, in a prefetching thread, once its batches are no longer wanted.
+inline void check_interrupts() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  nb::module_::import_("relive._util.waiting").attr("raise_if_cancelled")();
+}
+
+inline void sleep_a_moment() {
+  const WithoutGil released;
+  platform::sleep_for(std::chrono::microseconds(200));
 }
 
 // Runs `work`, which must not touch Python, under the lock. `while_waiting` is called with the GIL
 // now and then, while another process has the lock.
 template <class Work, class Callback = void (*)()>
-auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_signals) {
+auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_interrupts) {
   Lock& lock = store.processes.lock;
   const auto run = [&] {
     const std::lock_guard guard(lock, std::adopt_lock);
@@ -67,14 +73,13 @@ auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_
 // For work that changes the store and returns a value. It waits for a save to finish.
 template <class Work>
 auto with_lock_to_write(Store& store, Gil gil, Work work) {
-  for (;; check_signals()) {
+  for (;; check_interrupts()) {
     auto result = with_lock(store, gil, [&]() -> std::optional<decltype(work())> {
       if (store.save_gate.must_wait()) return std::nullopt;
       return work();
     });
     if (result) return *std::move(result);
-    const WithoutGil released;
-    platform::sleep_for(std::chrono::microseconds(200));
+    sleep_a_moment();
   }
 }
 
@@ -82,6 +87,13 @@ auto with_lock_to_write(Store& store, Gil gil, Work work) {
 template <class Work>
 auto with_lock_to_report(Store& store, Gil gil, Work work) {
   return with_lock(store, gil, [&] { return store.reap_dead_processes(), work(); });
+}
+
+// A `while_waiting` for where Ctrl-C can't reach, or has already come.
+inline auto give_up_after(int seconds) {
+  return [end = platform::coarse_time() + std::chrono::seconds(seconds)] {
+    if (platform::coarse_time() > end) fail("the lock is stuck");
+  };
 }
 
 // For giving something up. If the store can't be used, there is nothing to give up.

@@ -51,7 +51,7 @@ class Mixer {
   }
 
   // For each row, the label of the batch that it came from.
-  nb::object sources(const std::vector<int64_t>& labels) const {
+  nb::object label_rows(const std::vector<int64_t>& labels) const {
     std::vector<int64_t> values(targets_.size());
     for (size_t batch = 0, row = 0; batch < counts_.size(); ++batch) {
       for (const size_t end = row + counts_[batch]; row < end; ++row)
@@ -89,11 +89,15 @@ class Mixer {
   std::vector<const std::byte*> starts_;
 };
 
+// The mixed batch, and then an array for each list of labels.
 nb::tuple mix(const std::vector<nb::object>& batches, const std::vector<size_t>& counts,
-              const std::vector<int64_t>& labels, uint64_t seed) {
+              const std::vector<std::vector<int64_t>>& labels, uint64_t seed) {
   if (batches.empty() || batches.size() != counts.size()) fail("expected a count for each batch");
   Mixer mixer(counts, seed);
-  return nb::make_tuple(mixer.mix(batches, 0), mixer.sources(labels));
+  nb::list results;
+  results.append(mixer.mix(batches, 0));
+  for (const auto& list : labels) results.append(mixer.label_rows(list));
+  return nb::tuple(results);
 }
 
 // target[mask] = source[mask]. It returns false, having done nothing, unless both are plain.

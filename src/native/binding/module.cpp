@@ -4,6 +4,7 @@
 
 #include "binding/python.hpp"
 #include "platform/sharing.hpp"
+#include "ring/dictionary.hpp"
 #include "ring/layout.hpp"
 
 namespace relive::binding {
@@ -61,6 +62,8 @@ NB_MODULE(_kernel, module) {
   module.attr("CAN_SHARE") = platform::kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
   module.attr("FRAME_REFERENCE_BYTES") = sizeof(FrameRef);
+  module.attr("MAX_BATCH_BYTES") = kMaxBatchBytes;
+  module.attr("MAX_DICTIONARY_FRAMES") = Dictionary::kMaxFrames;
   module.attr("MAX_CAPACITY") = kMaxCapacity;
   module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
   module.attr("MAX_STREAMS") = kMaxStreams;
@@ -70,6 +73,7 @@ NB_MODULE(_kernel, module) {
   bind_samplers(module);
   bind_store(module);
   bind_streams(module);
+  bind_compressor(module);
   bind_writer(module);
   bind_frames(module);
   bind_checkpoint(module);

@@ -8,7 +8,8 @@ namespace relive::binding {
 
 class Nesting {
  public:
-  // `pattern` has ints below `leaf_count` for leaves.
+  // `pattern` has ints below `leaf_count` for leaves. A tuple in it may have a namedtuple's
+  // `_fields`.
   Nesting(nb::handle pattern, size_t leaf_count, size_t depth = 0) {
     if (depth > kMaxDepth + 1) fail("the nesting is too deep");
     if (PyDict_CheckExact(pattern.ptr())) {
@@ -17,8 +18,9 @@ class Nesting {
         keys_.push_back(nb::borrow(key));
         children_.emplace_back(child, leaf_count, depth + 1);
       }
-    } else if (PyTuple_CheckExact(pattern.ptr())) {
+    } else if (PyTuple_Check(pattern.ptr())) {
       kind_ = Kind::kTuple;
+      names_ = nb::getattr(pattern, "_fields", nb::handle());
       for (const nb::handle child : pattern) children_.emplace_back(child, leaf_count, depth + 1);
     } else if ((leaf_ = nb::cast<size_t>(pattern)) >= leaf_count) {
       fail("leaf ", leaf_, " is out of range");
@@ -58,7 +60,7 @@ class Nesting {
     const bool is_dict = kind_ == Kind::kDict;
     if (is_dict ? !(PyDict_CheckExact(nest) || PyODict_CheckExact(nest)) ||
                       PyDict_GET_SIZE(nest) != count
-                : !PyTuple_Check(nest) || PyTuple_GET_SIZE(nest) != count) {
+                : !PyTuple_Check(nest) || PyTuple_GET_SIZE(nest) != count || !is_in_order(value)) {
       return false;
     }
     for (size_t index = 0; index < children_.size(); ++index) {
@@ -69,6 +71,17 @@ class Nesting {
     return true;
   }
 
+  // A namedtuple with other names is left to Python, which matches them.
+  bool is_in_order(nb::handle tuple) const {
+    if (!names_.is_valid() || PyTuple_CheckExact(tuple.ptr()) || tuple.type().is(known_type_))
+      return true;
+    if (!nb::getattr(tuple, "_fields", names_).equal(names_)) return false;
+    known_type_ = nb::borrow(tuple.type());
+    return true;
+  }
+
+  nb::object names_;
+  mutable nb::object known_type_;  // the last that had those names
   Kind kind_ = Kind::kLeaf;
   size_t leaf_ = 0;
   std::vector<nb::object> keys_;

@@ -21,6 +21,7 @@ void set_python_error(const std::exception_ptr& exception) noexcept;
 void bind_samplers(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_streams(nb::module_& module);
+void bind_compressor(nb::module_& module);
 void bind_writer(nb::module_& module);
 void bind_frames(nb::module_& module);
 void bind_checkpoint(nb::module_& module);

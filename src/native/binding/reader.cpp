@@ -82,6 +82,7 @@ void bind_reader(nb::module_& module) {
       .value("FIRST", RowSet::kFirst)
       .value("LAST", RowSet::kLast)
       .value("WINDOW", RowSet::kWindow)
+      .value("COVERED", RowSet::kCovered)
       .value("ANCHOR", RowSet::kAnchor)
       .value("GOAL", RowSet::kGoal)
       .value("RELABELLED", RowSet::kRelabelled)
@@ -94,7 +95,8 @@ void bind_reader(nb::module_& module) {
       .value("random", GoalStrategy::kRandom);
   nb::class_<GoalRule>(module, "GoalRule").def(nb::init<GoalStrategy, double>());
   nb::class_<SequenceShape>(module, "SequenceShape")
-      .def(nb::init<uint32_t, uint32_t, bool, bool>());
+      .def(nb::init<uint32_t, uint32_t, bool, bool>())
+      .def_prop_ro("width", &SequenceShape::width);
 
   nb::enum_<OutputKind>(module, "OutputKind")
       .value("COLUMN", OutputKind::kColumn)
@@ -105,6 +107,7 @@ void bind_reader(nb::module_& module) {
       .value("IS_LAST", OutputKind::kIsLast)
       .value("VALID", OutputKind::kValid)
       .value("STEPS", OutputKind::kSteps)
+      .value("START", OutputKind::kStart)
       .value("RETURN", OutputKind::kReturn)
       .value("DISCOUNT", OutputKind::kDiscount)
       .value("WEIGHT", OutputKind::kWeight)
@@ -112,6 +115,14 @@ void bind_reader(nb::module_& module) {
       .value("FRAME_NUMBERS", OutputKind::kFrameNumbers)
       .value("FRAME_DATA", OutputKind::kFrameData)
       .value("FRAME_SIZES", OutputKind::kFrameSizes);
+
+  module.attr("LONG_WINDOW") = kLongWindow;
+  module.def("discounted_sums", [](nb::handle rewards, size_t width, nb::handle starts,
+                                   nb::handle steps, double gamma) {
+    return to_array(discounted_sums(read_floats(rewards), width, read_integers(starts),
+                                    read_integers(steps), gamma),
+                    NPY_DOUBLE);
+  });
 
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle>(), "store"_a,

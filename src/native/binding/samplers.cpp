@@ -30,9 +30,9 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "proportional",
       [](double alpha, double eps, double floor, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex& index) {
           const PriorityRule rule{alpha, eps, floor, normalize_by_buffer};
-          return std::make_unique<Proportional>(allocator, ring, rule);
+          return std::make_unique<Proportional>(allocator, ring, index, rule);
         };
       },
       "alpha"_a, "eps"_a, "floor"_a, "normalize_by_buffer"_a);

@@ -49,14 +49,24 @@ nb::dict counts(Store& store) {
   return result;
 }
 
-nb::bytes dictionary(Store& store) {
-  const auto bytes = with_lock(store, Gil::kKeep, [&] { return store.frames.dictionary(); });
+Dictionary& dictionary_of(Store& store, size_t field) {
+  if (field >= store.dictionaries.size()) fail("there is no dictionary ", field);
+  return store.dictionaries[field];
+}
+
+nb::bytes dictionary(Store& store, size_t field) {
+  const auto bytes =
+      with_lock(store, Gil::kKeep, [&] { return dictionary_of(store, field).content(); });
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-void set_dictionary_once(Store& store, nb::bytes offered) {
-  const Bytes bytes(static_cast<const std::byte*>(offered.data()), offered.size());
-  with_lock(store, Gil::kKeep, [&] { store.frames.set_dictionary_once(bytes); });
+size_t dictionary_frames(Store& store, size_t field) {
+  return with_lock(store, Gil::kKeep, [&] { return dictionary_of(store, field).frames(); });
+}
+
+void prepend_to_dictionary(Store& store, size_t field, nb::bytes frame) {
+  const Bytes bytes(static_cast<const std::byte*>(frame.data()), frame.size());
+  with_lock(store, Gil::kKeep, [&] { dictionary_of(store, field).prepend(bytes); });
 }
 
 nb::object stored_ids(Store& store) {
@@ -104,42 +114,39 @@ nb::object priorities(Store& store, nb::handle id_array) {
   return to_array(values, NPY_DOUBLE);
 }
 
-// All that draws change, so that those of a failed read can be taken back.
 struct SavedDrawState {
-  DrawState::Position position;
-  std::vector<int64_t> sampler_state;
+  Store::SavedDrawState state;
   uint64_t claim;
 };
 
 SavedDrawState save_draw_state(Store& store) {
-  return with_lock(store, Gil::kKeep, [&] {
-    return SavedDrawState{store.draws.position(), store.sampler->state(), store.draws.claim()};
-  });
+  return with_lock(store, Gil::kKeep,
+                   [&] { return SavedDrawState{store.begin_draws(), store.draws.claim()}; });
 }
 
 void restore_draw_state(Store& store, const SavedDrawState& saved) {
-  with_lock(store, Gil::kKeep, [&] {
-    if (store.draws.claim() != saved.claim) return;  // that would repeat another thread's batch
-    if (store.sampler->state() != saved.sampler_state)
-      store.sampler->set_state(saved.sampler_state);
-    store.draws.move_to(saved.position);
-  });
+  const auto restore = [&] {
+    // After another thread's draw, going back would repeat its batch.
+    if (store.draws.claim() == saved.claim) store.undo_draws(saved.state);
+  };
+  with_lock_to_clean_up(store, restore, give_up_after(1));  // this may be the way out of Ctrl-C
 }
 
 nb::object episode_ids(Store& store, Id id) {
   const EpisodeSteps steps = with_lock(store, Gil::kKeep, [&] {
     store.ring.require_stored({&id, 1});
-    return list_episode_steps(store.ring, store.index, {&id, 1});
+    return list_episode_steps(store.ring, store.index, {&id, 1}, SIZE_MAX);
   });
   return to_array(steps.ids, NPY_INT64);
 }
 
-nb::tuple draw_episode_ids(Store& store, size_t count, bool replace) {
+nb::tuple draw_episode_ids(Store& store, size_t count, bool replace, size_t max_steps) {
   const EpisodeSteps steps = with_lock_to_report(store, release_if(count > kManyIds), [&] {
     if (store.limiter) store.limiter->check_draw();
-    DrawState::Position draws = store.draws.position();
+    check_id_count(count, max_steps);
+    DrawState::Position draws = store.begin_draws().position;
     const auto starts = draw_episodes(store.index, draws.random, count, replace);
-    EpisodeSteps listed = list_episode_steps(store.ring, store.index, starts);
+    EpisodeSteps listed = list_episode_steps(store.ring, store.index, starts, max_steps);
     draws.steps += std::ssize(listed.ids);
     store.draws.move_to(draws);
     return listed;
@@ -174,7 +181,12 @@ void bind_store(nb::module_& module) {
              return with_lock(store, Gil::kKeep, [&] { return store.allocator.descriptors(); });
            })
       .def("dictionary", dictionary)
-      .def("set_dictionary_once", set_dictionary_once)
+      .def("dictionary_frames", dictionary_frames)
+      .def("prepend_to_dictionary", prepend_to_dictionary)
+      .def("mark_as_copy",
+           [](Store& store, uint64_t number) {
+             with_lock(store, Gil::kKeep, [&] { store.processes.mark_as_copy(number); });
+           })
       .def("size",
            [](Store& store) {
              return with_lock(store, Gil::kKeep, [&] { return store.ring.size(); });

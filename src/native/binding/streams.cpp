@@ -9,11 +9,7 @@ namespace relive::binding {
 
 // Ctrl-C can't reach a destructor, so it waits only some seconds for a stopped process. The
 // episodes then end with this one.
-Streams::~Streams() {
-  release([waits = 0]() mutable {
-    if (++waits > 60) fail("the lock is stuck");
-  });
-}
+Streams::~Streams() { release(give_up_after(3)); }
 
 void Streams::release(const std::function<void()>& while_waiting) {
   closed_ = true;
@@ -42,6 +38,8 @@ void bind_streams(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Store>>())
       .def("end_episodes", &Streams::end_episodes, "number"_a.none())
       .def("newest_ids", &Streams::newest_ids)
+      .def_ro("steps_written", &Streams::steps_written)
+      .def_rw("pause_at", &Streams::pause_at)
       .def("close", &Streams::close);
 }
 

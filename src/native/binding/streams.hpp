@@ -29,7 +29,10 @@ class Streams {
   void end_episodes(std::optional<size_t> number);
   // The id of each stream's newest step, or padding if none is stored.
   nb::object newest_ids(nb::handle numbers);
-  void close() { release(check_signals); }
+  void close() { release(check_interrupts); }
+
+  // The fast path declines once so many steps are written, so that Python can look them over.
+  size_t steps_written = 0, pause_at = SIZE_MAX;  // guarded by the GIL
 
  private:
   void release(const std::function<void()>& while_waiting);

@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "binding/converted_steps.hpp"
+#include "binding/frame_compressor.hpp"
 #include "binding/input_reader.hpp"
 #include "binding/nesting.hpp"
-#include "binding/streams.hpp"
 #include "store/append.hpp"
 
 namespace relive::binding {
@@ -22,19 +22,25 @@ constexpr size_t kTerminatedArgument = 4;
 
 enum class Method { kAdd, kAddBatch, kExtend };
 
-Id append_to(Streams& streams, const NewSteps& steps, size_t bytes) {
-  return with_lock_to_write(streams.store(), release_if(bytes > kLongCopy), [&] {
-    streams.require_open();
-    return append(streams.store(), streams.table(), steps);
+Id append_to(Streams& streams, FrameCompressor* compressor, NewSteps& steps, size_t bytes) {
+  Store& store = streams.store();
+  const Id first = with_compressed_frames(compressor, store, &streams, steps, [&] {
+    return with_lock_to_write(store, release_if(bytes > kLongCopy), [&] {
+      streams.require_open();
+      return append(store, streams.table(), steps);
+    });
   });
+  streams.steps_written += steps.count;
+  return first;
 }
 
 class FastWriter {
  public:
   // The leaves are the store's columns, then `terminated` and `truncated`. `patterns` has the
   // nesting of each value argument.
-  FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns)
-      : streams_(std::move(streams)) {
+  FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns,
+             std::shared_ptr<FrameCompressor> compressor)
+      : streams_(std::move(streams)), compressor_(std::move(compressor)) {
     const Layout& layout = streams_->store().layout;
     const auto& columns = layout.columns;
     if (types.size() != columns.size() + 2 || patterns.size() != kValueArguments) {
@@ -53,6 +59,7 @@ class FastWriter {
   // Arguments: the values, the stream or streams, and the priority. Returns the id or ids, or
   // None if Python has to convert something first, or to wait for a rate limit.
   nb::object try_write(Method method, PyObject* const* arguments) {
+    if (streams_->steps_written >= streams_->pause_at) return nb::none();
     std::optional<size_t> rows;
     if (method != Method::kAdd) {
       PyArrayObject* flags = plain_array(arguments[kTerminatedArgument]);
@@ -78,7 +85,8 @@ class FastWriter {
     scratch->steps.terminated = flags[0];
     scratch->steps.truncated = flags[1];
     try {
-      const Id first = append_to(*streams_, scratch->steps, scratch->steps.count * step_bytes_);
+      const Id first = append_to(*streams_, compressor_.get(), scratch->steps,
+                                 scratch->steps.count * step_bytes_);
       return rows ? id_range(first, *rows) : nb::int_(first);
     } catch (const RateLimited&) {
       return nb::none();
@@ -149,6 +157,7 @@ class FastWriter {
   }
 
   std::shared_ptr<Streams> streams_;
+  std::shared_ptr<FrameCompressor> compressor_;
   std::vector<ArrayType> types_;
   std::vector<Nesting> nestings_;
   size_t step_bytes_ = 0;
@@ -157,12 +166,12 @@ class FastWriter {
 
 // Writes arrays that Python has converted, and returns the first id.
 Id write(Streams& streams, size_t count, nb::tuple arrays, nb::handle numbers,
-         nb::handle priorities, nb::handle breaks) {
+         nb::handle priorities, nb::handle breaks, FrameCompressor* compressor) {
   NewSteps steps;
   const size_t bytes = read_converted_steps(streams.store().layout, count, arrays, numbers, steps);
   if (!priorities.is_none()) steps.priorities = read_floats(priorities);
   if (!breaks.is_none()) steps.breaks = bytes_of(breaks, count);
-  return append_to(streams, steps, bytes);
+  return append_to(streams, compressor, steps, bytes);
 }
 
 // nanobind's general dispatch would cost as much as the add itself, so these three methods use
@@ -195,10 +204,11 @@ PyType_Slot writer_slots[] = {{Py_tp_methods, fast_methods}, {}};
 void bind_writer(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<FastWriter>(module, "FastWriter", nb::type_slots(writer_slots))
-      .def(nb::init<std::shared_ptr<Streams>, const TypeList&, nb::tuple>(), "streams"_a, "types"_a,
-           "patterns"_a);
+      .def(nb::init<std::shared_ptr<Streams>, const TypeList&, nb::tuple,
+                    std::shared_ptr<FrameCompressor>>(),
+           "streams"_a, "types"_a, "patterns"_a, "compressor"_a.none() = nb::none());
   module.def("write", write, "streams"_a, "count"_a, "arrays"_a, "numbers"_a, "priorities"_a.none(),
-             "breaks"_a.none() = nb::none());
+             "breaks"_a.none() = nb::none(), "compressor"_a.none() = nb::none());
 }
 
 }  // namespace relive::binding

@@ -19,7 +19,8 @@ void Restorer::append(SavedSteps& steps) {
     } else {
       store_.index.resume_episode(stream);
     }
-    const uint32_t flags = steps.is_last[row] != std::byte{0} ? kLast : 0u;
+    const uint32_t flags = (steps.is_last[row] != std::byte{0} ? kIsLast : 0u) |
+                           (steps.is_cut[row] != std::byte{0} ? kCut : 0u);
     const Slot slot = write_head(store_, steps, row, stream, flags);
     if (steps.priorities.empty()) {
       store_.sampler->added(slot, nullptr);
@@ -37,6 +38,9 @@ StreamTable Restorer::take_streams(std::span<const KeptStream> kept) {
     taken.resize(std::max(taken.size(), number + 1));
   }
   store_.index.reserve(kept.size(), 0);
+  for (const uint32_t stream : table_) {
+    if (stream) store_.index.mark_resumed(stream);
+  }
   for (const auto [number, old_number, mid_episode] : kept) {
     if (taken[number]) continue;
     if (old_number < table_.size()) taken[number] = std::exchange(table_[old_number], 0);

@@ -10,6 +10,7 @@ namespace relive {
 struct SavedSteps : Steps {
   const std::byte* is_first = nullptr;
   const std::byte* is_last = nullptr;
+  const std::byte* is_cut = nullptr;
   std::vector<PrioritySampler::PackedPriority> priorities;  // for each step, or none
 };
 
@@ -27,7 +28,7 @@ class Restorer {
   }
 
   void append(SavedSteps& steps);
-  // Returns the table of the streams that are kept, and ends the others.
+  // Returns the table of the streams that are kept, and cuts the others' episodes short.
   StreamTable take_streams(std::span<const KeptStream> kept);
   // An empty `sampler_state` and a `random` of zeros leave the store's own in place.
   void restore_state(const ResumeState& state);

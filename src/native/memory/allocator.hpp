@@ -16,23 +16,35 @@ class Allocator {
  public:
   explicit Allocator(const FileDescriptors& descriptors) {
     for (const auto& [name, descriptor] : descriptors) {
-      files_[name] = std::make_shared<BackingFile>(descriptor, name == "shared");
+      files_.try_emplace(name, descriptor, name == "shared");
     }
   }
 
+  // Where the next array of this name will lie. `claim` then takes room there. Processes that claim
+  // the same sizes in the same order get the same offsets.
+  Placement placement_for(const char* name) {
+    BackingFile* file = files_.contains(name) ? &files_.at(name) : shared_file();
+    return {file, file_ends_[file]};
+  }
+  void claim(Placement placement, size_t room) { file_ends_[placement.file] += room; }
+
+  Region& new_region(size_t bytes, Placement placement) {
+    return regions_.emplace_back(bytes, placement);
+  }
   Region& new_region(const char* name, size_t bytes) {
-    const auto own_file = file_named(name);
-    return regions_.emplace_back(bytes, own_file ? own_file : shared_file());
+    const Placement placement = placement_for(name);
+    claim(placement, placement.room_for(bytes));
+    return new_region(bytes, placement);
   }
 
   FileDescriptors descriptors() const {
     FileDescriptors listed;
-    for (const auto& [name, file] : files_) listed[name] = file->descriptor();
+    for (const auto& [name, file] : files_) listed[name] = file.descriptor();
     return listed;
   }
   bool uses_files() const { return !files_.empty(); }
   // Null unless other processes may map the same memory.
-  std::shared_ptr<BackingFile> shared_file() const { return file_named("shared"); }
+  BackingFile* shared_file() { return files_.contains("shared") ? &files_.at("shared") : nullptr; }
 
   void release() {
     for (Region& region : regions_) region.release();
@@ -40,12 +52,8 @@ class Allocator {
   }
 
  private:
-  std::shared_ptr<BackingFile> file_named(const char* name) const {
-    const auto found = files_.find(name);
-    return found == files_.end() ? nullptr : found->second;
-  }
-
-  std::map<std::string, std::shared_ptr<BackingFile>> files_;
+  std::map<std::string, BackingFile> files_;
+  std::map<const BackingFile*, size_t> file_ends_;
   std::deque<Region> regions_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace relive {
 
-template <class T>
+template <class T, template <class> class Container = Array>
 class Pool {
  public:
   Pool(Allocator& allocator, const char* name, size_t limit)
@@ -20,6 +20,9 @@ class Pool {
     const size_t spare = free_list().created - free_list().live;
     if (count > spare) entries_.commit(1 + free_list().live + count);
   }
+
+  // Commits here what other processes have allocated.
+  void catch_up() { entries_.commit(size_t{1} + free_list().created); }
 
   // Returns the number of a zeroed record.
   uint32_t allocate() {
@@ -84,7 +87,7 @@ class Pool {
 
   FreeList& free_list() const { return entries_[0].free_list; }
 
-  Array<Entry> entries_;
+  Container<Entry> entries_;
 };
 
 }  // namespace relive

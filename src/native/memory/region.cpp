@@ -1,9 +1,11 @@
 #include "memory/region.hpp"
 
 #include <algorithm>
+#include <new>
 
 #include "base/errors.hpp"
 #include "platform/address_space.hpp"
+#include "platform/cpu.hpp"
 
 namespace relive {
 namespace {
@@ -11,7 +13,14 @@ namespace {
 using platform::kHugePage;
 using platform::kPageMultiple;
 
+constexpr size_t kMaxOnHeap = size_t{16} << 10;
+constexpr std::align_val_t kHeapAlignment{kCacheLine};
+
 size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
+
+size_t alignment_in(const BackingFile* file) {
+  return file && file->in_memory() ? kHugePage : kPageMultiple;
+}
 
 void check(std::error_code error, const char* action, size_t bytes) {
   if (!error) return;
@@ -21,14 +30,20 @@ void check(std::error_code error, const char* action, size_t bytes) {
 
 }  // namespace
 
-size_t BackingFile::add_region(size_t bytes) {
-  const size_t offset = round_up(end_ + kPageMultiple, in_memory_ ? kHugePage : kPageMultiple);
-  end_ = offset + bytes;
-  return offset;
+size_t Placement::room_for(size_t bytes) const {
+  return alignment_in(file) + round_up(std::max<size_t>(bytes, 1), alignment_in(file));
 }
 
-Region::Region(size_t size, std::shared_ptr<BackingFile> file)
-    : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)), file_(std::move(file)) {
+Region::Region(size_t size, Placement placement)
+    : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)), file_(placement.file) {
+  // A mapping costs system calls, and a process may have only so many.
+  if (!file_ && size <= kMaxOnHeap) {
+    data_ = new (kHeapAlignment) std::byte[size]();
+    size_ = committed_ = size;
+    on_heap_ = true;
+    return;
+  }
+  offset_ = placement.offset + alignment_in(file_);
   if (size > size_t{1} << 62) check(make_error_code(std::errc::not_enough_memory), "reserve", size);
   check(platform::reserve_addresses(size_, data_), "reserve", size_);
   try {
@@ -40,7 +55,6 @@ Region::Region(size_t size, std::shared_ptr<BackingFile> file)
 }
 
 void Region::map_file() {
-  offset_ = file_->add_region(size_);
   const size_t header = offset_ - kPageMultiple;
   check(file_->allocate(header, header + sizeof(size_t)), "store", kPageMultiple);
   check(file_->map(offset_, size_, data_), "map", size_);
@@ -80,10 +94,11 @@ void Region::grow_in_file(size_t target) {
 }
 
 void Region::release() {
-  if (data_) platform::release_addresses(data_, size_);
+  if (on_heap_) operator delete[](data_, kHeapAlignment);
+  if (data_ && !on_heap_) platform::release_addresses(data_, size_);
   if (header_) platform::release_addresses(header_, sizeof(size_t));
   data_ = header_ = nullptr;
-  file_.reset();
+  file_ = nullptr;
   size_ = committed_ = 0;
 }
 

@@ -2,31 +2,33 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 
 #include "platform/file.hpp"
 
 namespace relive {
 
-// A file in which regions lie one after another. Processes that ask for the same sizes in the same
-// order get the same offsets.
 class BackingFile : public platform::File {
  public:
   BackingFile(int descriptor, bool in_memory) : File(descriptor), in_memory_(in_memory) {}
 
   bool in_memory() const { return in_memory_; }
-  // The offset of a new region, which has a header page before it.
-  size_t add_region(size_t bytes);
 
  private:
   bool in_memory_;
-  size_t end_ = 0;
+};
+
+// Where a region lies: at an offset in a file or, with no file, in private memory.
+struct Placement {
+  BackingFile* file = nullptr;
+  size_t offset = 0;
+
+  // The room that a region of so many bytes takes in the file, with its header page and alignment.
+  size_t room_for(size_t bytes) const;
 };
 
 class Region {
  public:
-  // With no file, it lies in private memory.
-  Region(size_t size, std::shared_ptr<BackingFile> file);
+  Region(size_t size, Placement placement);
   ~Region() { release(); }
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
@@ -47,8 +49,9 @@ class Region {
   std::byte* data_ = nullptr;
   size_t size_;
   size_t committed_ = 0;
-  std::shared_ptr<BackingFile> file_;
+  BackingFile* file_;
   size_t offset_ = 0;
+  bool on_heap_ = false;
   std::byte* header_ = nullptr;  // holds how much any process has committed in the file
 };
 

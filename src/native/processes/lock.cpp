@@ -21,14 +21,14 @@ struct ForkGuard {
   }
   static void before() {
     get().mutex.lock();
-    for (Lock* lock : get().locks) lock->threads_.lock();
+    for (Lock* lock : get().locks) lock->threads_.lock(), ++lock->forks_;
   }
   static void after() {
     for (Lock* lock : get().locks) lock->threads_.unlock();
     get().mutex.unlock();
   }
   static void in_child() {
-    for (Lock* lock : get().locks) lock->after_fork_();
+    for (Lock* lock : get().locks) lock->after_fork_(lock->forks_);
     after();
   }
 };
@@ -40,7 +40,7 @@ bool Lock::finish(platform::RobustMutex::Result second_stage) {
   return second_stage != kBusy;
 }
 
-Lock::Lock(Allocator& allocator, std::function<void()> after_fork)
+Lock::Lock(Allocator& allocator, std::function<void(uint64_t)> after_fork)
     : after_fork_(std::move(after_fork)) {
   if (allocator.shared_file()) {
     shared_ = &*Record<SharedStage>(allocator, "lock");

@@ -16,8 +16,9 @@ namespace relive {
 
 class Lock {
  public:
-  // `after_fork` runs in the child of a fork, before anything else can.
-  Lock(Allocator& allocator, std::function<void()> after_fork);
+  // `after_fork` runs in the child of a fork, before anything else can. It is told how many forks
+  // this lock has seen.
+  Lock(Allocator& allocator, std::function<void(uint64_t)> after_fork);
   ~Lock();
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
@@ -37,12 +38,10 @@ class Lock {
   bool needs_repair() const { return shared_ && shared_->needs_repair; }
   void mark_repaired() { compiler_barrier(), shared_->needs_repair = false; }
 
-  // Keeps this process's threads out while the memory is unmapped. It waits for no other process.
-  [[nodiscard]] std::unique_lock<std::mutex> detach_from_shared_memory() {
-    std::unique_lock guard(threads_);
-    shared_ = nullptr;
-    return guard;
-  }
+  // Keeps this process's threads out, and waits for no other process.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_threads() { return std::unique_lock(threads_); }
+  // Under `lock_threads`, before the memory is unmapped.
+  void detach_from_shared_memory() { shared_ = nullptr; }
 
  private:
   struct SharedStage {
@@ -56,7 +55,8 @@ class Lock {
 
   std::mutex threads_;
   SharedStage* shared_ = nullptr;
-  std::function<void()> after_fork_;
+  std::function<void(uint64_t)> after_fork_;
+  uint64_t forks_ = 0;
 };
 
 }  // namespace relive

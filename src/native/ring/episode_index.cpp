@@ -1,5 +1,7 @@
 #include "ring/episode_index.hpp"
 
+#include <utility>
+
 namespace relive {
 
 EpisodeIndex::EpisodeIndex(Allocator& allocator, Ring& ring)
@@ -17,6 +19,22 @@ void EpisodeIndex::reserve(size_t streams, size_t steps) {
     streams_.reserve(streams);
   }
   episodes_.reserve(steps);
+  const size_t stored = std::min(ring_.size() + steps, ring_.capacity());
+  if (stored > counts_->buckets) grow_buckets(stored);
+}
+
+// Eightfold, so that all the relinking together costs little more than one pass.
+void EpisodeIndex::grow_buckets(size_t steps) {
+  size_t count = size_t{1} << 17;
+  while (count < steps) count *= 8;
+  count = std::min(count, ring_.capacity());
+  buckets_.commit(count);
+  compiler_barrier();
+  counts_->buckets = static_cast<uint32_t>(count);
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) {
+    Header& step = ring_.header(id);
+    step.next_in_bucket = std::exchange(bucket(step.stream, step.position), ring_.slot(id));
+  }
 }
 
 uint32_t EpisodeIndex::open_stream(ProcessNumber owner) {
@@ -40,16 +58,18 @@ void EpisodeIndex::release_streams_of(std::span<const ProcessNumber> owners) {
 void EpisodeIndex::end_episode(uint32_t stream) {
   Stream& record = streams_[stream];
   if (!record.mid_episode) return;
-  close_episode(record);
+  if (record.resumed && record.episode) ring_.header(record.newest).flags |= kCut;
+  mark_ended(record);
   ++counts_->ended;
 }
 
-void EpisodeIndex::close_episode(Stream& record) {
+void EpisodeIndex::mark_ended(Stream& record) {
   if (record.episode) {
-    ring_.header(record.newest).flags |= kLast;
+    const uint32_t flags = ring_.header(record.newest).flags |= kIsLast;
     Episode& episode = episodes_[record.episode];
+    if (flags & kCut) episode.intact = false;
     episode.ended = true;
-    if (episode.has_start) whole_.insert(episode.start);
+    if (episode.intact) whole_.insert(episode.start);
   }
   record.episode = 0;
   record.mid_episode = false;
@@ -67,7 +87,8 @@ int64_t EpisodeIndex::episodes_begun() const {
 
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
   link(ring_.head(), stream, flags);
-  if (flags) end_episode(stream);
+  streams_[stream].resumed = false;
+  if (flags & (kTerminated | kTruncated | kIsLast)) end_episode(stream);
 }
 
 void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
@@ -76,7 +97,7 @@ void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
   const uint32_t position = record.stored.end++;
   const bool starts = !record.mid_episode;
   if (record.episode) {
-    ring_.header(record.newest).next = static_cast<uint32_t>(id - record.newest);
+    ring_.header(record.newest).to_next = static_cast<uint32_t>(id - record.newest);
   } else {
     record.episode = episodes_.allocate();
     episodes_[record.episode] = {{position, position}, slot, starts, false};
@@ -86,12 +107,12 @@ void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
   record.mid_episode = true;
 
   Slot& newest_in_bucket = bucket(stream, position);
-  ring_.header_in(slot) = {.flags = flags | (starts ? kFirst : 0u),
-                           .next = 0,
+  ring_.header_in(slot) = {.flags = flags | (starts ? kIsFirst : 0u),
+                           .to_next = 0,
                            .stream = stream,
                            .episode = record.episode,
                            .position = position,
-                           .collision = newest_in_bucket};
+                           .next_in_bucket = newest_in_bucket};
   newest_in_bucket = slot;
 }
 
@@ -99,8 +120,8 @@ void EpisodeIndex::unlink_tail() {
   const Header& header = ring_.header(ring_.tail());
   Stream& stream = streams_[header.stream];
   Episode& episode = episodes_[header.episode];
-  if (episode.has_start && episode.ended) whole_.erase(episode.start);
-  episode.has_start = false;
+  if (episode.intact && episode.ended) whole_.erase(episode.start);
+  episode.intact = false;
   if (++episode.stored.first == episode.stored.end) {
     if (!episode.ended) stream.episode = 0;
     episodes_.free(header.episode);
@@ -121,12 +142,12 @@ void EpisodeIndex::repair() {
   for (Id id = ring_.tail(); id < ring_.head(); ++id) {
     const Header row = ring_.header(id);
     Stream& record = streams_[row.stream];
-    record.mid_episode = !(row.flags & kFirst);
+    record.mid_episode = !(row.flags & kIsFirst);
     link(id, row.stream, row.flags);
-    if (row.flags & kLast) close_episode(record);
+    if (row.flags & kIsLast) mark_ended(record);
   }
   streams_.rebuild([&](uint32_t stream) {
-    if (!streams_[stream].owner) close_episode(streams_[stream]);
+    if (!streams_[stream].owner) mark_ended(streams_[stream]);
     return streams_[stream].owner || streams_[stream].stored.length() > 0;
   });
 }
@@ -157,7 +178,7 @@ void EpisodeIndex::locate(std::span<const StreamPosition> positions, std::span<I
       const auto [entry, slot] = searches[index];
       const Header& step = ring_.header_in(slot);
       ids[entry] = ring_.id_in(slot);
-      searches[kept] = {entry, step.collision};
+      searches[kept] = {entry, step.next_in_bucket};
       kept += ((step.stream ^ positions[entry].stream) |
                (step.position ^ positions[entry].position)) != 0;
     }
@@ -165,17 +186,27 @@ void EpisodeIndex::locate(std::span<const StreamPosition> positions, std::span<I
   }
 }
 
+Slot EpisodeIndex::slot_at(StreamPosition at) const {
+  Slot slot = bucket(at.stream, at.position);
+  for (size_t links = 0; links <= ring_.size(); ++links) {
+    const Header& step = ring_.header_in(slot);
+    if (step.stream == at.stream && step.position == at.position) return slot;
+    slot = step.next_in_bucket;
+  }
+  fail<std::out_of_range>("a position is not in the episode index");
+}
+
 // A stream's steps take consecutive buckets, which suits the cache. Multiples of the golden ratio
 // spread the streams' starting points evenly.
 Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
-  const auto count = static_cast<uint32_t>(buckets_.size());
+  const uint32_t count = counts_->buckets;
   const uint32_t phase = (stream - 1) * 2654435769u;
   const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
   return buckets_[(start + position) % count];
 }
 
 size_t EpisodeIndex::nbytes() const {
-  return streams_.nbytes() + episodes_.nbytes() + whole_.nbytes() + buckets_.nbytes();
+  return streams_.nbytes() + episodes_.nbytes() + whole_.nbytes() + counts_->buckets * sizeof(Slot);
 }
 
 }  // namespace relive

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "memory/block_array.hpp"
 #include "memory/pool.hpp"
 #include "processes/process_table.hpp"
 #include "ring/slot_set.hpp"
@@ -32,6 +33,9 @@ class EpisodeIndex {
   // fail.
   void reserve(size_t streams, size_t steps);
 
+  // Commits here the streams that other processes have opened.
+  void catch_up() { streams_.catch_up(); }
+
   uint32_t open_stream(ProcessNumber owner);
   // Ends the stream's episode. The record lives on until its last step is evicted.
   void release_stream(uint32_t stream);
@@ -46,6 +50,9 @@ class EpisodeIndex {
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
   void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
+  // Unless a step continues it, the open episode will count as cut short.
+  void mark_resumed(uint32_t stream) { streams_[stream].resumed = true; }
+  // Every way in which an episode ends comes here. Its last step then never gets a link.
   void end_episode(uint32_t stream);
   void end_all_episodes();
 
@@ -61,6 +68,8 @@ class EpisodeIndex {
   PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
   // The id at each position, all of which are stored or padding, in O(1) each.
   void locate(std::span<const StreamPosition> positions, std::span<Id> ids) const;
+  // The same for one stored step.
+  Slot slot_at(StreamPosition at) const;
 
   void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
   void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
@@ -69,9 +78,9 @@ class EpisodeIndex {
     return ring_.row_in(bucket(at.stream, at.position));
   }
 
-  // A whole episode has ended and lost no step.
+  // A whole episode has ended, and has lost no step to an eviction or a load.
   bool is_whole(const Header& step) const {
-    return episodes_[step.episode].ended && episodes_[step.episode].has_start;
+    return episodes_[step.episode].ended && episodes_[step.episode].intact;
   }
   size_t whole_count() const { return whole_.size(); }
   Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
@@ -88,32 +97,36 @@ class EpisodeIndex {
     PositionRange stored;
     uint32_t episode;  // the unfinished one, while any of it is stored
     bool mid_episode;
+    bool resumed;         // from a checkpoint, with no step since
     ProcessNumber owner;  // nobody, once it is released
   };
   struct Episode {
     PositionRange stored;
-    Slot start;      // of its first step
-    bool has_start;  // whether that step is still stored
+    Slot start;   // of its first step
+    bool intact;  // that step is still stored, and no load has cut the episode short
     bool ended;
   };
   struct Counts {
     int64_t ended;
+    uint32_t buckets;
   };
 
   void link(Id id, uint32_t stream, uint32_t flags);
-  void close_episode(Stream& record);
+  void grow_buckets(size_t steps);
+  // `end_episode` without the count, as a repair needs it.
+  void mark_ended(Stream& record);
   Slot& bucket(uint32_t stream, uint32_t position) const;
 
   Ring& ring_;
   Record<Counts> counts_;
-  Pool<Stream> streams_;
+  Pool<Stream, PagedArray> streams_;
   Pool<Episode> episodes_;
   SlotSet whole_;  // the first steps of whole episodes
 
   // A hash table from (stream, position) to slot, chained through the rows, newest first. Only
   // stored steps are looked up, and all that precedes one in its chain is newer and so stored too.
-  // Eviction therefore has nothing to remove.
-  FixedArray<Slot> buckets_;
+  // Eviction therefore has nothing to remove. It grows as the ring fills.
+  Array<Slot> buckets_;
 };
 
 }  // namespace relive

@@ -22,12 +22,6 @@ size_t block_size(size_t frame) {
   return frame * std::min(frames, 2 * kMaxRowBytes / frame);
 }
 
-size_t dictionary_bytes(const Layout& layout) {
-  size_t bytes = 0;
-  for (const FrameField& field : layout.frame_fields) bytes += field.stack.frame_bytes();
-  return bytes;
-}
-
 size_t max_bytes_per_step(const Layout& layout) {
   size_t bytes = 0;
   for (const FrameField& field : layout.frame_fields) {
@@ -47,12 +41,11 @@ FrameLog::FrameLog(Allocator& allocator, const Layout& layout, size_t capacity)
       max_blocks_(blocks_for((capacity + capacity / 2 + 3) * max_bytes_per_step(layout)) + 2),
       state_(allocator, "frame log"),
       blocks_(allocator, "blocks", max_blocks_),
-      data_(allocator, "frames", max_blocks_ * block_bytes_),
-      dictionary_(allocator, "dictionary", dictionary_bytes(layout)) {}
+      data_(allocator, "frames", block_bytes_, max_blocks_) {}
 
 void FrameLog::reserve(size_t bytes) {
   blocks_.reserve(blocks_for(bytes));
-  data_.commit(std::min(blocks_.live() + blocks_for(bytes), max_blocks_) * block_bytes_);
+  data_.commit(blocks_.live() + blocks_for(bytes));
 }
 
 bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const FrameRef> previous,
@@ -65,7 +58,7 @@ bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const Fr
     const FrameRef* likely = index < depth ? (previous.empty() ? nullptr : &previous[index])
                              : index + 1 < step_frames.size() ? &out[index - depth + 1]
                                                               : nullptr;
-    const bool as_expected = likely && equals(*likely, bytes);
+    const bool as_expected = likely && same_bytes(read(*likely), bytes);
     if (index < depth) continues = continues && as_expected;
 
     const FrameRef* equal = as_expected && is_young(*likely, id) ? likely : nullptr;
@@ -101,11 +94,6 @@ void FrameLog::repair(const Ring& ring, const Layout& layout) {
   blocks_.rebuild([&](uint32_t block) { return blocks_[block].references > 0; });
 }
 
-bool FrameLog::equals(FrameRef frame, Bytes bytes) const {
-  return frame.bytes == bytes.size() &&
-         std::memcmp(read(frame).data(), bytes.data(), bytes.size()) == 0;
-}
-
 bool FrameLog::is_young(FrameRef frame, Id id) const {
   return frame.block == state_->open_block || id - blocks_[frame.block].filled_at <= max_age_;
 }
@@ -114,7 +102,7 @@ const FrameRef* FrameLog::find_among(std::span<const FrameRef> frames, Bytes byt
   frames = frames.last(std::min(frames.size(), kMaxCandidates));
   for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
     const bool tried = std::find(frames.rbegin(), frame, *frame) != frame;
-    if (!tried && is_young(*frame, id) && equals(*frame, bytes)) return &*frame;
+    if (!tried && is_young(*frame, id) && same_bytes(read(*frame), bytes)) return &*frame;
   }
   return nullptr;
 }
@@ -149,20 +137,6 @@ std::pair<ResultMemory, size_t> FrameLog::copy_out(std::span<const FrameRef> fra
   std::byte* out = data.get();
   for (const FrameRef frame : frames) out = std::ranges::copy(read(frame), out).out;
   return {std::move(data), bytes};
-}
-
-void FrameLog::set_dictionary_once(Bytes dictionary) {
-  if (state_->dictionary_bytes != 0 || dictionary.empty()) return;
-  if (dictionary.size() != dictionary_.size()) fail("the dictionary's size is off");
-  dictionary_.commit(dictionary.size());
-  std::memcpy(dictionary_.range(0, dictionary.size()), dictionary.data(), dictionary.size());
-  compiler_barrier();
-  state_->dictionary_bytes = dictionary.size();
-}
-
-std::vector<std::byte> FrameLog::dictionary() const {
-  const std::byte* first = dictionary_.range(0, state_->dictionary_bytes);
-  return {first, first + state_->dictionary_bytes};
 }
 
 size_t FrameLog::nbytes() const {

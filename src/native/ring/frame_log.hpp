@@ -4,6 +4,7 @@
 // the last is evicted.
 #pragma once
 
+#include "memory/block_array.hpp"
 #include "memory/pool.hpp"
 #include "memory/result_memory.hpp"
 #include "ring/layout.hpp"
@@ -16,6 +17,8 @@ class FrameLog {
 
   // Commits the memory for frames of so many bytes, after which `add` can't fail.
   void reserve(size_t bytes);
+  // Commits here the blocks that other processes have filled.
+  void catch_up() { data_.commit(blocks_.created()); }
 
   // Stores the frames of the step `id`, those of `obs` and then as many of `next_obs`, and puts a
   // reference to each in `out`. `previous` is the `next_obs` of the stream's last step, or empty.
@@ -27,17 +30,18 @@ class FrameLog {
   void repair(const Ring& ring, const Layout& layout);
 
   Bytes read(FrameRef frame) const {
-    return {data_.range((frame.block - size_t{1}) * block_bytes_ + frame.offset, frame.bytes),
-            frame.bytes};
+    if (size_t{frame.offset} + frame.bytes > block_bytes_) {
+      fail<std::out_of_range>("a frame lies outside its block");
+    }
+    return {data_[frame.block - size_t{1}] + frame.offset, frame.bytes};
   }
 
   // The frames end to end, and how many bytes that is.
   std::pair<ResultMemory, size_t> copy_out(std::span<const FrameRef> frames) const;
 
-  // The codec's dictionary, or nothing. Only the first that is set counts.
-  std::vector<std::byte> dictionary() const;
-  void set_dictionary_once(Bytes dictionary);
-
+  size_t block_bytes() const { return block_bytes_; }
+  // A frame is shared only for so many steps after its block was filled.
+  size_t max_age() const { return static_cast<size_t>(max_age_); }
   size_t nbytes() const;
 
  private:
@@ -48,11 +52,9 @@ class FrameLog {
   struct State {
     uint32_t open_block;  // it holds a reference to itself
     uint32_t used;        // bytes of that block
-    uint64_t dictionary_bytes;
   };
 
   size_t blocks_for(size_t bytes) const { return bytes / (block_bytes_ - max_frame_bytes_) + 1; }
-  bool equals(FrameRef frame, Bytes bytes) const;
   bool is_young(FrameRef frame, Id id) const;
   const FrameRef* find_among(std::span<const FrameRef> frames, Bytes bytes, Id id) const;
   FrameRef append(Bytes bytes, Id id);
@@ -63,7 +65,7 @@ class FrameLog {
   const size_t max_blocks_;
   Record<State> state_;
   Pool<Block> blocks_;
-  Array<std::byte> data_, dictionary_;
+  BlockArray data_;
 };
 
 }  // namespace relive

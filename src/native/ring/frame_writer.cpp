@@ -1,5 +1,9 @@
 #include "ring/frame_writer.hpp"
 
+#include <numeric>
+#include <unordered_map>
+#include <utility>
+
 namespace relive {
 
 FrameWriter::FrameWriter(const Layout& layout, FrameLog& log) : layout_(layout), log_(log) {
@@ -10,8 +14,7 @@ FrameWriter::FrameWriter(const Layout& layout, FrameLog& log) : layout_(layout),
   frames_.resize(logged_.size());
 }
 
-// It allows for no frame being shared.
-void FrameWriter::reserve(const Steps& steps) {
+void FrameWriter::reserve(const Steps& steps, size_t capacity) {
   if (layout_.frame_fields.empty()) return;
   size_t bytes = 0;
   for (const FrameField& field : layout_.frame_fields) {
@@ -32,7 +35,52 @@ void FrameWriter::reserve(const Steps& steps) {
       }
     }
   }
-  log_.reserve(bytes);
+  // That allows for no frame being shared. Where it would be much too much, look more closely.
+  const size_t slack = std::max(size_t{8} << 20, log_.nbytes() / 8);
+  log_.reserve(bytes <= slack ? bytes : std::min(bytes, bound_new_bytes(steps, capacity)));
+}
+
+// Counts each frame but those that `FrameLog::add` finds where it looks first.
+size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
+  std::vector<size_t> gaps(steps.count);  // to the stream's row before in this write, or 0
+  std::unordered_map<int64_t, size_t> last_rows;
+  for (size_t row = 0; row < steps.count; ++row) {
+    size_t& last = last_rows.try_emplace(entry_for(steps.streams, row), row).first->second;
+    gaps[row] = row - std::exchange(last, row);
+  }
+  if (2 * last_rows.size() > steps.count) return SIZE_MAX;  // too little is shared to be worth it
+
+  std::vector<size_t> totals(steps.count + 1);
+  for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
+    const size_t depth = stack.frames;
+    std::vector<Bytes> frames(3 * depth);  // the last `next_obs`, `obs` and `next_obs`
+    std::vector<std::byte> spare(stack.outer > 1 ? 3 * stack.bytes() : 0);
+    const auto find = [&](size_t part, size_t column, size_t row) {
+      std::byte* room = spare.empty() ? nullptr : &spare[part * stack.bytes()];
+      find_frames(steps, column, row, stack, room, &frames[part * depth]);
+    };
+    for (size_t row = 0; row < steps.count; ++row) {
+      // Then a frame passes through the whole stack before it is too old to be shared.
+      const bool follows = gaps[row] > 0 && gaps[row] * (depth + 1) <= log_.max_age();
+      if (follows) find(0, next_obs, row - gaps[row]);
+      find(1, obs, row), find(2, next_obs, row);
+      for (size_t index = 0; index < depth; ++index) {
+        const Bytes first = frames[depth + index], second = frames[2 * depth + index];
+        if (!(follows && same_bytes(first, frames[index]))) totals[row + 1] += first.size();
+        if (index + 1 == depth || !same_bytes(second, frames[depth + index + 1])) {
+          totals[row + 1] += second.size();
+        }
+      }
+    }
+  }
+  // In a write longer than the ring, the blocks of the first rows serve again.
+  std::partial_sum(totals.begin(), totals.end(), totals.begin());
+  const size_t window = std::min(steps.count, capacity + log_.max_age() + 2);
+  size_t bytes = 0;
+  for (size_t end = window; end <= steps.count; ++end) {
+    bytes = std::max(bytes, totals[end] - totals[end - window]);
+  }
+  return bytes + 2 * log_.block_bytes();
 }
 
 bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* previous) {
@@ -41,13 +89,8 @@ bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* pr
   for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
     size_t half = 0;
     for (const size_t column : {obs, next_obs}) {
-      Bytes* frames = &frames_[half * stack.frames];
-      if (const std::byte* values = steps.columns[column]) {
-        std::byte* spare = stack.outer > 1 ? &separated_[half * stack.bytes()] : nullptr;
-        split_frames(stack, values + row * stack.bytes(), spare, frames);
-      } else {
-        std::copy_n(&steps.frames[column][row * stack.frames], stack.frames, frames);
-      }
+      std::byte* spare = stack.outer > 1 ? &separated_[half * stack.bytes()] : nullptr;
+      find_frames(steps, column, row, stack, spare, &frames_[half * stack.frames]);
       ++half;
     }
     const auto before =

@@ -11,7 +11,7 @@ class FrameWriter {
   FrameWriter(const Layout& layout, FrameLog& log);
 
   // Checks frames that come ready made, and commits the memory that the steps can need.
-  void reserve(const Steps& steps);
+  void reserve(const Steps& steps, size_t capacity);
 
   // Logs the frames of one step, which will have this id. `previous` is the row of the stream's
   // last step, or null. Returns whether their `obs` is that row's `next_obs`.
@@ -22,6 +22,8 @@ class FrameWriter {
   void release(const std::byte* row);
 
  private:
+  size_t bound_new_bytes(const Steps& steps, size_t capacity) const;
+
   const Layout& layout_;
   FrameLog& log_;
   std::vector<FrameRef> logged_;  // for each field, the frames of `obs` and then of `next_obs`

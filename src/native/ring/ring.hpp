@@ -16,18 +16,20 @@ inline constexpr Id kMaxId = Id{1} << 62;
 enum Flag : uint32_t {
   kTerminated = 1,
   kTruncated = 2,
-  kFirst = 4,  // of its episode
-  kLast = 8,   // of its episode, whatever ended that
+  kIsFirst = 4,  // of its episode
+  kIsLast = 8,   // of its episode, whatever ended that
+  kCut =
+      16,  // with kIsLast: the episode was open in a checkpoint, and never went on after the load
 };
 
 // The start of every row. The reward follows it, and then the other columns.
 struct Header {
   uint32_t flags;
-  uint32_t next;      // ids from here to the episode's next step, or 0 if there is none
-  uint32_t stream;    // its number in the episode index
-  uint32_t episode;   // likewise
-  uint32_t position;  // in the stream, modulo 2^32
-  Slot collision;     // the step that had this one's bucket in the episode index before
+  uint32_t to_next;     // ids from here to the episode's next step, or 0 if there is none
+  uint32_t stream;      // its number in the episode index
+  uint32_t episode;     // likewise
+  uint32_t position;    // in the stream, modulo 2^32
+  Slot next_in_bucket;  // the step that had this one's bucket in the episode index before
 
   const float* reward() const { return reinterpret_cast<const float*>(this + 1); }
 };

@@ -2,12 +2,18 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <span>
 
 namespace relive {
 
 // A frame's bytes, as they are or compressed.
 using Bytes = std::span<const std::byte>;
+
+inline bool same_bytes(Bytes a, Bytes b) {
+  return a.size() == b.size() &&
+         (a.data() == b.data() || !std::memcmp(a.data(), b.data(), a.size()));
+}
 
 // A value's bytes are an array of shape (outer, frames, inner), and frame k is [:, k, :].
 struct StackShape {

@@ -19,6 +19,16 @@ struct Steps {
   std::vector<int64_t> streams;
 };
 
+// Finds the frames of one step's value in a frame field's column. `spare` is as in `split_frames`.
+inline void find_frames(const Steps& steps, size_t column, size_t row, const StackShape& stack,
+                        std::byte* spare, Bytes* frames) {
+  if (const std::byte* values = steps.columns[column]) {
+    split_frames(stack, values + row * stack.bytes(), spare, frames);
+  } else {
+    std::copy_n(&steps.frames[column][row * stack.frames], stack.frames, frames);
+  }
+}
+
 // For an array that has an entry for each row, or one for all.
 template <class T>
 const T& entry_for(const std::vector<T>& values, size_t row) {

@@ -11,6 +11,7 @@ struct SequenceShape {
   bool cross_episodes;
   bool pad;
 
+  bool operator==(const SequenceShape&) const = default;
   size_t width() const { return size_t{burn_in} + length; }
 };
 
@@ -26,9 +27,16 @@ class FullSequences {
   FullSequences(const Ring& ring, const EpisodeIndex& index, const SequenceShape& shape)
       : ring_(ring), index_(index), shape_(shape) {}
 
-  bool at(Id id) const {
-    const Header& step = ring_.header(id);
-    return anchors_in_episode(step).contains(step.position);
+  const SequenceShape& shape() const { return shape_; }
+  bool at(const Header& step) const { return anchors_in_episode(step).contains(step.position); }
+  bool at(Id id) const { return at(ring_.header(id)); }
+
+  // The newest stored anchor. It throws if there is none.
+  Id newest() const {
+    for (Id id = ring_.head() - 1; ring_.holds(id); --id) {
+      if (at(id)) return id;
+    }
+    fail_none_found();
   }
 
   PositionRange anchors_in_episode(const Header& step) const {
@@ -42,7 +50,8 @@ class FullSequences {
             range.first + static_cast<uint32_t>(std::max(first, end))};
   }
 
-  [[noreturn]] void fail_none_found(const char* what) const {
+  // `what` completes the message: "a whole episode with a", for one.
+  [[noreturn]] void fail_none_found(const char* what = "a") const {
     fail<NotEnoughData>("pad=False needs ", what, " full window of ", shape_.width(),
                         " steps in one ", shape_.cross_episodes ? "stream" : "episode",
                         ", and the sampler finds none yet");

@@ -25,6 +25,7 @@ class PrioritySampler : public Sampler {
           from_error(0) <= largest_allowed_)) {
       fail("alpha, eps or floor is out of range");
     }
+    priorities_.reserve(1);
   }
 
   // Throws unless every error gives a usable priority.

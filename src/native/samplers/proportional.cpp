@@ -4,20 +4,35 @@
 
 namespace relive {
 
-Proportional::Proportional(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
-    : PrioritySampler(allocator, ring, rule), masses_(allocator, "masses", ring.capacity()) {
+Proportional::Proportional(Allocator& allocator, const Ring& ring, const EpisodeIndex& index,
+                           const PriorityRule& rule)
+    : PrioritySampler(allocator, ring, rule),
+      masses_(allocator, "masses", ring.capacity()),
+      anchor_masses_(allocator, ring, index, masses_) {
   if (rule.normalize_by_buffer) least_.emplace(allocator, "least masses", ring.capacity());
+  masses_.reserve(1);
+  if (least_) least_->reserve(1);
 }
 
 void Proportional::draw(Random& random, std::span<Id> ids) {
   if (masses_.root() <= 0) fail<NotEnoughData>("every stored step has priority 0");
-  const double slice = masses_.root() / static_cast<double>(ids.size());
+  draw_from(masses_, random, ids);
+}
+
+void Proportional::draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
+  const WideTree<Sum>& masses = anchor_masses_.for_shape(full.shape());
+  if (masses.root() <= 0) anchor_masses_.drop(), full.fail_none_found();
+  draw_from(masses, random, ids);
+}
+
+void Proportional::draw_from(const WideTree<Sum>& masses, Random& random, std::span<Id> ids) const {
+  const double slice = masses.root() / static_cast<double>(ids.size());
   std::vector<double> offsets(ids.size());
   std::vector<size_t> nodes(ids.size());
   for (size_t row = 0; row < ids.size(); ++row) {
     offsets[row] = (static_cast<double>(row) + random.fraction()) * slice;
   }
-  descend(masses_, offsets, nodes);
+  descend(masses, offsets, nodes);
   for (size_t row = 0; row < ids.size(); ++row) {
     ids[row] = ring_.id_in(static_cast<Slot>(nodes[row]));
   }
@@ -33,6 +48,7 @@ void Proportional::update(std::span<const Slot> slots, std::span<const PackedPri
     masses[entry] = mass_of(unpack(priorities[entry]));
   }
   masses_.set_all(slots, masses);
+  anchor_masses_.updated(slots);
   priorities_.set_all(slots, priorities);
   for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
     update_least(slots[entry], masses[entry]);
@@ -53,6 +69,7 @@ double Proportional::least_probability() const {
 void Proportional::reserve(size_t steps) {
   PrioritySampler::reserve(steps);
   masses_.reserve(ring_.slots_used(steps));
+  anchor_masses_.reserve(ring_.slots_used(steps));
   if (least_) least_->reserve(ring_.slots_used(steps));
 }
 
@@ -60,16 +77,19 @@ void Proportional::insert(Slot slot, PackedPriority priority) {
   priorities_.set(slot, priority);
   const double mass = mass_of(unpack(priority));
   masses_.set(slot, mass);
+  anchor_masses_.added(slot);
   update_least(slot, mass);
 }
 
 void Proportional::evicted(Slot slot) {
   PrioritySampler::evicted(slot);
   masses_.set(slot, 0);
+  anchor_masses_.evicted(slot);
   update_least(slot, 0);
 }
 
 void Proportional::repair() {
+  anchor_masses_.drop();
   PrioritySampler::repair();
   const size_t slots = ring_.slots_used(1);
   masses_.rebuild(slots, [&](Slot slot) { return mass_of(unpack(packed(slot))); });
@@ -78,7 +98,8 @@ void Proportional::repair() {
 
 size_t Proportional::nbytes() const {
   const size_t slots = ring_.slots_used();
-  return PrioritySampler::nbytes() + masses_.nbytes(slots) + (least_ ? least_->nbytes(slots) : 0);
+  return PrioritySampler::nbytes() + masses_.nbytes(slots) + anchor_masses_.nbytes() +
+         (least_ ? least_->nbytes(slots) : 0);
 }
 
 // 0^0 would be 1, but a step with p = 0 is never drawn.

@@ -14,17 +14,29 @@ class Recent final : public Sampler {
     if (!(rate_ > 0 && std::isfinite(rate_))) fail("half_life is out of range");
   }
 
-  // The whole part of an exponential variable, cut off at the oldest step, is geometric.
   void draw(Random& random, std::span<Id> ids) override {
-    const auto size = static_cast<double>(ring_.size());
-    const double covered = -std::expm1(-rate_ * size);
-    for (Id& id : ids) {
-      const double age = -std::log1p(-covered * random.fraction()) / rate_;
-      id = ring_.head() - 1 - static_cast<Id>(std::min(age, size - 1));
-    }
+    draw_up_to(ring_.head() - 1, random, ids);
   }
 
  private:
+  // The whole part of an exponential variable, cut off at the oldest step, is geometric.
+  void draw_up_to(Id newest, Random& random, std::span<Id> ids) const {
+    const auto size = static_cast<double>(newest + 1 - ring_.tail());
+    const double covered = -std::expm1(-rate_ * size);
+    for (Id& id : ids) {
+      const double age = -std::log1p(-covered * random.fraction()) / rate_;
+      id = newest - static_cast<Id>(std::min(age, size - 1));
+    }
+  }
+
+  // The likeliest steps are too new to anchor a full sequence, so it starts behind them.
+  void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
+    const Id newest = full.newest();
+    ids = draw_by_rejection(ids, full, 8 * ids.size() + ring_.size() / 16,
+                            [&](std::span<Id> part) { draw_up_to(newest, random, part); });
+    if (!ids.empty()) Sampler::draw_rare_anchors(random, ids, full);
+  }
+
   void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
     for (size_t entry = 0; entry < ids.size(); ++entry) {
       out[entry] = std::exp(-rate_ * static_cast<double>(ids.back() - ids[entry]));

@@ -4,34 +4,45 @@
 
 namespace relive {
 
-// Rejection is exact and quick unless full sequences are rare. After as many tries as a scan of
-// the ring would cost, the scan settles it, and also tells when there is none.
+// Rejection is exact, and quick unless full sequences are rare.
 void Sampler::draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
-  const size_t budget = 8 * ids.size() + ring_.size() / 16;
-  std::span<Id> missing = ids;
-  for (size_t tries = 0; !missing.empty() && tries < budget;) {
-    tries += missing.size();
-    draw(random, missing);
-    for (const Id id : missing) prefetch(ring_.row(id));
-    missing = {std::remove_if(missing.begin(), missing.end(), [&](Id id) { return !full.at(id); }),
-               missing.end()};
-  }
-  if (!missing.empty()) {
-    std::vector<Id> anchors;
-    for (Id id = ring_.tail(); id < ring_.head(); ++id) {
-      if (full.at(id)) anchors.push_back(id);
-    }
-    std::vector<double> totals(anchors.size());
-    relative_probabilities(anchors, totals);
-    std::partial_sum(totals.begin(), totals.end(), totals.begin());
-    if (anchors.empty() || totals.back() <= 0) full.fail_none_found("a");
-    for (Id& id : missing) {
-      const double point = totals.back() * (1 - random.fraction());
-      const auto found = std::lower_bound(totals.begin(), totals.end(), point);
-      id = anchors[static_cast<size_t>(found - totals.begin())];
-    }
-  }
+  const auto missing = draw_by_rejection(ids, full, 8 * ids.size() + 32,
+                                         [&](std::span<Id> part) { draw(random, part); });
+  if (!missing.empty()) draw_rare_anchors(random, missing, full);
   random.shuffle(ids);
+}
+
+// After as many tries as a scan of the ring would cost, the scan settles it, and also tells when
+// there is none.
+void Sampler::draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
+  ids = draw_by_rejection(ids, full, ring_.size() / 16,
+                          [&](std::span<Id> part) { draw(random, part); });
+  if (ids.empty()) return;
+  std::vector<Id> anchors;
+  for (Id id = ring_.tail(); id < ring_.head(); ++id) {
+    if (full.at(id)) anchors.push_back(id);
+  }
+  std::vector<double> totals(anchors.size());
+  relative_probabilities(anchors, totals);
+  std::partial_sum(totals.begin(), totals.end(), totals.begin());
+  if (anchors.empty() || totals.back() <= 0) full.fail_none_found();
+  for (Id& id : ids) {
+    const double point = totals.back() * (1 - random.fraction());
+    const auto found = std::lower_bound(totals.begin(), totals.end(), point);
+    id = anchors[static_cast<size_t>(found - totals.begin())];
+  }
+}
+
+std::span<Id> Sampler::draw_by_rejection(std::span<Id> ids, const FullSequences& full,
+                                         size_t max_tries,
+                                         const std::function<void(std::span<Id>)>& propose) const {
+  for (size_t tries = 0; !ids.empty() && tries < max_tries;) {
+    tries += ids.size();
+    propose(ids);
+    for (const Id id : ids) prefetch(ring_.row(id));
+    ids = {std::remove_if(ids.begin(), ids.end(), [&](Id id) { return !full.at(id); }), ids.end()};
+  }
+  return ids;
 }
 
 // Floyd's algorithm.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 
 #include "base/random.hpp"
@@ -21,7 +22,7 @@ class Sampler {
 
   // Commits the memory for so many more steps, after which the next two can't fail.
   virtual void reserve(size_t /*steps*/) {}
-  // `error` is the step's own `priority=`, or null.
+  // `error` is the step's own `priority=`, which is given as a TD error is, or null.
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
   virtual void evicted(Slot /*slot*/) {}
   // Makes its state fit the ring again, after a process has died in any method, this one included.
@@ -33,10 +34,19 @@ class Sampler {
     fail("this sampler keeps no state");
   }
 
+  // Drops what it has planned to draw, in a copy that is to differ from its original.
+  virtual void restart() {}
+
   virtual size_t nbytes() const { return 0; }
 
  protected:
-  // The probabilities of stored steps, listed oldest first, up to a common factor.
+  // For `draw_anchors`, once a few tries for each step have not been enough.
+  virtual void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
+  // Fills the front of `ids` with those proposals that are anchors, and returns the rest.
+  std::span<Id> draw_by_rejection(std::span<Id> ids, const FullSequences& full, size_t max_tries,
+                                  const std::function<void(std::span<Id>)>& propose) const;
+  // The probabilities of stored steps, listed oldest first, up to a common factor. Some may be 0.
+  // If all the anchors' are, the draw raises NotEnoughData.
   virtual void relative_probabilities(std::span<const Id> /*ids*/, std::span<double> out) const {
     std::fill(out.begin(), out.end(), 1);
   }

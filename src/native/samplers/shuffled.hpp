@@ -18,14 +18,24 @@ class Shuffled final : public Sampler {
         order_(allocator, "order", ring.capacity()) {}
 
   void draw(Random& random, std::span<Id> ids) override {
-    draw_where(random, ids, [](Id) { return true; });
+    while (!(ids = draw_from_pass(random, ids, [](Id) { return true; })).empty()) {
+    }
   }
 
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
-    Id newest = ring_.head() - 1;
-    while (ring_.holds(newest) && !full.at(newest)) --newest;
-    if (!ring_.holds(newest)) full.fail_none_found("a");
-    draw_where(random, ids, [&](Id id) { return full.at(id); });
+    full.newest();  // throws if there is none
+    const auto is_anchor = [&](Id id) { return full.at(id); };
+    ids = draw_from_pass(random, ids, is_anchor);
+    if (ids.empty()) return;
+    const std::span<Id> whole_pass = ids;
+    ids = draw_from_pass(random, ids, is_anchor);
+    // That has found all the anchors, so the passes that fit in whole need not look for them.
+    const auto anchors = whole_pass.first(whole_pass.size() - ids.size());
+    for (; ids.size() >= anchors.size(); ids = ids.subspan(anchors.size())) {
+      std::ranges::copy(anchors, ids.begin());
+      random.shuffle(ids.first(anchors.size()));
+    }
+    if (!ids.empty()) draw_from_pass(random, ids, is_anchor);
   }
 
   std::vector<int64_t> state() const override {
@@ -36,6 +46,12 @@ class Shuffled final : public Sampler {
     if (state.size() != 4 || state[0] < 0 || state[0] > ring_.head() || state[3] < 0 ||
         state[3] > state[1] || state[1] > ring_.head() - state[0]) {
       fail("the state of the pass is out of range");
+    }
+    // Going back within the same pass, as after a failed read, costs nothing.
+    if (state[0] == pass_->first_id && state[1] == pass_->size && state[2] == pass_->seed &&
+        state[3] <= pass_->shuffled) {
+      pass_->taken = state[3];
+      return;
     }
     // A pass over more steps than a smaller ring holds is given up.
     const bool fits = static_cast<size_t>(state[1]) <= ring_.capacity();
@@ -53,28 +69,33 @@ class Shuffled final : public Sampler {
     set_changing(false);
   }
 
+  void restart() override { *pass_ = {}; }
+
   size_t nbytes() const override { return static_cast<size_t>(pass_->size) * sizeof(uint32_t); }
 
  private:
   struct Pass {
     Id first_id;
     int64_t size, seed, taken;
+    int64_t shuffled;  // how much of the order is settled, which is at least what is taken
     Random::State random;
   };
 
-  // Some stored step must be suitable.
+  // Takes suitable steps from this pass or, if it is over, from a new one. Returns the part of
+  // `ids` that the pass couldn't fill.
   template <class Suitable>
-  void draw_where(Random& random, std::span<Id> ids, Suitable suitable) {
-    while (!ids.empty()) {
-      if (pass_->taken == pass_->size) {
-        begin_pass(ring_.tail(), static_cast<int64_t>(ring_.size()),
-                   static_cast<int64_t>(random.bits()));
-      }
+  std::span<Id> draw_from_pass(Random& random, std::span<Id> ids, Suitable suitable) {
+    if (pass_->taken == pass_->size) {
+      begin_pass(ring_.tail(), static_cast<int64_t>(ring_.size()),
+                 static_cast<int64_t>(random.bits()));
+    }
+    while (!ids.empty() && pass_->taken < pass_->size) {
       const auto taken = ids.first(take(ids));
       const auto end = std::remove_if(taken.begin(), taken.end(),
                                       [&](Id id) { return !ring_.holds(id) || !suitable(id); });
       ids = ids.subspan(static_cast<size_t>(end - taken.begin()));
     }
+    return ids;
   }
 
   void begin_pass(Id first_id, int64_t size, int64_t seed) {
@@ -82,7 +103,7 @@ class Shuffled final : public Sampler {
     order_.commit(count);
     set_changing(true);
     std::iota(order_.range(0, count), order_.range(0, count) + count, 0u);
-    *pass_ = {first_id, size, seed, 0, Random::from_seed(static_cast<uint64_t>(seed)).state()};
+    *pass_ = {first_id, size, seed, 0, 0, Random::from_seed(static_cast<uint64_t>(seed)).state()};
     set_changing(false);
   }
 
@@ -92,19 +113,24 @@ class Shuffled final : public Sampler {
   size_t take(std::span<Id> ids) {
     const auto size = static_cast<size_t>(pass_->size), taken = static_cast<size_t>(pass_->taken);
     const size_t count = std::min(ids.size(), size - taken);
+    const auto shuffled = static_cast<size_t>(pass_->shuffled);
+    const size_t more = std::max(taken + count, shuffled) - shuffled;
     Random random(pass_->random);
-    // The places are chosen first, so that their cache misses overlap.
-    for (size_t index = 0; index < count; ++index) {
-      const size_t place = taken + index + random.below(size - taken - index);
-      prefetch(&order_[place]);
-      ids[index] = static_cast<Id>(place);
+    // The partners are chosen first, so that their cache misses overlap.
+    for (size_t index = 0; index < more; ++index) {
+      const size_t partner = shuffled + index + random.below(size - shuffled - index);
+      prefetch(&order_[partner]);
+      ids[index] = static_cast<Id>(partner);
     }
     set_changing(true);
+    for (size_t index = 0; index < more; ++index) {
+      std::swap(order_[shuffled + index], order_[static_cast<size_t>(ids[index])]);
+    }
     for (size_t index = 0; index < count; ++index) {
-      uint32_t& chosen = order_[static_cast<size_t>(ids[index])];
-      ids[index] = pass_->first_id + std::exchange(chosen, order_[taken + index]);
+      ids[index] = pass_->first_id + order_[taken + index];
     }
     pass_->random = random.state();
+    pass_->shuffled += static_cast<int64_t>(more);
     pass_->taken += static_cast<int64_t>(count);
     set_changing(false);
     return count;

@@ -7,156 +7,211 @@ namespace {
 
 using Key = SortedKeys::Key;
 
-// Without a branch, since none could be predicted.
+// These two have no branch, since none could be predicted.
 size_t count_below(const Key* keys, size_t count, Key key) {
   size_t first = 0;
   for (; count > 1; count -= count / 2) first += (keys[first + count / 2 - 1] < key) * (count / 2);
   return first + (count > 0 && keys[first] < key);
 }
 
+// The last bound that isn't above the key. The first never is.
+size_t find_bound(const Key* bounds, size_t count, Key key) {
+  size_t first = 0;
+  for (; count > 1; count -= count / 2) first += (bounds[first + count / 2] <= key) * (count / 2);
+  return first;
+}
+
+// These two change lists that have `length` entries, and room for one more.
+template <class... T>
+void open_gap(size_t index, size_t length, T*... lists) {
+  (std::copy_backward(lists + index, lists + length, lists + length + 1), ...);
+}
+
+template <class... T>
+void close_gap(size_t index, size_t length, T*... lists) {
+  (std::copy(lists + index + 1, lists + length, lists + index), ...);
+}
+
 }  // namespace
 
 SortedKeys::SortedKeys(Allocator& allocator, size_t capacity)
-    : length_(allocator, "rank directory"),
-      chunks_(allocator, "rank chunks", max_chunks(capacity)),
-      lower_bounds_(allocator, "rank bounds", max_chunks(capacity)),
-      numbers_(allocator, "rank numbers", max_chunks(capacity)),
-      counts_(allocator, "rank counts", max_chunks(capacity)) {}
+    : chunks_(allocator, "rank chunks", max_chunks(capacity)),
+      pages_(allocator, "rank pages", max_pages(capacity)),
+      length_(allocator, "rank directory"),
+      bounds_(allocator, "rank bounds", max_pages(capacity)),
+      numbers_(allocator, "rank numbers", max_pages(capacity)),
+      counts_(allocator, "rank counts", max_pages(capacity)) {}
 
 void SortedKeys::clear() {
   *length_ = 0;
   chunks_.clear();
+  pages_.clear();
 }
 
 void SortedKeys::reserve(size_t keys) {
-  const size_t chunks = max_chunks(keys);
+  const size_t chunks = max_chunks(keys), pages = max_pages(keys);
   chunks_.reserve(chunks - std::min(chunks, chunks_.live()));
-  lower_bounds_.commit(chunks);
-  numbers_.commit(chunks);
-  counts_.commit(chunks);
-  if (*length_ == 0) insert_chunk(0), counts_[0] = 0;
+  pages_.reserve(pages - std::min(pages, pages_.live()));
+  bounds_.commit(pages), numbers_.commit(pages), counts_.commit(pages);
+  if (*length_ > 0) return;
+  *length_ = 1;
+  bounds_[0] = counts_[0] = 0;
+  numbers_[0] = pages_.allocate();
+  page_at(0).length = 1;
+  page_at(0).numbers[0] = chunks_.allocate();
 }
 
-size_t SortedKeys::find_chunk(Key key) const {
-  size_t place;
-  find_chunks({&key, 1}, {&place, 1});
-  return place;
+SortedKeys::Location SortedKeys::find(Key key) const {
+  const size_t index = find_bound(bounds_.range(0, *length_), *length_, key);
+  const Page& page = page_at(index);
+  return {index, find_bound(page.bounds, page.length, key)};
 }
 
-// All the searches halve together, so that their cache misses overlap. The first bound is 0.
-void SortedKeys::find_chunks(std::span<const Key> keys, std::span<size_t> places) const {
-  const Key* bounds = lower_bounds_.range(0, *length_);
-  std::fill(places.begin(), places.end(), 0);
-  for (size_t count = *length_; count > 1; count -= count / 2) {
+// The searches within the pages halve together, so that their cache misses overlap.
+void SortedKeys::find_all(std::span<const Key> keys, std::span<Location> locations) const {
+  std::vector<const Page*> pages(keys.size());
+  for (size_t index = 0; index < keys.size(); ++index) {
+    locations[index] = {find_bound(bounds_.range(0, *length_), *length_, keys[index]), 0};
+    pages[index] = &page_at(locations[index].page);
+  }
+  for (size_t step = kPageSize / 2; step > 0; step /= 2) {
     for (size_t index = 0; index < keys.size(); ++index) {
-      places[index] += (bounds[places[index] + count / 2] <= keys[index]) * (count / 2);
+      const size_t tried = locations[index].chunk + step;
+      const bool fits =
+          (tried < pages[index]->length) & (pages[index]->bounds[tried] <= keys[index]);
+      locations[index].chunk += fits * step;
     }
   }
 }
 
-void SortedKeys::prefetch_chunk(size_t place) const {
-  if (place >= *length_) return;
-  const Key* keys = keys_in(place);
-  for (size_t index = 0; index <= counts_[place]; index += kCacheLine / sizeof(Key))
+// A location that was found earlier may have moved, by splits and merges since.
+bool SortedKeys::is_home_of(Location at, Key key) const {
+  if (at.page >= *length_) return false;
+  const Page& page = page_at(at.page);
+  if (at.chunk >= page.length || key < page.bounds[at.chunk]) return false;
+  if (at.chunk + 1 < page.length) return key < page.bounds[at.chunk + 1];
+  return at.page + 1 == *length_ || key < bounds_[at.page + 1];
+}
+
+void SortedKeys::prefetch_chunk(Location at) const {
+  if (at.page >= *length_ || at.chunk >= page_at(at.page).length) return;
+  const Page& page = page_at(at.page);
+  const Key* keys = keys_in(page, at.chunk);
+  for (size_t index = 0; index <= page.counts[at.chunk]; index += kCacheLine / sizeof(Key)) {
     prefetch(keys + index);
-}
-
-// A place that was found earlier may have moved by a few splits and merges since.
-size_t SortedKeys::adjust_place(size_t place, Key key) const {
-  place = std::min(place, *length_ - 1);
-  for (int tries = 0; tries < 8; ++tries) {
-    if (lower_bounds_[place] > key) {
-      --place;
-    } else if (place + 1 < *length_ && lower_bounds_[place + 1] <= key) {
-      ++place;
-    } else {
-      return place;
-    }
   }
-  return find_chunk(key);
 }
 
 void SortedKeys::replace_all(std::span<const Key> old_keys, std::span<const Key> new_keys) {
   constexpr size_t kAhead = 4;
-  std::vector<size_t> places(old_keys.size());
+  std::vector<Location> locations(old_keys.size());
   const auto apply = [&](std::span<const Key> keys, auto change) {
-    find_chunks(keys, places);
+    find_all(keys, locations);
     for (size_t index = 0; index < keys.size(); ++index) {
-      if (index + kAhead < keys.size()) prefetch_chunk(places[index + kAhead]);
-      (this->*change)(adjust_place(places[index], keys[index]), keys[index]);
+      if (index + kAhead < keys.size()) prefetch_chunk(locations[index + kAhead]);
+      const Key key = keys[index];
+      (this->*change)(is_home_of(locations[index], key) ? locations[index] : find(key), key);
     }
   };
-  apply(old_keys, &SortedKeys::erase_in);
-  apply(new_keys, &SortedKeys::insert_in);
+  apply(old_keys, &SortedKeys::erase_at);
+  apply(new_keys, &SortedKeys::insert_at);
 }
 
-void SortedKeys::insert_in(size_t place, Key key) {
-  if (counts_[place] == kChunkSize) {
-    insert_chunk(place + 1);
-    std::copy_n(keys_in(place) + kChunkSize / 2, kChunkSize / 2, keys_in(place + 1));
-    counts_[place] = counts_[place + 1] = kChunkSize / 2;
-    lower_bounds_[place + 1] = keys_in(place + 1)[0];
-    place += lower_bounds_[place + 1] <= key;
+void SortedKeys::insert_at(Location at, Key key) {
+  Page& page = page_at(at.page);
+  if (page.counts[at.chunk] == kChunkSize) {
+    page.length == kPageSize ? split_page(at.page) : split_chunk(page, at.chunk);
+    return insert(key);
   }
-  Key* keys = keys_in(place);
-  const size_t count = counts_[place]++;
-  Key* at = keys + count_below(keys, count, key);
-  std::copy_backward(at, keys + count, keys + count + 1);
-  *at = key;
+  Key* keys = keys_in(page, at.chunk);
+  const size_t count = page.counts[at.chunk]++, index = count_below(keys, count, key);
+  open_gap(index, count, keys);
+  keys[index] = key;
+  ++counts_[at.page];
 }
 
-void SortedKeys::erase_in(size_t place, Key key) {
-  Key* keys = keys_in(place);
-  Key* end = keys + counts_[place];
-  Key* at = keys + count_below(keys, counts_[place], key);
-  if (at == end || *at != key) fail<std::out_of_range>("a step is missing from the ranks");
-  std::copy(at + 1, end, at);
-  --counts_[place];
-  const auto is_sparse = [&](size_t first) {
-    return first + 1 < *length_ && counts_[first] + counts_[first + 1] <= kChunkSize / 2;
-  };
-  if (is_sparse(place)) merge_with_next(place);
-  if (place > 0 && is_sparse(place - 1)) merge_with_next(place - 1);
+void SortedKeys::erase_at(Location at, Key key) {
+  Page& page = page_at(at.page);
+  Key* keys = keys_in(page, at.chunk);
+  const size_t count = page.counts[at.chunk], index = count_below(keys, count, key);
+  if (index == count || keys[index] != key)
+    fail<std::out_of_range>("a step is missing from the ranks");
+  close_gap(index, count, keys);
+  --page.counts[at.chunk], --counts_[at.page];
+  const size_t length = page.length;
+  merge_chunks_if_sparse(page, at.chunk);
+  if (at.chunk > 0) merge_chunks_if_sparse(page, at.chunk - 1);
+  if (page.length == length) return;
+  merge_pages_if_sparse(at.page);
+  if (at.page > 0) merge_pages_if_sparse(at.page - 1);
 }
 
-void SortedKeys::insert_chunk(size_t place) {
-  const size_t moved = (*length_)++ - place;
-  const auto shift = [&](auto& array) {
-    auto* first = array.range(place, moved + 1);
-    std::copy_backward(first, first + moved, first + moved + 1);
-  };
-  shift(lower_bounds_), shift(numbers_), shift(counts_);
-  numbers_[place] = chunks_.allocate();
+void SortedKeys::split_chunk(Page& page, size_t chunk) {
+  constexpr uint32_t kHalf = kChunkSize / 2;
+  open_gap(chunk + 1, page.length++, page.bounds, page.numbers, page.counts);
+  page.numbers[chunk + 1] = chunks_.allocate();
+  std::copy_n(keys_in(page, chunk) + kHalf, kHalf, keys_in(page, chunk + 1));
+  page.counts[chunk] = page.counts[chunk + 1] = kHalf;
+  page.bounds[chunk + 1] = keys_in(page, chunk + 1)[0];
 }
 
-void SortedKeys::merge_with_next(size_t place) {
-  std::copy_n(keys_in(place + 1), counts_[place + 1], keys_in(place) + counts_[place]);
-  counts_[place] += counts_[place + 1];
-  chunks_.free(numbers_[place + 1]);
-  const size_t moved = --*length_ - (place + 1);
-  const auto shift = [&](auto& array) {
-    auto* first = array.range(place + 1, moved + 1);
-    std::copy(first + 1, first + 1 + moved, first);
-  };
-  shift(lower_bounds_), shift(numbers_), shift(counts_);
+void SortedKeys::split_page(size_t index) {
+  constexpr uint32_t kHalf = kPageSize / 2;
+  const size_t length = (*length_)++;
+  open_gap(index + 1, length, bounds_.range(0, length + 1), numbers_.range(0, length + 1),
+           counts_.range(0, length + 1));
+  numbers_[index + 1] = pages_.allocate();
+  Page &first = page_at(index), &second = page_at(index + 1);
+  std::copy_n(first.bounds + kHalf, kHalf, second.bounds);
+  std::copy_n(first.numbers + kHalf, kHalf, second.numbers);
+  std::copy_n(first.counts + kHalf, kHalf, second.counts);
+  first.length = second.length = kHalf;
+  bounds_[index + 1] = second.bounds[0];
+  counts_[index] -= counts_[index + 1] = std::accumulate(second.counts, second.counts + kHalf, 0u);
+}
+
+void SortedKeys::merge_chunks_if_sparse(Page& page, size_t first) {
+  uint32_t* counts = page.counts + first;
+  if (first + 1 >= page.length || counts[0] + counts[1] > kChunkSize / 2) return;
+  std::copy_n(keys_in(page, first + 1), counts[1], keys_in(page, first) + counts[0]);
+  counts[0] += counts[1];
+  chunks_.free(page.numbers[first + 1]);
+  close_gap(first + 1, page.length--, page.bounds, page.numbers, page.counts);
+}
+
+void SortedKeys::merge_pages_if_sparse(size_t first) {
+  const size_t length = *length_;
+  if (first + 1 >= length) return;
+  Page &page = page_at(first), &next = page_at(first + 1);
+  if (page.length + next.length > kPageSize / 2) return;
+  const size_t seam = page.length;
+  std::copy_n(next.bounds, next.length, page.bounds + seam);
+  std::copy_n(next.numbers, next.length, page.numbers + seam);
+  std::copy_n(next.counts, next.length, page.counts + seam);
+  page.length += next.length;
+  counts_[first] += counts_[first + 1];
+  pages_.free(numbers_[first + 1]);
+  close_gap(first + 1, (*length_)--, bounds_.range(0, length), numbers_.range(0, length),
+            counts_.range(0, length));
+  merge_chunks_if_sparse(page, seam - 1);
 }
 
 void SortedKeys::select(std::span<const size_t> ascending_ranks, std::span<Key> out) const {
-  constexpr size_t kStride = 16;  // chunks that are passed over by one vectorised sum
-  const size_t length = *length_;
-  const uint32_t* counts = counts_.range(0, length);
   std::vector<const Key*> found(out.size());
-  size_t place = 0, before = 0;
-  for (size_t index = 0; index < out.size(); ++index) {
-    const size_t rank = ascending_ranks[index];
-    for (; place + kStride <= length; place += kStride) {
-      const uint32_t sum = std::accumulate(counts + place, counts + place + kStride, 0u);
-      if (before + sum > rank) break;
-      before += sum;
+  size_t index = 0, before_page = 0;  // the page, and the keys before it
+  size_t chunk = 0, before_chunk = 0;
+  for (size_t row = 0; row < out.size(); ++row) {
+    const size_t rank = ascending_ranks[row];
+    while (index < *length_ && before_page + counts_[index] <= rank) {
+      before_chunk = before_page += counts_[index++];
+      chunk = 0;
     }
-    while (place < length && before + counts[place] <= rank) before += counts[place++];
-    if (place == length || rank < before) fail<std::out_of_range>("a rank is out of range");
-    prefetch(found[index] = keys_in(place) + (rank - before));
+    if (index == *length_ || rank < before_chunk) fail<std::out_of_range>("a rank is out of range");
+    const Page& page = page_at(index);
+    while (chunk + 1 < page.length && before_chunk + page.counts[chunk] <= rank) {
+      before_chunk += page.counts[chunk++];
+    }
+    prefetch(found[row] = keys_in(page, chunk) + (rank - before_chunk));
   }
   std::transform(found.begin(), found.end(), out.begin(), [](const Key* key) { return *key; });
 }
@@ -165,10 +220,13 @@ void SortedKeys::ranks_of(std::span<const Key> keys, std::span<size_t> out) cons
   const uint32_t* counts = counts_.range(0, *length_);
   std::vector<uint32_t> before(*length_);
   std::exclusive_scan(counts, counts + *length_, before.begin(), 0u);
-  find_chunks(keys, out);
-  for (size_t index = 0; index < keys.size(); ++index) {
-    const size_t place = out[index];
-    out[index] = before[place] + count_below(keys_in(place), counts[place], keys[index]);
+  std::vector<Location> locations(keys.size());
+  find_all(keys, locations);
+  for (size_t row = 0; row < keys.size(); ++row) {
+    const auto [index, chunk] = locations[row];
+    const Page& page = page_at(index);
+    out[row] = std::accumulate(page.counts, page.counts + chunk, before[index]) +
+               count_below(keys_in(page, chunk), page.counts[chunk], keys[row]);
   }
 }
 

@@ -1,4 +1,7 @@
-// A sorted set of keys that knows each one's rank: short sorted chunks under one flat directory.
+// A sorted set of keys that knows each one's rank.
+//
+// The keys lie in short sorted chunks. A page lists up to 128 chunks, and one flat directory lists
+// the pages. Each chunk and page holds the keys from its lower bound up to the next one's.
 #pragma once
 
 #include <span>
@@ -17,8 +20,8 @@ class SortedKeys {
   void clear();
   // Commits the memory for so many keys. It must come before the methods below, which can't fail.
   void reserve(size_t keys);
-  void insert(Key key) { insert_in(find_chunk(key), key); }
-  void erase(Key key) { erase_in(find_chunk(key), key); }
+  void insert(Key key) { insert_at(find(key), key); }
+  void erase(Key key) { erase_at(find(key), key); }
   // Erases each of `old_keys` and inserts its partner in `new_keys`. The old ones are distinct.
   void replace_all(std::span<const Key> old_keys, std::span<const Key> new_keys);
 
@@ -26,34 +29,44 @@ class SortedKeys {
   void select(std::span<const size_t> ascending_ranks, std::span<Key> out) const;
   void ranks_of(std::span<const Key> keys, std::span<size_t> out) const;
 
-  size_t nbytes() const {
-    return chunks_.nbytes() + *length_ * (sizeof(Key) + 2 * sizeof(uint32_t));
-  }
+  size_t nbytes() const { return chunks_.nbytes() + pages_.nbytes(); }
 
  private:
-  static constexpr uint32_t kChunkSize = 64;
+  static constexpr uint32_t kChunkSize = 64, kPageSize = 128;
   struct Chunk {
     Key keys[kChunkSize];
   };
+  struct Page {
+    Key bounds[kPageSize];
+    uint32_t numbers[kPageSize], counts[kPageSize];
+    uint32_t length;
+  };
+  // A chunk, by its page's index in the directory and its own in that page.
+  struct Location {
+    size_t page, chunk;
+  };
 
-  // Any two neighbours hold more than half a chunk between them.
-  static size_t max_chunks(size_t keys) { return keys / (kChunkSize / 4) + 3; }
+  // Any two neighbours in a page hold more than half a chunk between them, and likewise for pages.
+  static size_t max_chunks(size_t keys) { return keys / (kChunkSize / 4 - 1) + 8; }
+  static size_t max_pages(size_t keys) { return max_chunks(keys) / (kPageSize / 4) + 3; }
 
-  Key* keys_in(size_t place) const { return chunks_[numbers_[place]].keys; }
-  size_t find_chunk(Key key) const;
-  void find_chunks(std::span<const Key> keys, std::span<size_t> places) const;
-  void prefetch_chunk(size_t place) const;
-  size_t adjust_place(size_t place, Key key) const;
-  void insert_in(size_t place, Key key);
-  void erase_in(size_t place, Key key);
-  void insert_chunk(size_t place);
-  void merge_with_next(size_t place);
+  Page& page_at(size_t page) const { return pages_[numbers_[page]]; }
+  Key* keys_in(const Page& page, size_t chunk) const { return chunks_[page.numbers[chunk]].keys; }
+  Location find(Key key) const;
+  void find_all(std::span<const Key> keys, std::span<Location> locations) const;
+  bool is_home_of(Location at, Key key) const;
+  void prefetch_chunk(Location at) const;
+  void insert_at(Location at, Key key);
+  void erase_at(Location at, Key key);
+  void split_chunk(Page& page, size_t chunk);
+  void split_page(size_t index);
+  void merge_chunks_if_sparse(Page& page, size_t first);
+  void merge_pages_if_sparse(size_t first);
 
-  Record<size_t> length_;  // of the directory
   Pool<Chunk> chunks_;
-  // The directory. A chunk's `place` is its index here. It holds the keys from its lower bound up
-  // to the next chunk's.
-  Array<Key> lower_bounds_;
+  Pool<Page> pages_;
+  Record<size_t> length_;  // of the directory, which is the three arrays below
+  Array<Key> bounds_;
   Array<uint32_t> numbers_, counts_;
 };
 

@@ -32,15 +32,18 @@ class WideTree {
  public:
   using Value = typename Combine::Value;
 
-  WideTree(Allocator& allocator, const char* name, size_t capacity)
-      : starts_(level_starts(capacity)), nodes_(allocator, name, starts_.back()) {
-    reserve(0);
+  // Nothing may be read before the first `reserve`.
+  WideTree(Allocator& allocator, const char* name, size_t capacity) {
+    std::vector<size_t> widths{round_to_groups(capacity)};
+    do widths.push_back(round_to_groups(widths.back() / kFanOut));
+    while (widths[widths.size() - 2] > kFanOut);
+    for (; !widths.empty(); widths.pop_back()) levels_.emplace_back(allocator, name, widths.back());
   }
 
   // Level 0 is the root and level `depth()` the leaves.
-  size_t depth() const { return starts_.size() - 2; }
-  Value root() const { return nodes_[0]; }
-  Value& leaf(Slot slot) const { return node(depth(), slot); }
+  size_t depth() const { return levels_.size() - 1; }
+  Value root() const { return levels_.front()[0]; }
+  Value& leaf(Slot slot) const { return levels_.back()[slot]; }
 
   // A level's nodes, in groups that each have one parent. Past the leaves there are none.
   struct Level {
@@ -57,20 +60,28 @@ class WideTree {
   };
   Level at_level(size_t number) const {
     if (number > depth()) return {};
-    const size_t count = starts_[number + 1] - starts_[number];
-    return {nodes_.range(starts_[number], count), count / kFanOut};
+    const Array<Value>& level = levels_[number];
+    return {level.range(0, level.size()), level.size() / kFanOut};
   }
 
-  void reserve(size_t slots) { nodes_.commit(nodes_for(slots)); }
-  size_t nbytes(size_t slots) const { return nodes_for(slots) * sizeof(Value); }
+  // Commits the first `slots` leaves, and the nodes above them.
+  void reserve(size_t slots) {
+    if (slots <= reserved_) return;
+    size_t nodes = slots;
+    for (size_t level = levels_.size(); level-- > 0; nodes /= kFanOut) {
+      levels_[level].commit(nodes = round_to_groups(nodes));
+    }
+    reserved_ = round_to_groups(slots);
+  }
+  static size_t nbytes(size_t slots) { return (slots + slots / (kFanOut - 1)) * sizeof(Value); }
 
   void set(Slot slot, Value value) {
     size_t index = slot;
-    for (size_t level = depth(); node(level, index) != value; --level) {
-      node(level, index) = value;
-      if (level == 0) break;
+    for (const Array<Value>* level = &levels_.back(); (*level)[index] != value; --level) {
+      (*level)[index] = value;
+      if (level == levels_.data()) break;
       index /= kFanOut;
-      value = Combine::of(at_level(level).group(index));
+      value = Combine::of(level->range(index * kFanOut, kFanOut));
     }
   }
 
@@ -117,23 +128,10 @@ class WideTree {
  private:
   static size_t round_to_groups(size_t nodes) { return (nodes + kFanOut - 1) / kFanOut * kFanOut; }
 
-  // The leaves come last, so that they can be committed as the ring fills.
-  static std::vector<size_t> level_starts(size_t capacity) {
-    std::vector<size_t> widths{round_to_groups(capacity)};
-    for (size_t width = capacity; widths.size() == 1 || width > 1;) {
-      width = round_to_groups(width) / kFanOut;
-      widths.push_back(round_to_groups(width));
-    }
-    std::vector<size_t> starts{0};
-    for (; !widths.empty(); widths.pop_back()) starts.push_back(starts.back() + widths.back());
-    return starts;
-  }
+  Value& node(size_t level, size_t index) const { return levels_[level][index]; }
 
-  size_t nodes_for(size_t slots) const { return starts_[depth()] + round_to_groups(slots); }
-  Value& node(size_t level, size_t index) const { return nodes_[starts_[level] + index]; }
-
-  std::vector<size_t> starts_;
-  Array<Value> nodes_;
+  std::vector<Array<Value>> levels_;  // apart, so that each is committed as the ring fills
+  size_t reserved_ = 0;
 };
 
 }  // namespace relive

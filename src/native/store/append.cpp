@@ -32,7 +32,7 @@ Id append(Store& store, StreamTable& table, const NewSteps& steps) {
     const std::byte* previous = newest_row(store, stream);
     // Before the eviction, while the step before is sure to be there to share its frames.
     const bool same_frames = store.frame_writer.log(steps, row, store.ring.head(), previous);
-    if (store.layout.check_continuity && previous && !(header_of(previous).flags & kLast) &&
+    if (store.layout.check_continuity && previous && !(header_of(previous).flags & kIsLast) &&
         !(same_frames && continues_from(store.layout, previous, steps, row))) {
       store.index.end_episode(stream);
       ++store.counters->breaks;

@@ -30,6 +30,10 @@ class DrawState {
     claim();
   }
   void set_random(const Random& random) { position_.random = random; }
+  // Goes on with another random sequence, which is different for each key.
+  void branch(uint64_t key) {
+    set_random(Random::from_seed(position_.random.bits() ^ Random::from_seed(key).bits()));
+  }
 
   // Returns a number that stays the same for as long as no other thread draws.
   uint64_t claim() {

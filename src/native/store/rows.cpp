@@ -33,7 +33,7 @@ void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t m
     table_size = std::max(table_size, number + 1);
   }
   table.resize(table_size);
-  store.frame_writer.reserve(steps);
+  store.frame_writer.reserve(steps, store.ring.capacity());
   store.index.reserve(std::min(new_streams, table_size), steps.count);
   store.ring.reserve(steps.count);
   store.sampler->reserve(steps.count);

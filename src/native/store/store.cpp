@@ -17,6 +17,9 @@ Store::Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
       frame_writer(layout, frames),
       sampler(make_sampler(allocator, ring, index)),
       prioritized(dynamic_cast<PrioritySampler*>(sampler.get())) {
+  for (const FrameField& field : layout.frame_fields) {
+    if (layout.compressed) dictionaries.emplace_back(allocator, field.stack.frame_bytes());
+  }
   if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
   if (processes.table) undo_log.emplace(allocator, ring);
 }
@@ -40,17 +43,20 @@ PrioritySampler& Store::require_priorities() const {
   return *prioritized;
 }
 
-void Store::catch_up() {
+void Store::handle_process_events() {
   if (closed_) fail("the buffer is closed");
   if (!processes.table) {
     // The files would be shared with the parent, and the lock and the index not.
     if (allocator.uses_files()) {
       fail("a buffer with scratch_dir can't be used after a fork, unless it has shared=True");
     }
-    save_gate.end_save();  // the thread that was saving doesn't exist here
+    save_gate.cancel_save_of(
+        processes.this_process());  // the thread that was saving doesn't exist here
     processes.forked = false;
     return;
   }
+  index.catch_up();
+  frames.catch_up();
   if (processes.lock.needs_repair()) repair();
   if (!processes.table->own()) join();
   if (processes.table->is_time_to_reap()) reap_dead_processes();
@@ -60,16 +66,28 @@ void Store::catch_up() {
 void Store::join() {
   reap_dead_processes();
   processes.join_number = processes.table->join();
-  if (processes.join_number == 0) return;
-  Random random = draws.position().random;
-  draws.set_random(
-      Random::from_seed(random.bits() ^ Random::from_seed(processes.join_number).bits()));
+  if (processes.join_number > 0) draws.branch(processes.join_number);
+}
+
+// A copy in another process parts from its original only now, so that a child that was forked to
+// save writes the parent's state.
+Store::SavedDrawState Store::begin_draws() {
+  if (const uint64_t key = std::exchange(processes.copy_key, 0)) {
+    draws.branch(key);
+    sampler->restart();
+  }
+  return {draws.position(), sampler->state()};
+}
+
+void Store::undo_draws(const SavedDrawState& saved) {
+  if (sampler->state() != saved.sampler_state) sampler->set_state(saved.sampler_state);
+  draws.move_to(saved.position);
 }
 
 void Store::reap_dead_processes() {
   if (!processes.table) return;
   const std::vector<ProcessNumber> dead = processes.table->find_dead();
-  for (const ProcessNumber process : dead) save_gate.end_save_of(process);
+  for (const ProcessNumber process : dead) save_gate.cancel_save_of(process);
   // A living saver's checkpoint must be of one moment, so the episodes end after it.
   if (dead.empty() || save_gate.is_saving()) return;
   index.release_streams_of(dead);
@@ -89,8 +107,15 @@ void Store::repair() {
   processes.lock.mark_repaired();
 }
 
+void Store::end_save() {
+  const auto guard = processes.lock.lock_threads();
+  // After a fork, the save was the parent's.
+  if (!closed_ && (processes.table || !processes.forked)) save_gate.end_save();
+}
+
 void Store::close() {
-  const auto guard = processes.lock.detach_from_shared_memory();
+  const auto guard = processes.lock.lock_threads();
+  processes.lock.detach_from_shared_memory();
   closed_ = true;
   if (processes.table) processes.table->leave();
   allocator.release();

@@ -5,6 +5,7 @@
 // nothing.
 #pragma once
 
+#include "ring/dictionary.hpp"
 #include "ring/episode_index.hpp"
 #include "ring/frame_writer.hpp"
 #include "ring/undo_log.hpp"
@@ -22,15 +23,25 @@ class Store {
         const SamplerFactory& make_sampler, const Random::State& seed,
         const std::optional<RateLimit>& limit);
 
-  // Throws if the store can't be used. Otherwise it catches up with forks and dead processes.
+  // Throws if the store can't be used. Otherwise it deals with forks and dead processes.
   void ensure_usable() {
     if (closed_ || processes.forked || processes.table) [[unlikely]]
-      catch_up();
+      handle_process_events();
   }
   // Ends the episodes of the processes that have died. `ensure_usable` does that only now and then.
   void reap_dead_processes();
-  // Frees the memory. Unlike the rest, it is called without the lock.
+  // These two are called without the lock, and wait for no other process.
   void close();
+  void end_save();
+
+  // All that draws change, so that those of a failed read can be taken back.
+  struct SavedDrawState {
+    DrawState::Position position;
+    std::vector<int64_t> sampler_state;
+  };
+  // Comes before any use of random numbers.
+  SavedDrawState begin_draws();
+  void undo_draws(const SavedDrawState& saved);
 
   void evict_oldest();
   size_t nbytes() const;
@@ -47,13 +58,14 @@ class Store {
   EpisodeIndex index;
   FrameLog frames;
   FrameWriter frame_writer;
+  std::vector<Dictionary> dictionaries;  // for each frame field, if they are compressed
   const std::unique_ptr<Sampler> sampler;
   PrioritySampler* const prioritized;  // the same sampler if it has priorities, else null
   std::optional<RateLimiter> limiter;
   std::optional<UndoLog> undo_log;  // of a shared store
 
  private:
-  void catch_up();
+  void handle_process_events();
   void join();
   void repair();
 

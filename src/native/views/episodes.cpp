@@ -3,13 +3,13 @@
 namespace relive {
 
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
-                                std::span<const Id> ids) {
+                                std::span<const Id> ids, size_t max_steps) {
   EpisodeSteps steps;
   size_t total = 0;
   for (const Id id : ids) {
     const uint32_t length = index.episode_range(ring.header(id)).length();
     steps.lengths.push_back(length);
-    check_id_count(total += length);
+    check_id_count(total += length, max_steps);
   }
   std::vector<StreamPosition> positions;
   positions.reserve(total);
@@ -32,7 +32,7 @@ EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size
   for (Id id = ring.tail(); id < ring.head(); ++id) {
     const Header& step = ring.header(id);
     if (!index.is_whole(step)) continue;
-    if (step.flags & kFirst) {
+    if (step.flags & kIsFirst) {
       row_of.resize(std::max<size_t>(row_of.size(), step.episode + 1));
       row_of[step.episode] = table.first_ids.size();
       table.first_ids.push_back(id);

@@ -10,9 +10,10 @@ struct EpisodeSteps {
   std::vector<int64_t> lengths;
 };
 
-// The stored steps of the episode that each of `ids` belongs to.
+// The stored steps of the episode that each of `ids` belongs to. More than `max_steps` in all
+// are refused.
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
-                                std::span<const Id> ids);
+                                std::span<const Id> ids, size_t max_steps);
 
 struct EpisodeTable {
   std::vector<Id> first_ids;

@@ -58,6 +58,7 @@ size_t Query::entry_bytes(const Output& output) const {
       return store_->layout.columns[0].bytes;
     case OutputKind::kId:
     case OutputKind::kSteps:
+    case OutputKind::kStart:
       return sizeof(int64_t);
     case OutputKind::kDiscount:
     case OutputKind::kWeight:
@@ -74,7 +75,17 @@ size_t Query::entry_bytes(const Output& output) const {
 }
 
 std::vector<Result> Query::run(const Request& request) {
-  // A read that fails must not use up random numbers.
+  const Store::SavedDrawState before = store_->begin_draws();
+  try {
+    return draw_and_fill(request);
+  } catch (...) {
+    scratch_ = {};
+    store_->undo_draws(before);
+    throw;
+  }
+}
+
+std::vector<Result> Query::draw_and_fill(const Request& request) {
   DrawState::Position draws = store_->draws.position();
   pick(request, draws.random);
   choose_rows(request, draws.random);
@@ -135,14 +146,22 @@ void Query::choose_rows(const Request& request, Random& random) {
     scratch_.first = scratch_.picked;
   }
   find_rows(RowSet::kFirst);
-  walk_windows(ring, scratch_.first, scratch_.rows[static_cast<size_t>(RowSet::kFirst)],
-               request.n_step, request.gamma, store_->layout.reward_width(), scratch_.windows);
-  if (wanted_[static_cast<size_t>(RowSet::kWindow)]) {
+  const size_t width = store_->layout.reward_width();
+  const bool overlap = request.n_step > kLongWindow &&
+                       sum_overlapping_windows(ring, store_->index, scratch_.first, request.n_step,
+                                               request.gamma, width, scratch_.windows);
+  if (!overlap) {
+    walk_windows(ring, scratch_.first, scratch_.rows[static_cast<size_t>(RowSet::kFirst)],
+                 request.n_step, request.gamma, width, scratch_.windows);
+  }
+  if (wanted_[static_cast<size_t>(RowSet::kWindow)] ||
+      (wanted_[static_cast<size_t>(RowSet::kCovered)] && !overlap)) {
     const auto& steps = scratch_.windows.steps;
     check_batch_size(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
     list_window_steps(ring, scratch_.first, scratch_.windows, scratch_.window_steps);
   }
-  for (const RowSet rows : {RowSet::kLast, RowSet::kWindow, RowSet::kAnchor}) find_rows(rows);
+  for (const RowSet rows : {RowSet::kLast, RowSet::kWindow, RowSet::kCovered, RowSet::kAnchor})
+    find_rows(rows);
 
   scratch_.goal_positions.clear();
   if (request.goals) {
@@ -229,6 +248,9 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
       return scratch_.first;
     case RowSet::kLast:
       return scratch_.windows.last;
+    case RowSet::kCovered:
+      if (!scratch_.windows.shared_steps.empty()) return scratch_.windows.shared_steps;
+      [[fallthrough]];
     case RowSet::kWindow:
       return scratch_.window_steps;
   }
@@ -306,13 +328,20 @@ Result Query::fill(const Output& output) {
     case OutputKind::kTruncated:
       return test_flag(rows, kTruncated);
     case OutputKind::kIsFirst:
-      return test_flag(rows, kFirst);
+      return test_flag(rows, kIsFirst);
     case OutputKind::kIsLast:
-      return test_flag(rows, kLast);
+      return test_flag(rows, kIsLast);
     case OutputKind::kValid:
       return copy_as<bool>(rows, rows.size());
     case OutputKind::kSteps:
       return copy_as<int64_t>(windows.steps, windows.steps.size());
+    case OutputKind::kStart: {
+      if (!windows.shared_steps.empty())
+        return copy_as<int64_t>(windows.starts, windows.starts.size());
+      std::vector<int64_t> starts(windows.steps.size());
+      std::exclusive_scan(windows.steps.begin(), windows.steps.end(), starts.begin(), int64_t{0});
+      return copy_as<int64_t>(starts, starts.size());
+    }
     case OutputKind::kReturn:
       return copy_as<float>(windows.returns, windows.steps.size());
     case OutputKind::kDiscount:

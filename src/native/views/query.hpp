@@ -9,6 +9,7 @@
 #include "store/store.hpp"
 #include "views/frame_table.hpp"
 #include "views/goals.hpp"
+#include "views/long_windows.hpp"
 #include "views/sequences.hpp"
 #include "views/windows.hpp"
 
@@ -16,15 +17,16 @@ namespace relive {
 
 // The rows that an output is taken from.
 enum class RowSet {
-  kFirst,           // the first step of each window
+  kFirst,           // the first step of each window. In a sequence, every step is a window
   kLast,            // its last step
   kWindow,          // every step of every window, end to end
+  kCovered,         // the same or, where long windows overlap much, each of their steps once
   kAnchor,          // the steps picked: in a sequence, those that the rest are built around
   kGoal,            // the steps that give hindsight goals
   kRelabelled,      // the part of kWindow whose windows have a new goal
   kRelabelledGoal,  // for each of those, the step that gives that goal
 };
-inline constexpr size_t kRowSets = 7;
+inline constexpr size_t kRowSets = 8;
 
 // What an output holds.
 enum class OutputKind {
@@ -37,6 +39,7 @@ enum class OutputKind {
   kValid,  // not padding
   // One for each window:
   kSteps,
+  kStart,  // among the rows of kCovered
   kReturn,
   kDiscount,
   // One for each step picked:
@@ -87,6 +90,7 @@ class Query {
   std::vector<Result> run(const Request& request);
 
  private:
+  std::vector<Result> draw_and_fill(const Request& request);
   void pick(const Request& request, Random& random);
   void weigh(const Request& request);
   void choose_rows(const Request& request, Random& random);

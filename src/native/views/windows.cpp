@@ -26,6 +26,7 @@ void walk_windows(const Ring& ring, std::span<const Id> first,
   const size_t count = first.size(), bytes = std::min(ring.row_bytes(), kMaxPrefetched);
   for (size_t row = 0; row < std::min(count, kRowsAhead); ++row) prefetch_row(rows[row], bytes);
   windows.last.assign(first.begin(), first.end());
+  windows.shared_steps.clear();
   windows.steps.assign(count, 0);
   windows.returns.assign(count * reward_width, 0);
   windows.discounts.assign(count, 0);
@@ -39,9 +40,9 @@ void walk_windows(const Ring& ring, std::span<const Id> first,
   // A window stops at n steps, or where there is no link to a next step: at the end of its episode,
   // and at the newest step of its stream.
   const auto extend_or_stop = [&](size_t row, const Header& header, size_t taken, float discount) {
-    if (taken < n_step && header.next) {
+    if (taken < n_step && header.to_next) {
       // Mid-window, the header and reward will do.
-      prefetch_row(ring.row(last[row] += header.next), taken + 1 < n_step ? 1 : bytes);
+      prefetch_row(ring.row(last[row] += header.to_next), taken + 1 < n_step ? 1 : bytes);
       open[still_open++] = row;
     } else {
       steps[row] = static_cast<int64_t>(taken);
@@ -76,7 +77,7 @@ void list_window_steps(const Ring& ring, std::span<const Id> first, const Window
     Id id = first[row];
     for (int64_t step = 0; step < windows.steps[row]; ++step) {
       ids.push_back(id);
-      id += ring.header(id).next;
+      id += ring.header(id).to_next;
     }
   }
 }

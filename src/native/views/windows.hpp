@@ -14,6 +14,9 @@ struct Windows {
   std::vector<int64_t> steps;
   std::vector<double> returns;  // `reward_width` for each row
   std::vector<float> discounts;
+  // Only if they overlap much: each of their steps once, and where each window starts among those.
+  std::vector<Id> shared_steps;
+  std::vector<int64_t> starts;
 };
 
 // Follows each episode from `first` for up to `n_step` steps. A padding id gives an empty window.

@@ -5,35 +5,45 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 SUFFIX = ".relive-partial"
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Gives a new file that takes the place of `path`, synced, if the block succeeds."""
+def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
+    """Gives `write` a new file, which takes the place of `path`, synced, if that succeeds.
+
+    It is no context manager, since Ctrl-C could come between one's `__enter__` and its block.
+    """
     target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "a checkpoint can replace only a regular file", str(path))
     _remove_leftovers(target.parent)
-    try:
-        file, partial = _create_partial(target.parent)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
-        with file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    while True:
+        partial = os.path.join(target.parent, f".{secrets.token_hex(8)}{SUFFIX}")
+        try:
+            with open(partial, "xb") as file:
+                # The lock shows that the save is alive. The system lifts it if the process dies.
+                with suppress(OSError):  # where files can't be locked, nobody removes leftovers
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not os.path.exists(partial):
+                    continue  # another save took it for a leftover before it was locked
+                if target.exists():
+                    shutil.copymode(target, partial)
+                write(file)
+                file.flush()
+                _sync(file.fileno())
+                os.replace(partial, target)
+            break
+        except BaseException as error:
+            with suppress(OSError):
+                os.unlink(partial)
+            if isinstance(error, OSError) and error.filename == partial:
+                raise OSError(error.errno, error.strerror, str(path)) from None
+            raise
     sync_folder(target.parent)
 
 
@@ -41,21 +51,17 @@ def sync_folder(path: Path) -> None:
     """Makes a rename in it survive a power cut."""
     folder = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        _sync(folder)
     finally:
         os.close(folder)
 
 
-def _create_partial(folder: Path) -> tuple[BinaryIO, Path]:
-    """A save holds a lock on its file. The system lifts that if the process dies."""
-    while True:
-        partial = folder / f".{secrets.token_hex(8)}{SUFFIX}"
-        file = partial.open("xb")
-        with suppress(OSError):  # where files can't be locked, nobody removes leftovers either
-            fcntl.flock(file, fcntl.LOCK_EX)
-        if partial.exists():
-            return file, partial
-        file.close()  # another save took it for a leftover before it was locked
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    # On macOS that leaves the data in the drive's cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):  # which network file systems refuse
+            fcntl.fcntl(descriptor, full_sync)
 
 
 def _remove_leftovers(folder: Path) -> None:

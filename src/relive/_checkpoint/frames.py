@@ -15,6 +15,8 @@ from relive._util.casting import INT64, UINT8, Array
 if TYPE_CHECKING:
     from relive._storage.codec import Codec
 
+MAX_GAP = 8  # frames
+
 
 @dataclass
 class Frames:
@@ -39,14 +41,17 @@ class FrameReader:
         self.framed = framed
         self._codec: Codec | None = None
         self._references = Column(archive, f"{name}/references", INT64, steps, (2, stack.frames))
-        self._ends, self.dictionary = None, b""
+        self._ends = None
+        self.dictionary: list[bytes] = []
         if compressed:
             self._ends = Column(archive, f"{name}/ends", INT64, None)
             self._data = Column(archive, f"{name}/data", UINT8, None)
             stored = Column(archive, f"{name}/dictionary", UINT8, None)
-            allowed = (stack.frame_bytes,) if steps else (0, stack.frame_bytes)
-            require(stored.rows in allowed, f"{stored.name} has the wrong size")
-            self.dictionary = stored.read(stored.rows).tobytes()
+            frames, rest = divmod(stored.rows, stack.frame_bytes)
+            fits = bool(steps) <= frames <= _kernel.MAX_DICTIONARY_FRAMES and not rest
+            require(fits, f"{stored.name} has the wrong size")
+            rows = stored.read(stored.rows).reshape(frames, stack.frame_bytes)
+            self.dictionary = [frame.tobytes() for frame in rows]
         else:
             self._data = Column(archive, f"{name}/data", UINT8, None, (stack.frame_bytes,))
         self._frames_read = self._bytes_read = 0
@@ -89,20 +94,26 @@ class FrameReader:
         if not with_older:
             return Frames(data, sizes, numbers[:0])
 
+        # With many streams, most frames were brought in by earlier runs. Those lie close together,
+        # so they are read in spans, with whatever lies in the small gaps between them.
         is_old = numbers < first
-        older, places = np.unique(numbers[is_old], return_inverse=True)
-        numbers -= first
-        numbers[is_old] = count + places
-        old_frames = [self._peek(number) for number in older.tolist()]
-        all_sizes = np.concatenate([sizes, np.array(list(map(len, old_frames)), INT64)])
-        joined = _kernel.empty_bytes(int(all_sizes.sum()))
-        return Frames(np.concatenate([data, *old_frames], out=joined), all_sizes, numbers)
+        old = np.unique(numbers[is_old])
+        spans = np.split(old, np.flatnonzero(np.diff(old) > MAX_GAP) + 1) if old.size else []
+        read = np.concatenate([old[:0], *(np.arange(span[0], span[-1] + 1) for span in spans)])
+        numbers[is_old] = first + count + read.searchsorted(numbers[is_old])
+        parts = [(data, sizes), *(self._peek(int(span[0]), int(span[-1]) + 1) for span in spans)]
+        all_data, all_sizes = zip(*parts, strict=True)
+        joined = np.concatenate(all_data, out=_kernel.empty_bytes(sum(map(len, all_data))))
+        return Frames(joined, np.concatenate(all_sizes), numbers - first)
 
-    def _peek(self, number: int) -> Array:
+    def _peek(self, first: int, end: int) -> tuple[Array, Array]:
+        """The bytes and the sizes of frames that have been verified already."""
         if not self._ends:
-            return self._data.peek(number, 1).reshape(-1)
-        start = self._ends.peek(number - 1, 1).item() if number else 0
-        return self._data.peek(start, self._ends.peek(number, 1).item() - start)
+            sizes = np.full(end - first, self.framed.stack.frame_bytes, INT64)
+            return self._data.peek(first, end - first).reshape(-1), sizes
+        start = self._ends.peek(first - 1, 1).item() if first else 0
+        ends = self._ends.peek(first, end - first)
+        return self._data.peek(start, int(ends[-1]) - start), np.diff(ends, prepend=start)
 
     def decoded(self, frames: Frames) -> Array:
         """The frames' own bytes."""
@@ -111,7 +122,7 @@ class FrameReader:
         if self._codec is None:
             from relive._storage.codec import Codec
 
-            self._codec = Codec(self.dictionary)
+            self._codec = Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes)
         return self._codec.decode(frames.data, len(frames.sizes))
 
     def as_stacks(self, frames: Frames) -> list[Any]:

@@ -1,19 +1,19 @@
 """Restores a storage from a checkpoint."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from relive import _kernel
 from relive._checkpoint.frames import FrameReader
-from relive._checkpoint.manifest import COUNTERS
+from relive._checkpoint.manifest import COUNTERS, IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._storage.protocol import SavedSteps, Storage
 from relive._storage.settings import Settings
 from relive._util.casting import INT64, Array
 from relive._util.progress import progress
+from relive._util.read_ahead import read_ahead
 from relive.errors import CheckpointError, SchemaError
 from relive.samplers.base import PrioritySampler
 from relive.schema import Field
@@ -54,7 +54,7 @@ class Loader:
         restorer = storage.begin_restore(
             saved.first_id + skipped,
             saved.first_slot if same_capacity else 0,
-            b"".join(reader.dictionary for reader in readers if as_stored),
+            {reader.framed: reader.dictionary for reader in readers if as_stored},
         )
 
         # The number under which each of the file's streams is restored, or -1. The entry past the
@@ -62,10 +62,8 @@ class Loader:
         renumbered = np.full(self.checkpoint.stream_count + 1, -1, INT64)
         runs = self._read_runs(storage, readers, as_stored, skipped, renumbered)
         # One thread reads and verifies the next run while this one restores the last.
-        with ThreadPoolExecutor(1) as pool, progress("loading", saved.steps - skipped) as advance:
-            coming = pool.submit(next, runs, None)
-            while steps := coming.result():
-                coming = pool.submit(next, runs, None)
+        with progress("loading", saved.steps - skipped) as advance:
+            for steps in read_ahead(runs):
                 storage.restore(restorer, steps)
                 advance(len(steps.streams))
 
@@ -122,7 +120,9 @@ class Loader:
                 renumbered[new] = streams_added + np.arange(len(new))
                 streams, streams_added = renumbered.take(links["stream"]), streams_added + len(new)
             priorities = _pack(links) if prioritized and checkpoint.has_priorities else None
-            yield SavedSteps(values, streams, links["is_first"], links["is_last"], priorities)
+            is_cut = links.get(IS_CUT, np.zeros(len(streams), bool))
+            ends = links["is_first"], links["is_last"], is_cut
+            yield SavedSteps(values, streams, *ends, priorities)
 
 
 def _pack(links: dict[str, Array]) -> Array:

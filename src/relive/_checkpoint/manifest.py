@@ -15,14 +15,15 @@ from relive._util import arguments
 from relive._util.nests import Nest, Path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
-from relive.schema import STEP_KEYS, Field, Schema
+from relive.schema import STEP_KEYS, Field, Schema, names_of, with_names
 
 NAME = "manifest.json"
-FORMAT, VERSION = "relive checkpoint", 1
+FORMAT, VERSION = "relive checkpoint", 2
 MAX_BYTES = 16 << 20
 
 # The bits of the kernel's flags, and the column that each becomes.
 FLAGS = {"terminated": 1, "truncated": 2, "is_first": 4, "is_last": 8}
+IS_CUT, CUT_BIT = "is_cut", 16  # a column that only files whose manifest says so have
 COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
 SAVED_OPTIONS = ("capacity", "seed", "check_continuity", "stack_axis", "compress")
 DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIlLefd"}
@@ -41,6 +42,7 @@ class Manifest:
     schema: Schema | None
     frame_fields: list[FrameField]
     state: _kernel.ResumeState
+    has_cut_column: bool = True
 
     @classmethod
     def of(
@@ -64,19 +66,20 @@ class Manifest:
         fields = leaves(self.schema.fields if self.schema else ())
         return [f for f in fields if f not in framed and f.path[0] not in FLAGS]
 
-    def to_json(self) -> str:
+    def to_json(self, version: int = 1) -> str:
         sampler, state = self.options["sampler"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
         document = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": version,
             **{name: self.options[name] for name in SAVED_OPTIONS},
             "sampler": {"name": type(sampler).__name__, **asdict(sampler)},
             "frame_stack": _pairs(self.options["frame_stack"]),
-            "schema": {name: _encode(fields[name]) for name in names} or None,
+            "schema": {name: _encode(fields[name], 1) for name in names} or None,
             "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
             **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
+            "has_cut_column": self.has_cut_column,
         }
         return json.dumps(document, indent=1)
 
@@ -142,7 +145,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if frames * framed.stack.frame_bytes != framed.obs.nbytes or not whole_items:
             raise ValueError(f"the stack of {name} doesn't match its shape")
         frame_fields.append(framed)
-    return Manifest(options, schema, frame_fields, state)
+    return Manifest(options, schema, frame_fields, state, bool(document.get("has_cut_column")))
 
 
 def _sampler(name: str, **options: Any) -> Sampler:
@@ -161,19 +164,22 @@ def _dicts(value: Any) -> FrameStack:
     return {key: _dicts(child) for key, child in value} if isinstance(value, list) else value
 
 
-def _encode(nest: Nest) -> dict[str, Any]:
+def _encode(nest: Nest, depth: int) -> dict[str, Any]:
     if isinstance(nest, Field):
         return {"dtype": nest.dtype.name, "shape": nest.shape}
     if isinstance(nest, tuple):
-        return {"tuple": [_encode(child) for child in nest]}
-    return {"dict": [[key, _encode(child)] for key, child in nest.items()]}
+        names = names_of(nest, depth)
+        members = {"tuple": [_encode(child, depth + 1) for child in nest]}
+        return members | {"names": names} if any(names) else members
+    return {"dict": [[key, _encode(child, depth + 1)] for key, child in nest.items()]}
 
 
 def _decode(path: Path, node: dict[str, Any]) -> Nest:
     if len(path) > _kernel.MAX_DEPTH or type(path[-1]) not in (str, int):
         raise ValueError(f"the nesting of {path[0]} is malformed")
     if "tuple" in node:
-        return tuple(_decode((*path, index), child) for index, child in enumerate(node["tuple"]))
+        members = (_decode((*path, index), child) for index, child in enumerate(node["tuple"]))
+        return with_names(tuple(members), len(path), node.get("names"))
     if "dict" in node:
         return {key: _decode((*path, key), child) for key, child in node["dict"]}
     shape = tuple(arguments.integer("an axis", length, 0, 2**30) for length in node["shape"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from relive import _kernel
 from relive._checkpoint.frames import FrameReader
-from relive._checkpoint.manifest import FLAGS, MAX_BYTES, NAME, Manifest, column_name
+from relive._checkpoint.manifest import FLAGS, IS_CUT, MAX_BYTES, NAME, Manifest, column_name
 from relive._checkpoint.zip_file import CHUNK_BYTES, Column, ZipReader, require
 from relive._util.casting import BOOL, FLOAT64, INT64, UINT32, Array
 from relive.errors import CheckpointError
@@ -55,6 +55,8 @@ class Checkpoint:
     def link_columns(self) -> dict[str, Column]:
         """The columns that aren't fields: the streams, the flags and the priorities."""
         dtypes = {"stream": UINT32, **dict.fromkeys(FLAGS, BOOL)}
+        if self.manifest.has_cut_column:
+            dtypes[IS_CUT] = BOOL
         if self.has_priorities:
             dtypes |= {"priority": FLOAT64, "priority_is_explicit": BOOL}
         return {
@@ -85,7 +87,7 @@ class Checkpoint:
     def _check_links(self) -> Array:
         """Returns the default writer's table of streams."""
         columns = self.link_columns()
-        names = ("stream", *FLAGS)
+        names = ("stream", *FLAGS, *columns.keys() & {IS_CUT})
         for name in names:
             self.archive.check(columns[name].name)
         # For each stream: whether its last step so far ended an episode.
@@ -95,7 +97,8 @@ class Checkpoint:
             count = min(size, self.steps - first)
             streams, *flags = (columns[name].peek(first, count) for name in names)
             require(all(f.view(np.uint8).max() <= 1 for f in flags), "a flag is neither 0 nor 1")
-            terminated, truncated, is_first, is_last = flags
+            terminated, truncated, is_first, is_last, *is_cut = flags
+            require(not is_cut or (is_last >= is_cut[0]).all(), "an episode goes on past a cut")
             require((is_last >= (terminated | truncated)).all(), "an episode goes on past its end")
             so_far = np.maximum.accumulate(np.concatenate([[len(ended) - 1], streams]))
             require((streams <= so_far[:-1] + 1).all(), "a stream number is out of range")

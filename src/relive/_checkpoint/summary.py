@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from relive._checkpoint.manifest import IS_CUT
 from relive._checkpoint.reading import Checkpoint, group_by_stream, with_path_in_errors
 from relive._util.casting import Array
 from relive._util.progress import progress
@@ -120,6 +121,8 @@ class Summary:
         self._open_length[streams[~ended]] = lengths[~ended]
         self._open_return[streams[~ended]] = returns[~ended]
         whole = ended & (lengths > 0)
+        if IS_CUT in links:
+            whole &= ~links[IS_CUT][order[ends]]
         self.returns.add(ids[order[ends[whole]]], returns[whole])
         self.lengths.add(ids[order[ends[whole]]], lengths[whole])
 

@@ -2,15 +2,14 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.manifest import FLAGS, NAME, Manifest, column_name
-from relive._checkpoint.zip_file import CHUNK_BYTES, write_member
+from relive._checkpoint.manifest import CUT_BIT, FLAGS, IS_CUT, NAME, Manifest, column_name
+from relive._checkpoint.zip_file import CHUNK_BYTES, write_member, write_zip
 from relive._storage.layout import FrameField
 from relive._storage.protocol import Storage
 from relive._storage.settings import Settings
@@ -23,20 +22,26 @@ def write_checkpoint(
     file: BinaryIO, settings: Settings, storage: Storage | None, streams: _kernel.Streams | None
 ) -> None:
     """`streams` are the buffer's own, which the loaded buffer will go on with."""
-    with zipfile.ZipFile(file, "w") as archive:
+
+    def write(archive: zipfile.ZipFile) -> None:
         if storage is None:
             manifest = Manifest.of(settings, None, [], _kernel.ResumeState())
             archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json())
             return
-        with closing(storage.snapshot()) as snapshot:
-            manifest = Manifest.of(
-                settings, storage.schema, storage.frame_fields, snapshot.resume_state()
-            )
-            archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json())
+        with storage.snapshot() as snapshot:
+            state, dictionaries = snapshot.resume_state(), storage.dictionaries()
+            manifest = Manifest.of(settings, storage.schema, storage.frame_fields, state)
+            # Version 2 adds only dictionaries of several frames, and any other file stays at 1.
+            version = 1 + any(len(frames) > 1 for frames in dictionaries.values())
+            archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json(version))
             step_bytes = sum(field.nbytes for field in manifest.plain_fields)
-            total = manifest.state.steps * step_bytes + storage.frame_bytes()
-            with progress("saving", total) as advance:
-                _ColumnWriter(archive, storage, snapshot, advance).write_all(manifest, streams)
+            with progress("saving", state.steps * step_bytes + storage.frame_bytes()) as advance:
+                writer = _ColumnWriter(archive, storage, snapshot, advance)
+                writer.write_steps_and_streams(manifest, streams)
+                for number, framed in enumerate(manifest.frame_fields):
+                    writer.write_frames(number, framed, dictionaries.get(framed))
+
+    write_zip(file, write)
 
 
 class _ColumnWriter:
@@ -51,10 +56,10 @@ class _ColumnWriter:
         self.snapshot, self.advance = snapshot, advance
         self.steps = snapshot.resume_state().steps
 
-    def write_all(self, manifest: Manifest, streams: _kernel.Streams | None) -> None:
+    def write_steps_and_streams(self, manifest: Manifest, streams: _kernel.Streams | None) -> None:
         snapshot = self.snapshot
         self.write_steps("stream", UINT32, (), snapshot.streams)
-        for name, bit in FLAGS.items():
+        for name, bit in (FLAGS | {IS_CUT: CUT_BIT}).items():
             self.write_steps(name, BOOL, (), lambda *at, bit=bit: snapshot.flags(*at) & bit != 0)
         if isinstance(self.storage.settings.sampler, PrioritySampler):
 
@@ -71,10 +76,6 @@ class _ColumnWriter:
         for field in manifest.plain_fields:
             export = partial(self.storage.export, snapshot, field)
             self.write_steps(column_name(field), field.dtype, field.shape, export, self.advance)
-        dictionaries = np.frombuffer(self.storage.dictionary(), UINT8)
-        for number, framed in enumerate(manifest.frame_fields):
-            dictionary, dictionaries = np.split(dictionaries, [framed.stack.frame_bytes])
-            self.write_frames(number, framed, dictionary if manifest.compressed else None)
 
     def ranges(self, step_bytes: int) -> Iterator[tuple[int, int]]:
         size = max(CHUNK_BYTES // max(step_bytes, 32), 1)
@@ -96,7 +97,7 @@ class _ColumnWriter:
 
         write_member(self.archive, name, dtype, (self.steps, *shape), chunks())
 
-    def write_frames(self, number: int, framed: FrameField, dictionary: Array | None) -> None:
+    def write_frames(self, number: int, framed: FrameField, dictionary: list[bytes] | None) -> None:
         """A member's size goes before it, so the frames are gone over once for each member."""
         name, stack = f"frames/{column_name(framed.obs)}", framed.stack
         count = total_bytes = 0
@@ -128,6 +129,7 @@ class _ColumnWriter:
         if dictionary is None:
             write(f"{name}/data", UINT8, (count, stack.frame_bytes), data())
         else:
-            write(f"{name}/dictionary", UINT8, dictionary.shape, [dictionary])
+            content = np.frombuffer(b"".join(dictionary), UINT8)
+            write(f"{name}/dictionary", UINT8, content.shape, [content])
             write(f"{name}/ends", INT64, (count,), ends())
             write(f"{name}/data", UINT8, (total_bytes,), data())

@@ -5,7 +5,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from tokenize import TokenError
 from typing import Any, BinaryIO
 
@@ -18,6 +18,15 @@ from relive.errors import CheckpointError
 
 CHUNK_BYTES = 4 << 20
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the sizes of the name and the extra
+
+
+def write_zip(file: BinaryIO, write: Callable[[zipfile.ZipFile], None]) -> None:
+    archive = zipfile.ZipFile(file, "w")
+    try:
+        write(archive)
+        archive.close()
+    finally:
+        archive.fp = None  # closing one that was cut off would raise, and hide the reason
 
 
 def write_member(

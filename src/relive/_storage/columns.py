@@ -10,13 +10,14 @@ from relive._storage.layout import Layout
 from relive._storage.protocol import Output, OutputKind, Read, SavedSteps
 from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
 from relive._util.nests import Nest, map_leaves
-from relive.schema import STEP_KEYS, match_fields
+from relive.schema import STEP_KEYS, Field, match_fields, names_of
 
 _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.FRAME_DATA: UINT8,
     OutputKind.FRAME_SIZES: INT64,
     OutputKind.ID: INT64,
     OutputKind.STEPS: INT64,
+    OutputKind.START: INT64,
     OutputKind.TERMINATED: BOOL,
     OutputKind.TRUNCATED: BOOL,
     OutputKind.IS_FIRST: BOOL,
@@ -25,12 +26,29 @@ _DTYPES: dict[OutputKind, np.dtype[Any]] = {
 }
 
 
-def fast_writer(layout: Layout, streams: _kernel.Streams) -> _kernel.FastWriter:
+class _NamedPattern(tuple[Nest, ...]):
+    _fields: tuple[str | None, ...]
+
+
+def fast_writer(
+    layout: Layout, streams: _kernel.Streams, compressor: _kernel.FrameCompressor | None = None
+) -> _kernel.FastWriter:
     numbers = {field: number for number, field in enumerate(layout.write_order)}
-    patterns = map_leaves(numbers.__getitem__, layout.fields)
+
+    def pattern_of(fields: Nest, depth: int) -> Nest:
+        if isinstance(fields, Field):
+            return numbers[fields]
+        if isinstance(fields, dict):
+            return {key: pattern_of(child, depth + 1) for key, child in fields.items()}
+        pattern = _NamedPattern(pattern_of(child, depth + 1) for child in fields)
+        if any(names := names_of(fields, depth)):
+            pattern._fields = names
+        return pattern
+
+    patterns = pattern_of(layout.fields, 0)
     arguments = [patterns.pop(key) for key in STEP_KEYS]
     types = [(field.dtype, field.shape) for field in layout.write_order]
-    return _kernel.FastWriter(streams, types, (*arguments, patterns))
+    return _kernel.FastWriter(streams, types, (*arguments, patterns), compressor)
 
 
 def update_columns(
@@ -44,8 +62,14 @@ def update_columns(
     return store.update(ids, arrays)
 
 
-def restore_columns(restorer: _kernel.Restorer, layout: Layout, steps: SavedSteps) -> None:
-    restorer.append(len(steps.streams), layout.in_write_order(steps.values), *steps[1:])
+def restore_columns(
+    restorer: _kernel.Restorer,
+    layout: Layout,
+    steps: SavedSteps,
+    compressor: _kernel.FrameCompressor | None = None,
+) -> None:
+    arrays = layout.in_write_order(steps.values)
+    restorer.append(len(steps.streams), arrays, *steps[1:], compressor)
 
 
 def prepare_read(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:

@@ -1,9 +1,9 @@
 """Storage on a torch device. The kernel keeps the links, flags, rewards and priorities, and
-tensors keep the other fields.
+tensors keep the other fields. A draw makes one upload, and a write waits once.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import torch
 
 from relive import _kernel
 from relive._storage.columns import prepare_read, restore_columns, update_columns
-from relive._storage.device_casts import DeviceCasts
+from relive._storage.device_casts import cast_on_device, refuse_losses
 from relive._storage.device_rows import DeviceRows
-from relive._storage.kernel_backed import KernelBacked
+from relive._storage.kernel_backed import KernelBacked, undoing_on_error
 from relive._storage.layout import Layout
 from relive._storage.memory import Files
 from relive._storage.protocol import (
@@ -26,9 +26,13 @@ from relive._storage.protocol import (
     View,
 )
 from relive._storage.settings import Settings
-from relive._util.casting import Array, to_array
-from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.casting import Array, to_array, to_floats
+from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
+from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
 from relive.schema import Field, Schema, match_fields
+
+# torch can't assign by index to the wider unsigned types, and their bits are the same.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class DeviceStorage(KernelBacked):
@@ -44,37 +48,49 @@ class DeviceStorage(KernelBacked):
         return _DeviceWriter(self, streams)
 
     def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        rows, casts = self._rows, DeviceCasts()
-        raw = {
-            field: rows.as_bytes(
-                field, casts.cast(field, self._convert(field, value, ids.shape)), ids.size
-            )
+        rows = self._rows
+        given = (
+            pair
             for name in values.keys() - {"reward"}
-            for field, value in match_fields(self.fields[name], values[name], (name,))
-        }
-        casts.fetch({})
+            for pair in match_fields(self.fields[name], values[name], (name,))
+        )
+        raw, losses = self._to_device(given, ids.shape)
+        refuse_losses(download_nest(losses))
         on_host = {name: values[name] for name in values.keys() & {"reward"}}
         # With duplicates the last wins, which an indexed write doesn't promise.
         distinct, from_the_end = np.unique(ids.ravel()[::-1], return_index=True)
         self._store.wait_for_save()  # before taking the lock, so that draws can go on
         with rows.lock:
-            stored = distinct >= self._store.oldest_id()
+            rows.catch_up()
+            stored = (distinct >= self._store.oldest_id()) & (distinct < self._next_id())
+            indices = rows.slots(distinct[stored]), ids.size - 1 - from_the_end[stored]
+            slots, entries = upload(indices, rows.device)
+
+            def copy_in() -> bool:
+                for field, tensor in raw.items():
+                    rows.tensors[field].index_copy_(0, slots, tensor[entries])
+                return True
+
             applied = update_columns(self._store, self._layout, ids, on_host)
-            slots = rows.slots(distinct[stored])
-            entries = rows.upload(ids.size - 1 - from_the_end[stored])
-            for field, tensor in raw.items():
-                rows.tensors[field].index_copy_(0, slots, tensor[entries])
+            rows.unfinished = copy_in
+            rows.catch_up()
         return applied
 
     def to_host(self, nest: Nest) -> Nest:
-        return map_leaves(lambda values: to_array("batch", values), nest)
+        arrays = (to_array("batch", values) for values in download(list(leaves(nest))))
+        return replace_leaves(nest, arrays)
 
     def deliver(self, values: Nest) -> Nest:
-        upload = self._rows.upload
-        return map_leaves(lambda v: v if isinstance(v, torch.Tensor) else upload(v), values)
+        on_host = [array for array in leaves(values) if not isinstance(array, torch.Tensor)]
+        uploaded = iter(upload(on_host, self._rows.device))
+        return map_leaves(lambda v: v if isinstance(v, torch.Tensor) else next(uploaded), values)
 
     def overwrite(self, target: Any, rows: Array, source: Array) -> None:
-        target[self._rows.upload(np.flatnonzero(rows))] = self._rows.upload(source[rows])
+        self.set_rows(target, *upload([np.flatnonzero(rows), source[rows]], self._rows.device))
+
+    def set_rows(self, target: Any, rows: Array, source: Any) -> None:
+        dtype = _SIGNED.get(target.dtype, target.dtype)
+        target.view(dtype)[rows] = source.view(dtype)
 
     def counts(self) -> dict[str, int]:
         counts, rows = super().counts(), self._rows
@@ -87,53 +103,66 @@ class DeviceStorage(KernelBacked):
         super().close()
         with self._rows.lock:
             self._rows.tensors.clear()
+            self._rows.unfinished = None
 
     def snapshot(self) -> _kernel.Snapshot:
-        with self._rows.lock:  # no write is then half done
+        with self._rows.lock:  # no change is then half done
+            self._rows.catch_up()
             return super().snapshot()
 
     def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
-        if field not in self._rows.tensors:
+        rows = self._rows
+        if field not in rows.tensors:
             return super().export(snapshot, field, first, count)
         ids = snapshot.resume_state().first_id + first + np.arange(count)
-        return self._rows.tensors[field][self._rows.slots(ids)].numpy(force=True)
+        return rows.tensors[field][upload([rows.slots(ids)], rows.device)[0]].numpy(force=True)
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
-        rows, count, first = self._rows, len(steps.streams), self._next_id()
+        count, first = len(steps.streams), self._next_id()
         restore_columns(restorer, self._layout, steps)
-        rows.write(
-            first, count, {f: rows.as_bytes(f, steps.values[f], count) for f in rows.tensors}
-        )
+        raw, _ = self._to_device(((f, steps.values[f]) for f in self._rows.tensors), (count,))
+        self._rows.write(first, count, raw)
 
-    def _prepare(self, plan: Nest) -> Read:
-        rows = self._rows
-        on_device = {output for output in leaves(plan) if output.what in rows.tensors}
-        ids_of = {output.rows: Output(output.rows, OutputKind.ID) for output in on_device}
-        on_host = map_leaves(lambda output: () if output in on_device else output, plan)
-        read_host = prepare_read(self._store, self._layout, (on_host, ids_of))
+    def _prepare(self, plan: Nest, deliver: bool) -> Read:
+        rows, outputs = self._rows, list(leaves(plan))
+        on_device = [output.what in rows.tensors for output in outputs]
+        on_host = [output for output, there in zip(outputs, on_device, strict=True) if not there]
+        row_sets = list(dict.fromkeys(output.rows for output in outputs if output not in on_host))
+        ids_of = tuple(Output(row_set, OutputKind.ID) for row_set in row_sets)
+        read_host = prepare_read(self._store, self._layout, (tuple(on_host), ids_of))
 
         def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
             with rows.lock:
-                values, ids = read_host(steps, n_step, gamma, beta, view)
-                slots = {row_set: (rows.slots(ids[row_set]), ids[row_set].shape) for row_set in ids}
+                rows.catch_up()
+                small, ids = read_host(steps, n_step, gamma, beta, view)
+                uploaded = upload([*map(rows.slots, ids), *(small if deliver else ())], rows.device)
+                rest = iter(uploaded[len(ids) :] if deliver else small)
+                slots = {s: (uploaded[n], ids[n].shape) for n, s in enumerate(row_sets)}
+                arrays = [
+                    rows.gather(output.what, *slots[output.rows]) if there else next(rest)
+                    for output, there in zip(outputs, on_device, strict=True)
+                ]
+            return replace_leaves(plan, arrays)
 
-                def fetch(output: Any, value: Any) -> Any:
-                    if output not in on_device:
-                        return value
-                    return rows.gather(output.what, *slots[output.rows])
+        return undoing_on_error(self._store, read)
 
-                return map_leaves(fetch, plan, values)
-
-        return read
-
-    def _convert(self, field: Field, value: Any, rows: tuple[int, ...]) -> Any:
-        """A tensor that is on the device already stays there, and has only its shape checked."""
-        if not (isinstance(value, torch.Tensor) and value.device == self._rows.device) or (
-            value.is_complex() or value.layout != torch.strided
-        ):
-            return field.convert(value, rows)
-        field.check_shape(tuple(value.shape), rows)
-        return value.detach().reshape(rows + field.shape)
+    def _to_device(
+        self, values: Iterable[tuple[Field, Any]], rows: tuple[int, ...]
+    ) -> tuple[dict[Field, torch.Tensor], dict[Field, torch.Tensor]]:
+        """Each value's bytes, a row for each step. And for each cast there, whether it lost any."""
+        device = self._rows.device
+        tensors, arrays, losses = {}, {}, {}
+        for field, value in values:
+            if isinstance(value, torch.Tensor) and value.device == device and is_plain(value):
+                field.check_shape(tuple(value.shape), rows)
+                tensors[field], lost = cast_on_device(field, value.detach())
+                if lost is not None:
+                    losses[field] = lost
+            else:
+                arrays[field] = field.convert(value, rows)
+        tensors |= zip(arrays, upload(list(arrays.values()), device), strict=True)
+        count = math.prod(rows)
+        return {f: to_bytes(t).view(count, f.nbytes) for f, t in tensors.items()}, losses
 
     def _next_id(self) -> int:
         return self._store.counts()["added"]
@@ -148,43 +177,60 @@ class _DeviceWriter:
         self._compared = list(pairs) if storage.settings.check_continuity else []
 
     def write(
-        self,
-        step: Mapping[str, Any],
-        rows: tuple[int, ...],
-        streams: Array,
-        priorities: Array | None,
+        self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
     ) -> int:
-        storage, count, casts = self._storage, math.prod(rows), DeviceCasts()
-        values = {
-            field: casts.cast(field, storage._convert(field, value, rows))
-            for field, value in match_fields(storage.fields, step)
-        }
-        raw = {f: self._rows.as_bytes(f, values.pop(f), count) for f in self._rows.tensors}
-        storage._store.wait_for_save()  # before taking the lock, so that draws can go on
-        with self._rows.lock:
-            stream_of_row = np.broadcast_to(streams.ravel(), count).copy()
-            breaks = self._find_breaks(raw, stream_of_row) if self._compared else None
-            fetched = casts.fetch({**values, "breaks": breaks})
-            arrays, first = storage._layout.in_write_order(fetched), storage._next_id()
+        store, on_host, tensors = (
+            self._storage._store,
+            self._storage._layout.write_order,
+            self._rows,
+        )
+        count, values = math.prod(rows), dict(match_fields(self._storage.fields, step))
+        raw, losses = self._storage._to_device(((f, values[f]) for f in tensors.tensors), rows)
+        store.wait_for_save()  # before taking the lock, so that draws can go on
+        with tensors.lock:
+            tensors.catch_up()
+            breaks = self._find_breaks(raw, streams, count) if self._compared else None
+            breaks, priorities, *fetched = download(
+                [breaks, priorities, *(values[field] for field in on_host), *losses.values()]
+            )
+            refuse_losses(dict(zip(losses, fetched[len(on_host) :], strict=True)))
+            arrays = tuple(f.convert(v, rows) for f, v in zip(on_host, fetched, strict=False))
+            breaks = None if breaks is None else np.asarray(breaks)
+            priorities = None if priorities is None else to_floats("priority", priorities)
+            first = store.counts()["added"]
+
+            def copy_in() -> bool:
+                if is_added := store.counts()["added"] > first:
+                    tensors.write(first, count, raw)
+                return is_added
+
             try:
-                _kernel.write(self._streams, count, arrays, streams, priorities, fetched["breaks"])
-                self._rows.write(first, count, raw)
-            except BaseException:
-                if storage._next_id() > first:  # Ctrl-C must not leave half a row
-                    self._rows.write(first, count, raw)
-                raise
+                tensors.unfinished = copy_in
+                first = _kernel.write(self._streams, count, arrays, streams, priorities, breaks)
+            finally:
+                # At once, since the caller may reuse its arrays, even after Ctrl-C.
+                tensors.unfinished = copy_in
+                try:
+                    tensors.catch_up()
+                finally:
+                    tensors.catch_up()
+                    tensors.unfinished = None
         return first
 
-    def _find_breaks(self, raw: dict[Field, torch.Tensor], streams: Array) -> torch.Tensor:
+    def _find_breaks(self, raw: dict[Field, torch.Tensor], streams: Array, count: int) -> Any:
         """Whether each `obs` differs from its stream's last `next_obs`, in this write or stored."""
-        rows = self._rows
-        slots = rows.slots(self._streams.newest_ids(streams))
+        rows, streams = self._rows, np.broadcast_to(streams.ravel(), count).copy()
         order = np.argsort(streams, kind="stable")
         repeats = streams[order[1:]] == streams[order[:-1]]
-        later, earlier = (rows.upload(part[repeats]) for part in (order[1:], order[:-1]))
-        differs = torch.zeros(len(streams), dtype=torch.bool, device=rows.device)
+        indices = [rows.slots(self._streams.newest_ids(streams))]
+        indices += [order[1:][repeats], order[:-1][repeats]] if repeats.any() else []
+        slots, *within = upload(indices, rows.device)
+        differs = None
         for obs, next_obs in self._compared:
             previous = rows.tensors[next_obs].index_select(0, slots)
-            previous[later] = raw[next_obs][earlier]
-            differs |= (previous != raw[obs]).any(dim=1)
+            if within:
+                later, earlier = within
+                previous[later] = raw[next_obs][earlier]
+            leaf_differs = (previous != raw[obs]).any(dim=1)
+            differs = leaf_differs if differs is None else differs | leaf_differs
         return differs

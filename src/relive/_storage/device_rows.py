@@ -1,22 +1,42 @@
 """The tensors of a storage on a device, in which step i lies in row i mod capacity."""
 
+import os
 import threading
-from typing import Any
+import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from relive._util.casting import Array, torch_compatible
+from relive._util.casting import Array
+from relive._util.transfer import from_bytes, torch_dtype
+from relive.errors import SchemaError
 from relive.schema import Field
+
+_everyone: "weakref.WeakSet[DeviceRows]" = weakref.WeakSet()
+_held_for_fork = threading.local()
 
 
 class DeviceRows:
-    """The tensors. They hold bytes, so that every dtype can be indexed and compared alike."""
+    """The tensors hold bytes, so that every dtype can be indexed and compared alike.
+
+    The kernel's part of a call and the tensors' part must happen as one. So each use is
+    `with rows.lock:`, and begins with `catch_up()`.
+    """
 
     def __init__(self, fields: list[Field], capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
-        # The kernel's part of a call and the tensors' part must happen as one.
         self.lock = threading.RLock()
+        # The tensors' part of a change that Ctrl-C or a signal handler may have cut in two. It
+        # returns whether it is done, and may be called again.
+        self.unfinished: Callable[[], bool] | None = None
+        for field in fields:
+            try:
+                torch.empty(0, dtype=torch_dtype(field.dtype), device=device)
+            except TypeError as error:
+                raise SchemaError(
+                    f"{field.name}: {device} has no {field.dtype} ({error})"
+                ) from None
         with torch.inference_mode(False):  # tensors made within it can't be written outside it
             self.tensors = {
                 field: torch.empty((capacity + 1, field.nbytes), dtype=torch.uint8, device=device)
@@ -24,34 +44,50 @@ class DeviceRows:
             }
         for tensor in self.tensors.values():
             tensor[capacity] = 0  # what padding reads
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        _everyone.add(self)
 
-    def upload(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(torch_compatible(array)).to(self.device, non_blocking=True)
+    def catch_up(self) -> None:
+        if self._stream is not None:
+            # CUDA orders work only within one stream, and a learner may have one of its own.
+            stream = torch.cuda.current_stream(self.device)
+            if stream != self._stream:
+                stream.wait_stream(self._stream)
+                self._stream = stream
+        if self.unfinished and self.unfinished():
+            self.unfinished = None
 
-    def slots(self, ids: Array) -> torch.Tensor:
-        return self.upload(np.where(ids < 0, self.capacity, ids % self.capacity).ravel())
-
-    def as_bytes(self, field: Field, values: Any, count: int) -> torch.Tensor:
-        tensor = values if isinstance(values, torch.Tensor) else self.upload(values)
-        if not tensor.numel():
-            return tensor.new_empty((count, field.nbytes), dtype=torch.uint8)
-        # An axis of size 1 counts as contiguous with any stride, which a view as bytes refuses.
-        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-        return flat.view(torch.uint8).view(count, field.nbytes)
+    def slots(self, ids: Array) -> Array:
+        return np.where(ids < 0, self.capacity, ids % self.capacity).ravel()
 
     def write(self, first_id: int, count: int, raw: dict[Field, torch.Tensor]) -> None:
         """Stores the bytes of consecutive steps, or of as many of the newest as fit."""
-        kept = min(count, self.capacity)
-        slots = self.slots(np.arange(first_id + count - kept, first_id + count))
-        for field, tensor in raw.items():
-            self.tensors[field].index_copy_(0, slots, tensor[count - kept :])
+        row = max(count - self.capacity, 0)
+        while row < count:
+            slot = (first_id + row) % self.capacity
+            rows = min(count - row, self.capacity - slot)
+            for field, tensor in raw.items():
+                part = tensor if rows == count else tensor[row : row + rows]
+                self.tensors[field][slot : slot + rows].copy_(part)
+            row += rows
 
     def gather(self, field: Field, slots: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
-        raw, dtype = self.tensors[field].index_select(0, slots), torch_dtype(field)
-        typed = raw.view(-1).view(dtype) if raw.numel() else raw.to(dtype)
-        return typed.view(rows + field.shape)
+        raw = self.tensors[field].index_select(0, slots)
+        values: torch.Tensor = from_bytes(raw, field.dtype, rows + field.shape)
+        return values
 
 
-def torch_dtype(field: Field) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, field.dtype.name)
-    return dtype
+def _lock_all() -> None:
+    """A fork waits for the locks, since their holders won't exist in the child."""
+    _held_for_fork.locks = []
+    for rows in sorted(_everyone, key=id):
+        rows.lock.acquire()
+        _held_for_fork.locks.append(rows.lock)
+
+
+def _unlock_all() -> None:
+    for lock in _held_for_fork.locks:
+        lock.release()
+
+
+os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)

@@ -24,7 +24,7 @@ class HostStorage(KernelBacked, NumpyBatches):
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         restore_columns(restorer, self._layout, steps)
 
-    def _prepare(self, plan: Nest) -> Read:
+    def _prepare(self, plan: Nest, deliver: bool) -> Read:
         return prepare_read(self._store, self._layout, plan)
 
 

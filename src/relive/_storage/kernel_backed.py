@@ -12,11 +12,14 @@ import numpy as np
 from relive import _kernel
 from relive._storage.layout import Layout
 from relive._storage.memory import Files
-from relive._storage.protocol import Read
+from relive._storage.protocol import Dictionaries, Read, View
 from relive._storage.settings import Settings
 from relive._util.casting import Array
 from relive._util.nests import Nest
 from relive.schema import Field, Schema
+
+# Each prepared read keeps working memory, and `fields=` can ask for any number of them.
+MAX_READS = 32
 
 
 class KernelBacked(ABC):
@@ -37,13 +40,22 @@ class KernelBacked(ABC):
         )
 
     @abstractmethod
-    def _prepare(self, plan: Nest) -> Read: ...
+    def _prepare(self, plan: Nest, deliver: bool) -> Read: ...
 
     def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
-        key = (plan, options)
-        read = self._reads.get(key)
-        if read is None:
-            read = self._reads[key] = self._prepare(plan(self, *options))
+        key = plan, options, False
+        return self._reads.get(key) or self._add_read(*key)
+
+    def batch_reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+        key = plan, options, True
+        return self._reads.get(key) or self._add_read(*key)
+
+    def _add_read(
+        self, plan: Callable[..., Nest], options: tuple[Hashable, ...], deliver: bool
+    ) -> Read:
+        if len(self._reads) >= MAX_READS:
+            self._reads.clear()
+        read = self._reads[plan, options, deliver] = self._prepare(plan(self, *options), deliver)
         return read
 
     def counts(self) -> dict[str, int]:
@@ -61,11 +73,12 @@ class KernelBacked(ABC):
     def frame_bytes(self) -> int:
         return self._store.frame_bytes()
 
-    def dictionary(self) -> bytes:
-        return self._store.dictionary()
+    def dictionaries(self) -> Dictionaries:
+        return {}
 
-    def begin_restore(self, first_id: int, first_slot: int, dictionary: bytes) -> _kernel.Restorer:
-        self._store.set_dictionary_once(dictionary)
+    def begin_restore(
+        self, first_id: int, first_slot: int, dictionaries: Dictionaries
+    ) -> _kernel.Restorer:
         return _kernel.Restorer(self._store, first_id, first_slot)
 
     def new_streams(self) -> _kernel.Streams:
@@ -98,8 +111,8 @@ class KernelBacked(ABC):
     def episode_ids(self, id: int) -> Array:
         return self._store.episode_ids(id)
 
-    def draw_episode_ids(self, count: int, replace: bool) -> tuple[Array, Array]:
-        return self._store.draw_episode_ids(count, replace)
+    def draw_episode_ids(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
+        return self._store.draw_episode_ids(count, replace, max_steps)
 
     def episode_table(self) -> tuple[Array, Array, Array]:
         first_ids, lengths, returns = self._store.episode_table()
@@ -111,8 +124,25 @@ class KernelBacked(ABC):
     def restore_draw_state(self, saved: _kernel.SavedDrawState) -> None:
         self._store.restore_draw_state(saved)
 
+    def mark_as_copy(self, number: int) -> None:
+        self._store.mark_as_copy(number)
+
     def files(self) -> Files:
         return self._store.files()
+
+
+def undoing_on_error(store: _kernel.Store, read: Read) -> Read:
+    """For a read that may fail after the kernel has drawn, as for want of memory."""
+
+    def guarded(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
+        before = store.save_draw_state()
+        try:
+            return read(steps, n_step, gamma, beta, view)
+        except BaseException:
+            store.restore_draw_state(before)
+            raise
+
+    return guarded
 
 
 class NumpyBatches:
@@ -127,3 +157,6 @@ class NumpyBatches:
     def overwrite(self, target: Array, rows: Array, source: Array) -> None:
         if not _kernel.copy_rows(target, rows, source):
             target[rows] = source[rows]
+
+    def set_rows(self, target: Array, rows: Array, source: Array) -> None:
+        target[rows] = source

@@ -33,7 +33,7 @@ class Layout:
         self.frame_fields = [
             FrameField(obs, pairs.pop(obs), stack) for obs, stack in stacks.items()
         ]
-        self.frame_field_of = {
+        self.frame_field_of: dict[object, FrameField] = {
             field: framed for framed in self.frame_fields for field in framed[:2]
         }
 

@@ -31,6 +31,7 @@ class LazyStorage:
         self.storage: Storage | None = None
         self.closed = False
         self.process = os.getpid()
+        self.warnings: set[str] = set()  # those that have been given, and aren't repeated
         if settings.compress:  # so that a missing codec shows now, and not at the first add
             import_module("relive._storage.codec")
 

@@ -1,11 +1,13 @@
 """The working part of a writer, which binds to the storage at its first add."""
 
+import math
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from relive import _kernel
+from relive._storage.collection_checks import CHECKS
 from relive._storage.lazy import LazyStorage
 from relive._storage.protocol import FastPath, NoFastPath, Storage, StorageWriter
 from relive._util import arguments
@@ -18,12 +20,15 @@ from relive._util.casting import (
     to_floats,
     to_ids,
 )
+from relive._util.transfer import download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
-from relive.errors import SchemaError
+from relive.errors import NotStored, SchemaError, warn
 from relive.samplers.base import require_priorities
 from relive.schema import STEP_KEYS, convert_step, infer_schema
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
+
+FIRST_CHECK = 250  # a writer's steps are looked over after so many, and each time they double
 
 
 class LazyWriter:
@@ -35,9 +40,11 @@ class LazyWriter:
         self._lazy = lazy
         self._writer: StorageWriter | None = None
         self._closed = False
+        self._checks = dict(CHECKS)  # those that have no answer yet
 
     def bind(self, storage: Storage, streams: _kernel.Streams) -> StorageWriter:
         writer = storage.writer(streams)
+        streams.pause_at = FIRST_CHECK
         self.streams, self._writer, self.fast_path = streams, writer, writer.fast_path
         return writer
 
@@ -53,6 +60,13 @@ class LazyWriter:
         self._require_open()
         lazy = self._lazy
         step = dict(zip(STEP_KEYS, values, strict=True)) | extras
+        if "stream" in extras or "streams" in extras:
+            right, wrong = ("streams", "stream") if method == "add_batch" else ("stream", "streams")
+            raise SchemaError(
+                f"{wrong}: {method} takes {right}=, and an extra can't have this name"
+            )
+        if lazy.settings.device is None or lazy.storage is None:
+            step, streams, priority = download_nest((step, streams, priority))
         rows = () if method == "add" else (_count_rows(method, step["terminated"]),)
         if rows == (0,):
             _require_no_rows(step["reward"])
@@ -61,7 +75,7 @@ class LazyWriter:
         streams = _convert_streams(method, streams, count)
         if priority is not None:
             require_priorities(lazy.settings.sampler, "priority=")
-            priority = _convert_priority(priority, count)
+            priority = _convert_priority(priority, count, lazy.settings.device)
 
         def write_with(writer: StorageWriter) -> Array:
             first = writer.write(step, rows, streams, priority)
@@ -78,9 +92,13 @@ class LazyWriter:
                     ids = write_with(storage.writer(own_streams))
                     lazy.storage = storage  # only an add that succeeds settles the schema
                     self.bind(storage, own_streams)
+                    self._check_collection(storage, own_streams)
                     return ids
                 writer = self._writer or self.bind(lazy.storage, lazy.storage.new_streams())
-        return wait_for_rate_limit(lazy.settings.limit, partial(write_with, writer))
+        ids = wait_for_rate_limit(lazy.settings.limit, partial(write_with, writer))
+        if self.streams:
+            self._check_collection(lazy.require(), self.streams)
+        return ids
 
     def end_episode(self, stream: int | None) -> None:
         if stream is not None:
@@ -94,6 +112,25 @@ class LazyWriter:
             self._closed = True
         if self.streams:
             self.streams.close()
+
+    def _check_collection(self, storage: Storage, streams: _kernel.Streams) -> None:
+        if streams.steps_written < streams.pause_at:
+            return
+        streams.pause_at = 2 * streams.steps_written
+        counts = storage.counts()
+        newest = range(
+            counts["added"] - min(counts["size"], streams.steps_written), counts["added"]
+        )
+        for message, check in list(self._checks.items()):
+            try:
+                found = message not in self._lazy.warnings and check(storage, newest)
+            except NotStored:  # another writer has evicted them meanwhile
+                continue
+            if found is not None:
+                self._checks.pop(message, None)
+            if found:
+                self._lazy.warnings.add(message)
+                warn(message)
 
     def _require_open(self) -> None:
         self._lazy.if_built()
@@ -127,8 +164,11 @@ def _convert_streams(method: Method, streams: Any, count: int) -> Array:
     return numbers
 
 
-def _convert_priority(priority: Any, count: int) -> Array:
-    values = to_floats("priority", priority)
-    if values.size != 1 and not same_but_for_unit_axes(values.shape, (count,)):
-        raise SchemaError(f"priority: expected a scalar or shape ({count},), got {values.shape}")
+def _convert_priority(priority: Any, count: int, device: Any) -> Any:
+    """A tensor on the storage's device is fetched later, with all else that the kernel needs."""
+    stays = is_on_accelerator(priority) and priority.device == device
+    values = priority if stays else to_floats("priority", priority)
+    shape = tuple(values.shape)
+    if math.prod(shape) != 1 and not same_but_for_unit_axes(shape, (count,)):
+        raise SchemaError(f"priority: expected a scalar or shape ({count},), got {shape}")
     return values

@@ -15,6 +15,7 @@ from relive.schema import Field, Schema
 RowSet: TypeAlias = _kernel.RowSet
 OutputKind: TypeAlias = _kernel.OutputKind
 View: TypeAlias = _kernel.SequenceShape | _kernel.GoalRule | None
+Dictionaries: TypeAlias = dict[FrameField, list[bytes]]  # the frames of each compressed field's
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class SavedSteps(NamedTuple):
     streams: Array
     is_first: Array
     is_last: Array
+    is_cut: Array
     priorities: Array | None  # int64: the bits of each, with the sign set if it is explicit
 
 
@@ -81,9 +83,12 @@ class StorageWriter(Protocol):
         step: Mapping[str, Any],
         rows: tuple[int, ...],
         streams: Array,
-        priorities: Array | None,
+        priorities: Any,
     ) -> int:
-        """Checks, converts and adds values with the leading axes `rows`. Returns the first id."""
+        """Checks, converts and adds values with the leading axes `rows`. Returns the first id.
+
+        `priorities` is None, an array of floats, or a tensor on the storage's own device.
+        """
 
 
 class Storage(Protocol):
@@ -102,8 +107,11 @@ class Storage(Protocol):
         """The read of `plan(storage, *options)`, a nest of `Output`. It is prepared only once.
 
         A read gives each field as this storage's own kind of array. Views handle those through the
-        next three methods.
+        methods below.
         """
+
+    def batch_reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+        """As `reader`, followed by `deliver`."""
 
     def to_host(self, nest: Nest) -> Nest:
         """A read's arrays as NumPy arrays."""
@@ -113,6 +121,9 @@ class Storage(Protocol):
 
     def overwrite(self, target: Any, rows: Array, source: Array) -> None:
         """Copies a NumPy array's rows into a read's array, where the mask `rows` is set."""
+
+    def set_rows(self, target: Any, rows: Array, source: Any) -> None:
+        """`target[rows] = source`, for two arrays of reads and the indices `rows`."""
 
     def counts(self) -> dict[str, int]: ...
     def close(self) -> None: ...
@@ -126,11 +137,12 @@ class Storage(Protocol):
         """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
 
     def frame_bytes(self) -> int: ...
-    def dictionary(self) -> bytes:
-        """The dictionaries of the compressed frame fields, end to end."""
+    def dictionaries(self) -> Dictionaries: ...
 
-    def begin_restore(self, first_id: int, first_slot: int, dictionary: bytes) -> _kernel.Restorer:
-        """For a new storage. `dictionary` is that of frames which will come compressed."""
+    def begin_restore(
+        self, first_id: int, first_slot: int, dictionaries: Dictionaries
+    ) -> _kernel.Restorer:
+        """For a new storage. `dictionaries` are those of frames which will come compressed."""
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None: ...
 
@@ -148,7 +160,7 @@ class Storage(Protocol):
     def episode_ids(self, id: int) -> Array:
         """The stored steps of the episode that holds this step."""
 
-    def draw_episode_ids(self, count: int, replace: bool) -> tuple[Array, Array]:
+    def draw_episode_ids(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
         """The steps of whole episodes, end to end, and the length of each episode."""
 
     def episode_table(self) -> tuple[Array, Array, Array]:
@@ -157,6 +169,9 @@ class Storage(Protocol):
     def save_draw_state(self) -> _kernel.SavedDrawState: ...
     def restore_draw_state(self, saved: _kernel.SavedDrawState) -> None:
         """Takes back the draws since, unless another thread has drawn meanwhile."""
+
+    def mark_as_copy(self, number: int) -> None:
+        """Gives it a random sequence of its own, which is different for each number."""
 
     def files(self) -> Files:
         """What another process needs to attach to a shared storage."""

@@ -1,7 +1,9 @@
 """Turns users' values into NumPy arrays, and casts them without losing anything."""
 
+import array as array_module
 import reprlib
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,42 +44,69 @@ def to_array(name: str, value: Any) -> Array:
             f"{name}: expected bools, integers or floats of up to 64 bits, "
             f"got {reprlib.repr(value)}"
         )
-    # NumPy rounds a list's large integers to floats if it sees no integer type for the whole list.
-    if isinstance(value, list | tuple) and array.dtype == FLOAT64 and _has_huge_integer(value):
-        raise SchemaError(f"{name}: no dtype holds all of {reprlib.repr(value)} exactly")
+    if array.dtype.kind == "f":  # NumPy may have made floats of some integers
+        _check_integers(name, value, array, array.dtype)
     return array
 
 
+def to_dtype(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
+    """`cast`, for the `array` that `to_array` made of `value`, whose integers must stay exact."""
+    if array.dtype != dtype and array.dtype.kind == dtype.kind == "f":
+        _check_integers(name, value, array, dtype)
+    return cast(name, array, dtype)
+
+
+def _is_list(value: Any) -> bool:
+    """Whether it is a sequence of separate objects, with no dtype of its own."""
+    return type(value) in (list, tuple) or (
+        isinstance(value, Sequence)
+        and not isinstance(value, str | bytes | bytearray | memoryview | array_module.array)
+        and not hasattr(value, "__array__")
+    )
+
+
 def _on_host(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if _is_list(value):
         return [item if type(item) in (float, int) else _on_host(item) for item in value]
     if is_tensor(value):
-        torch = sys.modules["torch"]
-        if value.is_floating_point() and value.itemsize < 4 and value.dtype != torch.float16:
-            value = value.float()
-        return value.numpy(force=True)
+        return widened(value).numpy(force=True)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("store the mask as a field of its own")
     return value
 
 
-def _has_huge_integer(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_huge_integer, value))
-    return type(value) is int and float(value) != value
+def widened(tensor: Any) -> Any:
+    """A tensor of a float type that NumPy lacks as float32, and any other as it is."""
+    is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    return tensor.float() if is_narrow and tensor.dtype != sys.modules["torch"].float16 else tensor
+
+
+def _items(value: Any) -> Iterator[Any]:
+    if _is_list(value):
+        for item in value:
+            yield from _items(item)
+    else:
+        yield value
+
+
+def _check_integers(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -> None:
+    """Raises if a list mixes floats with an integer that this float type can't hold."""
+    if not _is_list(value) or not (np.abs(array) > np.float64(2 ** np.finfo(dtype).nmant)).any():
+        return
+    for item in _items(value):
+        if type(item) is not float and (numbers := to_array(name, item)).dtype.kind in "iu":
+            cast(name, numbers, dtype)
 
 
 def natural_dtype(value: Any, array: Array) -> np.dtype[Any]:
     """The dtype in which `value` is stored: its own, or float32 for Python's floats."""
-    if array.dtype == FLOAT64 and _is_plain_python(value):
+    if array.dtype == FLOAT64 and all(map(_is_python_number, _items(value))):
         return FLOAT32
     return np.dtype(array.dtype.name)
 
 
-def _is_plain_python(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain_python, value))
-    return not hasattr(value, "dtype")
+def _is_python_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
 
 
 def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:

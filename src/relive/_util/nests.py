@@ -1,6 +1,6 @@
 """Nests: dicts and tuples, to any depth, with anything else as their leaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 Nest: TypeAlias = Any
@@ -22,6 +22,12 @@ def leaves(nest: Nest) -> Iterator[Any]:
             yield from leaves(child)
     else:
         yield nest
+
+
+def replace_leaves(nest: Nest, values: Iterable[Any]) -> Nest:
+    """A nest like this one, with these values in the order of its leaves."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), nest)
 
 
 def format_path(path: Path) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from relive._util import arguments
-from relive._util.waiting import consumer
+from relive._util.waiting import Consumer, this_thread
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -73,48 +74,60 @@ class Batches(Iterator[T]):
 
 
 class _PrefetchThread(threading.Thread, Generic[T]):
-    """Draws one batch for each request."""
+    """Draws while too few batches are ready. Ctrl-C may end any method but `run` at any point."""
 
     def __init__(self, draw: Callable[[], T], prefetch: int) -> None:
         super().__init__(name="relive batches", daemon=True)
-        self._draw, self._prefetch = draw, prefetch
-        self._closed, self._consumer_waiting = threading.Event(), threading.Event()
-        self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._draw, self._prefetch, self._consumer = draw, prefetch, Consumer()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
-        for _ in range(prefetch):
-            self._requests.put(None)
+        self._cuda_stream: Any = None
 
     def take(self) -> T | BaseException:
         """For one consumer at a time."""
         ready = self._ready  # before the test, so that `stop` can't be missed
-        if self._closed.is_set():
+        if self._consumer.closed:
             return StopIteration()
+        if self._prefetch and self.ident is None:
+            self._begin()
         if not self._prefetch:
             return self._try_draw()
-        if self.ident is None:
-            self.start()
-        self._consumer_waiting.set()
         try:
+            self._consumer.waiting = True
+            if ready.empty():
+                self._wake_ups.put(None)  # in case Ctrl-C came before the one below
             result = ready.get()
         finally:
-            self._consumer_waiting.clear()
-        self._requests.put(None)
-        return StopIteration() if self._closed.is_set() else result
+            self._consumer.waiting = False
+        self._wake_ups.put(None)
+        return StopIteration() if self._consumer.closed else result
 
     def stop(self, timeout: float | None) -> None:
-        self._closed.set()
-        self._requests.put(None)
+        self._consumer.closed = True
+        self._wake_ups.put(None)
         ready, self._ready = self._ready, queue.SimpleQueue()  # frees the batches
         ready.put(StopIteration())
         if self.is_alive() and self is not threading.current_thread():
             self.join(timeout)
 
+    def _begin(self) -> None:
+        # The current device and stream belong to a thread, and the consumer's are the ones meant.
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            self._cuda_stream = torch.cuda.current_stream()
+        try:
+            self.start()
+        except RuntimeError:  # Python starts no thread once it is exiting
+            self._prefetch *= self.ident is not None
+
     def run(self) -> None:
-        consumer.closed, consumer.waiting = self._closed, self._consumer_waiting
-        while True:
-            self._requests.get()
-            if self._closed.is_set():
-                return
+        this_thread.consumer = self._consumer
+        if self._cuda_stream is not None:
+            sys.modules["torch"].cuda.set_stream(self._cuda_stream)
+        while not self._consumer.closed:
+            if self._ready.qsize() >= self._prefetch or not self._wake_ups.empty():
+                self._wake_ups.get()
+                continue
             self._ready.put(result := self._try_draw())
             if isinstance(result, BaseException):
                 return

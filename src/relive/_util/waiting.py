@@ -1,4 +1,4 @@
-"""The waiting that a rate limit causes."""
+"""Waiting for a rate limit, and giving up when nobody wants the result."""
 
 import threading
 import time
@@ -21,14 +21,24 @@ class Cancelled(Exception):
     """Nobody wants the result of the call that was waiting any more."""
 
 
-class _Consumer(threading.local):
-    """In a prefetching thread, the state of whoever takes its batches."""
+class Consumer:
+    """Whoever takes a prefetching thread's batches. It has no lock that Ctrl-C could leave held."""
 
-    closed: threading.Event | None = None
-    waiting: threading.Event | None = None  # time counts toward the timeout only while this is set
+    closed = False
+    waiting = False  # time counts toward a timeout only while this is set
 
 
-consumer = _Consumer()
+class _ThisThread(threading.local):
+    consumer: Consumer | None = None
+
+
+this_thread = _ThisThread()
+
+
+def raise_if_cancelled() -> None:
+    """For every loop that waits, the kernel's too."""
+    if this_thread.consumer and this_thread.consumer.closed:
+        raise Cancelled
 
 
 def wait_for_rate_limit(limit: Limit | None, call: Callable[[], T]) -> T:
@@ -38,11 +48,10 @@ def wait_for_rate_limit(limit: Limit | None, call: Callable[[], T]) -> T:
         try:
             return call()
         except RateLimited as reason:
-            if consumer.waiting and not consumer.waiting.is_set():
+            if this_thread.consumer and not this_thread.consumer.waiting:
                 start = time.monotonic()
             elif limit and limit.timeout is not None and time.monotonic() - start >= limit.timeout:
                 raise TimeoutError(f"waited {limit.timeout:g} s under {limit}: {reason}") from None
-        if consumer.closed and consumer.closed.is_set():
-            raise Cancelled
+        raise_if_cancelled()
         time.sleep(sleep)
         sleep = min(2 * sleep, MAX_SLEEP)

@@ -2,8 +2,10 @@
 
 import argparse
 from contextlib import closing
+from functools import partial
+from typing import Any, BinaryIO
 
-from relive._checkpoint.atomic import replacing
+from relive._checkpoint.atomic import replace_file
 from relive._util import arguments
 from relive._util.progress import progress
 from relive.buffer import Buffer
@@ -26,8 +28,8 @@ def run(options: argparse.Namespace) -> None:
     steps = arguments.integer("--steps", options.steps)
     buffer = Buffer(steps, seed=options.seed, compress=options.compress)
     name = f"ale_py:{options.env}" if options.env.startswith("ALE/") else options.env
-    # The file is opened first, so that a bad path shows before the work and not after it.
-    with replacing(options.output) as file, closing(record(gym.make(name), buffer)) as env:
+
+    def collect(env: Any, file: BinaryIO) -> None:
         env.action_space.seed(options.seed)
         env.reset(seed=options.seed)
         with progress("recording", steps) as advance:
@@ -37,4 +39,8 @@ def run(options: argparse.Namespace) -> None:
                     env.reset()
                 advance(1)
         buffer._write_to(file)
+
+    with closing(record(gym.make(name), buffer)) as env:
+        # The file is opened first, so that a bad path shows before the work and not after it.
+        replace_file(options.output, partial(collect, env))
     print(f"{printable(options.output)}: {steps:,} steps, {buffer.num_episodes:,} whole episodes")

@@ -9,6 +9,7 @@ import numpy as np
 from relive._storage.protocol import Storage
 from relive._util.casting import INT64, Array
 from relive.batch import Batch
+from relive.views.plans import Names, max_batch_steps
 from relive.views.retry import expect_stored, retry_if_evicted
 
 
@@ -30,10 +31,10 @@ def tabulate(storage: Storage | None) -> Episodes:
 
 
 def draw_episodes(
-    storage: Storage, count: int, replace: bool, get: Callable[[Array], Batch]
+    storage: Storage, count: int, replace: bool, names: Names, get: Callable[[Array], Batch]
 ) -> list[Batch]:
     def read() -> list[Batch]:
-        ids, lengths = storage.draw_episode_ids(count, replace)
+        ids, lengths = storage.draw_episode_ids(count, replace, max_batch_steps(storage, names))
         steps = expect_stored(lambda: get(ids))
         return [steps[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 

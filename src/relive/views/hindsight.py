@@ -76,7 +76,7 @@ class Relabeller:
         self.achieved = GoalLocation("achieved", hindsight.achieved, storage.fields["next_obs"])
         self.desired = GoalLocation("desired", hindsight.desired, storage.fields["next_obs"])
         self.rule = _kernel.GoalRule(_kernel.GoalStrategy[hindsight.strategy], hindsight.ratio)
-        self.plan_options = self.achieved.key, self.desired.key, bool(hindsight.terminated_fn)
+        self.plan_options = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
         if self.achieved.shape != self.desired.shape:
             raise SchemaError(
                 f"hindsight: the achieved goal has shape {self.achieved.shape}, and the desired "
@@ -96,7 +96,7 @@ class Relabeller:
         achieved, goals = self.achieved.cut(parts["achieved"]), self._as_goals(parts["goals"])
         kept = None
         if len(achieved):
-            if hindsight.terminated_fn:
+            if hindsight.terminated_fn is not None:
                 kept = self._end_windows(hindsight.terminated_fn, windows, values, parts)
             result = hindsight.reward_fn(achieved, goals, parts["info"])
             shape = (len(achieved), *rewards.shape[1:])
@@ -168,7 +168,7 @@ class Relabeller:
         names = tuple(filter(is_from_last_step, values))
         read = self.storage.reader(_plan_of_last_steps, names)
         fetched = expect_stored(lambda: read(ids, 1, 0.0, 0.0, None))
-        map_leaves(lambda new, old: old.__setitem__(rows, new), fetched, values)
+        map_leaves(lambda new, old: self.storage.set_rows(old, rows, new), fetched, values)
 
 
 def _plan(

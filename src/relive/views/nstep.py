@@ -1,19 +1,22 @@
 """N-step transitions, built when they are read."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from relive._storage.protocol import Output, RowSet, Storage
+from relive import _kernel
+from relive._storage.protocol import Output, OutputKind, RowSet, Storage
 from relive._util import arguments
-from relive._util.casting import FLOAT32, Array, same_but_for_unit_axes, to_array
+from relive._util.casting import FLOAT32, FLOAT64, Array, same_but_for_unit_axes, to_array
 from relive._util.nests import Nest
 from relive.views.plans import Names, batch_plan, field_names
 
 RewardTransform: TypeAlias = Callable[[Array], Any]
 
 _LARGEST_REWARD = np.finfo(FLOAT32).max
+_STARTS = object()  # a key that no extra can have
 
 
 class WindowOptions:
@@ -41,20 +44,30 @@ class WindowOptions:
         self.transform = reward_transform
         self.names = field_names(fields)
 
-    def read(self, storage: Storage, steps: int | Array, beta: float) -> dict[str, Nest]:
-        plan = plan_with_rewards if self.transform else batch_plan
+    def read_transformed(self, storage: Storage, steps: int | Array, beta: float) -> Nest:
+        """The windows, with `transform` applied to their rewards."""
+        plan = _plan_of_long_windows if self.n_step > _kernel.LONG_WINDOW else plan_with_rewards
         read = storage.reader(plan, self.names, self.has_gamma)
-        values: dict[str, Nest] = read(steps, self.n_step, self.gamma, beta, None)
-        if self.transform:
-            values["reward"] = self.returns(values["reward"], values["steps"])
+        values = read(steps, self.n_step, self.gamma, beta, None)
+        values["reward"] = self.returns(
+            values["reward"], values["steps"], values.pop(_STARTS, None)
+        )
         return values
 
-    def returns(self, rewards: Array, steps: Array) -> Array:
-        """sum_i gamma^i transform(r_i), for windows of `steps` rewards laid end to end."""
-        if self.transform:
+    def returns(self, rewards: Array, steps: Array, starts: Array | None = None) -> Array:
+        """sum_i gamma^i transform(r_i), for windows of `steps` rewards.
+
+        They lie end to end, unless `starts` says otherwise.
+        """
+        if self.transform is not None:
             rewards = checked_rewards("reward_transform", self.transform(rewards), rewards.shape)
+        if starts is not None and len(rewards) < steps.sum():
+            shared, shape = rewards.astype(FLOAT64, order="C"), rewards.shape[1:]
+            flat = _kernel.discounted_sums(shared, math.prod(shape), starts, steps, self.gamma)
+            return flat.astype(FLOAT32).reshape(-1, *shape)
         if len(rewards) == len(steps):
-            return rewards.astype(FLOAT32, copy=bool(self.transform))  # which may keep its array
+            # A transform may keep its array.
+            return rewards.astype(FLOAT32, order="C", copy=self.transform is not None)
         starts = steps.cumsum() - steps
         powers = self.gamma ** np.arange(steps.max())
         scales = powers[np.arange(len(rewards)) - starts.repeat(steps)]
@@ -66,6 +79,14 @@ def plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> di
     """In place of each window's return, the rewards of all its steps."""
     rewards = Output(RowSet.WINDOW, storage.fields["reward"])
     return batch_plan(storage, names, with_discount) | {"reward": rewards}
+
+
+def _plan_of_long_windows(storage: Storage, names: Names, with_discount: bool) -> Nest:
+    """The same, but windows that overlap much share their rewards."""
+    plan: dict[Any, Nest] = batch_plan(storage, names, with_discount)
+    plan["reward"] = Output(RowSet.COVERED, storage.fields["reward"])
+    plan[_STARTS] = Output(RowSet.FIRST, OutputKind.START)
+    return plan
 
 
 def checked_result(source: str, result: Any, shape: tuple[int, ...]) -> Array:

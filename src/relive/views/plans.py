@@ -3,18 +3,21 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from relive import _kernel
 from relive._storage.protocol import Output, OutputKind, RowSet, Storage
-from relive._util.nests import Nest, map_leaves
+from relive._util.nests import Nest, leaves, map_leaves
 from relive.samplers.base import PrioritySampler
 
-Names: TypeAlias = tuple[str, ...] | None
+Names: TypeAlias = frozenset[str] | None
+
+OTHER_BYTES_PER_STEP = 64  # the ids, the flags and the kernel's working memory
 
 
 def field_names(fields: Iterable[str] | str | None) -> Names:
     """The `fields=` option, in a form that can key a cache."""
     if fields is None:
         return None
-    return (fields,) if isinstance(fields, str) else tuple(fields)
+    return frozenset((fields,) if isinstance(fields, str) else fields)
 
 
 def outputs_for(rows: RowSet, fields: Nest) -> Nest:
@@ -23,6 +26,13 @@ def outputs_for(rows: RowSet, fields: Nest) -> Nest:
 
 def is_from_last_step(name: str) -> bool:
     return name.startswith("next_")
+
+
+def max_batch_steps(storage: Storage, names: Names) -> int:
+    """How many steps a batch of these fields may have."""
+    fetched = (nest for name, nest in storage.fields.items() if names is None or name in names)
+    step_bytes = sum(field.nbytes for field in leaves(tuple(fetched))) + OTHER_BYTES_PER_STEP
+    return int(_kernel.MAX_BATCH_BYTES // step_bytes)
 
 
 def batch_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:

@@ -31,7 +31,7 @@ def retry_if_evicted(storage: Storage, read: Callable[[], T]) -> T:
             f"the drawn steps were evicted during the read, {MAX_ATTEMPTS} times in a row: the "
             "buffer is too small for the pace of its writers"
         )
-    except Exception:
+    except BaseException:
         storage.restore_draw_state(before)
         raise
 

@@ -1,4 +1,4 @@
-"""ShardedSampler from several shards, as one buffer that held all their steps would."""
+"""Draws from several shards, as one buffer that held all their steps would."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The kernel's folders include one another in one direction, as CONTRIBUTING.md lists them."""
+"""The layers that CONTRIBUTING.md lists, as far as import-linter can't see them."""
 
 import re
 from pathlib import Path
@@ -37,6 +37,17 @@ def test_only_the_platform_folder_knows_the_system():
     system = r"#include <(?!nanobind/|numpy/)[^>]*[./][^>]*>|__linux__|__APPLE__|_WIN32|__builtin_"
     found = {folder_of(path) for path in SOURCES if re.search(system, path.read_text())}
     assert found == {"platform"}
+
+
+def test_the_core_takes_nothing_from_the_package_root_but_the_kernel():
+    """import-linter can't tell these imports apart, and so passes over them all."""
+    imported = set()
+    for path in (ROOT / "src/relive").rglob("*.py"):
+        if not {"cli", "integrations"} & set(path.relative_to(ROOT).parts):
+            imported |= set(
+                re.findall(r"^ *(?:from relive import|import relive\b).*", path.read_text(), re.M)
+            )
+    assert imported == {"from relive import _kernel", "from relive import _kernel, samplers"}
 
 
 def test_only_the_binding_knows_python():

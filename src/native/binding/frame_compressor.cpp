@@ -1,0 +1,136 @@
+#include "binding/frame_compressor.hpp"
+
+#include "store/rows.hpp"
+
+namespace relive::binding {
+namespace {
+
+// How far back an equal frame is looked for. It bounds the comparisons in a very deep stack.
+constexpr size_t kMaxCandidates = 16;
+
+Bytes view_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
+// An earlier frame that equals `frames[index]`, or `index` if none is found. `frames` has the
+// stream's last `next_obs`, which may be empty, then `obs`, and then `next_obs`.
+size_t find_equal(std::span<const Bytes> frames, size_t index) {
+  const size_t depth = frames.size() / 3;
+  const size_t likely = index < 2 * depth ? index - depth : index - depth + 1;
+  if (likely < index && same_bytes(frames[likely], frames[index])) return likely;
+  for (size_t other = index; other-- > index - std::min(index, kMaxCandidates);) {
+    if (same_bytes(frames[other], frames[index])) return other;
+  }
+  return index;
+}
+
+}  // namespace
+
+FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams, Steps& steps) {
+  const Layout& layout = store.layout;
+  check_steps(layout, steps);  // so that a refused write leaves the codec alone
+  std::vector<std::vector<Bytes>> columns(layout.columns.size());
+  std::vector<Bytes> raw;
+  std::vector<nb::bytes> compressed;
+  std::vector<std::byte> spare;
+  Write write;
+  for (const FrameField& field : layout.frame_fields) {
+    if (!steps.columns[field.obs] || !steps.columns[field.next_obs]) fail("expected whole stacks");
+  }
+
+  for (size_t row = 0; row < steps.count; ++row) {
+    const int64_t stream = entry_for(steps.streams, row);
+    const auto [entry, is_new] = write.newest.try_emplace(stream);
+    Newest& newest = entry->second;
+    if (is_new) newest = take_newest(layout, streams, stream);
+    const bool has_previous = !newest.raw.empty();
+
+    size_t first_frame = 0, first_byte = 0;  // of this field, in `newest`
+    for (size_t number = 0; number < layout.frame_fields.size(); ++number) {
+      const auto& [obs, next_obs, stack] = layout.frame_fields[number];
+      const size_t depth = stack.frames, frame_bytes = stack.frame_bytes();
+      if (!has_previous) {
+        newest.raw.resize(first_byte + stack.bytes());
+        newest.compressed.resize(first_frame + depth);
+      }
+      raw.assign(3 * depth, {});
+      compressed.resize(3 * depth);
+      for (size_t index = 0; has_previous && index < depth; ++index) {
+        raw[index] = {&newest.raw[first_byte + index * frame_bytes], frame_bytes};
+        compressed[index] = newest.compressed[first_frame + index];
+      }
+      spare.resize(stack.outer > 1 ? 2 * stack.bytes() : 0);
+      find_frames(steps, obs, row, stack, spare.data(), &raw[depth]);
+      find_frames(steps, next_obs, row, stack, spare.data() + spare.size() / 2, &raw[2 * depth]);
+
+      for (size_t index = depth; index < 3 * depth; ++index) {
+        const size_t equal = find_equal(raw, index);
+        compressed[index] = equal < index ? compressed[equal] : call(encode_, number, raw[index]);
+        write.frames.push_back(compressed[index]);
+        columns[index < 2 * depth ? obs : next_obs].push_back(view_of(compressed[index]));
+      }
+      for (size_t index = 0; index < depth; ++index) {
+        std::memcpy(&newest.raw[first_byte + index * frame_bytes], raw[2 * depth + index].data(),
+                    frame_bytes);
+        newest.compressed[first_frame + index] = compressed[2 * depth + index];
+      }
+      first_frame += depth, first_byte += stack.bytes();
+    }
+  }
+  for (const FrameField& field : layout.frame_fields) {
+    steps.columns[field.obs] = steps.columns[field.next_obs] = nullptr;
+  }
+  steps.frames = std::move(columns);
+  return write;
+}
+
+// What is remembered is taken out, since it is wrong if the write then fails or is interrupted.
+FrameCompressor::Newest FrameCompressor::take_newest(const Layout& layout, Streams* streams,
+                                                     int64_t stream) {
+  if (auto node = remembered_.extract(stream)) return std::move(node.mapped());
+  if (!streams) return {};
+  Store& store = streams->store();
+  std::vector<std::pair<size_t, std::vector<std::byte>>> stored;
+  with_lock(store, Gil::kKeep, [&] {
+    const uint32_t open = find_stream(streams->table(), static_cast<size_t>(stream));
+    const std::byte* row = open ? newest_row(store, open) : nullptr;
+    if (!row || header_of(row).flags & kIsLast) return;
+    for (size_t field = 0; field < layout.frame_fields.size(); ++field) {
+      for (const FrameRef frame : layout.frames_in(row, layout.frame_fields[field].next_obs)) {
+        const Bytes bytes = store.frames.read(frame);
+        stored.emplace_back(field, std::vector(bytes.begin(), bytes.end()));
+      }
+    }
+  });
+  Newest newest;
+  for (const auto& [field, bytes] : stored) {
+    const nb::bytes frame = call(decode_, field, bytes);
+    if (frame.size() != layout.frame_fields[field].stack.frame_bytes())
+      fail("a frame's size is off");
+    newest.raw.insert(newest.raw.end(), view_of(frame).begin(), view_of(frame).end());
+    newest.compressed.emplace_back(bytes.data(), bytes.size());
+  }
+  return newest;
+}
+
+void FrameCompressor::remember(Write write) {
+  while (!write.newest.empty()) {
+    auto node = write.newest.extract(write.newest.begin());
+    remembered_.erase(node.key());
+    if (remembered_.size() * node.mapped().raw.size() < kMaxRememberedBytes) {
+      remembered_.insert(std::move(node));
+    }
+  }
+}
+
+nb::bytes FrameCompressor::call(const nb::object& function, size_t field, Bytes bytes) const {
+  const nb::object result = function(field, nb::bytes(bytes.data(), bytes.size()));
+  if (!nb::isinstance<nb::bytes>(result)) fail("the codec must return bytes");
+  return nb::borrow<nb::bytes>(result);
+}
+
+void bind_compressor(nb::module_& module) {
+  nb::class_<FrameCompressor>(module, "FrameCompressor").def(nb::init<nb::object, nb::object>());
+}
+
+}  // namespace relive::binding

@@ -1,0 +1,43 @@
+#include "memory/block_array.hpp"
+
+namespace relive {
+
+BlockArray::BlockArray(Allocator& allocator, const char* name, size_t block_bytes,
+                       size_t max_blocks)
+    : allocator_(allocator),
+      block_bytes_(block_bytes),
+      max_blocks_(max_blocks),
+      next_segment_(allocator.placement_for(name)) {
+  // Offsets in a file cost nothing until they are used, and all processes must agree on them.
+  size_t room = 0;
+  for (size_t blocks = 0; blocks < max_blocks; blocks += segment_blocks(blocks)) {
+    room += next_segment_.room_for(segment_blocks(blocks) * block_bytes);
+  }
+  allocator.claim(next_segment_, room);
+}
+
+// The total doubles while it is small, and then grows by a quarter.
+size_t BlockArray::segment_blocks(size_t blocks_before) const {
+  const size_t doubling = std::min(blocks_before, (size_t{32} << 20) / block_bytes_);
+  return std::min(std::max({size_t{1}, doubling, blocks_before / 4}), max_blocks_ - blocks_before);
+}
+
+void BlockArray::grow(size_t blocks) {
+  while (committed_ < blocks) {
+    if (committed_ == starts_.size()) {
+      const size_t count = segment_blocks(committed_);
+      starts_.reserve(committed_ + count);
+      last_segment_ = &allocator_.new_region(count * block_bytes_, next_segment_);
+      last_segment_start_ = committed_;
+      next_segment_.offset += next_segment_.room_for(count * block_bytes_);
+      for (size_t block = 0; block < count; ++block) {
+        starts_.push_back(last_segment_->data() + block * block_bytes_);
+      }
+    }
+    const size_t target = std::min(blocks, starts_.size());
+    last_segment_->commit((target - last_segment_start_) * block_bytes_);
+    committed_ = target;
+  }
+}
+
+}  // namespace relive

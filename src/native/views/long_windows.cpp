@@ -1,0 +1,98 @@
+#include "views/long_windows.hpp"
+
+#include <cmath>
+#include <numeric>
+
+namespace relive {
+
+bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::span<const Id> first,
+                             size_t n_step, double gamma, size_t reward_width, Windows& windows) {
+  struct Window {
+    uint32_t episode, offset, steps;  // the offset is from the episode's oldest stored step
+    size_t row;
+  };
+  std::vector<Window> sorted;
+  size_t total = 0;
+  for (size_t row = 0; row < first.size(); ++row) {
+    if (first[row] == kPadding) return false;
+    const Header& step = ring.header(first[row]);
+    const PositionRange range = index.episode_range(step);
+    const auto steps = static_cast<uint32_t>(std::min<size_t>(n_step, range.end - step.position));
+    sorted.push_back({step.episode, step.position - range.first, steps, row});
+    total += steps;
+  }
+  std::ranges::sort(sorted, {},
+                    [](const Window& w) { return uint64_t{w.episode} << 32 | w.offset; });
+
+  // How many of a window's steps the one before it has too. Their ends are in order as well.
+  const auto overlap = [&](size_t at) -> size_t {
+    if (at == 0 || sorted[at - 1].episode != sorted[at].episode) return 0;
+    return std::max(sorted[at - 1].offset + sorted[at - 1].steps, sorted[at].offset) -
+           sorted[at].offset;
+  };
+  size_t distinct = total;
+  for (size_t at = 0; at < sorted.size(); ++at) distinct -= overlap(at);
+  if (4 * distinct >= total) return false;
+
+  std::vector<Id>& ids = windows.shared_steps;
+  std::vector<double> rewards;
+  ids.clear();
+  windows.last.resize(first.size()), windows.steps.resize(first.size());
+  windows.starts.resize(first.size()), windows.discounts.resize(first.size());
+  for (size_t at = 0; at < sorted.size(); ++at) {
+    const auto [episode, offset, steps, row] = sorted[at];
+    windows.starts[row] = static_cast<int64_t>(ids.size() - overlap(at));
+    for (size_t taken = overlap(at); taken < steps; ++taken) {
+      ids.push_back(taken == 0 ? first[row] : ids.back() + ring.header(ids.back()).to_next);
+      const float* reward = ring.header(ids.back()).reward();
+      rewards.insert(rewards.end(), reward, reward + reward_width);
+    }
+    windows.last[row] = ids.back();
+    windows.steps[row] = steps;
+    const bool terminated = ring.header(ids.back()).flags & kTerminated;
+    windows.discounts[row] = terminated ? 0 : static_cast<float>(std::pow(gamma, steps));
+  }
+  windows.returns = discounted_sums(rewards, reward_width, windows.starts, windows.steps, gamma);
+  return true;
+}
+
+// A window is split at `middle`. The sums up to there are tabulated backwards, and the rest grows
+// forwards. Nothing is ever subtracted, so a large reward can't spoil the windows after it.
+std::vector<double> discounted_sums(std::span<const double> rewards, size_t width,
+                                    std::span<const int64_t> starts, std::span<const int64_t> steps,
+                                    double gamma) {
+  if (width == 0 || starts.size() != steps.size())
+    fail("expected a start and a length for each window");
+  const auto length = static_cast<int64_t>(rewards.size() / width);
+  for (size_t row = 0; row < starts.size(); ++row) {
+    if (starts[row] < 0 || steps[row] < 1 || steps[row] > length - starts[row]) {
+      fail("a window lies outside the rewards");
+    }
+  }
+  std::vector<size_t> order(starts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t row) { return starts[row]; });
+
+  std::vector<double> sums(starts.size() * width), up_to_middle(static_cast<size_t>(length));
+  for (size_t part = 0; part < width; ++part) {
+    size_t middle = 0, reached = 0;
+    double rest = 0, scale = 1;
+    for (const size_t row : order) {
+      const auto start = static_cast<size_t>(starts[row]);
+      const size_t end = start + static_cast<size_t>(steps[row]);
+      if (start >= middle || end < reached) {
+        middle = reached = end, rest = 0, scale = 1;
+        double sum = 0;
+        for (size_t at = end; at-- > start;) {
+          up_to_middle[at] = sum = rewards[at * width + part] + gamma * sum;
+        }
+      }
+      for (; reached < end; ++reached, scale *= gamma)
+        rest += scale * rewards[reached * width + part];
+      sums[row * width + part] = up_to_middle[start] + std::pow(gamma, middle - start) * rest;
+    }
+  }
+  return sums;
+}
+
+}  // namespace relive

@@ -1,0 +1,22 @@
+// Long windows that overlap, as in returns-to-go. Walking each would take quadratic time.
+#pragma once
+
+#include "views/windows.hpp"
+
+namespace relive {
+
+// Shorter windows are always walked.
+inline constexpr size_t kLongWindow = 32;
+
+// As `walk_windows`, in time that is linear in the distinct steps. Returns false, having done
+// nothing, if the windows overlap too little to gain from that.
+bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::span<const Id> first,
+                             size_t n_step, double gamma, size_t reward_width, Windows& windows);
+
+// For each window, the sum of gamma^i rewards[start + i] for i < steps. Each step has `width`
+// rewards. It takes linear time if no window lies strictly inside another.
+std::vector<double> discounted_sums(std::span<const double> rewards, size_t width,
+                                    std::span<const int64_t> starts, std::span<const int64_t> steps,
+                                    double gamma);
+
+}  // namespace relive
