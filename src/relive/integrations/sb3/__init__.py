@@ -3,7 +3,8 @@
 from relive.errors import needs
 
 with needs("stable-baselines3", "sb3"):
-    from relive.integrations.sb3.buffers import HerReplayBuffer, ReplayBuffer
+    from relive.integrations.sb3.her import HerReplayBuffer
     from relive.integrations.sb3.prioritized import PrioritizedDQN, PrioritizedSAC
+    from relive.integrations.sb3.replay import ReplayBuffer
 
 __all__ = ["HerReplayBuffer", "PrioritizedDQN", "PrioritizedSAC", "ReplayBuffer"]

@@ -1,0 +1,73 @@
+"""Reads all the steps of a stock buffer or an adapter, oldest first, for `extend_from`."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common import buffers as stock
+
+import relive
+from relive.integrations._internal import STEP_KEYS, Array, map_leaves
+from relive.integrations.sb3.arrays import stored_episodes
+from relive.integrations.sb3.rows import to_flags
+
+
+class Run(NamedTuple):
+    """Consecutive steps, each with a stream. `cut` says that the last one ends, with no flag."""
+
+    values: dict[str, Any]
+    streams: Array
+    infos: Any
+    cut: bool
+
+
+def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
+    def take(arrays: Any, rows: Array) -> Any:
+        return map_leaves(lambda a: a[rows % source.buffer_size].reshape(-1, *a.shape[2:]), arrays)
+
+    overlapping = source.optimize_memory_usage  # then `next_obs` is the following row's `obs`
+    stored = np.arange(source.pos - source.size() + (overlapping and source.full), source.pos)
+    next_observations = source.observations if overlapping else source.next_observations
+    infos, length = getattr(source, "infos", None), max(length // source.n_envs, 1)
+    for start in range(0, len(stored), length):
+        rows = stored[start : start + length]
+        timeouts = to_flags("timeouts", take(source.timeouts, rows))
+        values = {
+            "obs": take(source.observations, rows),
+            "action": take(source.actions, rows),
+            "reward": take(source.rewards, rows),
+            "next_obs": take(next_observations, rows + overlapping),
+            "terminated": to_flags("dones", take(source.dones, rows)) & ~timeouts,
+            "truncated": timeouts,
+        }
+        streams = np.tile(np.arange(source.n_envs), len(rows))
+        yield Run(values, streams, None if infos is None else take(infos, rows), cut=False)
+
+
+def adapter_runs(
+    source: relive.Buffer, infos: Mapping[int, Any] | None, length: int
+) -> Iterator[Run]:
+    """It goes by the episodes, not by the rows: the steps may have come from any number of envs."""
+    ids = source.ids()
+    streams, cut = _streams_and_cuts(source, ids)
+    bounds = {*range(0, len(ids), length), *(cut.nonzero()[0] + 1).tolist(), len(ids)}
+    for start, end in pairwise(sorted(bounds)):
+        steps = source.get(ids[start:end])
+        kept = [infos[number] for number in steps.info_number.tolist()] if infos else None
+        yield Run({key: steps[key] for key in STEP_KEYS}, streams[start:end], kept, cut[end - 1])
+
+
+def _streams_and_cuts(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
+    """Gives episodes that overlap in time different streams, and uses as few as that takes."""
+    streams, cut = np.empty(len(ids), np.int64), np.zeros(len(ids), bool)
+    last_steps: list[tuple[int, int]] = []  # a heap, with each stream's last step so far
+    for episode in stored_episodes(source):
+        steps = episode.id - ids[0]
+        is_free = last_steps and last_steps[0][0] < steps[0]
+        stream = heapq.heappop(last_steps)[1] if is_free else len(last_steps)
+        heapq.heappush(last_steps, (steps[-1], stream))
+        streams[steps] = stream
+        cut[steps[-1]] = not (episode.terminated[-1] or episode.truncated[-1])
+    return streams, cut

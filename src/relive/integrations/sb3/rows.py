@@ -1,0 +1,91 @@
+"""Brings the values that SB3's buffers take and hold into the shapes of relive's fields."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import relive
+from relive.integrations._internal import Array, to_array
+
+
+def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[str, Any]:
+    """`count` rows of each value. What fits in no form is left for the buffer to refuse."""
+    action = to_array("action", step["action"])
+    shape = count, *fields["action"].shape
+    flat_forms = [(count, math.prod(shape[1:])), (math.prod(shape),)]  # samples hold it flat
+    if any(_alike(action.shape, form) for form in flat_forms):
+        action = action.reshape(shape)
+    return step | {
+        "obs": _fit_obs("obs", step["obs"], fields["obs"], count),
+        "next_obs": _fit_obs("next_obs", step["next_obs"], fields["obs"], count),
+        "action": _fit("action", action, shape[1:], count),
+        "reward": _fit_scalars("reward", step["reward"], count),
+        "terminated": _fit_scalars("done", step["terminated"], count),
+    }
+
+
+def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
+    """`terminated` and `truncated`."""
+    if type(done) is not np.ndarray or done.dtype.kind != "b" or done.shape != (count,):
+        done = _fit_scalars("done", done, count)
+        if done.shape != (count,):
+            raise relive.SchemaError(f"done: expected shape {(count,)}, got {done.shape}")
+        done = to_flags("done", done)
+        if not done.any():
+            return done, done
+    if len(infos) != count:
+        infos = fit_infos(infos, count)
+    truncated = np.zeros(count, bool)
+    for env in done.nonzero()[0].tolist():
+        truncated[env] = bool(infos[env].get("TimeLimit.truncated"))
+    return done ^ truncated, truncated
+
+
+def to_flags(name: str, values: Array) -> Array:
+    flags: Array = values != 0
+    if (wrong := values[flags != values]).size:
+        raise relive.SchemaError(f"{name}: expected 0 or 1, got {wrong[0]}")
+    return flags
+
+
+def fit_infos(infos: Any, count: int) -> list[Any]:
+    if len(infos) not in (1, count):
+        raise _for_other_envs("infos", len(infos), count)
+    return list(infos) * (count // len(infos))
+
+
+def _fit_obs(name: str, obs: Any, fields: Any, count: int) -> Any:
+    if not isinstance(fields, dict):
+        return _fit(name, obs, fields.shape, count)
+    if not isinstance(obs, Mapping) or obs.keys() != fields.keys():
+        return obs
+    return {key: _fit_obs(f"{name}[{key!r}]", obs[key], fields[key], count) for key in fields}
+
+
+def _fit_scalars(name: str, value: Any, count: int) -> Array:
+    """As in SB3, one number serves all envs."""
+    array = to_array(name, value)
+    return array.reshape(1).repeat(count) if array.size == 1 else _fit(name, array, (), count)
+
+
+def _fit(name: str, value: Any, shape: tuple[int, ...], count: int) -> Array:
+    array = to_array(name, value)
+    if _alike(array.shape, (count, *shape)):
+        return array.reshape(count, *shape)
+    if array.ndim and _alike(array.shape[1:], shape):
+        raise _for_other_envs(name, len(array), count)
+    return array
+
+
+def _alike(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Equal sizes aren't enough: a reshape would scramble an image whose channels come last."""
+    return [n for n in shape if n != 1] == [n for n in other if n != 1]
+
+
+def _for_other_envs(name: str, given: int, count: int) -> relive.SchemaError:
+    return relive.SchemaError(
+        f"{name}: got values for {given} envs, and the buffer has n_envs={count}. To change the "
+        "number of envs, copy the steps into a new buffer with extend_from"
+    )
