@@ -20,7 +20,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.her import GoalSelectionStrategy
 
 import relive
-from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, ReplayBuffer
+from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, PrioritizedSAC, ReplayBuffer
 
 LINE, CHOICE, GRID = spaces.Box(0, 999, (3,)), spaces.Discrete(999), spaces.Box(0, 999, (2, 2))
 GOALS = spaces.Dict(observation=LINE, achieved_goal=CHOICE, desired_goal=CHOICE)
@@ -483,3 +483,52 @@ def test_a_model_needs_its_scratch_dir_only_to_learn(algorithm, tmp_path):
         loaded.learn(8)
     folder.mkdir()
     assert loaded.learn(8).replay_buffer.size() == 8
+
+
+# The prioritized algorithms
+
+STOCK_HER = {"replay_buffer_class": sb3.HerReplayBuffer}
+OURS_WITH_N_STEPS = {
+    "replay_buffer_class": ReplayBuffer,
+    "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.99},
+}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "env", "options", "n_steps"),
+    [
+        (sb3.DQN, PrioritizedDQN, gym.make("CartPole-v1"), {}, 1),
+        (sb3.DQN, PrioritizedDQN, gym.make("CartPole-v1"), OURS_WITH_N_STEPS, 3),
+        (sb3.SAC, PrioritizedSAC, gym.make("Pendulum-v1"), {"n_steps": 2}, 2),
+        (sb3.DQN, PrioritizedDQN, BitFlippingEnv(3), {}, 1),
+        (sb3.DQN, PrioritizedDQN, BitFlippingEnv(3), STOCK_HER, 1),
+    ],
+)
+def test_a_stock_models_file_opens_with_priorities(theirs, ours, env, options, n_steps, tmp_path):
+    policy = "MultiInputPolicy" if isinstance(env, BitFlippingEnv) else "MlpPolicy"
+    (saved := theirs(policy, env, **options, **small())).save(tmp_path / "model")
+    ours.load(tmp_path / "model", env).save(tmp_path / "again")
+    loaded = ours.load(tmp_path / "again", env, gamma=0.5)
+    torch.testing.assert_close(loaded.policy.state_dict(), saved.policy.state_dict())
+    buffer = loaded.learn(16).replay_buffer
+    assert (buffer.buffer.sampler, buffer.n_steps, buffer.gamma) == (loaded.sampler, n_steps, 0.5)
+    is_her = isinstance(saved.replay_buffer, sb3.HerReplayBuffer)
+    assert type(buffer) is (HerReplayBuffer if is_her else ReplayBuffer)
+
+
+@pytest.mark.parametrize(
+    "option", [{"gamma": 0.5}, {"n_steps": 2}, {"sampler": relive.Uniform()}, {"device": "cpu"}]
+)
+def test_a_prioritized_models_own_options_are_refused_for_its_buffer(option):
+    with pytest.raises(ValueError, match=rf"pass \['{next(iter(option))}'\] to the model"):
+        PrioritizedDQN(
+            "MlpPolicy", "CartPole-v1", n_steps=3, replay_buffer_kwargs=option, **small()
+        )
+
+
+def test_a_new_env_ends_a_prioritized_models_episodes():
+    options = {"replay_buffer_kwargs": {"check_continuity": False}}
+    model = PrioritizedSAC("MlpPolicy", "Pendulum-v1", **options, **small()).learn(3)
+    model.learn(2, reset_num_timesteps=False).set_env(gym.make("Pendulum-v1"))
+    model.learn(2, reset_num_timesteps=False)
+    assert model.replay_buffer.buffer.episodes().length.tolist() == [5]

@@ -6,11 +6,24 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import DQN, SAC
+from stable_baselines3 import HerReplayBuffer as StockHerReplayBuffer
+from stable_baselines3.common import buffers as stock
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import polyak_update
 
 import relive
-from relive.integrations.sb3.buffers import ReplayBuffer
+from relive.integrations.sb3.her import HerReplayBuffer
+from relive.integrations.sb3.replay import ReplayBuffer
+
+# A stock model's file names the class that SB3 chose for it.
+_STAND_INS: dict[Any, type[ReplayBuffer]] = {
+    None: ReplayBuffer,
+    stock.ReplayBuffer: ReplayBuffer,
+    stock.DictReplayBuffer: ReplayBuffer,
+    stock.NStepReplayBuffer: ReplayBuffer,
+    StockHerReplayBuffer: HerReplayBuffer,
+}
+_PASSED_BY_SB3 = {"buffer_size", "device", "env", "n_envs", "optimize_memory_usage"}
 
 
 class _Prioritized(OffPolicyAlgorithm):
@@ -28,17 +41,26 @@ class _Prioritized(OffPolicyAlgorithm):
         super().__init__(*arguments, **options)
 
     def _setup_model(self) -> None:
-        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
-        if not issubclass(self.replay_buffer_class, ReplayBuffer):
+        kind: Any = _STAND_INS.get(self.replay_buffer_class, self.replay_buffer_class)
+        if not issubclass(kind, ReplayBuffer):
             raise ValueError("replay_buffer_class must come from relive.integrations.sb3")
+        given = dict(self.replay_buffer_kwargs)
+        if self.replay_buffer_class is stock.NStepReplayBuffer and self.n_steps > 1:
+            # SB3 copied these from the model, and `load` may have changed that since.
+            given = {name: given[name] for name in given.keys() - {"n_steps", "gamma"}}
+        elif self.n_steps == 1:  # a stock model with a custom buffer has it only there
+            self.n_steps = given.get("n_steps", 1)
         ours = {"sampler": self.sampler, "n_steps": self.n_steps, "gamma": self.gamma}
-        given, n_steps = self.replay_buffer_kwargs, self.n_steps
-        if twice := ours.keys() & given.keys():
+        twice = {name for name in ours if given.pop(name, ours[name]) != ours[name]}
+        if twice := twice | (given.keys() & _PASSED_BY_SB3):
             raise ValueError(f"pass {sorted(twice)} to the model, not in replay_buffer_kwargs")
+        self.replay_buffer_class, n_steps = kind, self.n_steps
         # SB3 would warn that a custom buffer ignores `n_steps`.
         self.replay_buffer_kwargs, self.n_steps = given | ours, 1
-        super()._setup_model()
-        self.replay_buffer_kwargs, self.n_steps = given, n_steps
+        try:
+            super()._setup_model()
+        finally:
+            self.replay_buffer_kwargs, self.n_steps = given, n_steps
 
     def _setup_learn(
         self,
@@ -48,8 +70,9 @@ class _Prioritized(OffPolicyAlgorithm):
         *more: Any,
         **options: Any,
     ) -> Any:
-        if reset_num_timesteps and isinstance(self.replay_buffer, ReplayBuffer):
-            self.replay_buffer.buffer.end_episode()  # SB3 is about to reset the env
+        resets_the_env = reset_num_timesteps or self._last_obs is None
+        if resets_the_env and isinstance(self.replay_buffer, ReplayBuffer):
+            self.replay_buffer.buffer.end_episode()
         return super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, *more, **options
         )
@@ -57,15 +80,18 @@ class _Prioritized(OffPolicyAlgorithm):
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """The model's `n_steps` and `gamma` hold. The file must have the model's sampler."""
         before = self.replay_buffer
-        super().load_replay_buffer(path, truncate_last_traj)
-        loaded = self.replay_buffer
+        try:
+            super().load_replay_buffer(path, truncate_last_traj)
+            loaded = self.replay_buffer
+        finally:
+            self.replay_buffer = before  # until the file has proved to fit
         if not isinstance(loaded, ReplayBuffer) or loaded.buffer.sampler != self.sampler:
-            self.replay_buffer = before
             raise ValueError(
                 f"that buffer wasn't saved with {self.sampler}: unpickle it, and copy its steps "
                 "in with model.replay_buffer.extend_from"
             )
         loaded.n_steps, loaded.gamma = self.n_steps, self.gamma
+        self.replay_buffer = loaded
 
     @property
     def beta(self) -> float:
