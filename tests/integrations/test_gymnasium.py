@@ -1,6 +1,8 @@
+from collections import deque
 from functools import partial
 
 import gymnasium as gym
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -221,12 +223,253 @@ def test_attached_values_are_copied_and_the_first_action_does_not_narrow_the_dty
         env.attach(action=5)
 
 
-def test_steps_that_would_be_lost_are_not_lost_silently():
-    env = record(gym.make("Pendulum-v1", max_episode_steps=1), buffer := relive.Buffer(9))
+def test_a_step_after_an_end_is_not_left_out_in_silence():
+    """As when a lost life terminates, and the game goes on."""
+    env = record(Counter(0, 2), buffer := relive.Buffer(9))
+    env.unwrapped.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # a vector env's leftover
     env.reset()
-    env.step([0]), env.step([0])
+    env.step(0), env.step(0)
     with pytest.warns(relive.ReliveWarning, match="episode has ended.* until it is reset"):
-        env.step([0])
+        env.step(0)
+    env.step(0)
+    assert moves(buffer) == [(0, 1), (1, 2), (3, 4)]
+
+
+def test_an_env_may_say_that_it_resets_itself():
+    class Restarting(Counter):
+        def step(self, action):
+            if self.t < self.length:
+                return super().step(action)
+            return self.reset()[0], 0.0, False, False, {}
+
+    env = record(Restarting(0, 1), buffer := relive.Buffer(9))
+    env.unwrapped.autoreset_mode = AutoresetMode.NEXT_STEP
+    env.reset()
+    for _ in range(4):
+        env.step(0)
+    assert moves(buffer) == [(0, 1), (50, 51)]
+
+
+def test_an_autoreset_step_is_left_out_even_if_a_wrapper_hides_the_end():
+    class Endless(gym.Wrapper):
+        def step(self, action):
+            obs, reward, _, _, info = self.env.step(action)
+            return obs, reward, False, False, info
+
+    buffer = relive.Buffer(9, check_continuity=False)
+    env = record(Endless(gym.wrappers.Autoreset(Counter(0, 1))), buffer)
+    env.reset()
+    for _ in range(3):
+        env.step(0)
+    assert moves(buffer) == [(0, 1), (50, 51)]
+    assert buffer.get([0], n_step=2, gamma=1).steps.tolist() == [1]
+
+
+def test_a_finished_env_that_steps_on_with_autoreset_disabled_is_reported():
+    envs = record(counters(AutoresetMode.DISABLED, AsyncVectorEnv), buffer := relive.Buffer(9))
+    run(envs, None, 2)
+    with pytest.warns(relive.ReliveWarning, match="episode has ended.*reset_mask"):
+        envs.step([0, 0])
+    envs.close()
+    assert moves(buffer) == [(0, 1), (1, 2), (20, 21), (21, 22), (22, 23)]
+
+
+def test_gymnasium_s_jax_env_resets_a_finished_env_again_after_a_reset():
+    pytest.importorskip("array_api_compat")
+    from gymnasium.envs.functional_jax_env import FunctionalJaxVectorEnv
+    from gymnasium.experimental.functional import FuncEnv
+
+    class Still(FuncEnv):
+        observation_space = action_space = spaces.Discrete(2)
+        initial = observation = transition = reward = staticmethod(lambda *_, **__: jnp.int32(0))
+        terminal = staticmethod(lambda *_: jnp.bool_(False))
+
+    inner = FunctionalJaxVectorEnv(Still(), 2, max_episode_steps=1)
+    envs = record(inner, buffer := relive.Buffer(9))
+    for _ in range(2):
+        envs.reset(seed=0)
+        envs.step(jnp.zeros(2, jnp.int32))
+    assert buffer.get(buffer.ids()).truncated.tolist() == [True, True]
+
+
+class Scripted(gym.vector.VectorEnv):
+    """Two envs that reset in the same step. The first ends at every step, with this info."""
+
+    num_envs, autoreset_mode = 2, AutoresetMode.SAME_STEP
+
+    def __init__(self, dtype, **info):
+        self.single_observation_space = self.single_action_space = spaces.Box(0, 9, (2,), dtype)
+        self.obs = np.zeros((2, 2), dtype)
+        self.info = {"final_obs": self.obs, **info}
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, actions):
+        return self.obs, (1, 1), np.array([1, 0]), [False, False], self.info
+
+
+def step_once(envs, action=((0, 0), (0, 0)), schema=None, **keys):
+    envs = record(envs, buffer := relive.Buffer(9, schema=schema), **keys)
+    envs.reset()
+    envs.step(action)
+    return buffer.get(buffer.ids())
+
+
+def objects(*values):
+    return np.fromiter(values, object)
+
+
+ODD = 2**24 + 1  # float32 lacks it
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        np.array([ODD, 0]),
+        [ODD, 0],
+        [ODD, 0.5],
+        [np.int64(ODD), 0.5],
+        torch.tensor([ODD, 0]),
+        [1e39, 0],
+    ],
+)
+def test_an_action_that_its_field_cannot_hold_is_refused_before_the_step(action):
+    inner = Counter(0, 9)
+    inner.action_space = spaces.Box(-1, 1, (2,))
+    env = record(inner, buffer := relive.Buffer(9))
+    env.reset()
+    env.step([0, 0])
+    with pytest.raises(relive.SchemaError, match="action: expected values that float32 can hold"):
+        env.step(action)
+    env.step([0, 0])
+    assert (inner.t, buffer.get([0], n_step=9, gamma=1).steps.tolist()) == (2, [2])
+
+
+@pytest.mark.parametrize(
+    ("action", "stored"),
+    [
+        ([[1, 0.1]] * 2, np.float32([1, 0.1])),
+        (np.ones((2, 2), bool), np.float32([1, 1])),
+        ([np.array([1, 0.1])] * 2, np.array([1, 0.1])),
+        (deque([np.array([1, 0.1])] * 2), np.array([1, 0.1])),
+        (torch.full((2, 2), 2.0**100, dtype=torch.bfloat16), np.float32([2**100] * 2)),
+        (jnp.full((2, 2), 1.5, jnp.bfloat16), np.float32([1.5, 1.5])),
+        ([torch.ones(2, requires_grad=True) * 2] * 2, np.float32([2, 2])),
+    ],
+)
+def test_floats_keep_their_dtype_and_other_numbers_take_the_space_s(action, stored):
+    assert_same(step_once(Scripted(np.float32), action).action[0], stored)
+
+
+def test_a_schema_that_is_wider_than_the_space_gets_values_unrounded():
+    schema = relive.Schema.from_example(np.zeros(2), np.zeros(2))
+    assert step_once(Scripted(np.float32), [[ODD, 0.1]] * 2, schema).action[0].tolist() == [
+        ODD,
+        0.1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "final", "message"),
+    [
+        (np.uint8, np.array([0.5, 0]), "values that uint8 can hold, got 0.5"),
+        (np.uint8, np.array([256, 0]), "values that uint8 can hold, got 256"),
+        (np.float32, np.array([ODD, 0]), "values that float32 can hold"),
+        (np.float32, [ODD, 0.5], "values that float32 can hold"),
+        (np.float32, np.array([1e39, 0]), "values that float32 can hold"),
+        (np.float32, np.float32([1]), r"shape \(2,\), got \(1,\)"),
+        (np.float32, None, "bools, integers or floats"),
+    ],
+)
+def test_a_final_observation_is_not_forced_into_its_row(dtype, final, message):
+    with pytest.raises(relive.SchemaError, match=f"final_obs: expected {message}"):
+        step_once(Scripted(dtype, final_obs=objects(final, None)))
+
+
+def test_a_final_observation_of_another_dtype_is_cast():
+    batch = step_once(Scripted(np.uint8, final_obs=objects(torch.tensor([3.0, 255]), None)))
+    assert_same(batch.next_obs, np.uint8([[3, 255], [0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("final", "others", "message"),
+    [
+        (np.array([2**53 + 1, 0]), np.array([0, 0.5]), "x: .*(exactly|can hold)"),
+        (objects(2**53 + 1, None), objects(None, 0.5), "x: .*(exactly|can hold)"),
+        (objects("won", None), objects(None, "lost"), "x: expected bools, integers or floats"),
+        (np.zeros((2, 1)), np.zeros((2, 3)), r"x: one env's info has the shape \(1,\)"),
+        (
+            {"a": np.zeros(2)},
+            {"a": np.zeros(2), "b": np.zeros(2)},
+            "x: one env's info has the keys",
+        ),
+    ],
+)
+def test_infos_that_fit_no_one_column_are_refused(final, others, message):
+    with pytest.raises(relive.SchemaError, match=message):
+        step_once(Scripted(np.float32, final_info={"x": final}, x=others), step_info="x")
+
+
+def test_infos_of_several_types_are_joined_exactly():
+    others = objects(None, torch.tensor(0.5, requires_grad=True))
+    make = partial(Scripted, np.float32, final_info={"x": np.array([ODD, 0])}, x=others)
+    assert step_once(make(), step_info="x").x.tolist() == [ODD, 0.5]
+    schema = relive.Schema.from_example(np.zeros(2), np.zeros(2), x=0.0)
+    with pytest.raises(relive.SchemaError, match="x: expected values that float32 can hold"):
+        step_once(make(), schema=schema, step_info="x")
+
+
+def test_a_mask_of_tensors_says_which_env_gave_no_info():
+    info = {"final_info": {"x": torch.ones(2)}, "x": torch.ones(2), "_x": torch.tensor([1, 0]) > 0}
+    with pytest.raises(relive.SchemaError, match="x: missing from the info of env 1"):
+        step_once(Scripted(np.float32, **info), step_info="x")
+
+
+@pytest.mark.parametrize(
+    "container",
+    [list, deque, jnp.array, lambda rows: [torch.tensor(x, requires_grad=True) * 1 for x in rows]],
+)
+def test_attached_rows_in_any_container_skip_the_reset_step(container):
+    buffer = relive.Buffer(9, sampler=relive.Prioritized(eps=0))
+    envs = record(counters(AutoresetMode.NEXT_STEP), buffer)
+    obs, _ = envs.reset()
+    for _ in range(4):
+        envs.attach(seen=container(obs["at"][:, 0].tolist()), priority=[3])
+        obs, *_ = envs.step([0, 0])
+    batch = buffer.get(buffer.ids())
+    assert_same(batch.seen, batch.obs["at"][:, 0])
+    assert buffer.priorities(batch.id).tolist() == [3] * 7
+
+
+def test_no_value_replaces_another_of_the_same_name():
+    for keys in ({"step_info": "action"}, {"step_info": "next_mask", "obs_info": "mask"}):
+        with pytest.raises(relive.SchemaError, match="a key of info would replace the field"):
+            record(Counter(0, 2), relive.Buffer(9), **keys)
+    with pytest.raises(relive.SchemaError, match="mask: this comes from the step itself"):
+        record(Counter(0, 2), relive.Buffer(9), obs_info="mask").attach(mask=1)
+
+
+def test_a_recorded_env_s_spec_can_be_rebuilt():
+    env = record(gym.make("CartPole-v1", max_episode_steps=7), relive.Buffer(9))
+    spec = gym.wrappers.FrameStackObservation(env, 2).spec
+    rebuilt = gym.make(gym.envs.registration.EnvSpec.from_json(spec.to_json()))
+    assert (rebuilt.observation_space.shape, rebuilt.spec.max_episode_steps) == ((2, 4), 7)
+
+
+def test_a_gymnasium_without_autoreset_modes_is_told_to_upgrade():
+    code = """
+        import gymnasium
+        del gymnasium.vector.AutoresetMode
+        try:
+            import relive.integrations.gymnasium
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install 'gymnasium>=1.1'" in run_python(code)
+
+
+def test_a_writer_in_a_forked_process_is_reported():
     code = """
         import os, warnings, relive
         buffer = relive.Buffer(9)
@@ -237,4 +480,3 @@ def test_steps_that_would_be_lost_are_not_lost_silently():
             os.wait()
     """
     assert "record that, and not the envs inside" in run_python(code)
-    assert len(buffer) == 1

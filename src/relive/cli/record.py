@@ -23,7 +23,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from relive.integrations.gymnasium import gym, record  # type: ignore[attr-defined]
+    from relive.integrations.gymnasium import record
+    from relive.integrations.gymnasium.host import gym
 
     steps = arguments.integer("--steps", options.steps)
     buffer = Buffer(steps, seed=options.seed, compress=options.compress)

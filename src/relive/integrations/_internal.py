@@ -8,7 +8,7 @@ from typing import Any
 
 from relive._checkpoint.atomic import sync_folder
 from relive._util import arguments
-from relive._util.casting import Array, to_array, to_floats, to_ids
+from relive._util.casting import Array, cast, to_array, to_floats, to_ids
 from relive._util.nests import leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
@@ -24,6 +24,7 @@ __all__ = [
     "Batches",
     "RewardTransform",
     "arguments",
+    "cast",
     "draw_ahead",
     "field_names",
     "leaves",

@@ -1,0 +1,116 @@
+"""Copies what envs and policies hand over, since they reuse their arrays. No value changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from relive import Buffer
+from relive.integrations._internal import Array, cast, leaves, to_array
+
+if TYPE_CHECKING:
+    from relive.integrations.ray import RemoteBuffer
+
+Path: TypeAlias = tuple[str | int, ...]
+
+FITS_FLOAT32 = 2**24  # it holds every integer up to here
+
+
+class Copier:
+    """Makes NumPy copies that the buffer takes as it would have taken the originals."""
+
+    def __init__(self, buffer: Buffer | RemoteBuffer) -> None:
+        self._buffer = buffer
+        self._dtypes: dict[Path, np.dtype[Any]] = {}
+
+    def of_space(self, fields: Any, value: Any) -> Any:
+        """A copy of an observation or action. `fields` is the nest that its space gives."""
+        if type(fields) is dict:
+            return {key: self.of_space(child, value[key]) for key, child in fields.items()}
+        if type(fields) is tuple:
+            return tuple(self.of_space(*pair) for pair in zip(fields, value, strict=True))
+        if type(value) is np.ndarray:
+            if fields.dtype.kind != "f" or value.dtype.kind == "f":
+                return value.copy()
+        elif fields.dtype.kind != "f" and isinstance(value, (int, np.integer)):
+            return value
+        return self.of_array(fields.path, value, fields.dtype)
+
+    def of_array(self, path: Path, value: Any, declared: np.dtype[Any] | None = None) -> Array:
+        """A copy of one field's value, whose space may have `declared` a dtype."""
+        dtype = self._settled_dtype(path)
+        if dtype is not None and dtype.char in "fd" and _surely_fits(value):
+            return np.array(value, dtype)
+        name = name_of(path)
+        array = to_array(name, value)
+        if dtype is None:
+            dtype = array.dtype
+            # Otherwise a first action of `[0]` would settle a field of floats as integers.
+            is_open = dtype.kind != "f" or all(type(x) in (float, int, bool) for x in _items(value))
+            if is_open and declared is not None and declared.kind == "f":
+                dtype = declared
+        result = cast_exactly(name, value, array, dtype)
+        return result.copy() if result is array else result
+
+    def _settled_dtype(self, path: Path) -> np.dtype[Any] | None:
+        if not self._dtypes and (schema := self._buffer.schema) is not None:
+            self._dtypes = {field.path: field.dtype for field in leaves(schema.fields)}
+        return self._dtypes.get(path)
+
+
+def _surely_fits(value: Any) -> bool:
+    """Whether float32 takes a common kind of value. A checked cast costs as much as a whole add."""
+    if type(value) is np.ndarray and value.dtype.kind in "biu":
+        if value.itemsize <= 2:
+            return True
+        value = value.ravel().tolist() if value.size <= 32 else None
+    if type(value) is not list:
+        return False
+    return all(type(x) in (float, int) and -FITS_FLOAT32 <= x <= FITS_FLOAT32 for x in value)
+
+
+def cast_exactly(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Casts `array`, which was made of `value`, by the core's rule."""
+    # In the array, a list's integers pass for floats, which may be rounded.
+    if array.dtype.kind == "f" and isinstance(value, (list, tuple)):
+        for item in _items(value):
+            if type(item) is not float and (part := to_array(name, item)).dtype.kind != "f":
+                cast(name, part, dtype)
+    return cast(name, array, dtype)
+
+
+def _items(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _items(item)
+    else:
+        yield value
+
+
+def name_of(path: Path) -> str:
+    return str(path[0]) + "".join([f"[{key!r}]" for key in path[1:]])
+
+
+def snapshot(nest: Any) -> Any:
+    """A copy in the same containers and on the same device, for the buffer to convert."""
+    return map_nest(_snapshot, nest)
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, list):
+        return [snapshot(item) for item in value]
+    return value.detach().clone() if hasattr(value, "detach") else deepcopy(value)
+
+
+def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Maps the leaves of a user's nest, which may have any kind of mapping, and namedtuples."""
+    if isinstance(nest, Mapping):
+        return {key: map_nest(function, child) for key, child in nest.items()}
+    if isinstance(nest, tuple):
+        return getattr(nest, "_make", tuple)(map_nest(function, child) for child in nest)
+    return function(nest)

@@ -1,0 +1,101 @@
+"""What the wrappers of single and vector envs share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from relive import Buffer, Schema, SchemaError
+from relive.errors import warn
+from relive.integrations._internal import STEP_KEYS
+from relive.integrations.gymnasium.copies import Copier, snapshot
+from relive.integrations.gymnasium.host import gym
+
+if TYPE_CHECKING:
+    from relive.integrations.ray import RemoteBuffer
+
+AFTER_FAILURE = (
+    "this step isn't recorded: an earlier step or reset didn't finish, so where it started from "
+    "is unknown. Recording goes on with the next one. To lose none, reset after a failure"
+)
+
+
+class Recording:
+    """A call may stop at any line, by an error or by Ctrl-C, and so may a handler for that.
+
+    So each call first marks the worst, and takes the marks back as it gets on. The next call
+    deals with those that are left.
+    """
+
+    def _start(
+        self,
+        buffer: Buffer | RemoteBuffer,
+        spaces: tuple[gym.Space[Any], gym.Space[Any]],
+        step_info: Iterable[str],
+        obs_info: Iterable[str],
+    ) -> None:
+        fields = Schema.from_spaces(*spaces).fields  # refuses a space now, not at the first step
+        self._obs_fields, self._action_fields = fields["obs"], fields["action"]
+        self._step_keys, self._obs_keys = _keys(step_info), _keys(obs_info)
+        if both := set(self._step_keys) & set(self._obs_keys):
+            raise ValueError(f"{sorted(both)} can't be in both step_info and obs_info")
+        self._names = set(STEP_KEYS)
+        for name in (*self._step_keys, *self._obs_keys, *(f"next_{k}" for k in self._obs_keys)):
+            if name in self._names:
+                raise SchemaError(f"{name}: a key of info would replace the field of this name")
+            self._names.add(name)
+        if not hasattr(buffer, "writer"):
+            cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
+            kind = type(buffer).__name__
+            raise TypeError(f"expected a buffer, got a {kind}{cures.get(kind, '')}")
+        self._writer, self._copy = buffer.writer(), Copier(buffer)
+        self._obs: Any = None
+        self._obs_extras: dict[str, Any] = {}
+        self._attached: dict[str, Any] = {}
+        self._running: Any = None  # whether each env's next step is real; None if that is unknown
+        self._has_gap = False  # whether a step may have been taken and not stored
+        self._warnings: set[str] = set()
+
+    def attach(self, **extras: Any) -> None:
+        """Stores these values from the policy, such as `log_prob`, with the next step.
+
+        For a vector env, each has a row for every env. Call it before every `step`.
+        """
+        for name in extras.keys() & self._names:
+            raise SchemaError(f"{name}: this comes from the step itself, and can't be attached")
+        self._attached |= snapshot(extras)  # a recurrent state may be updated before the step
+
+    def _begin_call(self) -> Any:
+        """Comes just before the env moves. Returns what `_running` was."""
+        if self._has_gap:
+            self._writer.end_episode()  # no window may bridge the lost step
+        self._has_gap = True
+        running, self._running = self._running, None
+        return running
+
+    def _begin_step(self, action: Any) -> tuple[Any, dict[str, Any]]:
+        """A copy of the action, and the extras that are known before the step."""
+        if self._obs is None:
+            raise gym.error.ResetNeeded("call reset() on the recorded env before step()")
+        action = self._copy.of_space(self._action_fields, action)
+        extras, self._attached = self._obs_extras | self._attached, {}
+        return action, extras
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
+
+
+def from_info(info: Mapping[str, Any], key: str) -> Any:
+    if key not in info:
+        raise SchemaError(f"{key}: missing from info, which has {list(info)}")
+    return info[key]
+
+
+def as_next(extras: dict[str, Any]) -> dict[str, Any]:
+    return {f"next_{key}": value for key, value in extras.items()}
+
+
+def _keys(keys: Iterable[str]) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else tuple(dict.fromkeys(keys))

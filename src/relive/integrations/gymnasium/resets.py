@@ -1,0 +1,50 @@
+"""What a vector env really does when it resets, which isn't always what it was asked to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from relive.integrations._internal import Array, leaves
+from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, gym
+from relive.integrations.gymnasium.rows import as_mask
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # The attribute comes first, because envs of one class may share their metadata dict.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(
+            "this vector env doesn't say when it resets: set env.metadata['autoreset_mode']"
+        )
+    return AutoresetMode(mode)
+
+
+def were_reset(env: VectorEnv[Any, Any, Any], mask: Array, before: Any, after: Any) -> Array:
+    """Some envs ignore a `reset_mask`, and only their observations show it."""
+    # These two follow it. A wrapper that adds noise would make them look as if they didn't.
+    if isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        return mask
+    for old, new in zip(leaves(before), leaves(after), strict=True):
+        new = new.astype(old.dtype, copy=False)  # the first add may have settled another dtype
+        mask = mask | np.array([a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True)])
+    return mask
+
+
+def running_after_reset(
+    env: VectorEnv[Any, Any, Any], mode: AutoresetMode, running: Array | None, was_reset: Array
+) -> Array | None:
+    """The envs whose next step is real, or None if that is unknown.
+
+    Two of Gymnasium's classes still spend a step on the reset of an env that had finished, even
+    though it was reset in between.
+    """
+    base: Any = env.unwrapped
+    if mode is AutoresetMode.NEXT_STEP:
+        if isinstance(base, gym.vector.AsyncVectorEnv) and not base.shared_memory:
+            return running
+        # By name, so that JAX need not be imported.
+        if any(kind.__name__ == "FunctionalJaxVectorEnv" for kind in type(base).__mro__):
+            return ~as_mask("prev_done", base.prev_done)
+    return was_reset if running is None else running | was_reset

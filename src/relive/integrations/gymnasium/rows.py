@@ -1,0 +1,81 @@
+"""Chooses the rows of a vector env's step that are stored, and their final observations."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relive import SchemaError
+from relive.integrations._internal import STEP_KEYS, Array, map_leaves, to_array
+from relive.integrations.gymnasium.copies import cast_exactly, map_nest
+
+
+def as_mask(name: str, flags: Any) -> Array:
+    """A NumPy bool for each env. On tensors or integers, `~` and `&` would mean something else."""
+    if type(flags) is np.ndarray and flags.dtype.kind == "b" and flags.ndim == 1:
+        return flags
+    return to_array(name, flags).reshape(-1).astype(bool)
+
+
+def pick_rows(
+    step: tuple[Any, ...], extras: dict[str, Any], streams: Array, num_envs: int
+) -> dict[str, Any]:
+    """The arguments of an `add_batch` of only these envs."""
+    rows = dict(zip(STEP_KEYS, step, strict=True)) | extras
+    for name, nest in rows.items():
+        if type(nest) is np.ndarray and nest.shape[:1] == (num_envs,):
+            rows[name] = nest[streams]
+        elif name in ("reward", "terminated", "truncated", "priority"):  # a tuple is no nest here
+            rows[name] = _pick(name, streams, num_envs, nest)
+        else:
+            rows[name] = map_nest(partial(_pick, name, streams, num_envs), nest)
+    return rows
+
+
+def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
+    if isinstance(rows, Sequence) and len(rows) == num_envs:
+        return [rows[stream] for stream in streams]  # as an array, its floats would be float64
+    if name == "priority" and rows is None:
+        return None
+    if not hasattr(rows, "detach"):  # a tensor stays on its device
+        rows = to_array(name, rows)
+    if rows.shape[:1] == (num_envs,):
+        return rows[streams]
+    if name == "priority" and all(size == 1 for size in rows.shape):
+        return rows
+    raise SchemaError(f"{name}: expected {num_envs} rows, got shape {tuple(rows.shape)}")
+
+
+def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], done: Array) -> Any:
+    """A copy of `obs` in which each finished env has its last observation, and not its new one."""
+    if "final_obs" not in info:
+        raise SchemaError(
+            f"final_obs: missing from info, which has {list(info)}. An env that resets in the same "
+            "step must give it"
+        )
+    obs = map_leaves(np.copy, obs)
+    with np.errstate(over="raise", under="ignore"):
+        for row in done.nonzero()[0].tolist():
+            # `[row]` suits both Gymnasium's array of objects and ALE's dense one.
+            map_leaves(partial(_put, row), fields, obs, info["final_obs"][row])
+    return obs
+
+
+def _put(row: int, field: Any, rows: Array, final: Any) -> None:
+    """A bare assignment would broadcast, wrap around and cut off fractions."""
+    shape = rows.shape[1:]
+    if isinstance(final, (int, np.generic)):
+        final = np.asarray(final)
+    is_like_a_row = type(final) is np.ndarray and final.shape == shape
+    if is_like_a_row and (final.dtype == rows.dtype or final.dtype.kind == rows.dtype.kind == "f"):
+        try:
+            rows[row] = final
+            return
+        except FloatingPointError:
+            pass  # an overflow, which the cast names
+    name = f"final_{field.name}"
+    final = cast_exactly(name, final, to_array(name, final), rows.dtype)
+    if final.shape != shape and not (final.size == 1 == rows[row].size):
+        raise SchemaError(f"{name}: expected shape {shape}, got {final.shape}")
+    rows[row] = final.reshape(shape)

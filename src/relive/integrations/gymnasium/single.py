@@ -1,0 +1,96 @@
+"""Records a single env."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from relive import Buffer
+from relive.integrations.gymnasium.copies import snapshot
+from relive.integrations.gymnasium.host import AutoresetMode, gym
+from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next, from_info
+
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
+
+    from relive.integrations.ray import RemoteBuffer
+
+AFTER_END = (
+    "this env's episode has ended, so the step that follows isn't recorded until it is reset. "
+    "Call reset() after every end, a lost life included. If the env spends this step on a reset "
+    "of its own, set env.unwrapped.autoreset_mode = AutoresetMode.NEXT_STEP"
+)
+
+
+class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
+    """What `record` returns for an `Env`."""
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        buffer: Buffer | RemoteBuffer,
+        step_info: Iterable[str] = (),
+        obs_info: Iterable[str] = (),
+    ) -> None:
+        super().__init__(env)
+        self._start(buffer, (env.observation_space, env.action_space), step_info, obs_info)
+        self._autoreset = _autoreset_wrapper(env)
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """The wrapped env's. `gym.make` rebuilds each wrapper in a spec, and has no buffer."""
+        return self.env.spec
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._begin_call()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._writer.end_episode()
+        self._observe(obs, info)
+        self._running, self._has_gap = True, False
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        taken, extras = self._begin_step(action)
+        only_resets = self._autoreset is not None and bool(self._autoreset.autoreset)
+        before, is_real = self._obs, self._begin_call()
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._observe(obs, info)
+        self._running = not (terminated or truncated)
+        # A step that is left out stays a gap, which ends the episode.
+        if is_real and not only_resets:
+            if self._step_keys or self._obs_keys:
+                extras |= as_next(self._obs_extras)
+                extras |= {key: from_info(info, key) for key in self._step_keys}
+            self._writer.add(before, taken, reward, self._obs, terminated, truncated, **extras)
+            self._has_gap = False
+        elif not only_resets:
+            self._report_left_out(is_real)
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        self._writer.close()
+        self.env.close()
+
+    def _observe(self, obs: Any, info: dict[str, Any]) -> None:
+        self._obs = self._copy.of_space(self._obs_fields, obs)
+        if self._obs_keys:
+            self._obs_extras = {key: snapshot(from_info(info, key)) for key in self._obs_keys}
+
+    def _report_left_out(self, was_running: bool | None) -> None:
+        """Nothing tells a step that goes on after an end from one that resets, so it can't stay."""
+        # Not from the metadata: a vector env may write its mode into a dict that all envs share.
+        mode = getattr(self.env.unwrapped, "autoreset_mode", None)
+        if was_running is None:
+            self._warn_once(AFTER_FAILURE)
+        elif mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
+            self._warn_once(AFTER_END)
+
+
+def _autoreset_wrapper(env: gym.Env[Any, Any]) -> gym.wrappers.Autoreset[Any, Any] | None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.Autoreset):
+            return env
+        env = env.env
+    return None

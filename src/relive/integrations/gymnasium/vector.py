@@ -1,0 +1,137 @@
+"""Records a vector env."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relive import Buffer, SchemaError
+from relive.integrations._internal import Array
+from relive.integrations.gymnasium import resets
+from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
+from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next
+from relive.integrations.gymnasium.rows import as_mask, pick_rows, with_final_obs
+from relive.integrations.gymnasium.vector_info import merge, read_columns
+
+if TYPE_CHECKING:
+    from relive.integrations.ray import RemoteBuffer
+
+AFTER_END = (
+    "an env's episode has ended, so the step that follows isn't recorded until it is reset. With "
+    "autoreset disabled, call reset(options={'reset_mask': terminated | truncated})"
+)
+
+
+class RecordedVectorEnv(Recording, VectorWrapper):
+    """What `record` returns for a `VectorEnv`. Env i writes to stream i."""
+
+    def __init__(
+        self,
+        env: VectorEnv[Any, Any, Any],
+        buffer: Buffer | RemoteBuffer,
+        step_info: Iterable[str] = (),
+        obs_info: Iterable[str] = (),
+    ) -> None:
+        super().__init__(env)
+        if getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
+            raise ValueError(
+                "record needs every env to step together, so batch_size must equal num_envs. "
+                "Otherwise call buffer.add_batch(..., streams=info['env_id']) yourself"
+            )
+        self._mode = resets.autoreset_mode(env)
+        self._resets_in_same_step = self._mode is AutoresetMode.SAME_STEP
+        spaces = env.single_observation_space, env.single_action_space
+        self._start(buffer, spaces, step_info, obs_info)
+        self._running = self._everyone = np.ones(env.num_envs, bool)
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        mask = (options or {}).get("reset_mask")  # read first: the env removes it
+        if mask is not None:
+            mask = as_mask("reset_mask", mask).copy()
+        before, running = self._obs, self._begin_call()
+        obs, info = self.env.reset(seed=seed, options=options)
+        if not isinstance(info, Mapping):
+            raise TypeError("record needs info as a dict: put it inside DictInfoToList")
+        self._obs = self._copy.of_space(self._obs_fields, obs)
+        if mask is None or before is None or mask.all():
+            was_reset = self._everyone
+            self._writer.end_episode()
+            self._obs_extras = read_columns(self._copy, info, self._obs_keys, was_reset)
+        elif running is None:
+            return obs, info  # the other envs are as unknown as they were
+        else:
+            was_reset = resets.were_reset(self.env, mask, before, self._obs)
+            self._restart(was_reset, info)
+        self._running = resets.running_after_reset(self.env, self._mode, running, was_reset)
+        self._has_gap = False
+        return obs, info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        taken, extras = self._begin_step(actions)
+        before, is_real = self._obs, self._begin_call()
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        done = as_mask("terminated", terminated) | as_mask("truncated", truncated)
+        after = self._obs = self._copy.of_space(self._obs_fields, obs)
+        if self._obs_keys:
+            self._obs_extras = read_columns(self._copy, info, self._obs_keys, self._everyone)
+        self._running = self._everyone if self._resets_in_same_step else ~done
+        if is_real is None:
+            self._warn_once(AFTER_FAILURE)
+            return obs, reward, terminated, truncated, info
+        if self._step_keys or self._obs_keys:
+            extras |= self._extras_from(info, is_real, done)
+        if self._resets_in_same_step and done.any():
+            after = with_final_obs(self._obs_fields, after, info, done)
+        self._write((before, taken, reward, after, terminated, truncated), extras, is_real)
+        self._has_gap = False
+        return obs, reward, terminated, truncated, info
+
+    def close(self, **options: Any) -> None:
+        self._writer.close()
+        self.env.close(**options)
+
+    def __del__(self) -> None:
+        """Gymnasium 1.1 would close the env here, even one that `record` had just refused."""
+
+    def _write(self, step: tuple[Any, ...], extras: dict[str, Any], is_real: Array) -> None:
+        streams = is_real.nonzero()[0]
+        if len(streams) == len(is_real):
+            self._writer.add_batch(*step, **extras)
+            return
+        if len(streams):
+            self._writer.add_batch(
+                **pick_rows(step, extras, streams, len(is_real)), streams=streams
+            )
+        if self._mode is AutoresetMode.DISABLED:
+            self._warn_once(AFTER_END)
+
+    def _restart(self, was_reset: Array, info: dict[str, Any]) -> None:
+        """Follows a reset of some envs. Only those have an info."""
+        for stream in np.flatnonzero(was_reset).tolist():
+            self._writer.end_episode(stream)
+        if was_reset.any():
+            fresh = read_columns(self._copy, info, self._obs_keys, was_reset)
+            self._obs_extras = merge(self._copy, was_reset, fresh, self._obs_extras)
+
+    def _extras_from(self, info: dict[str, Any], is_real: Array, done: Array) -> dict[str, Any]:
+        """What the step itself gave. A same-step reset moves that to `final_info`."""
+        if not is_real.any():
+            return {}
+        if not (self._resets_in_same_step and done.any()):
+            columns = read_columns(self._copy, info, self._step_keys, is_real)
+            return as_next(self._obs_extras) | columns
+        keys = self._step_keys + self._obs_keys
+        if "final_info" not in info:
+            raise SchemaError(
+                f"{keys[0]}: this env drops the last step's info when it resets in the same step. "
+                "Use next-step autoreset"
+            )
+        columns = read_columns(self._copy, info["final_info"], keys, done)
+        if not done.all():
+            columns = merge(self._copy, done, columns, read_columns(self._copy, info, keys, ~done))
+        of_next_obs = {key: columns.pop(key) for key in self._obs_keys}
+        return as_next(of_next_obs) | columns
