@@ -11,14 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from relive._util.casting import Array, to_array
-from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.casting import to_array
+from relive._util.nests import Nest, map_leaves
 from relive._util.progress import progress
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError, needs
+from relive.io.minari_infos import (
+    PAIRS_KEY,
+    joined,
+    jumps,
+    possible_pairs,
+    source_of,
+    to_extras,
+    to_infos,
+)
 from relive.io.report import Report, overflow, report
-from relive.schema import Field, Schema
+from relive.schema import Schema
+
+JPEG_NOTE = "the dataset keeps its images as JPEG, so they differ a little from the env's"
 
 
 def from_minari(
@@ -29,7 +40,9 @@ def from_minari(
     Args:
         dataset: A `MinariDataset`, the id of a local one, or its folder as a `Path`. Nothing is
             downloaded.
-        extras: Keys of the episodes' `infos` to keep, each as the step itself gave it.
+        extras: Keys of the episodes' `infos` to keep, each as the step itself gave it. With
+            `["mask", "next_mask"]`, the info `mask` gives one for `obs` and one for `next_obs`.
+            What `to_minari` wrote comes back as it was.
         **buffer_options: For the `Buffer`. The capacity defaults to the number of steps.
     """
     with needs("minari", "minari"):
@@ -48,15 +61,14 @@ def from_minari(
     Schema.from_spaces(dataset.observation_space, dataset.action_space)  # refuses a space by name
     extras = (extras,) if isinstance(extras, str) else tuple(extras)
     total = int(dataset.total_steps)
+    pairs = dataset.storage.metadata.get(PAIRS_KEY, ())
     ignored: set[str] = set()
 
     buffer = Buffer(**{"capacity": max(total, 1), **buffer_options})
     with progress("importing", total) as advance:
         for episode in dataset.iterate_episodes():
             steps, infos = len(episode.rewards), episode.infos or {}
-            for name in set(extras) - infos.keys():
-                raise SchemaError(f"{name}: missing from the infos of episode {episode.id}")
-            ignored |= infos.keys() - set(extras)
+            ignored |= infos.keys() - {source_of(name, infos) for name in extras}
             buffer.extend(
                 map_leaves(lambda rows: rows[:-1], episode.observations),
                 episode.actions,
@@ -64,46 +76,52 @@ def from_minari(
                 map_leaves(lambda rows: rows[1:], episode.observations),
                 episode.terminations,
                 episode.truncations,
-                **{name: _step_infos(infos[name], steps) for name in extras},
+                **to_extras(infos, extras, pairs, steps, episode.id),
             )
             buffer.end_episode()
             advance(steps)
 
-    fields = leaves(buffer.schema.fields["obs"] if buffer.schema else ())
-    lossy = dataset.storage.metadata.get("jpeg_encoding") and any(map(_is_picture, fields))
     notes = {
         f"infos not imported: {', '.join(map(repr, sorted(ignored)))}": ignored,
-        "the dataset keeps its images as JPEG, so they differ a little from the env's": lossy,
+        JPEG_NOTE: _has_jpeg(dataset),
     }
     dropped = overflow(total, buffer.capacity)
     return buffer, report(len(buffer), buffer.stats().episodes, dropped, notes)
 
 
-def _step_infos(nest: Nest, steps: int) -> Nest:
-    """Minari's collector puts the reset's info first."""
-    return map_leaves(lambda rows: rows[1:] if len(rows) == steps + 1 else rows, nest)
+def _has_jpeg(dataset: Any) -> bool:
+    from gymnasium import spaces
+    from minari.dataset.minari_storage import is_image_space
 
+    def has_images(space: Any) -> bool:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            return any(map(has_images, space.values() if isinstance(space, spaces.Dict) else space))
+        return bool(is_image_space(space))
 
-def _is_picture(field: Field) -> bool:
-    return field.dtype == np.uint8 and len(field.shape) in (2, 3) and min(field.shape[:2]) >= 32
+    # The storage knows the default, which holds when the metadata doesn't say.
+    both = dataset.observation_space, dataset.action_space
+    return bool(dataset.storage.jpeg_encoding) and any(map(has_images, both))
 
 
 def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Any) -> Report:
-    """Writes every stored step to a new local Minari dataset. Images stay lossless.
+    """Writes every stored step to a new local Minari dataset. A failure leaves none of it behind.
 
-    Extras become `infos`, with a row for each step. An episode with no flag at its end is marked
-    as truncated, as Minari's collector does. Nothing may be evicted meanwhile.
+    Extras become `infos`, with a row for each observation. A pair such as `mask` and `next_mask`
+    becomes one, and any other extra starts with a row of zeros. An episode with no flag at its end
+    is marked as truncated, as Minari's collector does. Nothing may be evicted meanwhile.
 
     Args:
         buffer: What to write.
         dataset_id: Such as `"robot/pick-v0"`.
         **dataset_options: For `minari.create_dataset_from_buffers`, such as `env` or `author`.
-            Without `env` or the spaces, each array gets a Box as wide as its dtype.
+            Without `env` or the spaces, each array gets a Box as wide as its dtype. Images
+            stay lossless, unless `jpeg_encoding=True`.
     """
     with needs("minari", "minari"):
         import minari
         from minari.data_collector import EpisodeBuffer
         from minari.dataset.minari_dataset import parse_dataset_id
+        from minari.storage import get_dataset_path
     schema = buffer.schema
     if schema is None or not len(buffer):
         raise NotEnoughData("the buffer is empty")
@@ -112,7 +130,7 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Any) -> Report
     if dataset_options.get("env") is None:
         spaces = {"observation_space": "obs", "action_space": "action"}
         dataset_options = {k: _space(schema.fields[v]) for k, v in spaces.items()} | dataset_options
-    unflagged = 0
+    pairs, unflagged = _chained_pairs(buffer, schema), 0
 
     def episodes() -> Iterator[Any]:
         nonlocal unflagged
@@ -120,30 +138,47 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Any) -> Report
             if not (steps.terminated[-1] or steps.truncated[-1]):
                 steps.truncated[-1], unflagged = True, unflagged + 1
             yield EpisodeBuffer(
-                observations=map_leaves(
-                    lambda a, b: np.concatenate([a, b[-1:]]), steps.obs, steps.next_obs
-                ),
+                observations=joined(steps.obs, steps.next_obs),
                 actions=steps.action,
                 rewards=steps.reward.astype(np.float64),
                 terminations=steps.terminated,
                 truncations=steps.truncated,
-                infos={name: steps[name] for name in schema.extras},
+                infos=to_infos(steps, schema.extras, pairs),
             )
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* is (set to )?None", UserWarning)  # optional metadata
-        dataset = minari.create_dataset_from_buffers(
-            dataset_id, [], jpeg_encoding=False, **dataset_options
-        )
+    folder = get_dataset_path(dataset_id)
+    was_free = not os.path.lexists(folder)
     try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is (set to )?None", UserWarning)  # optional keys
+            dataset = minari.create_dataset_from_buffers(
+                dataset_id, [], **{"jpeg_encoding": False, **dataset_options}
+            )
+        if pairs:
+            dataset.storage.update_metadata({PAIRS_KEY: pairs})
         dataset.storage.update_episodes(episodes())
     except BaseException:
-        shutil.rmtree(Path(dataset.storage.data_path).parent)  # half a dataset would look whole
+        # Minari makes the folder before it checks its arguments. Half a dataset would look whole.
+        if was_free:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
+    wrappers = dataset.env_spec.additional_wrappers if dataset.env_spec else ()
+    lost = ", ".join(wrapper.name for wrapper in wrappers if wrapper.kwargs is None)
     notes = {
-        f"{unflagged:,} episodes had no flag at their end, and are marked truncated": unflagged
+        f"{unflagged:,} episodes had no flag at their end, and are marked truncated": unflagged,
+        f"Minari can't recover the env: these wrappers don't record their arguments: {lost}": lost,
+        JPEG_NOTE: _has_jpeg(dataset),
     }
     return report(int(dataset.storage.total_steps), int(dataset.storage.total_episodes), {}, notes)
+
+
+def _chained_pairs(buffer: Buffer, schema: Schema) -> list[str]:
+    """The pairs of extras that fit one column: each step's `next_*` is the following step's own."""
+    pairs = possible_pairs(schema)
+    if pairs:
+        for steps in _episodes(buffer, "checking", fields=[*pairs, *(f"next_{x}" for x in pairs)]):
+            pairs = [x for x in pairs if not jumps(steps[x], steps[f"next_{x}"]).any()]
+    return pairs
 
 
 def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
@@ -151,25 +186,24 @@ def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
 
     Minari keeps T + 1 observations, so it can't hold such a jump within an episode.
     """
+    for steps in _episodes(buffer, "exporting"):
+        cuts = np.flatnonzero(jumps(steps.obs, steps.next_obs)) + 1
+        for start, end in pairwise([0, *cuts, steps.size]):
+            yield steps[start:end]
+
+
+def _episodes(buffer: Buffer, task: str, **options: Any) -> Iterator[Batch]:
     ids = buffer.ids()
-    written = np.zeros(len(ids), bool)
-    with progress("exporting", len(ids)) as advance:
+    seen = np.zeros(len(ids), bool)
+    with progress(task, len(ids)) as advance:
         for index, id in enumerate(ids):
-            if written[index]:
+            if seen[index]:
                 continue
-            steps = Batch(map_leaves(partial(to_array, "episode"), dict(buffer.get_episode(id))))
-            written[steps.id[steps.id <= ids[-1]] - ids[0]] = True
-            jumps = np.zeros(steps.size - 1, bool)
-            for differ in leaves(map_leaves(_jumps, steps.obs, steps.next_obs)):
-                jumps |= differ
-            for start, end in pairwise([0, *np.flatnonzero(jumps) + 1, steps.size]):
-                yield steps[start:end]
+            episode = dict(buffer.get_episode(id, **options))
+            steps = Batch(map_leaves(partial(to_array, "episode"), episode))
+            seen[steps.id[steps.id <= ids[-1]] - ids[0]] = True
+            yield steps
             advance(steps.size)
-
-
-def _jumps(obs: Array, next_obs: Array) -> Any:
-    before, after = (rows.reshape(len(rows), -1).view(np.uint8) for rows in (obs, next_obs))
-    return (before[1:] != after[:-1]).any(axis=1)
 
 
 def _check_keys(nest: Nest) -> None:
