@@ -1,6 +1,11 @@
 import copy
+import multiprocessing
+import pickle
 import subprocess
 import sys
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +14,9 @@ import torch
 from agilerl.algorithms import DQN, RainbowDQN
 from agilerl.components import replay_buffer as stock
 from agilerl.components.data import MultiAgentTransition, Transition
+from agilerl.components.segment_tree import MinSegmentTree, SumSegmentTree
 from agilerl.training.train_off_policy import train_off_policy
+from tensordict import TensorDict
 
 import relive
 from relive.integrations.agilerl import MultiStepReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
@@ -19,6 +26,8 @@ from support.public_api import assert_documented_names_resolve, assert_pinned
 
 torch.set_num_threads(1)
 
+KINDS = [ReplayBuffer, MultiStepReplayBuffer, PrioritizedReplayBuffer]
+
 
 def transition(at, reward=None, done=None, **changes):
     at = np.float32(at)
@@ -27,6 +36,26 @@ def transition(at, reward=None, done=None, **changes):
     data = Transition(reward=np.array(reward), done=np.array(done), **values).to_tensordict()
     data.batch_size = [len(at)]
     return data
+
+
+def column(data, key):
+    return data[key].ravel().tolist()
+
+
+def rows(**values):
+    tensors = {k: v if isinstance(v, dict) else torch.as_tensor(v) for k, v in values.items()}
+    return TensorDict(tensors).auto_batch_size_(1)
+
+
+def filled(kind, size=40, steps=50):
+    buffer = kind(size)
+    for t in range(steps):
+        buffer.add(transition([t]))
+    return buffer
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), rtol=0, atol=0)
 
 
 def add_paired(n_step, partner, data):
@@ -128,6 +157,317 @@ def test_multi_agent_transitions_keep_their_nans():
         MultiStepReplayBuffer(4).add(data)
 
 
+@pytest.mark.parametrize("kind", ["ReplayBuffer", "PrioritizedReplayBuffer"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"obs": [[1.0, 2]], "reward": [0.5]},  # as in AgileRL's loop for bandits
+        {"state": [[1, 2]], "action": [2**53], "next_state": [[3, 4]], "terminated": [7]},
+        {"obs": [[1.0, 2]], "next_obs": [[3]], "done": [[0.0, 1]], "reward": [[[1.0, 2]]]},
+        {"reward": {"a": torch.ones(1)}, "id": [3], "info": {"a": {"b": torch.ones(1, 2)}}},
+    ],
+)
+def test_a_transition_may_have_any_keys(kind, values):
+    ours, theirs = globals()[kind](3), getattr(stock, kind)(3)
+    for t in range(5):
+        for buffer in (ours, theirs):
+            buffer.add(rows(**values).apply(lambda value, t=t: value + t))
+        assert_same(ours._storage, theirs._storage)
+        assert (ours._cursor, ours._size) == (theirs._cursor, theirs._size)
+    assert ours.sample(2).keys() == theirs.sample(2).keys()
+    with pytest.raises(relive.SchemaError, match="missing"):
+        ours.add(rows(**dict(list(values.items())[1:])))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"done": "termination"},
+        {"done": "terminated"},
+        {"reward": "pay", "obs": "state", "next_obs": "next_state"},
+        {"obs": "before", "next_obs": "after"},
+    ],
+)
+def test_n_step_follows_the_hosts_names_for_its_keys(names):
+    ours, theirs = MultiStepReplayBuffer(4, 2, 0.5), stock.MultiStepReplayBuffer(4, 2, 0.5)
+    for buffer in (ours, theirs):
+        buffer.reward_key = names.get("reward", "reward")
+        buffer.ns_key = names.get("next_obs", "next_obs")
+        for t in range(7):
+            assert buffer.initialized == (t > 1)
+            data = transition([t], done=[t == 6])
+            buffer.add(rows(**{names.get(key, key): value for key, value in data.items()}))
+    assert_same(ours.storage, theirs.storage)
+    with pytest.raises(AttributeError, match="ns_key can't change once steps are stored"):
+        ours.ns_key = "other"
+    assert ours.done_key == theirs.done_key == names.get("done", "done")
+    with pytest.raises(relive.SchemaError, match="none of done, termination, terminated"):
+        MultiStepReplayBuffer(4).add(rows(reward=[1.0], next_obs=[1.0]))
+
+
+def test_the_pending_window_can_be_read_and_cleared():
+    buffer, partner = MultiStepReplayBuffer(6, 3, 0.5), ReplayBuffer(6)
+    for t in range(10):
+        if t == 6:
+            assert [column(step, "obs") for step in buffer.n_step_buffer] == [[3], [4], [5]]
+            buffer.n_step_buffer.clear()
+        if t == 8:
+            buffer.n_step_buffer = deque(maxlen=3)
+        add_paired(buffer, partner, transition([t]))
+    assert (len(buffer.n_step_buffer), buffer.n_step_buffer.maxlen) == (2, 3)
+    assert column(buffer.storage, "obs") == column(partner.storage, "obs") == [6, 7, 2, 3, 4, 5]
+    assert column(buffer.storage, "next_obs") == [8, 8, 5, 6, 6, 6]
+    with pytest.raises(AttributeError, match="append"):
+        buffer.n_step_buffer.append(transition([0]))
+    with pytest.raises(ValueError, match="can only be emptied"):
+        buffer.n_step_buffer = [transition([0])]
+    with pytest.raises(RuntimeError, match="read-only copy"):
+        buffer.n_step_buffer[-1]["done"].fill_(1)
+
+
+def test_windows_stay_paired_when_more_envs_join():
+    buffer, partner = MultiStepReplayBuffer(6, 3, 0.5), ReplayBuffer(6)
+    for t in range(16):
+        add_paired(buffer, partner, transition([t] if t < 10 else [t, 100 + t, 200 + t]))
+        if t > 1:
+            assert_same(buffer.storage.select("obs"), partner.storage.select("obs"))
+
+
+def test_the_trees_and_max_priority_equal_the_stock_ones():
+    ours, theirs = PrioritizedReplayBuffer(5, 0.5), stock.PrioritizedReplayBuffer(5, 0.5)
+    assert (ours.sum_tree.sum(), ours.min_tree.min()) == (0, np.inf)
+    for t, priority in enumerate([0.25, 9, 0, 4, 1, 1, 1, 2]):
+        for buffer in (ours, theirs):
+            buffer.add(transition([t]))
+            buffer.update_priorities([max(t - 1, 0) % 5], np.float32([priority]))
+        assert (ours.max_priority, ours.tree_ptr) == (theirs.max_priority, theirs.tree_ptr)
+        np.testing.assert_allclose(ours.sum_tree.tree, theirs.sum_tree.tree)
+        np.testing.assert_allclose(ours.min_tree.tree, theirs.min_tree.tree)
+    assert isinstance(ours.sum_tree, SumSegmentTree)
+    assert isinstance(ours.min_tree, MinSegmentTree)
+    assert ours.sum_tree.sum(1, 4) == pytest.approx(theirs.sum_tree.sum(1, 4))
+    assert ours.sum_tree.retrieve(3.5) == theirs.sum_tree.retrieve(3.5)
+
+
+def test_a_write_to_a_tree_sets_the_priority_or_raises():
+    buffer = PrioritizedReplayBuffer(3, alpha=0.5)
+    buffer.add(transition([0, 1, 2]))
+    buffer.max_priority = 25
+    buffer.add(transition([3]))
+    buffer.sum_tree[1] = 2
+    buffer.min_tree.update_batch([2], [3])
+    with pytest.raises(ValueError, match="a priority of 1e-05 or more"):
+        buffer.sum_tree[0] = 0
+    with pytest.raises(IndexError, match="indices from 0 to 2"):
+        buffer.sum_tree[3] = 1
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.sum_tree.tree[4] = 1
+    with pytest.raises(ValueError, match="finite"):
+        buffer.update_priorities([0, 1], [99, np.nan])
+    assert buffer.buffer.priorities([1, 2, 3]).tolist() == [4, 9, 25]
+    assert buffer.max_priority == 25
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda storage: storage["reward"].mul_(2),
+        lambda storage: storage["reward"][1:].view(-1).__setitem__(0, 5),
+        lambda storage: storage["reward"].data.zero_(),
+        lambda storage: storage["reward"].numpy().fill(0),
+        lambda storage: torch.neg(storage["obs"], out=storage["reward"]),
+        lambda storage: storage.__setitem__(0, storage[1]),
+        lambda storage: storage.set("reward", torch.zeros(4, 1)),
+        lambda storage: storage[:2].zero_(),
+    ],
+)
+def test_a_write_to_the_storage_raises(write, inference):
+    buffer = filled(ReplayBuffer, 4, 6)
+    with (
+        torch.inference_mode(inference),
+        pytest.raises((RuntimeError, ValueError), match=r"read-only|locked"),
+    ):
+        write(buffer.storage)
+    assert column(buffer.storage, "reward") == [5, 6, 3, 4]
+
+
+def test_the_storage_can_be_computed_with_and_its_copies_changed():
+    storage = filled(ReplayBuffer, 4, 6).storage
+    torch.nn.Linear(1, 1)(storage["obs"]).sum().backward()
+    reward = storage["reward"]
+    pickled = pickle.loads(pickle.dumps(reward))
+    for own in (storage.clone()["reward"], reward + 0, copy.deepcopy(reward), pickled):
+        assert own.mul_(2).ravel().tolist() == [10, 12, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [(ReplayBuffer, "max_size", 3), (PrioritizedReplayBuffer, "alpha", 1.0)],
+)
+def test_a_setting_takes_effect_or_raises(kind, name, value):
+    buffer = filled(kind, 4, 6)
+    with pytest.raises(AttributeError, match=f"{name} can't change once steps are stored"):
+        setattr(buffer, name, value)
+    buffer.clear()
+    setattr(buffer, name, value)
+    buffer.add(transition([0]))
+    assert getattr(buffer, name) == value
+    assert buffer.buffer.capacity == 3 if kind is ReplayBuffer else buffer.buffer.sampler.alpha == 1
+
+
+def test_no_value_changes_unseen_on_the_way_in():
+    wide = ReplayBuffer(2, dtype=torch.float64)
+    for dtype in (torch.float64, torch.float32):
+        tenth = torch.tensor([0.1], dtype=dtype)
+        wide.add(rows(reward=tenth, action=tenth))
+    assert column(wide.storage, "reward") == column(wide.storage, "action") == [0.1, tenth.item()]
+
+    narrow, counts = ReplayBuffer(2, dtype=torch.bfloat16), torch.tensor([3], dtype=torch.uint16)
+    for seen in ([2.0], [5]):
+        narrow.add(rows(obs={"seen": torch.tensor(seen), "count": counts}))
+    assert column(narrow.storage, ("obs", "seen")) == [2, 5]
+    assert column(narrow.storage, ("obs", "count")) == [3, 3]
+    with pytest.raises(relive.SchemaError, match=r"obs\.seen: .* can't hold these whole numbers"):
+        narrow.add(rows(obs={"seen": torch.tensor([257]), "count": counts}))
+
+    half = ReplayBuffer(2, dtype=torch.float16)
+    half.add(rows(obs=[1], next_obs=[1]))
+    half.add(rows(obs=[4099.0], next_obs=[1]))
+    assert column(half.storage, "obs") == [1, 4099]
+    for key in ("obs", "reward"):
+        with pytest.raises(relive.SchemaError, match=f"{key}: these values are too large"):
+            ReplayBuffer(2, dtype=torch.float16).add(rows(**{key: [1e5]}))
+    with pytest.raises(relive.SchemaError, match="note: only tensors can be stored"):
+        half.add(rows(obs=[1], next_obs=[1]).set_non_tensor("note", "text"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_refused_call_changes_nothing(kind):
+    def run(with_refusals):
+        torch.manual_seed(0)
+        buffer = kind(4)
+        for t in range(9):
+            if with_refusals:
+                with pytest.raises(relive.SchemaError, match="reward"):
+                    buffer.add(transition([t, 0], reward=[1, np.nan], obs=np.ones((2, 1))))
+                with pytest.raises((ValueError, RuntimeError), match=r"at least|is empty"):
+                    buffer.sample(-1)
+            buffer.add(transition([t]))
+        return column(buffer.sample(3), "obs"), buffer.counter, torch.rand(1)
+
+    assert run(True) == run(False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_buffers_under_one_seed_draw_apart_and_repeatably(kind):
+    def draws():
+        torch.manual_seed(0)
+        return [column(filled(kind).sample(16), "obs") for _ in range(2)]
+
+    first, second = draws()
+    assert first != second
+    assert draws() == [first, second]
+
+
+def test_forked_copies_draw_apart_even_beside_a_thread():
+    buffer, stop = copy.deepcopy(filled(MultiStepReplayBuffer)), threading.Event()
+
+    def read():
+        while not stop.is_set():
+            buffer.sample_from_indices([0])
+
+    context = multiprocessing.get_context("fork")
+    queue, draws = context.Queue(), set()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(read)
+        try:
+            for _ in range(3):
+                context.Process(
+                    target=lambda: queue.put(column(buffer.sample(16), "obs")), daemon=True
+                ).start()
+                draws.add(tuple(queue.get(timeout=60)))
+        finally:
+            stop.set()
+    assert len(draws | {tuple(column(buffer.sample(16), "obs"))}) == 4
+
+
+@pytest.mark.filterwarnings("ignore:most steps begin a new episode")
+@pytest.mark.parametrize("kind", KINDS)
+def test_threads_may_add_and_sample_at_once(kind):
+    buffer, usual = filled(kind, 4, 6), sys.getswitchinterval()
+    before = buffer.counter
+
+    def collect_and_learn(steps):
+        for step in steps:
+            buffer.add(step)
+            sample = buffer.sample(4, return_idx=True)
+            assert torch.equal(sample["obs"], sample["action"])
+            assert len(buffer.sample_from_indices(sample["idxs"])) == 4
+            if kind is PrioritizedReplayBuffer:
+                buffer.update_priorities(sample["idxs"], np.ones(4))
+
+    steps = [transition([t]) for t in range(100)]
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(collect_and_learn, [steps] * 3))
+    finally:
+        sys.setswitchinterval(usual)
+    assert buffer.counter == before + 300
+
+
+class Tensors(gym.vector.VectorWrapper):
+    def step(self, actions):
+        return *map(torch.as_tensor, self.env.step(actions)[:4]), {}
+
+
+def step_of(env, obs):
+    next_obs, reward, done, _, _ = env.step(np.zeros(env.num_envs, int))
+    return next_obs, Transition(obs, np.zeros(env.num_envs), next_obs, reward, done)
+
+
+@pytest.mark.parametrize("wrap", [gym.vector.VectorWrapper, Tensors])
+def test_a_watcher_leaves_out_exactly_the_reset_steps(wrap):
+    buffer = ReplayBuffer(8)
+    env = buffer.watch(wrap(gym.make_vec("CartPole-v1", 2, "sync", max_episode_steps=3)))
+    obs, _ = env.reset(seed=0)
+    for t in range(9):
+        if t == 3:  # both have just ended, and only the first is reset by hand
+            obs, _ = env.reset(options={"reset_mask": np.array([True, False])})
+        obs, data = step_of(env, torch.as_tensor(obs))
+        buffer.add(data)
+    assert buffer.counter == 8 + 7
+    assert column(buffer.storage, "reward") == [1] * 8
+    assert buffer.buffer.stats().breaks == 0
+
+
+def test_a_refused_step_of_a_watched_env_may_be_given_again_or_left_out():
+    buffer = ReplayBuffer(8)
+    env = buffer.watch(gym.make("CartPole-v1"))
+    obs, _ = env.reset(seed=0)
+    for t in range(4):
+        obs, data = step_of(env, obs)
+        with pytest.raises(relive.SchemaError, match="reward"):
+            buffer.add(data.to_tensordict().set("reward", torch.tensor([np.nan])))
+        if t != 1:
+            buffer.add(data)
+    assert len(pickle.loads(pickle.dumps(buffer))) == 3  # without its env, which holds a lambda
+    with pytest.raises(TypeError, match="watch takes a Gymnasium env"):
+        buffer.watch("CartPole-v1")
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, MultiStepReplayBuffer])
+def test_indices_are_integers_and_a_batch_may_be_empty(kind):
+    buffer = filled(kind, 4, 9)
+    assert buffer.sample(0)["obs"].shape == (0, 1)
+    with pytest.raises(relive.SchemaError, match="indices: expected integers, got bool"):
+        buffer.sample_from_indices(torch.ones(4, dtype=torch.bool))
+    for index in (-1, 4):
+        with pytest.raises(IndexError, match="expected indices from 0 to 3"):
+            buffer.sample_from_indices(torch.tensor([0, index]))
+
+
 def train(algorithm, memory, n_step_memory=None, watcher=None):
     env = gym.make_vec("CartPole-v1", 4, "sync", max_episode_steps=15)
     spaces = env.single_observation_space, env.single_action_space
@@ -212,10 +552,6 @@ def test_every_name_that_the_manual_has_shown_resolves():
     assert_documented_names_resolve("agilerl")
 
 
-def column(data, key):
-    return data[key].ravel().tolist()
-
-
 def test_a_released_pickle_of_the_plain_buffer():
     buffer = release.unpickled("agilerl-plain")
     assert (type(buffer), len(buffer), buffer.max_size, buffer.counter) == (ReplayBuffer, 8, 8, 14)
@@ -231,7 +567,8 @@ def test_a_released_pickle_of_the_plain_buffer():
 def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows():
     buffer = release.unpickled("agilerl-n-step")
     assert (type(buffer), buffer.n_step, buffer.gamma) == (MultiStepReplayBuffer, 3, 0.5)
-    assert (len(buffer), buffer.counter) == (8, 10)
+    assert (len(buffer), buffer.counter, buffer.done_key) == (8, 10, "done")
+    assert [column(step, "obs") for step in buffer.n_step_buffer] == [[5, 105], [6, 106]]
     assert column(buffer.storage, "obs") == [4, 104, 1, 101, 2, 102, 3, 103]
     assert column(buffer.storage, "reward") == [1, 3.5, 1.75, 3.5, 1.75, 3.5, 1.5, 3.5]
     assert column(buffer.storage, "done") == [1, 0, 0, 0, 1, 0, 1, 0]
@@ -246,6 +583,7 @@ def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates():
     buffer = release.unpickled("agilerl-prioritized")
     assert (type(buffer), buffer.alpha, buffer.counter) == (PrioritizedReplayBuffer, 0.5, 18)
     assert column(buffer.storage, "obs") == [8, 108, 5, 105, 6, 106, 7, 107]
+    assert (buffer.max_priority, buffer.sum_tree[2]) == (64, 3)
     sample = copy.deepcopy(buffer).sample(4, beta=1)
     assert column(sample, "idxs") == [6, 3, 6, 0]
     assert column(sample, "weights") == [3 / 8, 3 / 4, 3 / 8, 3 / 6]

@@ -1,0 +1,160 @@
+"""AgileRL's n-step buffer."""
+
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from agilerl.components import replay_buffer as stock
+
+import relive
+from relive.integrations._internal import map_leaves
+from relive.integrations.agilerl.layout import Layout, Step
+from relive.integrations.agilerl.process import DRAWERS, LOCK, next_seed
+from relive.integrations.agilerl.read_only import read_only
+from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
+
+
+class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type: ignore[misc]
+    """N-step returns, paired by index with the buffer that gets what `add` returns.
+
+    A window stops at its own env's episode end. Rainbow bootstraps every row with
+    `(1 - done) * gamma^n_step`, so a window of k < n_step steps that didn't terminate has
+    `done = 1 - gamma^(k - n_step)`. That is negative, and makes the product gamma^k.
+
+    Attributes:
+        reward_key: The transition's key for the reward.
+        ns_key: Its key for the next observation.
+        done_key: Its key for the flag. The first add looks for this one, and then for `done`,
+            `termination` and `terminated`.
+    """
+
+    reward_key = Setting()
+    ns_key = Setting()
+    done_key = Setting()
+
+    def __init__(
+        self,
+        max_size: int,
+        n_step: int = 3,
+        gamma: float = 0.99,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if n_step < 1 or not 0 < gamma <= 1:
+            raise ValueError(f"expected n_step >= 1 and 0 < gamma <= 1, got {n_step} and {gamma}")
+        self.n_step, self.gamma = n_step, gamma
+        self.reward_key, self.ns_key, self.done_key = "reward", "next_obs", None
+        super().__init__(max_size, device, dtype)
+        self._rng = np.random.default_rng(0)  # seeded by the first add
+        DRAWERS.add(self)
+
+    def add(self, data: Any) -> Any:
+        """Returns the one-step rows of `n_step - 1` calls ago, or None if there are none."""
+        with LOCK:
+            step, rows = self._write(data)
+            if self._layout:
+                self.__dict__["done_key"] = self._layout.keys["terminated"]
+            kept = map_leaves(_copy, step), rows
+            self._held_back.append(kept)
+            self._window.append(kept)
+            if len(self._window) > self.n_step:
+                self._window.popleft()
+            if len(self._held_back) < self.n_step:
+                return None
+            step, rows = self._held_back.popleft()
+            self._release(rows)
+            return self._one_step(step, rows) if rows else None
+
+    def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
+        with LOCK:
+            self._stored()
+            slots = self._rng.choice(len(self), self._rows_for(batch_size), replace=False)
+            samples = self.sample_from_indices(slots)
+            return samples.set("idxs", torch.from_numpy(slots)) if return_idx else samples
+
+    def sample_from_indices(self, idxs: Any) -> Any:
+        with LOCK:
+            batch = self._stored().get(self._ids_in(idxs), n_step=self.n_step, gamma=self.gamma)
+            short = 1 - float(self.gamma) ** (batch.steps - self.n_step)
+            return self._transitions(batch, np.where(batch.terminated, 1, short).astype(np.float32))
+
+    @property
+    def n_step_buffer(self) -> "Window":
+        """The last `n_step` transitions, to read. Its `clear()` ends every env's windows there."""
+        return Window(self)
+
+    @n_step_buffer.setter
+    def n_step_buffer(self, transitions: Iterable[Any]) -> None:
+        if list(transitions):
+            raise ValueError("n_step_buffer can only be emptied: give transitions to add")
+        Window(self).clear()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        DRAWERS.add(self)
+
+    def _migrate_from_0_1(self) -> None:
+        super()._migrate_from_0_1()
+        done_key = None if self.buffer is None else "done"
+        self.__dict__.update(reward_key="reward", ns_key="next_obs", done_key=done_key)
+        self._window: deque[tuple[Step, int]] = deque(self._held_back)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._held_back: deque[tuple[Step, int]] = deque()  # stored, but not yet to be drawn
+        self._window = deque()
+
+    def _lay_out(self, step: Step) -> Layout:
+        return Layout.of_windows(step, self.dtype, self.reward_key, self.done_key, self.ns_key)
+
+    def _capacity_for(self, envs: int) -> int:
+        # It runs ahead of its partner, whose oldest steps it must still hold.
+        return int(self.max_size + max(self.n_step - 1, len(self._held_back)) * envs)
+
+    def _create(self, envs: int) -> relive.Buffer:
+        self._rng = np.random.default_rng(next_seed())
+        return relive.Buffer(self._capacity_for(envs))
+
+    def _make_room(self, envs: int) -> None:
+        """More envs, or a larger `n_step`, hold back more steps."""
+        if (capacity := self._capacity_for(envs)) > self.buffer.capacity:
+            with tempfile.TemporaryDirectory() as folder:  # only a checkpoint keeps the ids
+                self.buffer.save(path := Path(folder, "steps"))
+                self.buffer = relive.Buffer.load(path, capacity=capacity)
+
+    def _one_step(self, step: Step, rows: int) -> Any:
+        return (self._layout or Layout({})).to_tensordict(step, rows, self.dtype, self.device)
+
+
+class Window(Sequence[Any]):
+    """Stands for AgileRL's deque. It has none of the methods that change one, but for `clear`."""
+
+    def __init__(self, memory: MultiStepReplayBuffer) -> None:
+        self._memory = memory
+
+    @property
+    def maxlen(self) -> int:
+        return self._memory.n_step
+
+    def __len__(self) -> int:
+        return len(self._memory._window)
+
+    def __getitem__(self, index: Any) -> Any:
+        with LOCK:
+            step, rows = self._memory._window[index]
+            return read_only(self._memory._one_step(step, rows).clone())
+
+    def clear(self) -> None:
+        """The steps that were pending are kept, with shorter windows."""
+        with LOCK:
+            self._memory._window.clear()
+            if self._memory.buffer is not None:
+                self._memory.buffer.end_episode()
+
+
+def _copy(values: torch.Tensor) -> torch.Tensor:
+    return (values.detach() if values.requires_grad else values).clone()

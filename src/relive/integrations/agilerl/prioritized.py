@@ -1,0 +1,94 @@
+"""AgileRL's prioritized buffer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from agilerl.components import replay_buffer as stock
+
+import relive
+from relive.integrations._internal import Array, to_floats
+from relive.integrations.agilerl.process import LOCK, next_seed
+from relive.integrations.agilerl.trees import FLOOR, MinTree, SumTree
+from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
+
+
+class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # type: ignore[misc]
+    """Proportional priorities, floored at 1e-5, with weights scaled over the whole buffer.
+
+    `weights` is `(B,)`, since Rainbow's loss is, and a column would broadcast against it.
+
+    Attributes:
+        max_priority: What new rows get: the highest priority so far, and at first 1.
+    """
+
+    alpha = Setting()
+    max_priority: float
+
+    def __init__(
+        self,
+        max_size: int,
+        alpha: float = 0.6,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.alpha = relive.Prioritized(alpha).alpha
+        super().__init__(max_size, device, dtype)
+
+    def add(self, data: Any) -> Any:
+        with LOCK:
+            self._release(self._write(data, priority=self.max_priority)[1])
+
+    def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
+        if not isinstance(return_idx, bool):
+            raise TypeError(f"return_idx must be a bool, got {return_idx}: pass beta by keyword")
+        with LOCK:
+            batch = self._stored().sample(batch_size, beta=beta)
+            slots = batch.id % self.max_size
+            self._drawn[slots] = batch.id
+            samples = self._transitions(batch)
+            samples["weights"] = torch.from_numpy(batch.weight).to(self.dtype)
+            samples["idxs"] = torch.from_numpy(slots[:, None])
+            return samples
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        with LOCK:
+            ids, priorities = self._ids_in(indices), to_floats("priorities", priorities).reshape(-1)
+            if not ids.size:
+                return
+            drawn = self._drawn[slots := ids % self.max_size]
+            self.buffer.update_priorities(np.where(drawn < 0, ids, drawn), priorities)
+            self._drawn[slots] = -1
+            self.max_priority = max(self.max_priority, float(np.abs(priorities).max()))
+
+    @property
+    def sum_tree(self) -> Any:
+        """A `SumSegmentTree` of priority^alpha by index. Setting a leaf sets that priority."""
+        return SumTree(self)
+
+    @property
+    def min_tree(self) -> Any:
+        """A `MinSegmentTree` of the same leaves."""
+        return MinTree(self)
+
+    @property
+    def tree_ptr(self) -> int:
+        return self._cursor
+
+    def _migrate_from_0_1(self) -> None:
+        super()._migrate_from_0_1()
+        del self.__dict__["_sampler"]
+        self.max_priority = 1.0
+        if self.buffer is not None:
+            self.max_priority = float(self.buffer.priorities(self.buffer.ids()).max(initial=1))
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.max_priority = 1.0
+        # The id that each index stood for when it was drawn, so that a late update can be skipped.
+        self._drawn: Array = np.empty(0, np.int64)
+
+    def _create(self, envs: int) -> relive.Buffer:
+        sampler = relive.Prioritized(self.alpha, eps=0, floor=FLOOR, normalize="buffer")
+        self._drawn = np.full(self.max_size, -1)
+        return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())

@@ -1,0 +1,227 @@
+"""AgileRL's plain buffer, and all that the other two share with it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from agilerl.components import replay_buffer as stock
+from gymnasium.vector import VectorEnv
+
+import relive
+from relive.errors import warn
+from relive.integrations._internal import Array, arguments, map_leaves, to_array, to_ids
+from relive.integrations.agilerl.layout import Layout, Step, step_of
+from relive.integrations.agilerl.process import LOCK, next_seed
+from relive.integrations.agilerl.read_only import read_only
+from relive.integrations.agilerl.watching import LastStep, Watcher
+
+
+class Setting:
+    """An attribute that the first add puts to use. A later change would be lost, so it raises."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, memory: Any, value: Any) -> None:
+        state = vars(memory)
+        if state.get("buffer") is not None and value != state[self._name]:
+            raise AttributeError(f"{self._name} can't change once steps are stored: clear() first")
+        state[self._name] = value
+
+    if TYPE_CHECKING:  # without this method, a read goes straight to the instance
+
+        def __get__(self, memory: Any, owner: type) -> Any: ...
+
+
+class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
+    """Draws uniformly and without replacement. `sample` gives fewer rows if it holds fewer.
+
+    A transition may have any keys, and the first one settles them. Floats come back as `dtype`,
+    and floating observations are also stored as that. The steps stay in the host's memory, and each
+    batch goes to `device`. The first add takes the seed from torch's generator.
+
+    Attributes:
+        buffer: The `relive.Buffer` underneath, or None until the first add.
+    """
+
+    buffer: Any
+    max_size = Setting()
+
+    # AgileRL's constructors aren't called, since one of them would allocate its own trees.
+    def __init__(
+        self, max_size: int, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+    ) -> None:
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(f"dtype must be a floating type, got {dtype}")
+        self.max_size, self.device, self.dtype = relive.Buffer(max_size).capacity, device, dtype
+        self.counter = 0
+        self._watched: LastStep | None = None
+        self._warned = False
+        self._forget()
+
+    def watch(self, env: Any) -> VectorEnv[Any, Any, Any]:
+        """Wraps the env, so that this buffer leaves out reset steps and knows of truncations.
+
+        Train on what it returns. With an `n_step_memory`, that is the buffer which must watch.
+        """
+        watcher = Watcher(env)
+        self._watched = watcher.last
+        return watcher
+
+    def clear(self) -> None:
+        with LOCK:
+            self._forget()
+
+    def add(self, data: Any) -> Any:
+        with LOCK:
+            self._release(self._write(data)[1])
+
+    def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
+        with LOCK:
+            buffer, rows = self._stored(), self._rows_for(batch_size)
+            batch = buffer.sample(rows) if rows else buffer.get([])
+            samples = self._transitions(batch)
+            if return_idx:
+                samples["idxs"] = torch.from_numpy(batch.id % self.max_size)
+            return samples
+
+    def sample_from_indices(self, idxs: Any) -> Any:
+        with LOCK:
+            return self._transitions(self._stored().get(self._ids_in(idxs)))
+
+    def __len__(self) -> int:
+        return int(min(self._released, self.max_size))
+
+    @property
+    def size(self) -> int:
+        return len(self)
+
+    @property
+    def initialized(self) -> bool:
+        return self._released > 0
+
+    @property
+    def storage(self) -> Any:
+        """A read-only copy of the `size` stored rows, in the order of their indices."""
+        with LOCK:
+            return read_only(self.sample_from_indices(np.arange(len(self)))) if len(self) else None
+
+    # AgileRL's own names for its ring, which subclasses and inherited methods read.
+
+    @property
+    def _size(self) -> int:
+        return len(self)
+
+    @property
+    def _cursor(self) -> int:
+        return int(self._released % self.max_size)
+
+    @property
+    def _storage(self) -> Any:
+        if (rows := self.storage) is None:
+            return None
+        return read_only(torch.cat([rows, rows.new_zeros(self.max_size - len(rows))]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_watcher" in state:
+            self._migrate_from_0_1()
+
+    def _migrate_from_0_1(self) -> None:
+        watcher = self.__dict__.pop("_watcher")
+        self._watched = watcher and watcher.last
+        self._layout: Any = None
+        if self.buffer is not None:
+            self._layout = Layout.of_release_0_1(self.buffer.schema, self.dtype)
+
+    def _forget(self) -> None:
+        self.buffer = self._layout = None
+        self._released = 0  # the ids below this one can be drawn
+        self._just_ended: Any = None
+
+    # Writing
+
+    def _lay_out(self, step: Step) -> Layout:
+        return Layout.of_steps(step, self.dtype)
+
+    def _create(self, envs: int) -> relive.Buffer:
+        sampler = relive.Uniform(replace=False)
+        return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())
+
+    def _make_room(self, envs: int) -> None:
+        """For a subclass whose capacity depends on the number of envs."""
+
+    def _release(self, rows: int) -> None:
+        self._released += rows
+        self.counter += rows
+
+    def _write(self, data: Any, **options: Any) -> tuple[Step, int]:
+        """Returns the rows that were stored, and their number."""
+        step, envs = step_of(data)
+        rows, streams, truncated = envs, None, None
+        if watched := self._watched:
+            watched.require_fresh(envs)
+            watched.was_refused, truncated = True, watched.truncated
+            while watched.were_reset:
+                stream = watched.were_reset.pop()
+                if self.buffer is not None:
+                    self.buffer.end_episode(stream)
+            if not watched.is_real.all():
+                streams = np.flatnonzero(watched.is_real)
+                real, rows, truncated = torch.from_numpy(streams), len(streams), truncated[streams]
+                step = map_leaves(lambda values: values[real], step)
+
+        layout = self._layout or self._lay_out(step)
+        step = layout.narrowed(step, self.dtype)
+        if self.buffer is None:
+            # A trial, so that a refusal settles nothing and takes no seed.
+            trial = relive.Buffer(1, sampler=relive.Prioritized())
+            layout.write(trial, step, rows, truncated, **options)
+            if rows:
+                self.buffer, self._layout = self._create(envs), layout
+        if self.buffer is not None:
+            self._make_room(envs)
+            ids = layout.write(self.buffer, step, rows, truncated, streams=streams, **options)
+            if not (watched or self._warned) and {"obs", "terminated"} <= layout.keys.keys():
+                self._look_for_reset_steps(ids, step[layout.keys["terminated"]])
+        if watched:
+            watched.unread, watched.was_refused = 0, False
+        return step, rows
+
+    def _look_for_reset_steps(self, ids: Array, done: torch.Tensor) -> None:
+        flags, ended = to_array("done", done), self._just_ended
+        self._just_ended = (ids, flags != 0) if np.count_nonzero(flags) else None
+        if ended is None or len(ended[0]) != len(ids) or len(self.buffer) < 2 * len(ids):
+            return
+        row = ended[1].argmax()
+        before, after = self.buffer.get(ended[0][row]), self.buffer.get(ids[row])
+        same = relive.Batch({"obs": before.next_obs}) == relive.Batch({"obs": after.obs})
+        if same and not after.reward.any() and not after.terminated.any():
+            self._warned = True
+            warn(
+                "a step that only reset an env seems to have been stored as experience. Train on "
+                "env = memory.watch(env), or on n_step_memory.watch(env) if you have one"
+            )
+
+    # Reading
+
+    def _stored(self) -> relive.Buffer:
+        if not self._released:
+            raise relive.NotEnoughData("the buffer is empty")
+        buffer: relive.Buffer = self.buffer
+        return buffer
+
+    def _rows_for(self, batch_size: int) -> int:
+        return min(arguments.integer("batch_size", batch_size, least=0), len(self))
+
+    def _ids_in(self, slots: Any) -> Array:
+        """AgileRL names a step by its place in a ring of `max_size`."""
+        slots = to_ids(slots, "indices").reshape(-1)
+        if slots.size and not 0 <= slots.min() <= slots.max() < len(self):
+            raise IndexError(f"expected indices from 0 to {len(self) - 1}, got {slots.tolist()}")
+        ids: Array = slots + (self._released - 1 - slots) // self.max_size * self.max_size
+        return ids
+
+    def _transitions(self, batch: relive.Batch, done: Any = None) -> Any:
+        step = self._layout.read(batch, done)
+        return self._layout.to_tensordict(step, batch.size, self.dtype, self.device)

@@ -1,0 +1,74 @@
+"""Keeps what AgileRL's loop doesn't pass on: truncations, and which steps only reset an env."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from relive.integrations._internal import Array, to_array
+
+
+class LastStep:
+    """What a watcher has seen. A buffer holds only this, so that its pickle needs no env."""
+
+    def __init__(self, envs: int) -> None:
+        self.is_real = np.ones(envs, bool)
+        self.truncated = np.zeros(envs, bool)
+        self.finished = np.zeros(envs, bool)
+        self.were_reset: set[int] = set()  # by a call, since the last add
+        self.unread = 0
+        self.was_refused = False
+
+    def require_fresh(self, rows: int) -> None:
+        if self.unread != 1:
+            raise RuntimeError(
+                "each step of a watched env must be added at once. With an n_step_memory, "
+                "call watch on that and not on its partner"
+            )
+        if rows != len(self.is_real):
+            raise ValueError(f"expected a row for each of {len(self.is_real)} envs, got {rows}")
+
+
+class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
+    def __init__(self, env: Any) -> None:
+        if not isinstance(env, Env | VectorEnv):
+            raise TypeError(f"watch takes a Gymnasium env or vector env, got {type(env).__name__}")
+        envs: Any = env if isinstance(env, VectorEnv) else SyncVectorEnv([lambda: env])
+        mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get(
+            "autoreset_mode"
+        )
+        if AutoresetMode(mode or AutoresetMode.NEXT_STEP) is not AutoresetMode.NEXT_STEP:
+            raise ValueError(f"AgileRL's loop needs next-step autoreset, and this env has {mode}")
+        super().__init__(envs)
+        self.last = LastStep(self.num_envs)
+
+    def reset(self, **options: Any) -> Any:
+        mask = (options.get("options") or {}).get("reset_mask")  # which the env then removes
+        result = self.env.reset(**options)
+        mask = np.ones(self.num_envs, bool) if mask is None else _flags("reset_mask", mask)
+        self.last.finished = self.last.finished & ~mask
+        self.last.were_reset.update(np.flatnonzero(mask).tolist())
+        self.last.unread = 0
+        return result
+
+    def step(self, actions: Any) -> Any:
+        result, last = self.env.step(actions), self.last
+        last.is_real, last.truncated = ~last.finished, _flags("truncated", result[3])
+        last.finished = _flags("terminated", result[2]) | last.truncated
+        # A step that the buffer refused may be offered again, or left out.
+        last.unread, last.was_refused = 1 if last.was_refused else last.unread + 1, False
+        return result
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "last" not in state:  # release 0.1
+            self.last = LastStep(self.num_envs)
+            for name in {"is_real", "truncated", "finished", "unread"} & state.keys():
+                setattr(self.last, name, vars(self).pop(name))
+            if vars(self).pop("was_reset", False):
+                self.last.were_reset.update(range(self.num_envs))
+
+
+def _flags(name: str, values: Any) -> Array:
+    return to_array(name, values).astype(bool).reshape(-1)
