@@ -1,11 +1,16 @@
 import copy
+import multiprocessing
+import pickle
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from ding.reward_model import HerRewardModel as StockModel
+from ding.worker import EpisodeReplayBuffer as StockBuffer
 from ding.worker import create_buffer
 from easydict import EasyDict
 from scipy import stats
@@ -44,7 +49,7 @@ def test_the_capacity_counts_episodes_of_any_length():
     for one in pushed:
         buffer.push([one], cur_collector_envstep=0)
     assert (buffer.count(), buffer.push_count, buffer.episode_len) == (3, 5, [1, 3000, 5])
-    assert repr(sorted(buffer.sample(3, 0), key=len)) == repr(sorted(pushed[2:], key=len))
+    assert_same(sorted(buffer.sample(3, 0), key=len), sorted(pushed[2:], key=len))
     assert (buffer.sample(4, 0), buffer.sample(0, 0)) == (None, [])
     assert list(map(len, buffer.sample(4, 0, slice(-1, None), replace=True))) == [5] * 4
     buffer.clear()
@@ -88,11 +93,193 @@ def test_bad_input_changes_nothing():
         HerRewardModel(EasyDict(her_strategy="random"))
 
 
+def holding(size, lengths):
+    buffer = buffer_of(size)
+    buffer.push([episode(length) for length in lengths], 0)
+    return buffer
+
+
+@pytest.fixture
+def stock(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for its logs
+    return StockBuffer(EasyDict(StockBuffer.default_config(), replay_buffer_size=3))
+
+
+def assert_same(ours, theirs):
+    """In type and dtype too, to any depth."""
+    assert type(ours) is type(theirs)
+    if isinstance(ours, dict):
+        assert ours.keys() == theirs.keys()
+        ours, theirs = list(ours.values()), [theirs[key] for key in ours]
+    if isinstance(ours, list | tuple):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_same(one, other)
+    elif hasattr(ours, "dtype"):
+        assert (ours.dtype, ours.tolist()) == (theirs.dtype, theirs.tolist())
+    else:
+        assert ours == theirs
+
+
+def test_states_pass_to_and_from_the_stock_buffer(stock):
+    ours = buffer_of(3)
+    assert isinstance(ours, StockBuffer)
+    assert ours.default_config().keys() == stock.default_config().keys()
+    for length in range(1, 6):
+        for buffer in (ours, stock):
+            buffer.push([episode(length)], 0)
+        state = ours.state_dict()
+        assert_same({key: state[key] for key in stock.state_dict()}, stock.state_dict())
+    other = holding(3, [9])
+    other.load_state_dict(stock.state_dict())
+    assert (other.episode_len, other.push_count) == ([3, 4, 5], 5)
+    other.load_state_dict({"data": [episode(6)]})
+    stock.load_state_dict(other.state_dict())
+    stock.push([episode(7)], 0)
+    assert sorted(stock.episode_len) == [5, 6, 7]
+    with pytest.raises(ValueError, match="list of episodes"):
+        other.load_state_dict({"data": episode(2), "tail": 0})
+    assert (other.episode_len, other.push_count) == ([4, 5, 6], 6)
+    other.clear()
+    assert other.push_count == 0
+
+
+def test_load_data_adds_the_episodes_of_either_buffers_file(stock):
+    saved = [[{"seen": np.float32([t, n])} for t in range(n)] for n in (1, 2)]
+    for saver, name in [(stock, "theirs/data.hkl"), (holding(2, [7]), "ours/data.hkl")]:
+        saver.push(saved, 0)
+        saver.save_data(name)
+        buffer = holding(4, [3, 4, 5])
+        buffer.load_data(name)
+        assert (buffer.episode_len, buffer.push_count) == ([4, 5, 1, 2], 5)
+        assert_same(buffer.sample(1, 0, slice(-1, None)), saved[-1:])
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    buffer = holding(2, [3])
+    buffer.save_data(tmp_path / "file")
+    buffer.push([[episode(1)[0] | {"hook": lambda: None}]], 0)
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+        buffer.save_data(tmp_path / "file")
+    buffer.clear()
+    buffer.load_data(tmp_path / "file")
+    assert buffer.episode_len == [3]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0.5, 2**53 + 1],
+        [1, True, 2**70],
+        [torch.tensor([0.5]), torch.tensor([2**24 + 1]), torch.tensor([0.1], dtype=torch.float64)],
+        [torch.tensor(1.5, dtype=torch.bfloat16), np.float32(2)],
+        [np.float32([1]), np.float64([0.1]), torch.ones(1)],
+        [np.int64(1), np.array(2), 3],
+        [[1, 0.5], (1, 2), [torch.ones(2)]],
+        [None, "text", {"h": torch.ones(2)}],
+        [{"a": 1}, {"a": 0.5}, {"b": 1}, {}],
+    ],
+)
+@pytest.mark.parametrize("key", ["obs", "other"])
+def test_every_value_comes_back_as_it_went_in(values, key):
+    def steps(values):
+        return [{"next_obs": values[0], key: value, "done": False} for value in values]
+
+    pushed = [*(steps([value]) for value in values), steps(values), [{"late": 1}, {"done": True}]]
+    buffer = buffer_of(2)
+    for one in pushed:
+        buffer.push([one], 0)
+        assert_same(buffer.sample(1, 0, slice(-1, None)), [one])
+    assert_same(
+        sorted(copy.deepcopy(buffer).sample(2, 0), key=lambda e: "late" in e[0]), pushed[-2:]
+    )
+
+
+def test_a_scalar_and_a_vector_of_one_stay_apart_and_objects_are_copies():
+    buffer, pushed = buffer_of(2), [{"value": torch.ones(1), "state": [torch.zeros(1)]}]
+    buffer.push([[{"value": torch.tensor(1.0)}]], 0)
+    buffer.push([pushed], 0)
+    for step in (pushed[0], buffer.sample(1, 0, slice(1, 2))[0][0]):
+        step["state"][0] += 1
+    assert_same(buffer._data[1], [{"value": torch.ones(1), "state": [torch.zeros(1)]}])
+
+
+def test_a_drawn_tensor_does_not_take_its_whole_batch_into_a_pickle():
+    step = holding(1, [50]).sample(1, 0)[0][0]
+    assert step["obs"].untyped_storage().nbytes() == step["obs"].nbytes
+
+
+def draws_of(buffer, model):
+    lengths = [len(one) for one in buffer.sample(20, 0, replace=True)]
+    return tuple(lengths), tuple(int(step["obs"][1]) for step in model.estimate(episode(20))[0])
+
+
+def unseeded():
+    buffer = EpisodeReplayBuffer(EasyDict(replay_buffer_size=5))
+    buffer.push([episode(length) for length in range(1, 8)], 0)
+    return buffer, HerRewardModel(EasyDict(her_strategy="episode"))
+
+
+def test_objects_made_under_one_seed_draw_apart_and_repeatably():
+    def run():
+        torch.manual_seed(0)
+        return [draws_of(*unseeded()) for _ in range(2)]
+
+    first, second = run()
+    assert all(one != other for one, other in zip(first, second, strict=True))
+    assert run() == [first, second]
+
+
+def test_a_pickle_draws_on_and_a_fork_draws_apart_even_beside_a_thread():
+    original, stop = unseeded(), threading.Event()
+    draws_of(*original)
+    buffer, model = pickle.loads(pickle.dumps(original))
+    assert draws_of(buffer, model) == draws_of(*original)
+
+    def read():
+        while not stop.is_set():
+            buffer.state_dict()
+
+    context = multiprocessing.get_context("fork")
+    queue, draws = context.Queue(), []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(read)
+        try:
+            for _ in range(3):
+                context.Process(
+                    target=lambda: queue.put(draws_of(buffer, model)), daemon=True
+                ).start()
+                draws.append(queue.get(timeout=60))
+        finally:
+            stop.set()
+    draws.append(draws_of(buffer, model))
+    assert [len(set(kind)) for kind in zip(*draws, strict=True)] == [4, 4]
+
+
+def test_threads_may_push_and_sample_at_once():
+    buffer, usual = holding(4, [1] * 4), sys.getswitchinterval()
+    episodes = [episode(length) for length in range(1, 4)]
+
+    def collect_and_learn(one):
+        for _ in range(100):
+            buffer.push([one], 0)
+            for drawn in buffer.sample(4, 0):
+                assert [step["done"] for step in drawn] == [False] * (len(drawn) - 1) + [True]
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(collect_and_learn, episodes))
+    finally:
+        sys.setswitchinterval(usual)
+    assert (buffer.count(), buffer.push_count) == (4, 304)
+
+
 def test_final_goals_give_exactly_the_stock_result():
     cfg, steps = EasyDict(her_strategy="final", her_replay_k=2), episode(4)
     before = copy.deepcopy(steps)
     assert repr(HerRewardModel(cfg).estimate(steps)) == repr(StockModel(cfg).estimate(steps))
     assert repr(steps) == repr(before)
+    assert HerRewardModel(cfg).estimate([]) == StockModel(cfg).estimate([])
 
 
 @pytest.mark.parametrize(("strategy", "first_goal"), [("future", 2), ("episode", 1)])
@@ -159,7 +346,7 @@ def test_what_a_release_saved_opens_whole(name):
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pickle holds bytecode of 3.11")
 def test_a_released_pickle_of_the_hindsight_model_draws_on():
-    model = release.unpickled("ding-her-model")
+    model = pickle.loads(pickle.dumps(release.unpickled("ding-her-model")))
     assert (type(model), model.episode_size, model.sample_per_episode) == (HerRewardModel, 32, 3)
     for length, expected in [
         (5, [[[51, 52], [50, 53], [50, 51]], [[51, 54], [50, 53], [50, 53]]]),  # a length it knows

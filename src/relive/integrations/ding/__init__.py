@@ -1,0 +1,9 @@
+"""DI-engine's episode buffer and hindsight model, over relive buffers."""
+
+from relive.errors import needs
+
+with needs("DI-engine", "ding"):
+    from relive.integrations.ding.buffer import EpisodeReplayBuffer
+    from relive.integrations.ding.hindsight import HerRewardModel
+
+__all__ = ["EpisodeReplayBuffer", "HerRewardModel"]

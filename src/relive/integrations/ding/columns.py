@@ -1,0 +1,141 @@
+"""Turns DI-engine's steps, which are dicts, into a column for each key, and back."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+import relive
+from relive.integrations._internal import map_leaves
+
+Step: TypeAlias = dict[str, Any]
+Episode: TypeAlias = list[Step]
+Columns: TypeAlias = dict[str, Any]  # nested arrays, with a row for each step
+
+# What a column's rows are given back as: a torch dtype, "numpy", "python" or a dict of kinds.
+Kind: TypeAlias = Any
+
+_PYTHON_TYPES = {"?": bool, "l": int, "q": int, "d": float}
+_DTYPE = attrgetter("dtype")
+
+
+@dataclass(frozen=True)
+class Form:
+    """A buffer's columns, as its first step settles them.
+
+    Attributes:
+        kinds: The kind of each key that has a column.
+        blank: One row of zeros in those columns.
+        is_paired: Whether `obs` and `next_obs` are alike, so that relive can store them as its own.
+    """
+
+    kinds: dict[str, Kind]
+    blank: Columns
+    is_paired: bool
+
+    @classmethod
+    def of(cls, step: Step) -> "Form":
+        kinds, blank = _forms(step)
+        layouts = map_leaves(lambda row: [row.shape, str(row.dtype)], blank)
+        return cls(kinds, blank, "obs" in blank and layouts["obs"] == layouts.get("next_obs"))
+
+
+def _forms(step: Step) -> tuple[dict[str, Kind], Columns]:
+    forms = {
+        key: form for key, value in step.items() if type(key) is str and (form := _form(value))
+    }
+    return {k: kind for k, (kind, _) in forms.items()}, {k: row for k, (_, row) in forms.items()}
+
+
+def _form(value: Any) -> tuple[Kind, Any] | None:
+    if type(value) is dict:
+        kinds, blank = _forms(value)
+        return (kinds, blank) if value and len(kinds) == len(value) else None
+    if type(value) is torch.Tensor:
+        if value.layout is not torch.strided or value.is_complex():
+            return None
+        return value.dtype, torch.zeros((1, *value.shape), dtype=value.dtype, device="cpu")
+    if type(value) in (bool, int, float):
+        return "python", np.zeros(1, type(value))
+    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim):
+        is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
+        return ("numpy", np.zeros((1, *value.shape), value.dtype)) if is_number else None
+    return None
+
+
+def stack(
+    steps: Sequence[Step], kinds: dict[str, Kind], blank: Columns
+) -> tuple[Columns, frozenset[str]]:
+    """The columns, and the keys whose column is only zeros, since it would change a value."""
+    columns = {key: _stack(steps, key, kind, blank[key]) for key, kind in kinds.items()}
+    unfit = frozenset(key for key, column in columns.items() if column is None)
+    return columns | {key: _zeros(blank[key], len(steps)) for key in unfit}, unfit
+
+
+def _stack(steps: Sequence[Step], key: str, kind: Kind, blank: Any) -> Any:
+    try:
+        values = list(map(itemgetter(key), steps))
+    except KeyError:
+        return None
+    types = set(map(type, values))
+    if type(kind) is dict:
+        if types != {dict} or set(map(len, values)) != {len(kind)}:
+            return None
+        columns, unfit = stack(values, kind, blank)
+        return None if unfit else columns
+    if kind == "python":
+        if types != {_PYTHON_TYPES.get(blank.dtype.char)} or blank.ndim > 1:
+            return None
+        try:
+            return np.array(values, blank.dtype)
+        except OverflowError:
+            return None
+    if kind == "numpy":
+        usual, dtype = np.ndarray if blank.ndim > 1 else blank.dtype.type, blank.dtype
+    else:
+        usual, dtype = torch.Tensor, kind
+    if types != {usual} or set(map(_DTYPE, values)) != {dtype}:
+        return None
+    try:
+        column = np.array(values) if kind == "numpy" else torch.stack(values)
+    except (RuntimeError, ValueError) as error:
+        raise relive.SchemaError(
+            f"{key}: expected the same form in every step ({error})"
+        ) from error
+    # relive would take a column for a scalar's, and give it back without that axis.
+    return None if blank.ndim == 1 < column.ndim else column
+
+
+def _zeros(blank: Any, rows: int) -> Any:
+    return map_leaves(lambda row: row[[0] * rows], blank)
+
+
+def unstack(kind: Kind, column: Any, rows: int) -> list[Any]:
+    if type(kind) is dict:
+        children = [unstack(child, column[key], rows) for key, child in kind.items()]
+        values = zip(*children, strict=True) if children else [()] * rows
+        return [dict(zip(kind, row, strict=True)) for row in values]
+    if kind == "python":
+        return list(column.tolist())
+    if kind == "numpy":
+        return list(column)
+    # Not views of one tensor: a pickle or a deep copy of a view takes all its memory along.
+    arrays = column if column.ndim > 1 else [column[row, ...] for row in range(rows)]
+    tensors = list(map(torch.from_numpy, arrays))
+    return tensors if not rows or tensors[0].dtype == kind else [t.to(kind) for t in tensors]
+
+
+def copy_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return (value.detach() if value.requires_grad else value).clone()
+    if type(value) in (bool, int, float, str):
+        return value
+    if type(value) is dict:
+        return {key: copy_of(child) for key, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_of, value))
+    return copy.deepcopy(value)

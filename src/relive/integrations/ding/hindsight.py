@@ -1,0 +1,121 @@
+"""DI-engine's hindsight model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import relive
+from relive.integrations._internal import Array, arguments
+from relive.integrations.ding.columns import Episode, Step, copy_of
+from relive.integrations.ding.process import LOCK, Drawer
+
+
+class HerRewardModel(Drawer):
+    """Relabels an episode's steps with goals chosen by `relive.Hindsight`.
+
+    `cfg` has `her_strategy` (`"final"`, `"future"` or `"episode"`), and may have `her_replay_k`,
+    `episode_size` and `sample_per_episode`. As in DI-engine, `done` is left as it was.
+    """
+
+    def __init__(self, cfg: Any, cuda: bool = False) -> None:
+        if (strategy := cfg["her_strategy"]) not in ("final", "future", "episode"):
+            raise ValueError(f"her_strategy must be final, future or episode, got {strategy!r}")
+        self._copies = arguments.integer("her_replay_k", cfg.get("her_replay_k", 1), least=0)
+        super().__init__(cfg)
+        self.episode_size = cfg.get("episode_size")
+        self.sample_per_episode = cfg.get("sample_per_episode")
+        self._device = "cuda" if cuda and torch.cuda.is_available() else "cpu"
+        self._hindsight = relive.Hindsight(_any_reward, strategy=strategy, ratio=1)
+        self._forget_skeletons()
+
+    def estimate(
+        self,
+        episode: Episode,
+        merge_func: Callable[..., Any] | None = None,
+        split_func: Callable[..., Any] | None = None,
+        goal_reward_func: Callable[..., Any] | None = None,
+    ) -> list[Episode]:
+        """Returns `her_replay_k` lists, each of the same steps with goals of its own.
+
+        By default an observation is the state and then the goal, and the reward is 1 for a match.
+        """
+        merge, split = merge_func or _merge, split_func or _split
+        reward = goal_reward_func or _matches
+        if episode and not all(key in episode[0] for key in ("obs", "next_obs")):
+            raise relive.SchemaError("a step needs obs and next_obs to be relabelled")
+
+        def relabel(index: int, goal_index: int) -> Step:
+            step, goal = episode[index], split(episode[goal_index]["next_obs"])[2]
+            next_state, _, achieved = split(step["next_obs"])
+            new = {
+                "obs": merge(split(step["obs"])[0], goal),
+                "next_obs": merge(next_state, goal),
+                "reward": reward(achieved, goal).to(self._device),
+            }
+            return {key: copy_of(value) for key, value in step.items() if key not in new} | new
+
+        with LOCK:
+            steps = np.arange(len(episode))
+            if self.sample_per_episode is not None:
+                steps = self._rng.integers(len(episode), size=self.sample_per_episode)
+            if not len(steps) or not self._copies:
+                return [[] for _ in range(self._copies)]
+            first = self._first_ids_of([len(episode)])[0]
+            goals = self._goals_of(first + np.tile(steps, self._copies))
+        return [
+            list(map(relabel, steps.tolist(), row))
+            for row in goals.reshape(self._copies, -1).tolist()
+        ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Release 0.1 held a lambda here, which would keep this one from being pickled in turn.
+        self._hindsight = relive.Hindsight(_any_reward, strategy=self._hindsight.strategy, ratio=1)
+
+    def _part_from_the_parent(self, fork: int) -> None:
+        super()._part_from_the_parent(fork)
+        self._forget_skeletons()  # whose buffer draws the goals
+
+    def _forget_skeletons(self) -> None:
+        self._skeletons: Any = None
+        self._first_ids: dict[int, int] = {}
+
+    def _first_ids_of(self, lengths: list[int]) -> list[int]:
+        """Where skeletons of episodes of these lengths lie. Their step t achieves the goal t."""
+        if missing := set(lengths) - self._first_ids.keys():
+            skeletons = self._skeletons
+            if skeletons is None or len(skeletons) + sum(missing) > skeletons.capacity:
+                missing, seed = set(lengths), int(self._rng.integers(2**63))
+                self._skeletons = relive.Buffer(max(sum(missing), 2**16), seed=seed)
+                self._first_ids = {}
+            for length in missing:
+                t = np.arange(length)
+                obs, next_obs = (
+                    {"achieved_goal": t + shift, "desired_goal": 0 * t} for shift in (-1, 0)
+                )
+                ids = self._skeletons.extend(obs, (), 0 * t, next_obs, t == length - 1, t < 0)
+                self._first_ids[length] = int(ids[0])
+        return [self._first_ids[length] for length in lengths]
+
+    def _goals_of(self, ids: Array) -> Array:
+        goals: Array = self._skeletons.get(ids, hindsight=self._hindsight).obs["desired_goal"]
+        return goals
+
+
+def _any_reward(achieved: Array, *others: Any) -> Array:
+    return achieved
+
+
+def _split(obs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    state, goal = obs.chunk(2)
+    return state, goal, state
+
+
+def _merge(state: torch.Tensor, goal: torch.Tensor) -> torch.Tensor:
+    return torch.cat((state, goal))
+
+
+def _matches(achieved: torch.Tensor, goal: torch.Tensor) -> torch.Tensor:
+    return torch.full((1,), float(torch.equal(achieved, goal)))
