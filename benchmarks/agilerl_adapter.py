@@ -21,13 +21,12 @@ if __name__ == "__main__":
         TensorDict({k: c[t] for k, c in zip(KEYS, columns, strict=True)}, [ENVS])
         for t in range(500)
     ]
-    indices, errors = (
-        torch.randint(SIZE, (BATCH,)),
-        np.random.default_rng(0).random(BATCH, np.float32),
-    )
+    # Fresh indices for each draw, as in training: the same ones would stay in the cache.
+    indices = cycle(torch.randint(SIZE, (1000, BATCH)).unbind())
+    errors = np.random.default_rng(0).random(BATCH, np.float32)
     reads = {
         "ReplayBuffer": lambda b: b.sample(BATCH),
-        "MultiStepReplayBuffer": lambda b: b.sample_from_indices(indices),
+        "MultiStepReplayBuffer": lambda b: b.sample_from_indices(next(indices)),
         "PrioritizedReplayBuffer": lambda b: b.update_priorities(b.sample(BATCH)["idxs"], errors),
     }
     for kind, read in reads.items():
@@ -42,11 +41,3 @@ if __name__ == "__main__":
         for verb, works in (("add", adds), ("sample", draws)):
             show(f"{kind}: {verb}", times := race(works))
             lead_over(times, ["AgileRL"], 2)
-
-    arrays = {key: column[:BATCH, :1].numpy() for key, column in zip(KEYS, columns, strict=True)}
-
-    def build() -> TensorDict:
-        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        return TensorDict(tensors, [BATCH], device="cpu")
-
-    show("of which, building the host's object", race({"a TensorDict of five arrays": build}))

@@ -468,6 +468,19 @@ def test_indices_are_integers_and_a_batch_may_be_empty(kind):
             buffer.sample_from_indices(torch.tensor([0, index]))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("device", ["cpu", "cpu:0", torch.device("cpu"), "meta"])
+def test_a_batch_is_an_ordinary_tensordict_on_its_device(kind, device):
+    buffer = kind(4, device=device, dtype=torch.bfloat16)
+    for t in range(9):
+        eye = {"eye": np.float32([t])}
+        returned = buffer.add(transition([t], obs=eye, next_obs={"eye": eye["eye"] + 1}))
+    for batch in [buffer.sample(3, True), *([] if returned is None else [returned])]:
+        assert repr(batch) == repr(TensorDict(batch.to_dict(), [len(batch)], device=device))
+        assert batch["obs", "eye"].dtype == torch.bfloat16
+        assert torch.cat([batch, batch[:1]])["obs"].shape == (len(batch) + 1,)
+
+
 def train(algorithm, memory, n_step_memory=None, watcher=None):
     env = gym.make_vec("CartPole-v1", 4, "sync", max_episode_steps=15)
     spaces = env.single_observation_space, env.single_action_space

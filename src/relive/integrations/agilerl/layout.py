@@ -15,6 +15,8 @@ from relive.integrations._internal import leaves, map_leaves
 Step: TypeAlias = dict[str, Any]  # nested tensors or arrays, with a row for each env
 Path: TypeAlias = tuple[str, ...]
 
+CPU = torch.device("cpu")
+
 DONE_KEYS = ("done", "termination", "terminated")
 USUAL_KEYS = {"obs": "obs", "action": "action", "reward": "reward", "next_obs": "next_obs"}
 
@@ -117,17 +119,32 @@ class Layout:
         step.update(batch["rest"])
         return step
 
-    def to_tensordict(self, step: Step, rows: int, dtype: torch.dtype, device: Any) -> Any:
+    def to_tensordict(
+        self, step: Step, rows: int, dtype: torch.dtype, device: Any, on_cpu: bool = True
+    ) -> Any:
         """From stored arrays or tensors. As in AgileRL, a value with one axis becomes a column."""
+        tensors = self._tensors(step, dtype, ())
+        if not (on_cpu and device in ("cpu", CPU)):
+            return TensorDict(tensors, [rows], device=device)
+        # The constructor's checks take as long as a draw, and these tensors are known to pass.
+        return TensorDict._new_unsafe(tensors, torch.Size((rows,)), CPU)
 
-        def tensor(path: Path, values: Any) -> torch.Tensor:
-            result = torch.as_tensor(values if values.ndim > 1 else values[:, None])
-            if path in self.bits:
-                result = result.view(torch.bfloat16)
-            is_other_float = result.dtype != dtype and result.is_floating_point()
-            return result.to(dtype) if is_other_float else result
-
-        return TensorDict(_map_paths(tensor, step), [rows], device=device)
+    def _tensors(self, nest: Step, dtype: torch.dtype, path: Path) -> Step:
+        tensors = {}
+        for key, value in nest.items():
+            if type(value) is dict:
+                tensors[key] = self._tensors(value, dtype, (*path, key))
+                continue
+            tensor = value if value.ndim > 1 else value[:, None]
+            if type(tensor) is np.ndarray:
+                tensor = torch.from_numpy(tensor)
+            if tensor.dtype is not dtype:
+                if (*path, key) in self.bits:
+                    tensor = tensor.view(torch.bfloat16)
+                if tensor.is_floating_point():
+                    tensor = tensor.to(dtype)
+            tensors[key] = tensor
+        return tensors
 
 
 def step_of(data: Any) -> tuple[Step, int]:

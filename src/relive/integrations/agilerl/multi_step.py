@@ -3,6 +3,7 @@
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from agilerl.components import replay_buffer as stock
 
 import relive
-from relive.integrations._internal import map_leaves
+from relive.integrations._internal import Array, leaves, map_leaves
 from relive.integrations.agilerl.layout import Layout, Step
 from relive.integrations.agilerl.process import DRAWERS, LOCK, next_seed
 from relive.integrations.agilerl.read_only import read_only
@@ -79,8 +80,9 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
     def sample_from_indices(self, idxs: Any) -> Any:
         with LOCK:
             batch = self._stored().get(self._ids_in(idxs), n_step=self.n_step, gamma=self.gamma)
-            short = 1 - float(self.gamma) ** (batch.steps - self.n_step)
-            return self._transitions(batch, np.where(batch.terminated, 1, short).astype(np.float32))
+            done = _dones_by_length(self.n_step, float(self.gamma)).take(batch.steps)
+            done[batch.terminated] = 1
+            return self._transitions(batch, done)
 
     @property
     def n_step_buffer(self) -> "Window":
@@ -127,7 +129,9 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
                 self.buffer = relive.Buffer.load(path, capacity=capacity)
 
     def _one_step(self, step: Step, rows: int) -> Any:
-        return (self._layout or Layout({})).to_tensordict(step, rows, self.dtype, self.device)
+        layout = self._layout or Layout({})
+        on_cpu = all(getattr(values, "is_cpu", True) for values in leaves(step))
+        return layout.to_tensordict(step, rows, self.dtype, self.device, on_cpu)
 
 
 class Window(Sequence[Any]):
@@ -154,6 +158,13 @@ class Window(Sequence[Any]):
             self._memory._window.clear()
             if self._memory.buffer is not None:
                 self._memory.buffer.end_episode()
+
+
+@lru_cache(maxsize=16)
+def _dones_by_length(n_step: int, gamma: float) -> Array:
+    """The `done` of a window of k steps that didn't terminate, at index k."""
+    dones: Array = 1 - gamma ** np.arange(-n_step, 1).clip(1 - n_step)
+    return dones.astype(np.float32)
 
 
 def _copy(values: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 import relive
 from relive.errors import warn
 from relive.integrations._internal import Array, arguments, map_leaves, to_array, to_ids
-from relive.integrations.agilerl.layout import Layout, Step, step_of
+from relive.integrations.agilerl.layout import CPU, Layout, Step, step_of
 from relive.integrations.agilerl.process import LOCK, next_seed
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher
@@ -90,7 +90,8 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
             return self._transitions(self._stored().get(self._ids_in(idxs)))
 
     def __len__(self) -> int:
-        return int(min(self._released, self.max_size))
+        size: int = min(self._released, self.max_size)
+        return size
 
     @property
     def size(self) -> int:
@@ -216,12 +217,17 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     def _ids_in(self, slots: Any) -> Array:
         """AgileRL names a step by its place in a ring of `max_size`."""
-        slots = to_ids(slots, "indices").reshape(-1)
-        if slots.size and not 0 <= slots.min() <= slots.max() < len(self):
-            raise IndexError(f"expected indices from 0 to {len(self) - 1}, got {slots.tolist()}")
-        ids: Array = slots + (self._released - 1 - slots) // self.max_size * self.max_size
+        if type(slots) is torch.Tensor and slots.dtype is torch.int64:
+            slots = slots.numpy(force=True)
+        slots, size, released = to_ids(slots, "indices").ravel(), len(self), self._released
+        unsigned = slots.view(np.uint64)  # in which a negative index is too large
+        if slots.size and unsigned[unsigned.argmax()] >= np.uint64(size):
+            raise IndexError(f"expected indices from 0 to {size - 1}, got {slots.tolist()}")
+        ids: Array = slots if released == size else (slots - released) % size + (released - size)
         return ids
 
     def _transitions(self, batch: relive.Batch, done: Any = None) -> Any:
         step = self._layout.read(batch, done)
+        if self.device not in ("cpu", CPU):
+            step = dict(relive.Batch(step).to_torch(self.device))
         return self._layout.to_tensordict(step, batch.size, self.dtype, self.device)
