@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from ding.policy import DQNPolicy
+from ding.policy.common_utils import default_preprocess_learn
 from ding.reward_model import HerRewardModel as StockModel
+from ding.worker import BaseLearner, create_buffer
 from ding.worker import EpisodeReplayBuffer as StockBuffer
-from ding.worker import create_buffer
 from easydict import EasyDict
 from scipy import stats
 
@@ -300,6 +302,80 @@ def test_sample_per_episode_and_custom_functions():
     assert (model.episode_size, model.sample_per_episode, len(one)) == (32, 7, 7)
     assert repr(one) == repr(other)
     assert all(step["reward"] == step["action"] - 2 for step in one)
+
+
+def as_the_learner_sees_it(buffer, model, collated):
+    if collated:
+        return default_preprocess_learn(buffer.sample_collated(3, 0, her_model=model))
+    episodes = buffer.sample(3, 0)
+    if model:
+        episodes = [steps for one in episodes for steps in model.estimate(one)]
+    return default_preprocess_learn([step for one in episodes for step in one])
+
+
+@pytest.mark.parametrize(
+    "her",
+    [
+        None,
+        {"her_strategy": "final"},
+        {"her_strategy": "episode", "her_replay_k": 2},
+        {"her_strategy": "future", "her_replay_k": 2, "sample_per_episode": 3},
+    ],
+)
+@pytest.mark.parametrize(
+    ("changes", "has_columns"),
+    [
+        ({}, True),
+        ({"action": torch.ones(1), "half": torch.ones(1, dtype=torch.bfloat16)}, True),
+        ({"action": np.int64([1]), "scalar": np.float64(0.1), "row": np.float32([1])}, True),
+        ({"action": np.int64(1), "row": np.float32([1]), "scalar": torch.tensor(2)}, True),
+        ({"action": 1}, True),
+        ({"note": "text", "pair": [1, 2]}, False),
+        ({"collate_ignore_this": 1}, False),
+    ],
+)
+def test_a_collated_draw_is_what_the_learner_makes_of_a_plain_one(her, changes, has_columns):
+    buffer, model = buffer_of(4), her and HerRewardModel(EasyDict(her, seed=0))
+    assert (buffer.sample_collated(1), buffer.sample_collated(0)) == (None, [])
+    for length in range(1, 8):
+        buffer.push([[step | changes for step in episode(length, 10 * length)]], 0)
+        if model:
+            model.estimate(episode(length))
+    twin = copy.deepcopy((buffer, model))
+    for _ in range(2):
+        expected = as_the_learner_sees_it(*twin, collated=False)
+        assert_same(as_the_learner_sees_it(buffer, model, collated=True), expected)
+    assert isinstance(buffer.sample_collated(2, her_model=model), list) != has_columns
+
+
+def test_a_collated_draw_uses_another_models_own_estimate():
+    class Harsh(HerRewardModel):
+        def estimate(self, episode):
+            return super().estimate(episode, goal_reward_func=lambda *_: -torch.ones(1))
+
+    cfg, buffer = EasyDict(her_strategy="final"), holding(1, [2, 3])
+    for model, rewards in [(Harsh(cfg), [-1, -1, -1]), (StockModel(cfg), [0, 0, 1])]:
+        assert [step["reward"] for step in buffer.sample_collated(1, her_model=model)] == rewards
+
+
+def test_the_learner_trains_alike_on_a_collated_draw(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for its logs
+
+    def train(data):
+        torch.manual_seed(0)
+        cfg = DQNPolicy.default_config()
+        cfg.model.update(obs_shape=2, action_shape=9, encoder_hidden_size_list=[8])
+        policy = DQNPolicy(cfg, enable_field=["learn"])
+        learner = BaseLearner(BaseLearner.default_config(), policy.learn_mode)
+        learner.train(data, 0)
+        learner.close()
+        return learner.priority_info
+
+    buffer = holding(3, range(1, 6))
+    steps = [step for one in copy.deepcopy(buffer).sample(2, 0) for step in one]
+    data = buffer.sample_collated(2, 0)
+    assert (len(data), data[-1]["done"]) == (len(steps), True)
+    assert train(pickle.loads(pickle.dumps(data))) == train(steps)
 
 
 def test_di_engines_bit_flip_pipeline_learns(tmp_path):

@@ -8,12 +8,15 @@ from typing import Any, ClassVar, TypeAlias
 
 import hickle  # type: ignore[import-not-found]
 import numpy as np
+import torch
 from ding.utils import BUFFER_REGISTRY
 from ding.worker import replay_buffer as stock
 
 import relive
 from relive.integrations._internal import Array, arguments, map_leaves, replacing
+from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
+from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
 from relive.integrations.ding.process import LOCK, Drawer
 
 # What an episode has outside the columns: the keys whose columns don't count, and each step's rest.
@@ -75,7 +78,8 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             if not issubclass(kind, dict):
                 raise relive.SchemaError(f"step: expected a dict, got {kind.__name__}")
         is_last = np.zeros(len(steps), bool)
-        is_last[[end - 1 for end in ends]] = True
+        for end in ends:
+            is_last[end - 1] = True
         with LOCK:
             form = self._form or Form.of(steps[0])
             columns, unfit = stack(steps, form.kinds, form.blank)
@@ -102,6 +106,42 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         with LOCK:
             chosen = self._choose(size, sample_range, replace)
             return None if chosen is None else self._episodes(chosen)
+
+    def sample_collated(
+        self,
+        size: int,
+        cur_learner_iter: int = 0,
+        sample_range: slice | None = None,
+        replace: bool = False,
+        *,
+        her_model: Any = None,
+    ) -> Any:
+        """The steps of the episodes that `sample` would draw, for `learner.train`, or None.
+
+        They come already collated, as a tree of tensors, which saves building and then stacking a
+        tensor for each value. Where they hold Python objects, they come as a list.
+
+        Args:
+            size: The number of episodes. It and the next three are as in `sample`.
+            her_model: If given, the steps are those of its `estimate` for each episode.
+        """
+        with LOCK:
+            chosen, form = self._choose(size, sample_range, replace), self._form
+            if not chosen:
+                return chosen
+            if self._fits_columns(chosen, her_model):
+                first, lengths = self._extents(chosen)
+                if her_model is None:
+                    return collate(form.kinds, _columns(self._buffer.get(_runs(first, lengths))))
+                episodes, steps, goals = her_model._choose_steps(lengths)
+                columns = _columns(self._buffer.get(first[episodes] + steps))
+                goal_obs = self._buffer.get(first[episodes] + goals, fields=["next_obs"]).next_obs
+                kinds = form.kinds | {"reward": torch.float32}
+                return collate(kinds, relabel_columns(columns, goal_obs))
+            drawn = self._episodes(chosen)
+        if her_model is not None:
+            drawn = [steps for episode in drawn for steps in her_model.estimate(episode)]
+        return list(chain.from_iterable(drawn))
 
     def count(self) -> int:
         with LOCK:
@@ -239,6 +279,14 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             return None
         return [among[index] for index in self._rng.choice(len(among), size, replace).tolist()]
 
+    def _fits_columns(self, chosen: list[int], her_model: Any) -> bool:
+        form = self._form
+        if any(map(self._loose.__getitem__, chosen)) or not can_collate(form.kinds, form.blank):
+            return False
+        if isinstance(her_model, HerRewardModel):
+            return her_model._can_relabel_columns(form)
+        return her_model is None
+
     def _extents(self, chosen: list[int]) -> tuple[Array, Array]:
         """The first id and the length of each episode."""
         bounds = self._bounds
@@ -249,8 +297,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         if not chosen:
             return []
         first, lengths = self._extents(chosen)
-        ends = lengths.cumsum()
-        ids = np.arange(ends[-1]) + (first + lengths - ends).repeat(lengths)
+        ids, ends = _runs(first, lengths), lengths.cumsum()
         steps = unstack(self._form.kinds, _columns(self._buffer.get(ids)), len(ids))
         episodes = [steps[start:end] for start, end in pairwise([0, *ends.tolist()])]
         for index, episode in zip(chosen, episodes, strict=True):
@@ -264,6 +311,13 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
 BUFFER_REGISTRY.register("relive_episode")(EpisodeReplayBuffer)
 stock.EpisodeReplayBuffer.register(EpisodeReplayBuffer)  # for isinstance
+
+
+def _runs(first: Array, lengths: Array) -> Array:
+    """The ids of these episodes' steps."""
+    ends = lengths.cumsum()
+    ids: Array = np.arange(ends[-1]) + (first + lengths - ends).repeat(lengths)
+    return ids
 
 
 def _loose_part(episode: Episode, stacked: set[str], unfit: frozenset[str]) -> Loose:

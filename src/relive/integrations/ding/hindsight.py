@@ -8,7 +8,7 @@ import torch
 
 import relive
 from relive.integrations._internal import Array, arguments
-from relive.integrations.ding.columns import Episode, Step, copy_of
+from relive.integrations.ding.columns import Columns, Episode, Form, Step, copy_of
 from relive.integrations.ding.process import LOCK, Drawer
 
 
@@ -69,6 +69,25 @@ class HerRewardModel(Drawer):
             for row in goals.reshape(self._copies, -1).tolist()
         ]
 
+    def _choose_steps(self, lengths: Array) -> tuple[Array, Array, Array]:
+        """What `estimate` draws for each episode in turn: each row's episode, step and goal."""
+        each = self.sample_per_episode
+        counts = lengths if each is None else np.full(len(lengths), each)
+        episodes = np.arange(len(lengths)).repeat(counts * self._copies)
+        starts = (counts.cumsum() - counts) * self._copies
+        steps = (np.arange(len(episodes)) - starts[episodes]) % counts[episodes]
+        if each is not None:
+            steps = self._rng.integers(lengths.repeat(each))[episodes * each + steps]
+        first = np.array(self._first_ids_of(lengths.tolist()))
+        return episodes, steps, self._goals_of(first[episodes] + steps)
+
+    def _can_relabel_columns(self, form: Form) -> bool:
+        """Whether `relabel_columns` gives what `estimate` would."""
+        is_plain = getattr(self.estimate, "__func__", None) is HerRewardModel.estimate
+        has_tensors = form.is_paired and type(form.kinds["obs"]) is torch.dtype
+        has_rows = self._copies > 0 and self.sample_per_episode != 0
+        return is_plain and has_rows and has_tensors and form.blank["obs"].ndim > 1
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # Release 0.1 held a lambda here, which would keep this one from being pickled in turn.
@@ -102,6 +121,18 @@ class HerRewardModel(Drawer):
     def _goals_of(self, ids: Array) -> Array:
         goals: Array = self._skeletons.get(ids, hindsight=self._hindsight).obs["desired_goal"]
         return goals
+
+
+def relabel_columns(columns: Columns, goal_obs: Array) -> Columns:
+    """`estimate`'s default functions, on all rows at once. `goal_obs` is each goal's `next_obs`."""
+    half = (goal_obs.shape[1] + 1) // 2
+    goal, state, achieved = (a[:, :half] for a in (goal_obs, columns["obs"], columns["next_obs"]))
+    is_reached = (achieved == goal).reshape(len(goal), -1).all(1, keepdims=True)
+    return columns | {
+        "obs": np.concatenate((state, goal), 1),
+        "next_obs": np.concatenate((achieved, goal), 1),
+        "reward": is_reached.astype(np.float32),
+    }
 
 
 def _any_reward(achieved: Array, *others: Any) -> Array:
