@@ -6,7 +6,7 @@ change to those has only this file to keep working.
 
 from typing import Any
 
-from relive._checkpoint.atomic import replacing, sync_folder
+from relive._checkpoint.atomic import sync_folder
 from relive._util import arguments
 from relive._util.casting import Array, cast, to_array, to_floats, to_ids
 from relive._util.nests import leaves, map_leaves
@@ -30,7 +30,6 @@ __all__ = [
     "leaves",
     "map_leaves",
     "options_of",
-    "replacing",
     "resolve_beta",
     "split_by_shares",
     "sync_folder",

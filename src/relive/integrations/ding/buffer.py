@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 from itertools import accumulate, chain, pairwise
+from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 import hickle  # type: ignore[import-not-found]
@@ -13,7 +14,7 @@ from ding.utils import BUFFER_REGISTRY
 from ding.worker import replay_buffer as stock
 
 import relive
-from relive.integrations._internal import Array, arguments, map_leaves, replacing
+from relive.integrations._internal import Array, arguments, map_leaves
 from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
@@ -181,9 +182,18 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
     def save_data(self, file_name: str) -> None:
         """Makes the file's folder if need be. A failed save leaves the old file."""
-        os.makedirs(os.path.dirname(os.path.expanduser(file_name)) or ".", exist_ok=True)
-        with LOCK, replacing(file_name) as file:
-            pickle.dump(self._contents(), file)
+        path = Path(file_name).expanduser().resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        with LOCK:
+            try:
+                with partial.open("wb") as file:
+                    pickle.dump(self._contents(), file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
 
     def load_data(self, file_name: str) -> None:
         """Adds the episodes of a file, which the stock buffer may have written.
