@@ -383,13 +383,22 @@ def test_forked_copies_draw_apart_even_beside_a_thread():
         pool.submit(read)
         try:
             for _ in range(3):
-                context.Process(
-                    target=lambda: queue.put(column(buffer.sample(16), "obs")), daemon=True
-                ).start()
+                context.Process(target=send_a_draw, args=(queue, buffer), daemon=True).start()
                 draws.add(tuple(queue.get(timeout=60)))
         finally:
             stop.set()
     assert len(draws | {tuple(column(buffer.sample(16), "obs"))}) == 4
+
+
+def send_a_draw(queue, buffer):
+    queue.put(column(buffer.sample(16), "obs"))
+
+
+def test_a_spawned_copy_draws_apart():
+    buffer, context = filled(MultiStepReplayBuffer), multiprocessing.get_context("spawn")
+    queue = context.Queue()
+    context.Process(target=send_a_draw, args=(queue, buffer), daemon=True).start()
+    assert queue.get(timeout=120) != column(buffer.sample(16), "obs")
 
 
 @pytest.mark.filterwarnings("ignore:most steps begin a new episode")

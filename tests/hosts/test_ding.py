@@ -257,6 +257,18 @@ def test_a_pickle_draws_on_and_a_fork_draws_apart_even_beside_a_thread():
     assert [len(set(kind)) for kind in zip(*draws, strict=True)] == [4, 4]
 
 
+def send_draws(queue, buffer, model):
+    queue.put(draws_of(buffer, model))
+
+
+def test_a_spawned_copy_draws_apart():
+    pair, context = unseeded(), multiprocessing.get_context("spawn")
+    queue = context.Queue()
+    context.Process(target=send_draws, args=(queue, *pair), daemon=True).start()
+    theirs = queue.get(timeout=120)
+    assert all(one != other for one, other in zip(theirs, draws_of(*pair), strict=True))
+
+
 def test_threads_may_push_and_sample_at_once():
     buffer, usual = holding(4, [1] * 4), sys.getswitchinterval()
     episodes = [episode(length) for length in range(1, 4)]

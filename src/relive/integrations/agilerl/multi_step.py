@@ -4,6 +4,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,13 @@ from agilerl.components import replay_buffer as stock
 import relive
 from relive.integrations._internal import Array, leaves, map_leaves
 from relive.integrations.agilerl.layout import Layout, Step
-from relive.integrations.agilerl.process import DRAWERS, LOCK, next_seed
+from relive.integrations.agilerl.process import (
+    DRAWERS,
+    LOCK,
+    count_a_child,
+    next_seed,
+    part_from_the_parent,
+)
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
@@ -95,8 +102,13 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
             raise ValueError("n_step_buffer can only be emptied: give transitions to add")
         Window(self).clear()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(self.__dict__) | ({"_child": count_a_child()} if get_spawning_popen() else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if child := self.__dict__.pop("_child", 0):
+            part_from_the_parent(self, child)
         DRAWERS.add(self)
 
     def _migrate_from_0_1(self) -> None:

@@ -16,10 +16,10 @@ class Drawer(Protocol):
 # One lock for all buffers: a fork can then wait for it, and no pickle has to leave it out.
 LOCK = threading.RLock()
 
-# Those with a generator of their own, which a forked copy must not share.
+# Those with a generator of their own, which a copy in a child process must not share.
 DRAWERS: WeakSet[Drawer] = WeakSet()
 
-_forks = 0
+_children = 0
 
 
 def next_seed() -> int:
@@ -27,16 +27,25 @@ def next_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
+def count_a_child() -> int:
+    global _children
+    _children += 1
+    return _children
+
+
+def part_from_the_parent(drawer: Drawer, child: int) -> None:
+    drawer._rng = np.random.default_rng([int(drawer._rng.integers(2**63)), child])
+
+
 def _before_a_fork() -> None:
-    global _forks
     LOCK.acquire()
-    _forks += 1
+    count_a_child()
 
 
 def _in_the_child() -> None:
     LOCK.release()
     for drawer in DRAWERS:
-        drawer._rng = np.random.default_rng([int(drawer._rng.integers(2**63)), _forks])
+        part_from_the_parent(drawer, _children)
 
 
 os.register_at_fork(

@@ -224,8 +224,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         self.clear()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"replay_buffer_size": state["replay_buffer_size"]})
-        self._restore(state)
+        super().__setstate__(_migrated(state))
 
     # DI-engine's own names for its ring, which has no public way to list the episodes.
 
@@ -255,14 +254,8 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         return EpisodeReplayBuffer({"replay_buffer_size": self.replay_buffer_size, "seed": 0})
 
     def _restore(self, state: dict[str, Any]) -> None:
-        if "_loose" not in state:  # release 0.1
-            state = state | {"_loose": [None] * (len(state["_bounds"]) - 1), "_form": None}
-            if kinds := state.pop("_kinds"):
-                first = state["_buffer"].get(state["_bounds"][0])
-                blank = map_leaves(np.zeros_like, _columns(first))
-                state["_form"] = Form(kinds, blank, is_paired=type(first.obs) is not tuple)
         with LOCK:
-            self.__dict__.update(state)
+            self.__dict__.update(_migrated(state))
             self._evict()
 
     def _evict(self) -> None:
@@ -321,6 +314,18 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
 BUFFER_REGISTRY.register("relive_episode")(EpisodeReplayBuffer)
 stock.EpisodeReplayBuffer.register(EpisodeReplayBuffer)  # for isinstance
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1 had a column for every value."""
+    if "_loose" in state:
+        return state
+    state = state | {"_loose": [None] * (len(state["_bounds"]) - 1), "_form": None}
+    if kinds := state.pop("_kinds"):
+        first = state["_buffer"].get(state["_bounds"][0])
+        blank = map_leaves(np.zeros_like, _columns(first))
+        state["_form"] = Form(kinds, blank, is_paired=type(first.obs) is not tuple)
+    return state
 
 
 def _runs(first: Array, lengths: Array) -> Array:

@@ -93,8 +93,8 @@ class HerRewardModel(Drawer):
         # Release 0.1 held a lambda here, which would keep this one from being pickled in turn.
         self._hindsight = relive.Hindsight(_any_reward, strategy=self._hindsight.strategy, ratio=1)
 
-    def _part_from_the_parent(self, fork: int) -> None:
-        super()._part_from_the_parent(fork)
+    def _part_from_the_parent(self, child: int) -> None:
+        super()._part_from_the_parent(child)
         self._forget_skeletons()  # whose buffer draws the goals
 
     def _forget_skeletons(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
 
@@ -13,7 +14,7 @@ LOCK = threading.RLock()
 
 
 class Drawer:
-    """Has a generator of its own, which a forked copy doesn't share.
+    """Has a generator of its own, which a copy in a child process doesn't share.
 
     It isn't NumPy's global one, which some of DI-engine's envs reseed at every reset.
     """
@@ -25,28 +26,38 @@ class Drawer:
         self._rng = np.random.default_rng(int(seed))
         _drawers.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_child": _count_a_child()} if get_spawning_popen() else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if child := vars(self).pop("_child", 0):
+            self._part_from_the_parent(child)
         _drawers.add(self)
 
-    def _part_from_the_parent(self, fork: int) -> None:
-        self._rng = np.random.default_rng([int(self._rng.integers(2**63)), fork])
+    def _part_from_the_parent(self, child: int) -> None:
+        self._rng = np.random.default_rng([int(self._rng.integers(2**63)), child])
 
 
 _drawers: WeakSet[Drawer] = WeakSet()
-_forks = 0
+_children = 0
+
+
+def _count_a_child() -> int:
+    global _children
+    _children += 1
+    return _children
 
 
 def _before_a_fork() -> None:
-    global _forks
     LOCK.acquire()
-    _forks += 1
+    _count_a_child()
 
 
 def _in_the_child() -> None:
     LOCK.release()
     for drawer in _drawers:
-        drawer._part_from_the_parent(_forks)
+        drawer._part_from_the_parent(_children)
 
 
 os.register_at_fork(
