@@ -87,7 +87,7 @@ def test_distinct_steps_and_episodes_are_global_too():
 
 
 def test_it_stores_what_a_local_buffer_does(monkeypatch):
-    monkeypatch.setattr(writer, "PARCEL_ROWS", 5)
+    monkeypatch.setattr(writer, "CHUNK_ROWS", 5)
     options = {
         "sampler": relive.Prioritized(alpha=1),
         "frame_stack": {"pixels": 2},
@@ -180,7 +180,7 @@ def test_record_takes_it_and_a_dropped_one_ends_its_actors():
 
 
 def test_a_slow_shard_holds_its_writer_back(monkeypatch):
-    monkeypatch.setattr(writer, "PARCEL_ROWS", 10)
+    monkeypatch.setattr(writer, "CHUNK_ROWS", 10)
     with RemoteBuffer(100) as buffer:
         buffer._cluster.shards[0].__ray_call__.remote(lambda _: time.sleep(1))
         start = time.monotonic()
