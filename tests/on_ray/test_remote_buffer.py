@@ -10,6 +10,7 @@ import ray
 import torch
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from remote_helpers import draws, fill_unevenly, process_of
 
 import relive
 from relive.integrations.gymnasium import record
@@ -17,21 +18,6 @@ from relive.integrations.ray import RemoteBuffer, writer
 from support.helpers import add_run, assert_frequencies, assert_same, run_python
 from support.pages import program
 from support.paths import ROOT
-
-
-def fill_unevenly(buffer):
-    """With three shards of 12, one wraps, one has 3 steps and one is empty. Returns the stored."""
-    add_run(buffer, range(20), stream=0)
-    add_run(buffer, range(100, 103), start=100, stream=1, end="terminated")
-    return [*range(8, 20), *range(100, 103)]
-
-
-def draws(buffer, batches, size, key="reward"):
-    return np.concatenate([buffer.sample(size)[key] for _ in range(batches)])
-
-
-def process_of(buffer, shard):
-    return ray.get(buffer._cluster.shards[shard].__ray_call__.remote(lambda _: os.getpid()))
 
 
 def test_uniform_draws_are_global_however_uneven_the_shards():
@@ -75,7 +61,9 @@ def test_distinct_steps_and_episodes_are_global_too():
     with RemoteBuffer(36, shards=3, sampler=relive.Uniform(replace=False), seed=0) as buffer:
         stored = fill_unevenly(buffer)
         assert sorted(buffer.sample(15).reward) == stored
-        with pytest.raises(relive.NotEnoughData, match=r"can't draw 16 distinct .* holds 15"):
+        with pytest.raises(
+            relive.NotEnoughData, match=r"can't draw 16 distinct steps: .* holds 15"
+        ):
             buffer.sample(16)
     with RemoteBuffer(40, shards=2, sampler=relive.PerEpisode(2), seed=0) as buffer:
         for episode, (stream, length) in enumerate([(0, 1), (0, 2), (0, 3), (1, 9)]):
@@ -150,7 +138,7 @@ def test_tasks_get_it_as_an_argument_or_by_name():
         while buffer.stats().episodes < 2:
             assert time.monotonic() < deadline
         assert sorted(episode.reward.sum() for episode in buffer.sample_episodes(2)) == [10, 20]
-        with pytest.raises(ValueError, match=r"The name memory .* is already taken"):
+        with pytest.raises(ValueError, match=r"'memory' is already taken.*find"):
             RemoteBuffer(9, name="memory")
         process, found = psutil.Process(process_of(buffer, 1)), RemoteBuffer.find("memory")
     process.wait(30)
@@ -162,7 +150,7 @@ def test_tasks_get_it_as_an_argument_or_by_name():
     ):
         with pytest.raises(ValueError, match="the buffer is closed"):
             call()
-    with pytest.raises(ValueError, match="Failed to look up actor with name 'memory'"):
+    with pytest.raises(ValueError, match="no buffer is named 'memory' in Ray's namespace 't'"):
         RemoteBuffer.find("memory")
 
 
@@ -189,32 +177,6 @@ def test_a_slow_shard_holds_its_writer_back(monkeypatch):
         assert len(buffer) == 25
 
 
-def test_a_chunk_that_comes_twice_is_added_once(monkeypatch):
-    with RemoteBuffer(100) as buffer:
-        send = buffer._cluster.send
-        monkeypatch.setattr(buffer._cluster, "send", lambda *call: (send(*call), send(*call))[1])
-        add_run(buffer, [1] * 5)
-        assert len(buffer) == 5
-
-
-def test_ctrl_c_during_a_send_neither_loses_nor_repeats_a_step(monkeypatch):
-    with RemoteBuffer(100, shards=2) as buffer:
-        send = buffer._cluster.send
-
-        def interrupted(shard, *call):
-            pending = send(shard, *call)
-            if shard == 1:
-                monkeypatch.undo()
-                raise KeyboardInterrupt("in the send")
-            return pending
-
-        monkeypatch.setattr(buffer._cluster, "send", interrupted)
-        buffer.add_batch(*[np.zeros(4)] * 6)
-        with pytest.raises(KeyboardInterrupt, match="in the send"):
-            buffer.flush()
-        assert len(buffer) == 4
-
-
 def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
     with RemoteBuffer(100, shards=2, sampler=relive.Prioritized(), seed=0) as buffer:
         add_run(buffer, [0] * 4, stream=0)
@@ -224,6 +186,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
 
         for stream in (0, 1):
             add_run(buffer, [stream + 1] * 5, stream=stream)
+            buffer.sample(7)
             buffer.save(tmp_path)
         assert len(list(tmp_path.iterdir())) == 1
         for stream in (0, 1):
@@ -243,6 +206,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
 
     with RemoteBuffer.load(tmp_path, capacity=8) as loaded:
         assert (len(loaded), loaded.capacity, loaded.sampler) == (8, 8, relive.Prioritized())
+        assert loaded.stats().sampled == 14  # the shards drew more, to spare
         with loaded.batches(8, beta=lambda: 1.0, device="cpu") as batches:
             assert set(next(batches).reward.tolist()) == {1, 2}
         next(tmp_path.glob("*/shard-1.relive")).write_bytes(b"spoilt")

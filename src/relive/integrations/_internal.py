@@ -4,6 +4,7 @@ It is not public itself. `make lint` refuses any other import of the core's priv
 change to those has only this file to keep working.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from relive._checkpoint.atomic import sync_folder
@@ -14,23 +15,27 @@ from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
 from relive.samplers.base import resolve_beta
-from relive.schema import STEP_KEYS
+from relive.schema import STEP_KEYS, Schema, convert_step
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
 
 __all__ = [
+    "MAX_BATCH_BYTES",
     "STEP_KEYS",
     "Array",
     "Batches",
     "RewardTransform",
     "arguments",
     "cast",
+    "convert_step",
     "draw_ahead",
     "field_names",
     "leaves",
     "map_leaves",
+    "mark_draws",
     "options_of",
     "resolve_beta",
+    "settle_schema",
     "split_by_shares",
     "sync_folder",
     "to_array",
@@ -38,7 +43,22 @@ __all__ = [
     "to_ids",
 ]
 
+MAX_BATCH_BYTES = 1 << 34  # as in the kernel
+
 
 def options_of(buffer: Buffer) -> dict[str, Any]:
     """The constructor's arguments for an empty buffer like this one, but for the schema."""
     return dict(vars(buffer._lazy.settings))
+
+
+def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:
+    """Gives a buffer its schema late. The first `count` steps serve its warnings as an example."""
+    buffer._lazy.storage = buffer._lazy.build(schema, convert_step(schema.fields, steps, (count,)))
+
+
+def mark_draws(buffer: Buffer) -> Callable[[], None]:
+    """Returns a function that puts the random state and the sampler back as they are now."""
+    if (storage := buffer._lazy.storage) is None:
+        return lambda: None
+    saved = storage.save_draw_state()
+    return lambda: storage.restore_draw_state(saved)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from itertools import cycle
 from typing import Any
 
 import ray
+from ray.exceptions import ActorAlreadyExistsError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from relive import (
@@ -27,18 +28,19 @@ from relive.integrations._internal import (
     Batches,
     RewardTransform,
     arguments,
+    convert_step,
     draw_ahead,
     field_names,
     map_leaves,
     resolve_beta,
-    to_array,
     to_floats,
     to_ids,
 )
 from relive.integrations.ray import saves
-from relive.integrations.ray.actors import Directory, Shard
 from relive.integrations.ray.cluster import Cluster
+from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import ShardedSampler
+from relive.integrations.ray.shard import Shard
 from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
 
 MAX_SHARDS = 1024
@@ -81,16 +83,21 @@ class RemoteBuffer(RemoteWriting):
     ) -> None:
         per_shard = _options_of_shards(shards, options)
         _require_ray()
-        name = f"relive-{uuid.uuid4().hex}" if name is None else name
+        key = uuid.uuid4().hex
+        name = f"relive-{key}" if name is None else name
         # The buffer ends with its creator anyway, so the directory is safest on the same node.
         here = ray.get_runtime_context().get_node_id()
-        directory = _start(Directory, here, shards, checkpoint, name=name)
+        try:
+            directory = _start(Directory, here, name, key, shards, checkpoint, name=name)
+        except ActorAlreadyExistsError:
+            raise ActorAlreadyExistsError(
+                f"the name {name!r} is already taken: choose another or, if a buffer has it, "
+                f"call RemoteBuffer.find({name!r})"
+            ) from None
         nodes = cycle([here, *sorted({n["NodeID"] for n in ray.nodes() if n["Alive"]} - {here})])
         actors = [
-            _start(
-                Shard, next(nodes), name, number, shards, own, max_restarts=-1, max_task_retries=10
-            )
-            for number, own in enumerate(per_shard)
+            _start(Shard, next(nodes), name, key, n, shards, own, name=shard_name(key, n))
+            for n, own in enumerate(per_shard)
         ]
         cluster = Cluster(directory, actors, 0, None)
         try:
@@ -99,8 +106,7 @@ class RemoteBuffer(RemoteWriting):
             cluster.sampler = sampler = settings[0]["sampler"]
             if shards > 1 and not isinstance(sampler, Uniform | Prioritized | PerEpisode):
                 raise _needs_one_shard(f"{sampler} orders all the steps")
-            handles = actors, cluster.capacity, sampler
-            cluster.call_directory("publish", handles, next(filter(None, schemas), None), settings)
+            cluster.call_directory("publish", next(filter(None, schemas), None), settings)
         except BaseException:
             cluster.destroy()
             raise
@@ -124,11 +130,8 @@ class RemoteBuffer(RemoteWriting):
             ValueError: There is none, or its constructor hasn't returned yet.
         """
         _require_ray()
-        directory = ray.get_actor(name)
-        if (handles := ray.get(directory.published.remote())) is None:
-            raise ValueError(f"the buffer {name!r} is still starting")
         buffer = cls.__new__(cls)
-        buffer._connect(Cluster(directory, *handles))
+        buffer._connect(_find(name))
         return buffer
 
     def writer(self) -> RemoteWriter:
@@ -165,19 +168,25 @@ class RemoteBuffer(RemoteWriting):
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """As `Buffer.sample_sequences`."""
-        options = {"length": length, "burn_in": burn_in, "cross_episodes": cross_episodes}
-        others = {"pad": pad, "gamma": gamma, "fields": field_names(fields)}
-        return self._draw("sample_sequences", batch_size, beta, options | others)
+        options = {
+            "length": arguments.integer("length", length),
+            "burn_in": arguments.integer("burn_in", burn_in, least=0),
+            "cross_episodes": cross_episodes,
+            "pad": arguments.boolean("pad", pad),
+            "gamma": gamma,
+            "fields": field_names(fields),
+        }
+        return self._draw("sample_sequences", batch_size, beta, options)
 
     def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
         """As `Buffer.sample_episodes`."""
         count = arguments.integer("count", count)
         options |= {"replace": arguments.boolean("replace", replace)}
+        options["fields"] = field_names(options.get("fields"))
         if self._prepare_draw(options):
             return self._sharded_sampler.episodes(count, options)
-        return list(
-            map(Batch, self._cluster.call_shards("draw", "sample_episodes", count, options)[0])
-        )
+        drawn = self._sharded_sampler.from_one_shard("sample_episodes", count, options)
+        return list(map(Batch, drawn))
 
     def batches(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
@@ -189,7 +198,7 @@ class RemoteBuffer(RemoteWriting):
         size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
         if self._prepare_draw(options):
             return self._sharded_sampler.steps(method, size, exponent, options)
-        return Batch(self._cluster.call_shards("draw", method, size, options | {"beta": beta})[0])
+        return Batch(self._sharded_sampler.from_one_shard(method, size, options | {"beta": beta}))
 
     def _prepare_draw(self, options: dict[str, Any]) -> bool:
         """Returns whether there are several shards."""
@@ -203,8 +212,14 @@ class RemoteBuffer(RemoteWriting):
 
     def update(self, ids: Any, **values: Any) -> int:
         """As `Buffer.update`. Ids from before a shard's restart are skipped as stale."""
-        arrays = {name: map_leaves(partial(to_array, name), nest) for name, nest in values.items()}
-        return self._update("update", to_ids(ids), arrays)
+        self._require_open()
+        ids, schema = to_ids(ids), self._cluster.schema()
+        # Cast here, as a buffer would: a shard may lack the values' classes, or their device.
+        allowed = ("reward", *schema.extras) if schema else ()
+        fields = {name: schema.fields[name] for name in values if schema and name in allowed}
+        arrays = convert_step(fields, {name: values[name] for name in fields}, ids.shape)
+        # The shards refuse any other name.
+        return self._update("update", ids, dict.fromkeys(values) | map_leaves(arrays.get, fields))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As `Buffer.update_priorities`. Ids from before a shard's restart are skipped as stale."""
@@ -215,7 +230,7 @@ class RemoteBuffer(RemoteWriting):
     def _update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
         self._require_open()
         self._cluster.require_issued(ids)
-        return sum(self._cluster.call_shards("update", method, ids, values))
+        return self._cluster.update(method, ids, values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves every shard into a folder that all nodes share. It holds the old save or the new.
@@ -246,9 +261,13 @@ class RemoteBuffer(RemoteWriting):
         """Flushes and lets go of this copy. The creator's copy also ends the actors."""
         try:
             self._finish()
+            if self._cluster.is_usable and not self._is_creator:
+                with suppress(ValueError):  # the creator's copy was closed first
+                    self._cluster.results(self._cluster.report_use())
         finally:
-            if self._is_creator and not self._cluster.closed:
+            if self._is_creator:
                 self._cluster.destroy()
+                self._is_creator = False  # only now, so that a second call ends what Ctrl-C left
 
     @property
     def capacity(self) -> int:
@@ -263,8 +282,7 @@ class RemoteBuffer(RemoteWriting):
     @property
     def schema(self) -> Schema | None:
         """The fields of a step, or None until the first add."""
-        schema: Schema | None = self._cluster.call_directory("schema")
-        return schema
+        return self._cluster.schema()
 
     def __len__(self) -> int:
         return self.stats().size
@@ -298,9 +316,27 @@ def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, A
 def _start(kind: type, node: str, *arguments: Any, **options: Any) -> Any:
     # With a CPU each, they could keep a small cluster's tasks from running. But Ray places an actor
     # that reserves nothing at random, so they reserve a token of memory.
-    options |= {"num_cpus": 0, "memory": 1 << 20}
+    options |= {"num_cpus": 0, "memory": 1 << 20, "max_restarts": -1, "max_task_retries": 10}
     where = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if that node is lost
     return ray.remote(kind).options(scheduling_strategy=where, **options).remote(*arguments)
+
+
+def _find(name: str) -> Cluster:
+    try:
+        directory = ray.get_actor(name)
+    except ValueError:
+        raise ValueError(
+            f"no buffer is named {name!r} in Ray's namespace "
+            f"{ray.get_runtime_context().namespace!r}. It may be closed, or in another namespace"
+        ) from None
+    if not hasattr(directory, "published"):
+        raise ValueError(f"the actor named {name!r} is not a RemoteBuffer")
+    key, settings = Cluster(directory, [], 0, None).call_directory("published")
+    if settings is None:
+        raise ValueError(f"the buffer {name!r} is still starting")
+    shards = [ray.get_actor(shard_name(key, number)) for number in range(len(settings))]
+    capacity = sum(own["capacity"] for own in settings)
+    return Cluster(directory, shards, capacity, settings[0]["sampler"])
 
 
 def _require_ray() -> None:

@@ -1,66 +1,152 @@
 """One process's calls to the actors."""
 
+import os
 import pickle
+import re
+import secrets
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
+from relive import Schema
 from relive.errors import warn
 from relive.integrations._internal import Array
-from relive.integrations.ray.actors import ShardStatus, split_ids
+from relive.integrations.ray.messages import Reply, ShardStatus, split_ids
+
+
+def new_call_id() -> int:
+    return secrets.randbits(96)
 
 
 class Cluster:
     def __init__(self, directory: Any, shards: list[Any], capacity: int, sampler: Any) -> None:
         self.directory, self.shards = directory, shards
         self.capacity, self.sampler = capacity, sampler
-        self.unused = [0] * len(shards)  # steps drawn to spare, which each shard is yet to hear of
         self.closed = False
+        self._process = os.getpid()
+        self._schema: Schema | None = None
         self._statuses = [ShardStatus(0, 0, 0, "")] * len(shards)
-        self._lock = threading.Lock()
+        self._used: list[dict[int, int]] = [{} for _ in shards]  # what each is yet to hear of
+        self._abandoned: list[Any] = []  # the calls of updates that nobody waited for
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()  # a signal handler may call while its thread holds it
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
         handles = self.directory, self.shards, self.capacity, self.sampler
-        return Cluster, handles, {"_statuses": self._statuses}
+        return Cluster, handles, {"_statuses": list(self._statuses), "_warned": set(self._warned)}
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.closed and os.getpid() == self._process
 
     def require_open(self) -> None:
         if self.closed:
             raise ValueError("the buffer is closed")
+        if os.getpid() != self._process:
+            raise RuntimeError("Ray doesn't survive a fork: pass the buffer to a task or an actor")
 
     def destroy(self) -> None:
         self.closed = True
-        for actor in (*self.shards, self.directory):
-            ray.kill(actor)
+        if os.getpid() == self._process:
+            for actor in (*self.shards, self.directory):
+                ray.kill(actor)
+
+    def schema(self) -> Schema | None:
+        self.require_open()
+        if self._schema is None:  # once settled, it stays
+            self._schema = self.call_directory("schema")
+        return self._schema
 
     def call_directory(self, method: str, *arguments: Any) -> Any:
         self.require_open()
-        return _fetch(getattr(self.directory, method).remote(*arguments))
+        with _unwrapped_errors():
+            return ray.get(getattr(self.directory, method).remote(*arguments))
 
     def send(self, shard: int, method: str, *arguments: Any) -> Any:
         """Starts a call of a shard's method. `result` waits for it."""
         self.require_open()
-        unused, self.unused[shard] = self.unused[shard], 0
-        return self.shards[shard].call.remote(method, unused, arguments)
+        told = self._used[shard].copy()
+        pending = self.shards[shard].call.remote(method, told, arguments)
+        with self._lock:
+            for draw, steps in told.items():
+                if self._used[shard].get(draw) == steps:
+                    self._used[shard].pop(draw, None)
+        return pending
 
-    def result(self, shard: int, pending: Any) -> Any:
-        status, result = pickle.loads(_fetch(pending))
+    def wait(self, shard: int, pending: Any) -> Reply | Exception:
+        """The shard's reply, or the error that it met. It raises only if neither has come."""
+        with _unwrapped_errors():
+            try:
+                reply: Reply = pickle.loads(ray.get(pending))
+            except RayTaskError as error:
+                cause: Exception = error.cause
+                return cause
+        return reply
+
+    def open(self, shard: int, reply: Reply | Exception) -> Any:
+        """Gives a reply's warnings, and returns its result."""
+        if isinstance(reply, Exception):
+            raise reply from None
+        status, messages = reply.status, []
         with self._lock:
             before = self._statuses[shard]
             self._statuses[shard] = max(before, status, key=lambda one: one[:2])
+            for message in reply.warnings:
+                kind = re.sub(r"[\d.,]+", "", message)  # each shard has figures of its own
+                if kind not in self._warned:
+                    self._warned.add(kind)
+                    messages.append(f"in shard {shard}, {message}")
         if status.restarts > before.restarts:
             warn(
                 f"shard {shard} died, losing at least {max(before.added - status.restored, 0):,} "
                 f"steps, and its earlier ids are stale. It came back {status.origin}"
             )
-        return result
+        for message in messages:
+            warn(message)
+        return reply.result
+
+    def results(self, pending: dict[int, Any]) -> list[Any]:
+        """An error comes only once every shard has done its part."""
+        replies = {shard: self.wait(shard, call) for shard, call in pending.items()}
+        return [self.open(*pair) for pair in replies.items()]
 
     def call_shards(self, method: str, *arguments: Any) -> list[Any]:
-        pending = [self.send(shard, method, *arguments) for shard in range(len(self.shards))]
-        return [self.result(*pair) for pair in enumerate(pending)]
+        return self.results(self._send_to_all(method, *arguments))
+
+    def update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
+        """After Ctrl-C it is applied whole or not at all, and before any later update."""
+        for shard, pending in list(self._abandoned):
+            self.wait(shard, pending)
+            with suppress(ValueError):  # another thread has removed it
+                self._abandoned.remove((shard, pending))
+        call = "update", new_call_id(), method, ids, values
+        try:
+            return sum(self.call_shards(*call))
+        except BaseException as error:
+            if not isinstance(error, Exception):  # a shard that has had it will know it by its id
+                self._abandoned += self._send_to_all(*call).items()
+            raise
+
+    def note_use(self, shard: int, draw: int, steps: int) -> None:
+        """The next call tells the shard that only these steps of a draw count as sampled."""
+        with self._lock:
+            self._used[shard][draw] = steps
+
+    def report_use(self) -> dict[int, Any]:
+        """Starts a call for that alone, where one is due."""
+        return {shard: self.send(shard, "stats") for shard, due in enumerate(self._used) if due}
+
+    def take_back(self, draw: int) -> None:
+        """It doesn't wait, since a shard that doesn't answer may be why the draw was given up."""
+        for shard in range(len(self.shards)) if self.is_usable else ():
+            self.note_use(shard, draw, 0)
+            self.send(shard, "take_back", draw)
 
     def require_issued(self, ids: Array) -> None:
         """Checked here, so that no shard applies its part of a call that another refuses."""
@@ -76,10 +162,14 @@ class Cluster:
             for id in unknown()[:1]:
                 raise ValueError(f"id {id} was never issued by this buffer")
 
+    def _send_to_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        return {shard: self.send(shard, method, *arguments) for shard in range(len(self.shards))}
 
-def _fetch(pending: Any) -> Any:
+
+@contextmanager
+def _unwrapped_errors() -> Iterator[None]:
     try:
-        return ray.get(pending)
+        yield
     except RayTaskError as error:
         raise error.cause from None
     except ActorDiedError as error:

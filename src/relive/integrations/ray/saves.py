@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import threading
 from pathlib import Path
 
 from relive import CheckpointError
@@ -11,30 +12,48 @@ from relive.integrations.ray.cluster import Cluster
 
 WHOLE, PARTIAL = "save-" + "[0-9]" * 9 + "-*-shards", "save-*.relive-partial"
 
+_lock = threading.RLock()  # a signal handler may save during a save
+_in_progress: set[Path] = set()
+
 
 def save(cluster: Cluster, path: str | os.PathLike[str]) -> None:
     folder = Path(path).expanduser().absolute()
     folder.mkdir(exist_ok=True)
-    for leftover in folder.glob(PARTIAL):
-        shutil.rmtree(leftover)
+    partial = folder / PARTIAL.replace("*", secrets.token_hex(8))
+    with _lock:
+        # A shard may still be writing to the folder of a save that Ctrl-C stopped.
+        for leftover in set(folder.glob(PARTIAL)) - _in_progress:
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            _in_progress.add(partial)
+            partial.mkdir()
+            _fill(cluster, partial)
+            _commit(cluster, partial)
+        finally:
+            _in_progress.discard(partial)
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _fill(cluster: Cluster, partial: Path) -> None:
+    try:
+        cluster.call_shards("save", str(partial))
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"every node must see {partial.parent} as the same folder: {error}"
+        ) from None
+
+
+def _commit(cluster: Cluster, partial: Path) -> None:
+    """Older saves go last, so the one that a shard would come back from is always there."""
+    folder, turn = partial.parent, cluster.call_directory("number_save")
     older = sorted(folder.glob(WHOLE))
     number = int(older[-1].name.split("-")[1]) + 1 if older else 0
     target = folder / f"save-{number:09}-{len(cluster.shards)}-shards"
-    partial = folder / PARTIAL.replace("*", secrets.token_hex(8))
-    partial.mkdir()
-    try:
-        cluster.call_shards("save", str(partial))
-        partial.rename(target)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"every node must see {folder} as the same folder: {error}"
-        ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    partial.rename(target)
     sync_folder(folder)
-    cluster.call_directory("saved", str(target))
-    for outdated in older:
-        shutil.rmtree(outdated)
+    if cluster.call_directory("saved", turn, str(target)):
+        for outdated in older:
+            shutil.rmtree(outdated, ignore_errors=True)
 
 
 def newest(path: str | os.PathLike[str]) -> tuple[str, int]:

@@ -11,9 +11,9 @@ import numpy as np
 import ray
 
 from relive import Buffer, Prioritized, Schema, Uniform
-from relive.integrations._internal import STEP_KEYS, arguments, leaves, to_array, to_ids
-from relive.integrations.ray.actors import Chunk
+from relive.integrations._internal import arguments, leaves, to_array, to_ids
 from relive.integrations.ray.cluster import Cluster
+from relive.integrations.ray.outbox import End, Outbox, Rows
 
 CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
 
@@ -23,12 +23,8 @@ class RemoteWriting:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
-        self._writer_id, self._chunks_sent = -1, 0
-        self._unsent: list[tuple[int, Chunk]] = []
-        self._in_flight: dict[int, Any] = {}
-        self._ends: dict[int, list[int | None]] = {}
-        self._rows, self._rows_per_chunk, self._deadline = 0, CHUNK_ROWS, 0.0
-        self._new_staging_buffer(None, CHUNK_ROWS)
+        self._outbox: Outbox | None = None  # from the first step on
+        self._rows_per_chunk = CHUNK_ROWS
 
     def add(
         self,
@@ -100,130 +96,94 @@ class RemoteWriting:
         """As `Buffer.end_episode`. It travels with the steps."""
         with self._lock:
             self._require_open()
-            self._staging.end_episode(stream)
-            if self._writer_id >= 0:
-                number = None if stream is None else arguments.integer("stream", stream, least=0)
-                self._ends.setdefault(self._rows, []).append(number)
+            (self._outbox.staging if self._outbox else Buffer(1)).end_episode(stream)
+            if self._outbox:
+                end = End(None if stream is None else arguments.integer("stream", stream, least=0))
+                self._outbox.drafts[-1].entries.append(end)
 
     def flush(self) -> None:
         """Returns once the shards hold all that was added here, or raises what one of them did."""
+        self._require_open()  # before the lock, which a fork may have copied as held
         with self._lock:
-            self._require_open()
-            if self._rows or self._ends:
-                self._send()
-            self._wait()
+            if self._outbox:
+                self._outbox.send()
+                self._outbox.wait()
 
     def _finish(self) -> None:
+        """After Ctrl-C the steps are on their way, and a second call waits for them."""
+        if not self._cluster.is_usable:
+            return
         with self._lock:
-            if not (self._closed or self._cluster.closed):
-                try:
-                    self._wait()
-                finally:
-                    self._send(is_last=True)
-                    self._closed = True
-                self._wait()
+            self._send_last()
+            try:
+                if self._outbox:
+                    self._outbox.wait()
+            except Exception:
+                self._outbox = None  # only the first close tells of it
+                raise
+
+    def _send_last(self) -> None:
+        self._closed = True
+        if self._outbox:
+            self._outbox.send_last()
 
     def __del__(self) -> None:
         """A task that returns without a flush loses nothing. Nobody could be told of an error."""
-        is_open = getattr(self, "_writer_id", -1) >= 0 and not (
-            self._closed or self._cluster.closed
-        )
-        if is_open and ray.is_initialized():
-            self._dispatch()
-            self._in_flight.clear()
-            self._send(is_last=True)
+        if hasattr(self, "_outbox") and self._cluster.is_usable and ray.is_initialized():
+            self._send_last()
+            self._cluster.report_use()
 
     def _require_open(self) -> None:
         self._cluster.require_open()
         if self._closed:
             raise ValueError(f"this {type(self).__name__} is closed")
 
-    def _new_staging_buffer(self, schema: Schema | None, rows: int) -> None:
+    def _new_staging_buffer(self, schema: Schema | None, rows: int) -> Buffer:
         alpha = getattr(self._cluster.sampler, "alpha", None)
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
-        # There is room to spare for the steps of an add that Ctrl-C cut short, which aren't sent.
-        self._staging = Buffer(2 * rows, sampler=sampler, schema=schema, check_continuity=False)
-        self._ids, self._streams = np.empty((2, rows), np.int64)
-        self._has_priority = np.empty(rows, bool)
+        return Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:
             self._require_open()
-            # Sending comes first, so that an earlier chunk's error refuses this call whole.
-            is_full = self._rows + count > self._rows_per_chunk
-            if self._rows and (is_full or time.monotonic() > self._deadline):
-                self._send()
-            if self._writer_id < 0 and count:
-                self._register(add)
-            if count > len(self._ids):
-                self._new_staging_buffer(self._staging.schema, count)
-            if not self._rows:
-                # So a slow writer makes a few calls a second, however many shards there are.
-                self._deadline = time.monotonic() + WAIT_PER_SHARD * len(self._cluster.shards)
-            rows = slice(self._rows, self._rows + count)
-            self._ids[rows] = add(self._staging)
-            self._streams[rows] = streams if type(streams) is int else to_ids(streams).ravel()
-            self._has_priority[rows] = priority is not None
-            self._rows += count
+            if not count:
+                add(self._outbox.staging if self._outbox else self._new_staging_buffer(None, 1))
+                return
+            outbox = self._outbox or self._register(add)
+            self._make_room(outbox, count)
+            ids = add(outbox.staging)
+            if type(streams) is not int:
+                streams = to_ids(streams).flatten()  # a copy, since the caller may reuse its array
+            # The steps of an add that Ctrl-C stops before the last line are never sent.
+            rows = Rows(ids, count, streams, priority is not None)
+            outbox.drafts[-1].entries.append(rows)
 
-    def _register(self, add: Callable[[Buffer], Any]) -> None:
+    def _make_room(self, outbox: Outbox, count: int) -> None:
+        """Sending comes before the add, so that an earlier chunk's error refuses that whole."""
+        if outbox.drafts[-1].entries:
+            is_full = len(outbox.staging) + count > outbox.staging.capacity
+            if not is_full and time.monotonic() <= outbox.deadline:
+                return
+            outbox.send()
+        outbox.dispatch()
+        if outbox.staging.capacity == (rows := max(count, self._rows_per_chunk)):
+            outbox.staging.clear()
+        else:
+            outbox.staging = self._new_staging_buffer(outbox.staging.schema, rows)
+        # So a slow writer makes a few calls a second, however many shards there are.
+        outbox.deadline = time.monotonic() + WAIT_PER_SHARD * len(self._cluster.shards)
+
+    def _register(self, add: Callable[[Buffer], Any]) -> Outbox:
         """Agrees on the schema, which a trial of the first add proposes if there is none yet."""
-        self._new_staging_buffer(self._cluster.call_directory("schema"), 1)
-        add(self._staging)
-        self._writer_id, schema = self._cluster.call_directory(
-            "register_writer", self._staging.schema
-        )
+        add(trial := self._new_staging_buffer(self._cluster.schema(), 1))
+        writer_id, schema = self._cluster.call_directory("register_writer", trial.schema)
         step_bytes = sum(field.nbytes for field in leaves(schema.fields))
         for_each_shard = min(CHUNK_BYTES // step_bytes + 1, CHUNK_ROWS)
         self._rows_per_chunk = for_each_shard * len(self._cluster.shards)
-        self._new_staging_buffer(schema, self._rows_per_chunk)
-
-    def _dispatch(self) -> None:
-        """After Ctrl-C it may send a chunk again, which the shard will know by its number."""
-        while self._unsent:
-            shard, chunk = self._unsent[0]
-            self._in_flight[shard] = self._cluster.send(shard, "receive", chunk)
-            del self._unsent[0]
-
-    def _wait(self) -> None:
-        self._dispatch()
-        while self._in_flight:
-            self._cluster.result(*self._in_flight.popitem())
-
-    def _send(self, is_last: bool = False) -> None:
-        """A shard has one chunk from here at a time, so a slow one slows its writers down."""
-        self._wait()
-        staging, shards = self._staging, len(self._cluster.shards)
-        if staging.schema is None or self._writer_id < 0:
-            return
-        ids, streams = self._ids[: self._rows], self._streams[: self._rows]
-        priorities, given = np.full(self._rows, np.nan), self._has_priority[: self._rows]
-        if given.any():
-            priorities[given] = staging.priorities(ids[given])
-        chunks = []
-        for shard in range(shards):
-            rows = np.flatnonzero((streams + self._writer_id) % shards == shard)
-            ends: dict[int, list[int | None]] = {}
-            for row, ended in self._ends.items():
-                own = [s for s in ended if s is None or (s + self._writer_id) % shards == shard]
-                if own:
-                    ends.setdefault(int(rows.searchsorted(row)), []).extend(own)
-            if len(rows) or ends or is_last:
-                batch = staging.get(ids[rows])
-                columns = {key: batch[key] for key in (*STEP_KEYS, *staging.schema.extras)}
-                contents = columns, streams[rows], priorities[rows], ends
-                chunks.append(
-                    (shard, Chunk(self._writer_id, self._chunks_sent, *contents, is_last))
-                )
-        self._unsent, self._chunks_sent, self._rows, self._ends = (
-            chunks,
-            self._chunks_sent + 1,
-            0,
-            {},
-        )
-        staging.clear()
-        self._dispatch()
+        staging = self._new_staging_buffer(schema, self._rows_per_chunk)
+        self._outbox = Outbox(self._cluster, writer_id, staging)
+        return self._outbox
 
 
 class RemoteWriter(RemoteWriting):

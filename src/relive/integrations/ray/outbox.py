@@ -1,0 +1,125 @@
+"""A writer's chunks, from the first step until the shards have them.
+
+Ctrl-C, or a signal handler that flushes, may come between any two lines. So each change is a
+single statement, nothing is forgotten before its reply is in, and all else may be done twice.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relive import Buffer
+from relive.integrations._internal import STEP_KEYS, Array
+from relive.integrations.ray.cluster import Cluster
+from relive.integrations.ray.messages import Chunk
+
+CLOSED = -1  # the number of the draft after the last
+
+
+class Rows(NamedTuple):
+    """The steps of one add, which wait in the staging buffer."""
+
+    ids: int | Array
+    size: int
+    streams: int | Array
+    has_priority: bool
+
+
+class End(NamedTuple):
+    stream: int | None
+
+
+@dataclass
+class Draft:
+    """What will be one chunk for each shard."""
+
+    number: int
+    entries: list[Rows | End] = field(default_factory=list)
+    is_last: bool = False
+    chunks: dict[int, Chunk] | None = None  # once it is sealed, those that await a reply
+
+
+class Outbox:
+    def __init__(self, cluster: Cluster, writer_id: int, staging: Buffer) -> None:
+        self._cluster, self._writer_id, self.staging = cluster, writer_id, staging
+        self.drafts = [Draft(0)]  # all but the last are sealed
+        self.deadline = 0.0  # for the last
+        self._in_flight: dict[int, tuple[int, Any]] = {}  # a shard's latest chunk, and the call
+
+    def send(self) -> None:
+        """A shard has one chunk from here at a time, so a slow one slows its writers down."""
+        self.wait()
+        if (draft := self.drafts[-1]).entries:
+            self.drafts.append(Draft(draft.number + 1))
+        self.dispatch()
+
+    def send_last(self) -> None:
+        """Sends the rest without waiting, and then a chunk that ends the open episodes."""
+        if (number := self.drafts[-1].number) != CLOSED:
+            self.drafts += Draft(number + 1, is_last=True), Draft(CLOSED)
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Sends the sealed drafts, whose steps the staging buffer need not keep after that."""
+        waiting: dict[int, list[Chunk]] = {}
+        for draft in self.drafts[:-1]:
+            if draft.chunks is None:
+                draft.chunks = self._split(draft)
+            for shard, chunk in list(draft.chunks.items()):
+                waiting.setdefault(shard, []).append(chunk)
+        for shard, chunks in waiting.items():
+            if self._in_flight.get(shard, (-1,))[0] < (number := chunks[-1].number):
+                self._in_flight[shard] = number, self._cluster.send(shard, "receive", chunks)
+
+    def wait(self) -> None:
+        """Returns once the shards hold the sealed drafts, or raises what one of them did."""
+        if len(self.drafts) == 1:
+            return
+        self.dispatch()
+        for shard, (number, pending) in list(self._in_flight.items()):
+            try:
+                reply = self._cluster.wait(shard, pending)
+            except Exception:
+                self._in_flight.pop(shard, None)  # Ray has given up, so it must be sent again
+                raise
+            for draft in self.drafts[:-1]:
+                if draft.chunks and draft.number <= number:
+                    draft.chunks.pop(shard, None)
+            self._in_flight.pop(shard, None)
+            self._cluster.open(shard, reply)
+        del self.drafts[:-1]
+
+    def _split(self, draft: Draft) -> dict[int, Chunk]:
+        staging, shards = self.staging, len(self._cluster.shards)
+        assert staging.schema is not None
+        ids, streams, priorities, all_ends = self._gather(draft)
+        chunks, homes = {}, (streams + self._writer_id) % shards
+        for shard in range(shards):
+            rows = np.flatnonzero(homes == shard)
+            ends: dict[int, list[int | None]] = {}
+            for row, stream in all_ends:
+                if stream is None or (stream + self._writer_id) % shards == shard:
+                    ends.setdefault(int(rows.searchsorted(row)), []).append(stream)
+            if len(rows) or ends or draft.is_last:
+                batch = staging.get(ids[rows])
+                columns = {key: batch[key] for key in (*STEP_KEYS, *staging.schema.extras)}
+                contents = staging.schema, columns, streams[rows], priorities[rows], ends
+                chunks[shard] = Chunk(self._writer_id, draft.number, *contents, draft.is_last)
+        return chunks
+
+    def _gather(self, draft: Draft) -> tuple[Array, Array, Array, list[tuple[int, int | None]]]:
+        """Each row's id, stream and priority, and each end with the row that it precedes."""
+        size = sum(entry.size for entry in draft.entries if isinstance(entry, Rows))
+        (ids, streams), given = np.empty((2, size), np.int64), np.empty(size, bool)
+        row, ends = 0, []
+        for entry in draft.entries:
+            if isinstance(entry, End):
+                ends.append((row, entry.stream))
+            else:
+                rows = slice(row, row := row + entry.size)
+                ids[rows], _, streams[rows], given[rows] = entry
+        priorities = np.full(size, np.nan)
+        if given.any():
+            priorities[given] = self.staging.priorities(ids[given])
+        return ids, streams, priorities, ends

@@ -1,0 +1,233 @@
+"""The actor that holds a part of the steps."""
+
+import pickle
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+
+from relive import (
+    Batch,
+    Buffer,
+    NotEnoughData,
+    PerEpisode,
+    Prioritized,
+    ReliveWarning,
+    Stats,
+    Writer,
+)
+from relive.integrations._internal import Array, mark_draws, options_of, settle_schema
+from relive.integrations.ray.ledger import Ledger, Recent
+from relive.integrations.ray.messages import (
+    ID_BITS,
+    Chunk,
+    Reply,
+    ShardDraw,
+    ShardStatus,
+    count_steps,
+    split_ids,
+)
+
+
+def shard_file(folder: str | Path, number: int) -> Path:
+    return Path(folder, f"shard-{number}.relive")
+
+
+class Shard:
+    """Ray builds it again, with the same arguments, whenever its process dies."""
+
+    def __init__(
+        self, name: str, key: str, number: int, shards: int, options: dict[str, Any]
+    ) -> None:
+        self._key, self._number, self._shards = key, number, shards
+        self._writers: dict[int, Writer] = {}
+        self._refusals: dict[int, tuple[int, Exception]] = {}  # of each open writer's last chunk
+        self._updates = Recent()
+        self._last_draw: tuple[int | None, Callable[[], None]] = None, lambda: None
+        self._warnings: list[str] = []
+        self._failure: Exception | None = None
+        with self._keeping_warnings():
+            self._start(name, options)
+
+    def call(self, method: str, used: dict[int, int], arguments: tuple[Any, ...]) -> bytes:
+        """`used` says how many steps the caller took from each of some earlier draws."""
+        if self._failure is not None:
+            raise self._failure
+        for draw, steps in used.items():
+            self._ledger.correct_draw(draw, steps)
+        with self._keeping_warnings():
+            result = getattr(self, method)(*arguments)
+        status = ShardStatus(
+            self._restarts, self._buffer.stats().added, self._restored, self._origin
+        )
+        said, self._warnings = self._warnings, []
+        # Ray handles one string faster than many arrays, and would make those read-only.
+        return pickle.dumps(Reply(status, said, result), protocol=5)
+
+    def describe(self) -> tuple[Any, ...]:
+        return options_of(self._buffer), self._buffer.schema
+
+    def stats(self) -> tuple[Stats, int]:
+        stats = self._buffer.stats()
+        stale = stats.stale_updates + self._ledger.stale
+        return replace(stats, sampled=self._ledger.sampled, stale_updates=stale), self._restarts
+
+    def save(self, folder: str) -> None:
+        file = shard_file(folder, self._number)
+        self._ledger.save(file.with_suffix(".json"))
+        self._buffer.save(file)  # which also syncs the folder
+
+    def receive(self, chunks: list[Chunk]) -> None:
+        """All of a writer's chunks that await a reply, so that none can overtake another."""
+        refusals = []
+        for chunk in chunks:
+            writer_id = chunk.writer_id
+            if self._ledger.admit(writer_id, chunk.number, chunk.is_last):
+                self._refusals.pop(writer_id, None)
+                try:
+                    self._add(chunk)
+                except Exception as error:
+                    refusals.append(error)
+                    if not chunk.is_last:
+                        self._refusals[writer_id] = chunk.number, error
+            elif writer_id in self._refusals and self._refusals[writer_id][0] == chunk.number:
+                refusals.append(self._refusals[writer_id][1])  # the first reply may be lost
+        if refusals:
+            raise refusals[0]
+
+    def draw(self, draw: int, method: str, size: int, options: dict[str, Any]) -> Any:
+        drawn = self._with_global_ids(getattr(self._buffer, method)(size, **options))
+        self._ledger.count_draw(draw, count_steps(drawn))
+        return drawn
+
+    def draw_part(
+        self, draw: int, method: str, size: int, distinct: bool, options: dict[str, Any]
+    ) -> ShardDraw:
+        if self._last_draw[0] != draw:
+            self._last_draw = draw, mark_draws(self._buffer)
+        part = self._draw_part(method, size, distinct, options)
+        self._ledger.count_draw(draw, count_steps(part.drawn) if part.total else 0)
+        return part
+
+    def take_back(self, draw: int) -> None:
+        """After another draw the random state stays, or that one's batch would come again."""
+        self._ledger.count_draw(draw, 0)
+        if self._last_draw[0] == draw:
+            self._last_draw[1]()
+
+    def update(self, call: int, method: str, ids: Array, values: dict[str, Any]) -> int:
+        """Every shard gets all the entries, so a bad value makes all of them refuse."""
+        if call not in self._updates:  # a repeat would undo any update that came in between
+            number, restarts, local = split_ids(ids, self._shards)
+            own = (number == self._number) & (ids >= 0)
+            current = own & (restarts == self._restarts)
+            applied = getattr(self._buffer, method)(np.where(current, local, -1), **values)
+            self._updates.note(call, applied)
+            self._ledger.stale += int((own & ~current).sum())
+        return int(self._updates[call])
+
+    def _start(self, name: str, options: dict[str, Any]) -> None:
+        # A handle kept in the shard would keep the directory alive.
+        register, token = ray.get_actor(name).register_start, uuid.uuid4().hex
+        self._restarts, checkpoint, settings = ray.get(register.remote(self._number, token))
+        while True:
+            try:
+                self._open(checkpoint, options)
+                return
+            except Exception as error:
+                if not settings:  # its creator gets the error as it is, not as an actor's death
+                    self._failure = error
+                    return
+                tried, checkpoint = checkpoint, ray.get(register.remote(self._number, token))[1]
+                if checkpoint == tried:  # or else a newer save has just removed that one
+                    self._open(None, settings)
+                    self._origin = f"empty, since its load failed: {error}"
+                    return
+
+    def _open(self, checkpoint: str | None, options: dict[str, Any]) -> None:
+        file = shard_file(checkpoint, self._number) if checkpoint else None
+        self._buffer = Buffer.load(file, **options) if file else Buffer(**options)
+        self._ledger = Ledger(self._key, stats := self._buffer.stats())
+        if file:
+            self._ledger.load(file.with_suffix(".json"))
+        self._restored = stats.added
+        self._origin = f"from {checkpoint}" if checkpoint else "empty, for want of a save"
+
+    @contextmanager
+    def _keeping_warnings(self) -> Iterator[None]:
+        """The library's go to the caller with the next reply. Others go to Ray's log as usual."""
+        show = warnings.showwarning
+
+        def keep(message: Warning | str, category: type[Warning], *where: Any) -> None:
+            if issubclass(category, ReliveWarning):
+                self._warnings.append(str(message))
+            else:
+                show(message, category, *where)
+
+        # `catch_warnings` would make Python repeat the others at every call.
+        warnings.showwarning = keep  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            warnings.showwarning = show
+
+    def _add(self, chunk: Chunk) -> None:
+        if chunk.writer_id not in self._writers:
+            self._writers[chunk.writer_id] = self._buffer.writer()
+        writer = self._writers[chunk.writer_id]
+        given, size = ~np.isnan(chunk.priorities), len(chunk.streams)
+        cuts = {0, size, size + 1, *chunk.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
+        try:
+            if size and self._buffer.schema is None:
+                settle_schema(self._buffer, chunk.schema, chunk.columns, size)
+            for start, end in pairwise(sorted(cuts)):
+                for stream in chunk.ends.get(start, ()):
+                    writer.end_episode(stream)
+                if start < size:
+                    rows = slice(start, end)
+                    writer.add_batch(
+                        **Batch(chunk.columns)[rows],
+                        streams=chunk.streams[rows],
+                        priority=chunk.priorities[rows] if given[start] else None,
+                    )
+        except Exception:
+            writer.end_episode()  # no window may bridge the lost steps
+            raise
+        finally:
+            if chunk.is_last:
+                self._writers.pop(chunk.writer_id).close()
+
+    def _draw_part(
+        self, method: str, size: int, distinct: bool, options: dict[str, Any]
+    ) -> ShardDraw:
+        buffer, sampler = self._buffer, self._buffer.sampler
+        by_episode = method == "sample_episodes" or isinstance(sampler, PerEpisode)
+        total = buffer.num_episodes if by_episode else len(buffer)
+        weighted = isinstance(sampler, Prioritized) and not by_episode
+        try:
+            # With beta = 1, weight * probability is the least probability.
+            options = options | {"beta": 1.0} if weighted else options
+            drawn = getattr(buffer, method)(min(size, total or 1) if distinct else size, **options)
+        except NotEnoughData as error:
+            return ShardDraw(0, str(error))
+        if not (weighted and isinstance(sampler, Prioritized)):
+            return ShardDraw(total, self._with_global_ids(drawn))
+        masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha
+        top = masses.argmax()
+        whole, least = masses[top] / float(drawn.probability[top]), masses[top] * drawn.weight[top]
+        return ShardDraw(whole, self._with_global_ids(drawn), masses, least)
+
+    def _with_global_ids(self, drawn: Batch | list[Batch]) -> Any:
+        if isinstance(drawn, list):
+            return [self._with_global_ids(episode) for episode in drawn]
+        values, offset = dict(drawn), (self._restarts << ID_BITS) + self._number
+        for key in values.keys() & {"id", "anchor_id"} if offset or self._shards > 1 else ():
+            values[key] = np.where(values[key] < 0, -1, values[key] * self._shards + offset)
+        return values
