@@ -5,16 +5,21 @@ change to those has only this file to keep working.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from relive._checkpoint.atomic import sync_folder
+from relive._checkpoint.loading import Loader
+from relive._checkpoint.reading import with_path_in_errors
+from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
+from relive._storage.layout import Layout
 from relive._util import arguments
 from relive._util.casting import Array, cast, to_array, to_floats, to_ids
 from relive._util.nests import leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
-from relive.samplers.base import resolve_beta
+from relive.samplers.base import PrioritySampler, resolve_beta
 from relive.schema import STEP_KEYS, Schema, convert_step
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
@@ -27,6 +32,7 @@ __all__ = [
     "RewardTransform",
     "arguments",
     "cast",
+    "bytes_when_full",
     "convert_step",
     "draw_ahead",
     "field_names",
@@ -34,6 +40,7 @@ __all__ = [
     "map_leaves",
     "mark_draws",
     "options_of",
+    "options_of_checkpoint",
     "resolve_beta",
     "settle_schema",
     "split_by_shares",
@@ -49,6 +56,27 @@ MAX_BATCH_BYTES = 1 << 34  # as in the kernel
 def options_of(buffer: Buffer) -> dict[str, Any]:
     """The constructor's arguments for an empty buffer like this one, but for the schema."""
     return dict(vars(buffer._lazy.settings))
+
+
+def options_of_checkpoint(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments for the buffer that `Buffer.load` would give."""
+    with path.open("rb") as file, with_path_in_errors(path):
+        return Loader(file, overrides).options
+
+
+def bytes_when_full(options: dict[str, Any]) -> int:
+    """The memory that `Buffer(**options)` is known to need, with one new frame for each step.
+
+    Compressed frames count for nothing, since their size isn't known. Nor do steps on a disk.
+    """
+    schema = options.get("schema")
+    if not isinstance(schema, Schema) or options.get("scratch_dir") is not None:
+        return 0
+    settings = Buffer(**options | {"schema": None, "compress": False})._lazy.settings
+    layout = Layout(schema, settings)
+    frames = 0 if options.get("compress") else sum(f.stack.frame_bytes for f in layout.frame_fields)
+    index = INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
+    return settings.capacity * (layout.row_bytes + frames + index)
 
 
 def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:

@@ -7,12 +7,10 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import cycle
 from typing import Any
 
 import ray
 from ray.exceptions import ActorAlreadyExistsError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from relive import (
     Batch,
@@ -28,10 +26,12 @@ from relive.integrations._internal import (
     Batches,
     RewardTransform,
     arguments,
+    bytes_when_full,
     convert_step,
     draw_ahead,
     field_names,
     map_leaves,
+    options_of_checkpoint,
     resolve_beta,
     to_floats,
     to_ids,
@@ -40,7 +40,8 @@ from relive.integrations.ray import saves
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import ShardedSampler
-from relive.integrations.ray.shard import Shard
+from relive.integrations.ray.placement import start_actor
+from relive.integrations.ray.shard import Shard, shard_file
 from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
 
 MAX_SHARDS = 1024
@@ -70,6 +71,9 @@ class RemoteBuffer(RemoteWriting):
         shards: How many actors hold steps. Each stream stays on one.
         name: For `find`, within Ray's namespace.
         **buffer_options: Those of `Buffer`, except `shared`, `device` and `limit`.
+
+    Raises:
+        MemoryError: With a `schema`, the nodes have no room for the shards when those are full.
     """
 
     def __init__(
@@ -83,24 +87,26 @@ class RemoteBuffer(RemoteWriting):
     ) -> None:
         per_shard = _options_of_shards(shards, options)
         _require_ray()
+        sizes = _sizes_of_a_shard(checkpoint, per_shard)
         key = uuid.uuid4().hex
         name = f"relive-{key}" if name is None else name
         # The buffer ends with its creator anyway, so the directory is safest on the same node.
         here = ray.get_runtime_context().get_node_id()
         try:
-            directory = _start(Directory, here, name, key, shards, checkpoint, name=name)
+            directory = start_actor(Directory, name, here, 0, name, key, shards, checkpoint)
         except ActorAlreadyExistsError:
             raise ActorAlreadyExistsError(
                 f"the name {name!r} is already taken: choose another or, if a buffer has it, "
                 f"call RemoteBuffer.find({name!r})"
             ) from None
-        nodes = cycle([here, *sorted({n["NodeID"] for n in ray.nodes() if n["Alive"]} - {here})])
-        actors = [
-            _start(Shard, next(nodes), name, key, n, shards, own, name=shard_name(key, n))
-            for n, own in enumerate(per_shard)
-        ]
-        cluster = Cluster(directory, actors, 0, None)
+        cluster = Cluster(directory, [], 0, None)
         try:
+            nodes, memory = cluster.call_directory("place", here, sizes)
+            actors = [
+                start_actor(Shard, shard_name(key, n), nodes[n], memory, name, key, n, shards, own)
+                for n, own in enumerate(per_shard)
+            ]
+            cluster = Cluster(directory, actors, 0, None)
             settings, schemas = zip(*cluster.call_shards("describe"), strict=True)
             cluster.capacity = sum(own["capacity"] for own in settings)
             cluster.sampler = sampler = settings[0]["sampler"]
@@ -313,12 +319,15 @@ def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, A
     return own
 
 
-def _start(kind: type, node: str, *arguments: Any, **options: Any) -> Any:
-    # With a CPU each, they could keep a small cluster's tasks from running. But Ray places an actor
-    # that reserves nothing at random, so they reserve a token of memory.
-    options |= {"num_cpus": 0, "memory": 1 << 20, "max_restarts": -1, "max_task_retries": 10}
-    where = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if that node is lost
-    return ray.remote(kind).options(scheduling_strategy=where, **options).remote(*arguments)
+def _sizes_of_a_shard(checkpoint: str | None, per_shard: list[dict[str, Any]]) -> list[int]:
+    """The bytes to reserve for each, and what would do if the cluster hasn't that much."""
+    options = per_shard[-1]  # the largest
+    if checkpoint is None:
+        return [bytes_when_full(options)]
+    files = [shard_file(checkpoint, number) for number in range(len(per_shard))]
+    full = bytes_when_full(options_of_checkpoint(files[-1], options))
+    # A save opens wherever its steps fit, even if its capacity doesn't.
+    return [full, min(full, max(file.stat().st_size for file in files))]
 
 
 def _find(name: str) -> Cluster:

@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.exceptions import ActorDiedError, RayTaskError
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayTaskError
 
 from relive import Schema
 from relive.errors import warn
 from relive.integrations._internal import Array
 from relive.integrations.ray.messages import Reply, ShardStatus, split_ids
+
+# A shard that is starting already holds its memory, and so looks like one that waits for some.
+SECONDS_BETWEEN_CHECKS, CHECKS_FOR_ROOM = 10.0, 3
 
 
 def new_call_id() -> int:
@@ -81,13 +84,19 @@ class Cluster:
 
     def wait(self, shard: int, pending: Any) -> Reply | Exception:
         """The shard's reply, or the error that it met. It raises only if neither has come."""
-        with _unwrapped_errors():
-            try:
-                reply: Reply = pickle.loads(ray.get(pending))
-            except RayTaskError as error:
-                cause: Exception = error.cause
-                return cause
-        return reply
+        checks = 0
+        while True:
+            with _unwrapped_errors(), suppress(GetTimeoutError):
+                try:
+                    reply: Reply = pickle.loads(ray.get(pending, timeout=SECONDS_BETWEEN_CHECKS))
+                except RayTaskError as error:
+                    cause: Exception = error.cause
+                    return cause
+                return reply
+            reason = self.call_directory("why_unplaced", shard)
+            checks = checks + 1 if reason else 0
+            if checks == CHECKS_FOR_ROOM:
+                raise MemoryError(f"shard {shard} can't be placed: {reason}")
 
     def open(self, shard: int, reply: Reply | Exception) -> Any:
         """Gives a reply's warnings, and returns its result."""

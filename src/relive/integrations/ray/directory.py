@@ -9,6 +9,7 @@ import ray
 from ray.experimental import internal_kv
 
 from relive import Schema
+from relive.integrations.ray import placement
 
 RECORDS = "relive"  # a namespace of Ray's key-value store
 
@@ -21,6 +22,7 @@ def shard_name(key: str, number: int) -> str:
 class _Record:
     checkpoint: str | None
     starts: list[tuple[int, str]]  # each shard's restarts, and the token of its last start
+    memory: int = 0  # that each shard reserves
     settings: list[dict[str, Any]] | None = None  # of each shard, once all are up
     schema: Schema | None = None
     writers: int = 0
@@ -41,6 +43,27 @@ class Directory:
         kept = internal_kv._internal_kv_get(self._place, namespace=RECORDS)
         self._record = pickle.loads(kept) if kept else _Record(checkpoint, [(-1, "")] * shards)
         _remove_orphans()
+
+    def place(self, first_node: str, sizes: list[int]) -> tuple[list[str], int]:
+        """Each shard's node, and the first of these sizes for which all have room."""
+        shards = len(self._record.starts)
+        for size in sizes:
+            memory = size + placement.TOKEN_BYTES
+            if nodes := placement.choose_nodes(first_node, shards, memory):
+                self._record.memory = memory
+                self._keep()
+                return nodes, memory
+        raise MemoryError(
+            f"{shards} shard(s) can't be placed: {placement.describe_room(memory)}. Lower the "
+            "capacity, use more shards or nodes, or pass frame_stack=, compress= or scratch_dir="
+        )
+
+    def why_unplaced(self, number: int) -> str | None:
+        record = self._record
+        starts = record.starts[number][0] + 1
+        if placement.lacks_room(shard_name(self._key, number), starts, record.memory):
+            return placement.describe_room(record.memory)
+        return None
 
     def register_start(self, number: int, token: str) -> tuple[int, str | None, dict[str, Any]]:
         """How often this shard has started before, its checkpoint, and how to start without one."""
