@@ -256,7 +256,7 @@ def test_real_ctrl_c_frees_a_caller_from_a_stopped_shard(buffer, monkeypatch):
 def test_a_failed_draw_changes_neither_the_counts_nor_the_random_state(buffer):
     def random_state():
         shards = on_shards(buffer, lambda shard: copy.deepcopy(shard._buffer).sample(99).id)
-        return [ids.tolist() for ids in shards], buffer._sharded_sampler._rng.bit_generator.state
+        return [ids.tolist() for ids in shards], buffer._sharded_sampler.rng.bit_generator.state
 
     newest = stored(buffer)[-2:]
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -42,6 +45,7 @@ from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import ShardedSampler
 from relive.integrations.ray.placement import start_actor
 from relive.integrations.ray.shard import Shard, shard_file
+from relive.integrations.ray.stock import Stock
 from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
 
 MAX_SHARDS = 1024
@@ -121,6 +125,7 @@ class RemoteBuffer(RemoteWriting):
     def _connect(self, cluster: Cluster, seed: int | None = None, is_creator: bool = False) -> None:
         RemoteWriting.__init__(self, cluster)
         self._sharded_sampler, self._is_creator = ShardedSampler(cluster, seed), is_creator
+        self._thread = threading.local()  # `stock` is set within a draw of `batches`
 
     def __getstate__(self) -> Cluster:
         return self._cluster
@@ -197,11 +202,33 @@ class RemoteBuffer(RemoteWriting):
     def batches(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
     ) -> Batches[Batch]:
-        """As `Buffer.batches`."""
-        return draw_ahead(self, batch_size, prefetch, device, options)
+        """As `Buffer.batches`. For a fast consumer, each call to the shards fetches many."""
+        if prefetch == 0:
+            return draw_ahead(self, batch_size, prefetch, device, options)
+        stock = Stock(self._cluster, self.flush)
+
+        def from_stock(method: Callable[..., Batch]) -> Callable[..., Batch]:
+            @wraps(method)
+            def draw(*arguments: Any, **options: Any) -> Batch:
+                self._thread.stock = stock
+                try:
+                    return method(*arguments, **options)
+                finally:
+                    self._thread.stock = None
+
+            return draw
+
+        source = SimpleNamespace(
+            sample=from_stock(self.sample), sample_sequences=from_stock(self.sample_sequences)
+        )
+        return draw_ahead(source, batch_size, prefetch, device, options)
 
     def _draw(self, method: str, size: int, beta: float | None, options: dict[str, Any]) -> Batch:
         size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
+        self._require_open()
+        stock: Stock | None = getattr(self._thread, "stock", None)
+        if stock and (batch := stock.take(method, size, exponent, options)) is not None:
+            return batch
         if self._prepare_draw(options):
             return self._sharded_sampler.steps(method, size, exponent, options)
         return Batch(self._sharded_sampler.from_one_shard(method, size, options | {"beta": beta}))

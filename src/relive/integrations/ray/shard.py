@@ -23,7 +23,7 @@ from relive import (
     Stats,
     Writer,
 )
-from relive.integrations._internal import Array, mark_draws, options_of, settle_schema
+from relive.integrations._internal import Array, map_leaves, mark_draws, options_of, settle_schema
 from relive.integrations.ray.ledger import Ledger, Recent
 from relive.integrations.ray.messages import (
     ID_BITS,
@@ -108,12 +108,13 @@ class Shard:
         return drawn
 
     def draw_part(
-        self, draw: int, method: str, size: int, distinct: bool, options: dict[str, Any]
+        self, draw: int, method: str, size: int, distinct: bool, options: dict[str, Any], ahead: int
     ) -> ShardDraw:
+        """Its part of one batch, or of `ahead` batches that count only once they are used."""
         if self._last_draw[0] != draw:
             self._last_draw = draw, mark_draws(self._buffer)
-        part = self._draw_part(method, size, distinct, options)
-        self._ledger.count_draw(draw, count_steps(part.drawn) if part.total else 0)
+        part = self._draw_part(method, size, distinct, options, ahead or 1)
+        self._ledger.count_draw(draw, count_steps(part.drawn) if part.total and not ahead else 0)
         return part
 
     def take_back(self, draw: int) -> None:
@@ -205,18 +206,23 @@ class Shard:
                 self._writers.pop(chunk.writer_id).close()
 
     def _draw_part(
-        self, method: str, size: int, distinct: bool, options: dict[str, Any]
+        self, method: str, size: int, distinct: bool, options: dict[str, Any], batches: int
     ) -> ShardDraw:
         buffer, sampler = self._buffer, self._buffer.sampler
         by_episode = method == "sample_episodes" or isinstance(sampler, PerEpisode)
         total = buffer.num_episodes if by_episode else len(buffer)
         weighted = isinstance(sampler, Prioritized) and not by_episode
+        # With beta = 1, weight * probability is the least probability.
+        options = options | {"beta": 1.0} if weighted else options
+        size = min(size, total or 1) if distinct else size
         try:
-            # With beta = 1, weight * probability is the least probability.
-            options = options | {"beta": 1.0} if weighted else options
-            drawn = getattr(buffer, method)(min(size, total or 1) if distinct else size, **options)
+            # A draw for each batch, since steps are spread out, or distinct, within a draw.
+            drawn, *more = [getattr(buffer, method)(size, **options) for _ in range(batches)]
         except NotEnoughData as error:
             return ShardDraw(0, str(error))
+        if more:
+            each = map(dict, (drawn, *more))
+            drawn = Batch(map_leaves(lambda *arrays: np.concatenate(arrays), *each))
         if not (weighted and isinstance(sampler, Prioritized)):
             return ShardDraw(total, self._with_global_ids(drawn))
         masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha
