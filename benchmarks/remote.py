@@ -1,5 +1,6 @@
 """Through Ray, on this machine: writing, and drawing against a bare call of an actor."""
 
+import time
 from itertools import cycle
 from typing import Any
 
@@ -19,6 +20,25 @@ class Bare:
 
     def fetch(self) -> dict[str, Any]:
         return self.payload
+
+
+def batches_a_second(buffer: Any, update_every: int = 0) -> float:
+    """Not a race: an iterator would draw ahead during the others' turns."""
+    errors = np.random.default_rng(0).exponential(size=(update_every, BATCH))
+    rates, ids = [], []
+    with buffer.batches(BATCH, beta=lambda: 0.5) as batches:
+        for _ in range(4):
+            count, start = 0, time.perf_counter()
+            while (taken := time.perf_counter() - start) < 0.5:
+                batch, count = next(batches), count + 1
+                if not update_every:
+                    continue
+                ids.append(batch.id)
+                if len(ids) == update_every:
+                    buffer.update_priorities(np.stack(ids), errors)
+                    ids.clear()
+            rates.append(count / taken)
+    return float(np.median(rates[1:]))  # the first includes the start
 
 
 def main() -> None:
@@ -41,7 +61,7 @@ def main() -> None:
         return write
 
     times = race({name: writing(buffer) for name, buffer in buffers.items()})
-    rates = {name: CALLS * ENVS / time * 1e6 for name, time in times.items()}
+    rates = {name: CALLS * ENVS / taken * 1e6 for name, taken in times.items()}
     show(f"steps written from {ENVS} envs, flush included", rates, "a s")
     at_least("steps a second", rates["1 shard(s)"], 100_000)
 
@@ -59,6 +79,13 @@ def main() -> None:
         }
     )
     show("prioritized sample + update", times)
+
+    rates = {name: batches_a_second(buffer) for name, buffer in buffers.items()}
+    show("prioritized batches()", rates, "a s")
+    at_least("batches a second", rates["4 shard(s)"], 770)
+    for every in (1, 32):
+        rates = {name: batches_a_second(buffer, every) for name, buffer in buffers.items()}
+        show(f"prioritized batches() + an update for every {every}", rates, "a s")
 
 
 if __name__ == "__main__":
