@@ -72,7 +72,8 @@ def bytes_when_full(options: dict[str, Any]) -> int:
     schema = options.get("schema")
     if not isinstance(schema, Schema) or options.get("scratch_dir") is not None:
         return 0
-    settings = Buffer(**options | {"schema": None, "compress": False})._lazy.settings
+    unbuilt: dict[str, Any] = options | {"schema": None, "compress": False}
+    settings = Buffer(**unbuilt)._lazy.settings
     layout = Layout(schema, settings)
     frames = 0 if options.get("compress") else sum(f.stack.frame_bytes for f in layout.frame_fields)
     index = INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
