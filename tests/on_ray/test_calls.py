@@ -23,6 +23,7 @@ from remote_helpers import ask, spying, stopped, wait_until
 
 import relive
 from relive.integrations.ray import RemoteBuffer, ledger, writer
+from relive.schema import STEP_KEYS
 from support.helpers import add_run, assert_same
 
 SAMPLER = relive.Prioritized(alpha=1, eps=0)
@@ -151,6 +152,27 @@ def test_a_last_chunk_that_overtakes_the_one_before_brings_it_along(buffer, monk
     repeat(buffer, held[::-1])
     assert stored(buffer)[-2:] == rewards
     assert rewards in [episode.reward.tolist() for episode in buffer.sample_episodes(8)]
+
+
+def test_any_mix_of_adds_keeps_its_streams_though_the_caller_reuses_its_arrays(buffer):
+    def steps(*times):
+        t, never = np.float32(times), np.zeros(len(times), bool)
+        state = {"pair": (np.zeros((len(t), 2)), never), "large": never}
+        return dict(zip(STEP_KEYS, (t, never, -t, t + 1, never, never), strict=True), state=state)
+
+    streams = np.array([0, 1])
+    with buffer.writer() as other:
+        other.add_batch(**steps(10, 20), streams=streams)
+        streams[:] = 1, 0
+        other.add_batch(**steps(21, 11), streams=streams)
+        other.extend(**steps(12, 13), stream=np.int64(0))
+        other.extend(**steps(22, 23), stream=1)
+        other.add_batch(**steps())
+        other.add_batch(**steps(14, 24))
+        other.add(15, 0, -15, 16, False, False, state=STATE)
+    episodes = [episode.obs.tolist() for episode in buffer.sample_episodes(4)]
+    assert list(range(10, 16)) in episodes
+    assert list(range(20, 25)) in episodes
 
 
 def test_writers_that_have_gone_leave_nothing_behind(buffer):

@@ -22,6 +22,13 @@ from relive.integrations.ray.messages import Reply, ShardStatus, split_ids
 SECONDS_BETWEEN_CHECKS, CHECKS_FOR_ROOM = 10.0, 3
 
 
+class _Process:
+    id = os.getpid()  # asking the system would slow every add
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
+
+
 def new_call_id() -> int:
     return secrets.randbits(96)
 
@@ -31,7 +38,7 @@ class Cluster:
         self.directory, self.shards = directory, shards
         self.capacity, self.sampler = capacity, sampler
         self.closed = False
-        self._process = os.getpid()
+        self._process = _Process.id
         self._schema: Schema | None = None
         self._statuses = [ShardStatus(0, 0, 0, "")] * len(shards)
         self._used: list[dict[int, int]] = [{} for _ in shards]  # what each is yet to hear of
@@ -46,17 +53,17 @@ class Cluster:
 
     @property
     def is_usable(self) -> bool:
-        return not self.closed and os.getpid() == self._process
+        return not self.closed and self._process == _Process.id
 
     def require_open(self) -> None:
         if self.closed:
             raise ValueError("the buffer is closed")
-        if os.getpid() != self._process:
+        if self._process != _Process.id:
             raise RuntimeError("Ray doesn't survive a fork: pass the buffer to a task or an actor")
 
     def destroy(self) -> None:
         self.closed = True
-        if os.getpid() == self._process:
+        if self._process == _Process.id:
             for actor in (*self.shards, self.directory):
                 ray.kill(actor)
 

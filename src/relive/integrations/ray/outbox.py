@@ -5,7 +5,7 @@ single statement, nothing is forgotten before its reply is in, and all else may 
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,14 +16,9 @@ from relive.integrations.ray.messages import Chunk
 
 CLOSED = -1  # the number of the draft after the last
 
-
-class Rows(NamedTuple):
-    """The steps of one add, which wait in the staging buffer."""
-
-    ids: int | Array
-    size: int
-    streams: int | Array
-    has_priority: bool
+# The steps of one add, which wait in the staging buffer: their number, ids and streams, and
+# whether they came with a priority. A plain tuple, since there is one for every add.
+Rows: TypeAlias = tuple[int, int | Array, int | Array, bool]
 
 
 class End(NamedTuple):
@@ -44,12 +39,13 @@ class Outbox:
     def __init__(self, cluster: Cluster, writer_id: int, staging: Buffer) -> None:
         self._cluster, self._writer_id, self.staging = cluster, writer_id, staging
         self.drafts = [Draft(0)]  # all but the last are sealed
-        self.deadline = 0.0  # for the last
+        self.deadline, self.room = 0.0, 0  # for the last, in seconds and in steps
         self._in_flight: dict[int, tuple[int, Any]] = {}  # a shard's latest chunk, and the call
 
     def send(self) -> None:
         """A shard has one chunk from here at a time, so a slow one slows its writers down."""
         self.wait()
+        self.room = 0  # the next add begins a chunk, with a deadline of its own
         if (draft := self.drafts[-1]).entries:
             self.drafts.append(Draft(draft.number + 1))
         self.dispatch()
@@ -110,16 +106,25 @@ class Outbox:
 
     def _gather(self, draft: Draft) -> tuple[Array, Array, Array, list[tuple[int, int | None]]]:
         """Each row's id, stream and priority, and each end with the row that it precedes."""
-        size = sum(entry.size for entry in draft.entries if isinstance(entry, Rows))
-        (ids, streams), given = np.empty((2, size), np.int64), np.empty(size, bool)
-        row, ends = 0, []
+        adds: list[Rows] = []
+        size, ends = 0, []
         for entry in draft.entries:
             if isinstance(entry, End):
-                ends.append((row, entry.stream))
+                ends.append((size, entry.stream))
             else:
-                rows = slice(row, row := row + entry.size)
-                ids[rows], _, streams[rows], given[rows] = entry
-        priorities = np.full(size, np.nan)
-        if given.any():
-            priorities[given] = self.staging.priorities(ids[given])
-        return ids, streams, priorities, ends
+                adds.append(entry)
+                size += entry[0]
+        sizes, ids, streams, has_priority = zip(*adds, strict=True) if adds else [()] * 4
+        all_ids, priorities = _join(ids, sizes), np.full(size, np.nan)
+        if any(has_priority):
+            given = np.repeat(has_priority, sizes)
+            priorities[given] = self.staging.priorities(all_ids[given])
+        return all_ids, _join(streams, sizes), priorities, ends
+
+
+def _join(parts: tuple[Any, ...], sizes: tuple[int, ...]) -> Array:
+    """Each part is an array of its size, or one number that serves all its rows."""
+    if set(map(type, parts)) <= {int}:
+        return np.array(parts, np.int64).repeat(np.array(sizes, np.int64))
+    pairs = zip(parts, sizes, strict=True)
+    return np.concatenate([np.full(n, part) if type(part) is int else part for part, n in pairs])

@@ -13,7 +13,7 @@ import ray
 from relive import Buffer, Prioritized, Schema, Uniform
 from relive.integrations._internal import arguments, leaves, to_array, to_ids
 from relive.integrations.ray.cluster import Cluster
-from relive.integrations.ray.outbox import End, Outbox, Rows
+from relive.integrations.ray.outbox import End, Outbox
 
 CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
 
@@ -66,7 +66,7 @@ class RemoteWriting:
         self._stage(
             lambda staging: staging.add_batch(*step, streams=streams, priority=priority, **extras),
             count,
-            np.arange(count) if streams is None else streams,
+            streams,
             priority,
         )
 
@@ -151,28 +151,29 @@ class RemoteWriting:
                 add(self._outbox.staging if self._outbox else self._new_staging_buffer(None, 1))
                 return
             outbox = self._outbox or self._register(add)
-            self._make_room(outbox, count)
+            if count > outbox.room or time.monotonic() > outbox.deadline:
+                self._make_room(outbox, count)
+            outbox.room -= count  # first, since an add that is cut short may have taken it
             ids = add(outbox.staging)
-            if type(streams) is not int:
-                streams = to_ids(streams).flatten()  # a copy, since the caller may reuse its array
-            # The steps of an add that Ctrl-C stops before the last line are never sent.
-            rows = Rows(ids, count, streams, priority is not None)
-            outbox.drafts[-1].entries.append(rows)
+            if streams is None:
+                streams = np.arange(count)
+            elif type(streams) is not int:
+                # A copy, since the caller may reuse its array.
+                numbers = to_ids(streams).flatten()
+                streams = numbers if len(numbers) == count else int(numbers[0])
+            # The steps of an add that Ctrl-C stops before this line are never sent.
+            outbox.drafts[-1].entries.append((count, ids, streams, priority is not None))
 
     def _make_room(self, outbox: Outbox, count: int) -> None:
         """Sending comes before the add, so that an earlier chunk's error refuses that whole."""
-        if outbox.drafts[-1].entries:
-            is_full = len(outbox.staging) + count > outbox.staging.capacity
-            if not is_full and time.monotonic() <= outbox.deadline:
-                return
-            outbox.send()
-        outbox.dispatch()
+        outbox.send()
         if outbox.staging.capacity == (rows := max(count, self._rows_per_chunk)):
             outbox.staging.clear()
         else:
             outbox.staging = self._new_staging_buffer(outbox.staging.schema, rows)
         # So a slow writer makes a few calls a second, however many shards there are.
         outbox.deadline = time.monotonic() + WAIT_PER_SHARD * len(self._cluster.shards)
+        outbox.room = rows
 
     def _register(self, add: Callable[[Buffer], Any]) -> Outbox:
         """Agrees on the schema, which a trial of the first add proposes if there is none yet."""
