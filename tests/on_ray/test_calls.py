@@ -13,7 +13,9 @@ import threading
 import warnings
 from collections import OrderedDict, UserDict, deque, namedtuple
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +24,8 @@ import torch
 from remote_helpers import ask, spying, stopped, wait_until
 
 import relive
-from relive.integrations.ray import RemoteBuffer, ledger, writer
+from relive.integrations.ray import RemoteBuffer, ledger, saves, writer
+from relive.integrations.ray.shard import shard_file
 from relive.schema import STEP_KEYS
 from support.helpers import add_run, assert_same
 
@@ -246,13 +249,34 @@ def test_ctrl_c_at_any_line_of_an_update_leaves_it_whole_or_undone(buffer):
         assert len(set(buffer.sample(32).reward)) == 1
 
 
-def test_ctrl_c_at_any_line_of_a_save_leaves_a_save_to_come_back_from(buffer, tmp_path):
+@pytest.mark.parametrize("signal_saves", [False, True])
+def test_a_signal_at_any_line_of_a_save_leaves_a_save_to_come_back_from(
+    buffer, tmp_path, signal_saves
+):
+    save = partial(buffer.save, tmp_path)
+    save()
+    for _ in each_line(lambda: save, save if signal_saves else interrupt, stride=5):
+        known = ask(buffer._cluster.directory, lambda directory: directory._record.checkpoint)
+        for folder in (known, saves.newest(tmp_path)[0]):
+            assert [len(relive.Buffer.load(shard_file(folder, n))) for n in (0, 1)] == [8, 8]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_save_whose_number_is_taken_meanwhile_takes_the_next(buffer, tmp_path, monkeypatch):
+    def save_first(path, target):
+        monkeypatch.undo()
+        buffer.save(tmp_path)
+        path.rename(target)
+
+    monkeypatch.setattr(Path, "rename", save_first)
     buffer.save(tmp_path)
-    for _ in each_line(lambda: lambda: buffer.save(tmp_path), stride=5):
-        folder = ask(buffer._cluster.directory, lambda directory: directory._record.checkpoint)
-        assert [len(relive.Buffer.load(f"{folder}/shard-{n}.relive")) for n in (0, 1)] == [8, 8]
-    for _ in each_line(lambda: lambda: buffer.save(tmp_path), lambda: buffer.save(tmp_path), 17):
-        assert len(list(tmp_path.glob("*-shards"))) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["save-000000001-2-shards"]
+
+
+def test_a_folder_that_a_shard_does_not_see_is_named(buffer, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "mkdir", lambda *_, **__: None)
+    with pytest.raises(FileNotFoundError, match=r"every node must see .* as the same folder"):
+        buffer.save(tmp_path)
 
 
 def test_real_ctrl_c_frees_a_caller_from_a_stopped_shard(buffer, monkeypatch):

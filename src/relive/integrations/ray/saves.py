@@ -35,12 +35,10 @@ def save(cluster: Cluster, path: str | os.PathLike[str]) -> None:
 
 
 def _fill(cluster: Cluster, partial: Path) -> None:
-    try:
-        cluster.call_shards("save", str(partial))
-    except FileNotFoundError as error:
+    for missing in filter(None, cluster.call_shards("save", str(partial))):
         raise FileNotFoundError(
-            f"every node must see {partial.parent} as the same folder: {error}"
-        ) from None
+            f"every node must see {partial.parent} as the same folder: {missing}"
+        )
 
 
 def _commit(cluster: Cluster, partial: Path) -> None:
@@ -49,7 +47,13 @@ def _commit(cluster: Cluster, partial: Path) -> None:
     older = sorted(folder.glob(WHOLE))
     number = int(older[-1].name.split("-")[1]) + 1 if older else 0
     target = folder / f"save-{number:09}-{len(cluster.shards)}-shards"
-    partial.rename(target)
+    try:
+        partial.rename(target)
+    except OSError:
+        if not any(other.name >= target.name for other in folder.glob(WHOLE)):
+            raise
+        _commit(cluster, partial)  # a signal handler's save has just taken that number
+        return
     sync_folder(folder)
     if cluster.call_directory("saved", turn, str(target)):
         for outdated in older:

@@ -79,10 +79,15 @@ class Shard:
         stale = stats.stale_updates + self._ledger.stale
         return replace(stats, sampled=self._ledger.sampled, stale_updates=stale), self._restarts
 
-    def save(self, folder: str) -> None:
+    def save(self, folder: str) -> str | None:
+        """Says if the folder is missing. Ray would log that as an error, after Ctrl-C too."""
         file = shard_file(folder, self._number)
-        self._ledger.save(file.with_suffix(".json"))
-        self._buffer.save(file)  # which also syncs the folder
+        try:
+            self._ledger.save(file.with_suffix(".json"))
+            self._buffer.save(file)  # which also syncs the folder
+        except FileNotFoundError as error:
+            return str(error)
+        return None
 
     def receive(self, chunks: list[Chunk]) -> None:
         """All of a writer's chunks that await a reply, so that none can overtake another."""
