@@ -46,6 +46,12 @@ def sizes_of(calls):
     return [call[-1] for call in calls if call[:2] == (0, "draw_part")]
 
 
+def test_a_batch_of_one_row_is_drawn_by_the_shares_too(buffer):
+    """It comes first, while the shards' random state doesn't depend on any thread's timing."""
+    rewards = [batch.reward[0] for batch in take(buffer, 1000, 1)]
+    assert_frequencies(rewards, {reward: reward for reward in STORED})
+
+
 def test_each_batch_has_the_chances_and_weights_of_a_sample(buffer):
     betas, before = cycle([0, 0.3, 1]), buffer.stats().sampled
     with spying(buffer) as calls:
@@ -62,11 +68,6 @@ def test_each_batch_has_the_chances_and_weights_of_a_sample(buffer):
     assert_frequencies(np.concatenate([b.reward for b in batches]), {r: r for r in STORED})
     # Only the batches that were handed out, or lay ready, count.
     assert buffer.stats().sampled - before in (300 * 50, 301 * 50, 302 * 50)
-
-
-def test_a_batch_of_one_row_is_drawn_by_the_shares_too(buffer):
-    rewards = [batch.reward[0] for batch in take(buffer, 1000, 1)]
-    assert_frequencies(rewards, {reward: reward for reward in STORED})
 
 
 def test_options_that_change_are_those_of_their_own_batch(buffer):
@@ -113,7 +114,7 @@ def test_a_call_fetches_what_the_consumer_takes_in_a_moment(buffer, monkeypatch)
     monkeypatch.setattr(stock, "SECONDS_PER_CALL", 0.05)
     monkeypatch.setattr(stock, "MAX_AGE", 0.5)
     monkeypatch.setattr(buffer._cluster, "wait", slow_wait)
-    held = stock.Stock(buffer._cluster, buffer.flush)
+    held = stock.Stock(buffer._cluster, 0, buffer.flush)
     for seconds_per_batch, batches_per_call in [(0.001, 32), (0.012, 4), (0.1, 1)]:
         with spying(buffer) as calls:
             for _ in range(12 if batches_per_call == 1 else 100):

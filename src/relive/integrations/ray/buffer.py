@@ -205,7 +205,7 @@ class RemoteBuffer(RemoteWriting):
         """As `Buffer.batches`. For a fast consumer, each call to the shards fetches many."""
         if prefetch == 0:
             return draw_ahead(self, batch_size, prefetch, device, options)
-        stock = Stock(self._cluster, self.flush)
+        stock = Stock(self._cluster, int(self._sharded_sampler.rng.integers(2**63)), self.flush)
 
         def from_stock(method: Callable[..., Batch]) -> Callable[..., Batch]:
             @wraps(method)

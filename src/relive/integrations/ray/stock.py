@@ -18,8 +18,8 @@ MAX_AGE = 0.5  # seconds, past which batches are dropped: the consumer has pause
 class Stock:
     """It hands out the batches of one call while the next is in flight. For one thread."""
 
-    def __init__(self, cluster: Cluster, flush: Callable[[], None]) -> None:
-        self._sampler, self._flush = ShardedSampler(cluster, None), flush
+    def __init__(self, cluster: Cluster, seed: int, flush: Callable[[], None]) -> None:
+        self._sampler, self._flush = ShardedSampler(cluster, seed), flush
         self._last_call: dict[str, Any] = {}
         self._draws: list[tuple[Draw, float]] = []  # each with the time when it was asked for
         self._size_before = 1  # of the call before the last
