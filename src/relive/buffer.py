@@ -556,7 +556,10 @@ class Buffer:
         self._write_to(file := io.BytesIO())
         if is_spawning:
             self._spawns += 1
-            return _unpickle_in_child, (type(self), file.getvalue(), self._spawns)
+            # A copy that hasn't drawn yet still has the same random state as its siblings.
+            key = self._lazy.storage.copy_key() if self._lazy.storage else 0
+            number = (key + SPAWNED + self._spawns) % 2**64
+            return _unpickle_in_child, (type(self), file.getvalue(), number)
         return _unpickle, (type(self), file.getvalue())
 
     # Private helpers
@@ -635,7 +638,7 @@ def _unpickle_in_child(cls: type[Buffer], checkpoint: bytes, number: int) -> Buf
     """As after a fork, each child's copy draws a random sequence of its own."""
     buffer = _unpickle(cls, checkpoint)
     if storage := buffer._lazy.storage:
-        storage.mark_as_copy(SPAWNED + number)
+        storage.mark_as_copy(number)
     return buffer
 
 

@@ -46,6 +46,7 @@ class Mixture:
     # These also serve pickles that lack them.
     _first_id = 0
     _known_to_fit = 0  # steps in a batch
+    _branch_key = 0
     _unused_numbers: tuple[float, int] | None = None  # the random ones of a draw that failed
 
     def __init__(
@@ -192,6 +193,10 @@ class Mixture:
             if size * width > max_batch_steps(saved[0][0], names):
                 raise ValueError(f"a batch of {size * width} steps is past the limit of 16 GiB")
 
+        if saved and (key := saved[0][1].branch_key) not in (0, self._branch_key):
+            # The members are in a new process, and have parted from the other copies. So must this.
+            self._rng.seed(self._rng.getrandbits(64) << 64 | key)
+            self._branch_key, self._unused_numbers = key, None
         numbers = self._unused_numbers or (self._rng.random(), self._rng.getrandbits(64))
         self._unused_numbers = None
         try:

@@ -63,12 +63,15 @@ def test_real_envs_that_are_stored_rightly_give_no_warning(name):
 
 T = np.arange(2000)
 WALK = np.random.default_rng(0).normal(size=(2001, 5)).cumsum(axis=0)
+LEAPS = np.where(np.arange(2001) % 45 == 1, 999, 1).cumsum()
 HEALTHY = {
     "lost lives, and no reward": (WALK[:-1], 0 * T, WALK[1:], T % 9 == 8),
     "lost lives, and a reward on each step": (WALK[:-1], 1 + T, WALK[1:], T % 9 == 8),
     "a counter with rare rewards": (T, T % 10 == 5, T + 1, T % 10 == 9),
     "one state": (0 * T, T % 3 > 0, 0 * T, T % 3 == 2),
     "a bandit with contexts": (WALK[1:], T % 2, WALK[1:], T >= 0),
+    "goals relabelled by hand": ((T // 4, T % 7), 0 * T, (T // 4 + 1, T % 7), T < 0),
+    "lost lives that now and then leap": (LEAPS[:-1], 0 * T, LEAPS[1:], T % 9 == 8),
     "a goal that stays for an episode": ((T, T // 5), 0 * T, (T + 1, T // 5), T < 0),
 }
 
@@ -92,6 +95,31 @@ def test_an_array_that_the_env_overwrites_is_noticed(options, nest):
             buffer.add(obs, 0, 1.0, nest(state, t + 1), False, False)
 
     assert_warns_once(ALIASED, collect)
+
+
+def test_an_array_that_the_env_seldom_changes_is_noticed():
+    buffer, position = relive.Buffer(100), np.zeros(2)
+
+    def collect():
+        for t in range(600):
+            position[0] += t % 5 == 0
+            buffer.add(position, 0, 1.0, position, False, False)
+
+    assert_warns_once(ALIASED, collect)
+
+
+def test_a_goal_that_obs_and_next_obs_rightly_share_gives_no_warning():
+    buffer = relive.Buffer(100)
+    for t in range(1100):
+        goal = WALK[t % 7]
+        buffer.add((WALK[t], goal), 0, 1.0, (WALK[t + 1], goal), False, False)
+    assert buffer.stats().breaks == 1099
+
+
+def test_reset_rows_are_noticed_where_only_most_other_steps_pay():
+    starts, buffer = T % 9 == 0, relive.Buffer(1500)
+    step = WALK[:-1], T, ~starts & (T % 5 > 0), WALK[1:], T % 9 == 8, T < 0
+    assert_warns_once(RESETS, lambda: buffer.extend(*step))
 
 
 def test_looking_uses_no_random_numbers_and_counts_no_draw():

@@ -532,3 +532,52 @@ def test_a_new_env_ends_a_prioritized_models_episodes():
     model.learn(2, reset_num_timesteps=False).set_env(gym.make("Pendulum-v1"))
     model.learn(2, reset_num_timesteps=False)
     assert model.replay_buffer.buffer.episodes().length.tolist() == [5]
+
+
+def test_a_lists_integers_are_not_rounded_on_the_way_to_another_shape():
+    buffer = filled(adapter(size=2), [0])
+    step = row(buffer, 1)
+    step[2:4] = step[2][:, None], [[2**24 + 1], [0.5]]
+    with pytest.raises(relive.SchemaError, match=r"reward: .* got 16777217"):
+        buffer.add(*step)
+    with pytest.raises(relive.SchemaError, match=r"rewards: .* got 16777217"):
+        buffer.rewards = [[2**24 + 1, 0.5]]
+    assert buffer.rewards.tolist() == [[0, 100]]
+
+
+def test_a_refused_constructor_leaves_the_global_generator_alone():
+    set_random_seed(0)
+    with pytest.raises(ValueError, match="stack_axis"):
+        adapter(frame_stack=3, stack_axis=7)
+    after_refusal = filled(adapter(), range(5)).sample(20).rewards
+    set_random_seed(0)
+    assert torch.equal(after_refusal, filled(adapter(), range(5)).sample(20).rewards)
+
+
+def test_an_episode_that_is_truncated_after_a_load_is_as_in_sb3_and_stays_so_in_a_copy():
+    ours, theirs = (
+        pickle.loads(pickle.dumps(filled(hindsight(kind), range(5))))
+        for kind in (HerReplayBuffer, sb3.HerReplayBuffer)
+    )
+    for buffer in (ours, theirs):
+        with pytest.warns(UserWarning, match="^The last trajectory"):
+            buffer.truncate_last_trajectory()
+    assert_same_contents(ours, theirs, [*ARRAYS, "ep_length"])
+    (copied := hindsight()).extend_from(ours)
+    assert_same_contents(copied, theirs, [*ARRAYS, "ep_length"])
+
+
+def test_ctrl_c_just_after_an_add_leaves_each_step_with_its_own_info():
+    buffer = filled(hindsight(size=6), range(7))
+
+    def interrupt(frame, event, argument):
+        if buffer.buffer.stats().added > 14:
+            raise KeyboardInterrupt("Ctrl-C")
+        return interrupt if frame.f_code.co_name == "add" else None
+
+    sys.settrace(interrupt)
+    with pytest.raises(KeyboardInterrupt, match="Ctrl-C"):
+        filled(buffer, [7])
+    sys.settrace(None)
+    assert [info["at"] for info in buffer.infos.flat] == buffer.rewards.ravel().tolist()
+    assert len(filled(buffer, range(8, 30))._infos) <= 6 + 2

@@ -1,14 +1,17 @@
 """Forks, signals, exits and stopped peers: nothing hangs, and nothing is lost."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import textwrap
+import threading
 
 import numpy as np
 import pytest
 
 import relive
+from relive._util.read_ahead import read_ahead
 from support.helpers import filled, run_python
 
 PRELUDE = """
@@ -55,11 +58,11 @@ def send_a_draw(buffer, pipe):
     pipe.send(buffer.sample(40).id.tolist())
 
 
-def draws_of_children(buffer, method, count):
+def draws_of_children(buffer, method, count, send=send_a_draw):
     context, draws = multiprocessing.get_context(method), []
     for _ in range(count):
         mine, theirs = context.Pipe()
-        child = context.Process(target=send_a_draw, args=(buffer, theirs))
+        child = context.Process(target=send, args=(buffer, theirs))
         child.start()
         draws.append(tuple(mine.recv()))
         child.join()
@@ -270,3 +273,58 @@ def test_streams_and_frames_that_one_process_adds_are_seen_by_another():
     child.join()
     assert (buffer.get(buffer.ids()).next_obs == obs[1:]).all()
     assert buffer.num_episodes == 3000
+
+
+def send_a_grandchilds_draw(buffer, pipe):
+    pipe.send(draws_of_children(buffer, "spawn", 1)[0])
+
+
+def send_sources(mixture, pipe):
+    pipe.send(mixture.sample(40).source.tolist())
+
+
+def test_copies_that_two_children_hand_on_differ_too():
+    buffer = filled(1000)
+    assert len(set(draws_of_children(buffer, "fork", 2, send_a_grandchilds_draw))) == 2
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_copy_of_a_mixture_has_its_own_order_and_a_seed_repeats_it(shared):
+    def orders():
+        members = {n: (filled(9, shared=shared), 1) for n in "ab"}
+        return draws_of_children(relive.Mixture(members, seed=0), "fork", 3, send_sources)
+
+    assert len(set(orders())) == 3
+    assert orders() == orders()
+
+
+def test_ctrl_c_in_an_update_on_a_device_changes_all_fields_or_none(tmp_path):
+    code = """
+        buffer, line, torn = relive.Buffer(3, device="cpu"), 0, 0
+        buffer.add(0.0, 0, 0, 1.0, False, False, value=0.0)
+        def interrupt():
+            raise KeyboardInterrupt
+        def update():
+            buffer.update([0], reward=[line], value=[line])
+        while line := line + 1:
+            try:
+                if not at_line(line, interrupt, update):
+                    break
+            except KeyboardInterrupt:
+                row = buffer.get([0])
+                torn += row.reward.item() != row.value.item()
+        report([torn, line > 100])
+    """
+    assert run(code, tmp_path) == [0, True]
+
+
+def test_a_load_loses_no_step_if_a_thread_can_be_started_only_later(monkeypatch):
+    starts, start = itertools.count(), threading.Thread.start
+
+    def fail_once(thread):
+        if not next(starts):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", fail_once)
+    assert list(read_ahead(iter(range(9)))) == list(range(9))

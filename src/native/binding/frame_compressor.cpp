@@ -126,7 +126,9 @@ void FrameCompressor::remember(Write write) {
 nb::bytes FrameCompressor::call(const nb::object& function, size_t field, Bytes bytes) const {
   const nb::object result = function(field, nb::bytes(bytes.data(), bytes.size()));
   if (!nb::isinstance<nb::bytes>(result)) fail("the codec must return bytes");
-  return nb::borrow<nb::bytes>(result);
+  // A copy, since zstandard's result keeps the room of a whole raw frame.
+  const auto frame = nb::borrow<nb::bytes>(result);
+  return nb::bytes(frame.data(), frame.size());
 }
 
 void bind_compressor(nb::module_& module) {

@@ -117,11 +117,13 @@ nb::object priorities(Store& store, nb::handle id_array) {
 struct SavedDrawState {
   Store::SavedDrawState state;
   uint64_t claim;
+  uint64_t branch_key;
 };
 
 SavedDrawState save_draw_state(Store& store) {
-  return with_lock(store, Gil::kKeep,
-                   [&] { return SavedDrawState{store.begin_draws(), store.draws.claim()}; });
+  return with_lock(store, Gil::kKeep, [&] {
+    return SavedDrawState{store.begin_draws(), store.draws.claim(), store.draws.branch_key()};
+  });
 }
 
 void restore_draw_state(Store& store, const SavedDrawState& saved) {
@@ -166,7 +168,8 @@ nb::tuple episode_table(Store& store) {
 
 void bind_store(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<SavedDrawState>(module, "SavedDrawState");
+  nb::class_<SavedDrawState>(module, "SavedDrawState")
+      .def_ro("branch_key", &SavedDrawState::branch_key);
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "inline_observations"_a,
@@ -186,6 +189,10 @@ void bind_store(nb::module_& module) {
       .def("mark_as_copy",
            [](Store& store, uint64_t number) {
              with_lock(store, Gil::kKeep, [&] { store.processes.mark_as_copy(number); });
+           })
+      .def("copy_key",
+           [](Store& store) {
+             return with_lock(store, Gil::kKeep, [&] { return store.processes.copy_key; });
            })
       .def("size",
            [](Store& store) {

@@ -23,7 +23,6 @@ class Shuffled final : public Sampler {
   }
 
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
-    full.newest();  // throws if there is none
     const auto is_anchor = [&](Id id) { return full.at(id); };
     ids = draw_from_pass(random, ids, is_anchor);
     if (ids.empty()) return;
@@ -31,6 +30,7 @@ class Shuffled final : public Sampler {
     ids = draw_from_pass(random, ids, is_anchor);
     // That has found all the anchors, so the passes that fit in whole need not look for them.
     const auto anchors = whole_pass.first(whole_pass.size() - ids.size());
+    if (anchors.empty()) full.fail_none_found();
     for (; ids.size() >= anchors.size(); ids = ids.subspan(anchors.size())) {
       std::ranges::copy(anchors, ids.begin());
       random.shuffle(ids.first(anchors.size()));

@@ -33,7 +33,10 @@ class DrawState {
   // Goes on with another random sequence, which is different for each key.
   void branch(uint64_t key) {
     set_random(Random::from_seed(position_.random.bits() ^ Random::from_seed(key).bits()));
+    branch_key_ = key;
   }
+  // That of the last branch, or 0.
+  uint64_t branch_key() const { return branch_key_; }
 
   // Returns a number that stays the same for as long as no other thread draws.
   uint64_t claim() {
@@ -52,6 +55,7 @@ class DrawState {
   Counters& counters_;
   Record<LastDrawer> last_drawer_;
   Position position_;
+  uint64_t branch_key_ = 0;
 };
 
 }  // namespace relive

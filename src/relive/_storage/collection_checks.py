@@ -3,16 +3,23 @@
 Each check returns whether the bug is there, or None if the steps can't tell yet.
 """
 
+from contextlib import suppress
+from functools import partial
+from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relive import _kernel
 from relive._storage.protocol import Output, OutputKind, RowSet, Storage
-from relive._util.casting import Array
+from relive._util.casting import Array, to_array
 from relive._util.nests import Nest, leaves, map_leaves
+from relive.errors import NotStored, warn
+from relive.schema import match_fields
 
-MIN_EXAMPLES, MAX_EXAMPLES = 8, 32
+FIRST_CHECK = 250  # a writer's steps are looked over after so many, and each time they double
+MIN_EXAMPLES, MAX_EXAMPLES, MIN_JUMPS = 8, 32, 4
+CHANCE = 1e-4  # below which a sign isn't taken for an accident
 USUAL_BYTES, MAX_BYTES = 2 << 20, 64 << 20  # of the observations that one check reads
 SCAN_STEPS = 1 << 16
 
@@ -38,45 +45,99 @@ class _Examples(NamedTuple):
     valid: Array
 
 
-def has_reset_rows(storage: Storage, newest: range) -> bool | None:
+class CollectionChecks:
+    """Those of one writer. `given` holds the buffer's warnings, none of which is repeated."""
+
+    def __init__(self, given: set[str]) -> None:
+        self._given, self._cleared = given, set[str]()
+        self._watched: list[tuple[Any, Array]] = []  # leaves of the last add, and what they held
+
+    def after_add(self, storage: Storage, streams: _kernel.Streams, next_obs: Nest) -> None:
+        if streams.steps_written < streams.pause_at:
+            return
+        streams.pause_at = 2 * streams.steps_written
+        counts = storage.counts()
+        newest = range(
+            counts["added"] - min(counts["size"], streams.steps_written), counts["added"]
+        )
+        checks = {
+            RESET_ROWS: partial(_has_reset_rows, storage, newest),
+            ALIASED: partial(self._is_aliased, storage, newest, next_obs),
+        }
+        for message, check in checks.items():
+            if message not in self._given | self._cleared:
+                with suppress(NotStored):  # another writer has evicted them meanwhile
+                    if found := check():
+                        self._given.add(message)
+                        warn(message)
+                    elif found is not None:
+                        self._cleared.add(message)
+        if self._watched:
+            streams.pause_at = streams.steps_written
+
+    def _is_aliased(self, storage: Storage, newest: range, next_obs: Nest) -> bool | None:
+        """Observations never change within a step, and yet do between one step and the next."""
+        if watched := self._watched:
+            self._watched = []
+            return any(_content(leaf).tobytes() != old.tobytes() for leaf, old in watched) or None
+        if not storage.settings.check_continuity:
+            return False
+        steps = _read_examples(storage, np.array(newest[-MAX_EXAMPLES:]))
+        if steps is None:
+            return False
+        rows = steps.valid[:, 0] & ~steps.flagged[:, 0] & ~steps.flagged[:, 1]
+        if rows.sum() < MIN_EXAMPLES:
+            return None
+        pairs = [(o[rows], n[rows]) for o, n in zip(steps.obs, steps.next_obs, strict=True)]
+        stands_still = [_equal(o[:, 1], n[:, 1]).all() for o, n in pairs]
+        jumps = [np.sum(~_equal(n[:, 0], o[:, 1])) >= MIN_JUMPS for o, n in pairs]
+        if all(stands_still):
+            return any(jumps) or None
+        # A goal that was relabelled by hand looks the same. So see whether it is overwritten.
+        given = match_fields(storage.fields["next_obs"], next_obs, ("next_obs",))
+        self._watched = [
+            (leaf, _content(leaf))
+            for (_, leaf), still, jump in zip(given, stands_still, jumps, strict=True)
+            if still and jump
+        ]
+        return None if self._watched else False
+
+
+def _content(leaf: Any) -> Array:
+    return to_array("next_obs", leaf).copy()
+
+
+def _has_reset_rows(storage: Storage, newest: range) -> bool | None:
     """Every episode that follows a flagged end begins where that one ended, and with no reward."""
     steps = _read_examples(storage, _episode_starts(storage, newest))
     if steps is None:
         return False
-    moves = [~_equal(o[:, 1], n[:, 1]) for o, n in zip(steps.obs, steps.next_obs, strict=True)]
-    rows = steps.flagged[:, 0] & steps.valid.all(axis=1) & np.any(moves, axis=0)
-    pays = steps.reward[rows].any(axis=2)
+    rows = steps.flagged[:, 0] & steps.valid.all(axis=1)
     pairs = [(o[rows], n[rows]) for o, n in zip(steps.obs, steps.next_obs, strict=True)]
-    follows = all(_equal(next_obs[:, 0], obs[:, 1]).all() for obs, next_obs in pairs)
-    if not follows or pays[:, 1].any() or steps.flagged[rows, 1].any():
+    moves = np.any([~_equal(o[:, 1], n[:, 1]) for o, n in pairs], axis=0)
+    pays: Any = steps.reward[rows][moves].any(axis=2)
+    follows = all(_equal(n[moves, 0], o[moves, 1]).all() for o, n in pairs)
+    if not follows or pays[:, 1].any() or steps.flagged[rows, 1][moves].any():
         return False
     if len(pays) < MIN_EXAMPLES:
         return None
     # An env that goes on after a lost life or a time limit can look the same. But a reset stands
     # out from the steps around it: it alone pays nothing, or it moves the observation much further.
+    if (1 - pays[:, ::2].mean(axis=0).min()) ** len(pays) < CHANCE:
+        return True
     with np.errstate(all="ignore"):
-        distances = [np.abs(n.astype(float) - o).mean(axis=(0, 2)) for o, n in pairs if o.size]
-    return bool(pays[:, ::2].all()) or any(d[1] > 2 * max(d[0], d[2]) > 0 for d in distances)
+        distances = (np.abs(n.astype(float) - o).mean(axis=2) for o, n in pairs if o.size)
+        return any(map(_middle_stands_out, distances)) or None
 
 
-def has_aliased_observations(storage: Storage, newest: range) -> bool | None:
-    """Some leaf never changes within a step, but mostly does between one step and the next."""
-    if not storage.settings.check_continuity:
-        return False
-    steps = _read_examples(storage, np.array(newest[-MAX_EXAMPLES:]))
-    if steps is None:
-        return False
-    rows = steps.valid[:, 0] & ~steps.flagged[:, 0] & ~steps.flagged[:, 1]
-    if rows.sum() < MIN_EXAMPLES:
-        return None
-    return any(
-        _equal(obs[rows, 1], next_obs[rows, 1]).all()
-        and _equal(next_obs[rows, 0], obs[rows, 1]).mean() <= 0.5
-        for obs, next_obs in zip(steps.obs, steps.next_obs, strict=True)
+def _middle_stands_out(distances: Array) -> bool:
+    """Of three steps in a row, any is the longest a third of the time by chance."""
+    count, means = len(distances), distances.mean(axis=0)
+    longest = int(np.sum(distances[:, 1] > distances[:, ::2].max(axis=1)))
+    by_chance = sum(comb(count, k) * 2 ** (count - k) for k in range(longest, count + 1)) / 3**count
+    return bool(
+        means[1] > 2 * means[::2].max() > 0 and longest >= 0.75 * count and by_chance < CHANCE
     )
-
-
-CHECKS = {RESET_ROWS: has_reset_rows, ALIASED: has_aliased_observations}
 
 
 def _episode_starts(storage: Storage, newest: range) -> Array:
@@ -93,7 +154,7 @@ def _episode_starts(storage: Storage, newest: range) -> Array:
 def _read_examples(storage: Storage, ids: Array) -> _Examples | None:
     """None if the observations are too large to be looked at, or there are none."""
     size = sum(field.nbytes for field in leaves(storage.fields["obs"]))
-    ids = ids[: max(USUAL_BYTES // (6 * size + 1), MIN_EXAMPLES + 4)]
+    ids = ids[: max(USUAL_BYTES // (6 * size + 1), 2 * MIN_EXAMPLES)]
     if not size or 6 * size * len(ids) > MAX_BYTES:
         return None
     around = _kernel.SequenceShape(1, 2, True, True)

@@ -51,15 +51,15 @@ def fast_writer(
     return _kernel.FastWriter(streams, types, (*arguments, patterns), compressor)
 
 
-def update_columns(
-    store: _kernel.Store, layout: Layout, ids: Array, values: Mapping[str, Any]
-) -> int:
-    arrays = [
+def convert_columns(
+    layout: Layout, ids: Array, values: Mapping[str, Any]
+) -> list[tuple[int, Array]]:
+    """The values of an update, as the kernel takes them."""
+    return [
         (layout.column_of[field], field.convert(value, ids.shape))
         for name in values
         for field, value in match_fields(layout.fields[name], values[name], (name,))
     ]
-    return store.update(ids, arrays)
 
 
 def restore_columns(

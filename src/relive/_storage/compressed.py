@@ -6,7 +6,7 @@ from typing import Any
 
 from relive import _kernel
 from relive._storage.codec import AdaptiveCodec
-from relive._storage.columns import fast_writer, prepare_read, restore_columns, update_columns
+from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._storage.footprint import warn_if_too_large
 from relive._storage.kernel_backed import KernelBacked, NumpyBatches, undoing_on_error
 from relive._storage.layout import Layout
@@ -44,7 +44,7 @@ class CompressedStorage(KernelBacked, NumpyBatches):
         return _CompressingWriter(self, streams)
 
     def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        return update_columns(self._store, self._layout, ids, values)
+        return self._store.update(ids, convert_columns(self._layout, ids, values))
 
     def dictionaries(self) -> Dictionaries:
         found = {}

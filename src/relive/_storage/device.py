@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from relive import _kernel
-from relive._storage.columns import prepare_read, restore_columns, update_columns
+from relive._storage.columns import convert_columns, prepare_read, restore_columns
 from relive._storage.device_casts import cast_on_device, refuse_losses
 from relive._storage.device_rows import DeviceRows
 from relive._storage.kernel_backed import KernelBacked, undoing_on_error
@@ -57,6 +57,7 @@ class DeviceStorage(KernelBacked):
         raw, losses = self._to_device(given, ids.shape)
         refuse_losses(download_nest(losses))
         on_host = {name: values[name] for name in values.keys() & {"reward"}}
+        columns = convert_columns(self._layout, ids, on_host)
         # With duplicates the last wins, which an indexed write doesn't promise.
         distinct, from_the_end = np.unique(ids.ravel()[::-1], return_index=True)
         self._store.wait_for_save()  # before taking the lock, so that draws can go on
@@ -66,15 +67,17 @@ class DeviceStorage(KernelBacked):
             indices = rows.slots(distinct[stored]), ids.size - 1 - from_the_end[stored]
             slots, entries = upload(indices, rows.device)
 
-            def copy_in() -> bool:
-                for field, tensor in raw.items():
-                    rows.tensors[field].index_copy_(0, slots, tensor[entries])
-                return True
+            applied: list[int] = []
 
-            applied = update_columns(self._store, self._layout, ids, on_host)
-            rows.unfinished = copy_in
-            rows.catch_up()
-        return applied
+            def copy_in() -> bool:
+                for field, tensor in raw.items() if applied else ():
+                    rows.tensors[field].index_copy_(0, slots, tensor[entries])
+                return bool(applied)
+
+            # No bytecode runs between the kernel's return and the append, so nor can Ctrl-C.
+            in_kernel = map(self._store.update, [ids], [columns])
+            rows.change(lambda: applied.extend(in_kernel), copy_in)
+        return applied[0]
 
     def to_host(self, nest: Nest) -> Nest:
         arrays = (to_array("batch", values) for values in download(list(leaves(nest))))
@@ -204,17 +207,11 @@ class _DeviceWriter:
                     tensors.write(first, count, raw)
                 return is_added
 
-            try:
-                tensors.unfinished = copy_in
+            def in_kernel() -> None:
+                nonlocal first
                 first = _kernel.write(self._streams, count, arrays, streams, priorities, breaks)
-            finally:
-                # At once, since the caller may reuse its arrays, even after Ctrl-C.
-                tensors.unfinished = copy_in
-                try:
-                    tensors.catch_up()
-                finally:
-                    tensors.catch_up()
-                    tensors.unfinished = None
+
+            tensors.change(in_kernel, copy_in)
         return first
 
     def _find_breaks(self, raw: dict[Field, torch.Tensor], streams: Array, count: int) -> Any:

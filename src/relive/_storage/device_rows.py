@@ -57,6 +57,20 @@ class DeviceRows:
         if self.unfinished and self.unfinished():
             self.unfinished = None
 
+    def change(self, in_kernel: Callable[[], None], copy_in: Callable[[], bool]) -> None:
+        """Does both parts of a change. `copy_in` must do nothing until the kernel's is done."""
+        try:
+            self.unfinished = copy_in
+            in_kernel()
+        finally:
+            # At once, since the caller may reuse its arrays, even after Ctrl-C.
+            self.unfinished = copy_in
+            try:
+                self.catch_up()
+            finally:
+                self.catch_up()
+                self.unfinished = None
+
     def slots(self, ids: Array) -> Array:
         return np.where(ids < 0, self.capacity, ids % self.capacity).ravel()
 

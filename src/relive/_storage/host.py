@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relive import _kernel
-from relive._storage.columns import fast_writer, prepare_read, restore_columns, update_columns
+from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._storage.kernel_backed import KernelBacked, NumpyBatches
 from relive._storage.layout import Layout
 from relive._storage.protocol import Read, SavedSteps, StorageWriter
@@ -19,7 +19,7 @@ class HostStorage(KernelBacked, NumpyBatches):
         return _HostWriter(self._layout, streams)
 
     def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        return update_columns(self._store, self._layout, ids, values)
+        return self._store.update(ids, convert_columns(self._layout, ids, values))
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         restore_columns(restorer, self._layout, steps)

@@ -127,6 +127,9 @@ class KernelBacked(ABC):
     def mark_as_copy(self, number: int) -> None:
         self._store.mark_as_copy(number)
 
+    def copy_key(self) -> int:
+        return self._store.copy_key()
+
     def files(self) -> Files:
         return self._store.files()
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from relive import _kernel
-from relive._storage.collection_checks import CHECKS
+from relive._storage.collection_checks import FIRST_CHECK, CollectionChecks
 from relive._storage.lazy import LazyStorage
 from relive._storage.protocol import FastPath, NoFastPath, Storage, StorageWriter
 from relive._util import arguments
@@ -22,13 +22,11 @@ from relive._util.casting import (
 )
 from relive._util.transfer import download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
-from relive.errors import NotStored, SchemaError, warn
+from relive.errors import SchemaError
 from relive.samplers.base import require_priorities
 from relive.schema import STEP_KEYS, convert_step, infer_schema
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
-
-FIRST_CHECK = 250  # a writer's steps are looked over after so many, and each time they double
 
 
 class LazyWriter:
@@ -40,7 +38,7 @@ class LazyWriter:
         self._lazy = lazy
         self._writer: StorageWriter | None = None
         self._closed = False
-        self._checks = dict(CHECKS)  # those that have no answer yet
+        self._checks = CollectionChecks(lazy.warnings)
 
     def bind(self, storage: Storage, streams: _kernel.Streams) -> StorageWriter:
         writer = storage.writer(streams)
@@ -60,6 +58,7 @@ class LazyWriter:
         self._require_open()
         lazy = self._lazy
         step = dict(zip(STEP_KEYS, values, strict=True)) | extras
+        next_obs = step["next_obs"]  # the caller's own, and not a copy from a device
         if "stream" in extras or "streams" in extras:
             right, wrong = ("streams", "stream") if method == "add_batch" else ("stream", "streams")
             raise SchemaError(
@@ -92,12 +91,12 @@ class LazyWriter:
                     ids = write_with(storage.writer(own_streams))
                     lazy.storage = storage  # only an add that succeeds settles the schema
                     self.bind(storage, own_streams)
-                    self._check_collection(storage, own_streams)
+                    self._checks.after_add(storage, own_streams, next_obs)
                     return ids
                 writer = self._writer or self.bind(lazy.storage, lazy.storage.new_streams())
         ids = wait_for_rate_limit(lazy.settings.limit, partial(write_with, writer))
         if self.streams:
-            self._check_collection(lazy.require(), self.streams)
+            self._checks.after_add(lazy.require(), self.streams, next_obs)
         return ids
 
     def end_episode(self, stream: int | None) -> None:
@@ -112,25 +111,6 @@ class LazyWriter:
             self._closed = True
         if self.streams:
             self.streams.close()
-
-    def _check_collection(self, storage: Storage, streams: _kernel.Streams) -> None:
-        if streams.steps_written < streams.pause_at:
-            return
-        streams.pause_at = 2 * streams.steps_written
-        counts = storage.counts()
-        newest = range(
-            counts["added"] - min(counts["size"], streams.steps_written), counts["added"]
-        )
-        for message, check in list(self._checks.items()):
-            try:
-                found = message not in self._lazy.warnings and check(storage, newest)
-            except NotStored:  # another writer has evicted them meanwhile
-                continue
-            if found is not None:
-                self._checks.pop(message, None)
-            if found:
-                self._lazy.warnings.add(message)
-                warn(message)
 
     def _require_open(self) -> None:
         self._lazy.if_built()

@@ -173,5 +173,8 @@ class Storage(Protocol):
     def mark_as_copy(self, number: int) -> None:
         """Gives it a random sequence of its own, which is different for each number."""
 
+    def copy_key(self) -> int:
+        """What tells a copy that is yet to draw from the others, and 0 for any other storage."""
+
     def files(self) -> Files:
         """What another process needs to attach to a shared storage."""

@@ -11,11 +11,13 @@ from typing import Any
 from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
+from relive._kernel import MAX_BATCH_BYTES
+from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
 from relive._storage.layout import Layout
 from relive._util import arguments
-from relive._util.casting import Array, cast, to_array, to_floats, to_ids
-from relive._util.nests import leaves, map_leaves
+from relive._util.casting import Array, natural_dtype, to_array, to_dtype, to_floats, to_ids
+from relive._util.nests import format_path, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
@@ -31,26 +33,27 @@ __all__ = [
     "Batches",
     "RewardTransform",
     "arguments",
-    "cast",
     "bytes_when_full",
     "convert_step",
     "draw_ahead",
     "field_names",
+    "format_path",
     "leaves",
     "map_leaves",
     "mark_draws",
+    "natural_dtype",
     "options_of",
     "options_of_checkpoint",
     "resolve_beta",
     "settle_schema",
+    "skip_collection_checks",
     "split_by_shares",
     "sync_folder",
     "to_array",
+    "to_dtype",
     "to_floats",
     "to_ids",
 ]
-
-MAX_BATCH_BYTES = 1 << 34  # as in the kernel
 
 
 def options_of(buffer: Buffer) -> dict[str, Any]:
@@ -83,6 +86,11 @@ def bytes_when_full(options: dict[str, Any]) -> int:
 def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:
     """Gives a buffer its schema late. The first `count` steps serve its warnings as an example."""
     buffer._lazy.storage = buffer._lazy.build(schema, convert_step(schema.fields, steps, (count,)))
+
+
+def skip_collection_checks(buffer: Buffer) -> None:
+    """For a buffer whose steps go on to another, which will look them over."""
+    buffer._lazy.warnings |= {ALIASED, RESET_ROWS}
 
 
 def mark_draws(buffer: Buffer) -> Callable[[], None]:

@@ -4,7 +4,6 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,14 @@ import torch
 from agilerl.components import replay_buffer as stock
 
 import relive
+from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations._internal import Array, leaves, map_leaves
 from relive.integrations.agilerl.layout import Layout, Step
-from relive.integrations.agilerl.process import (
-    DRAWERS,
-    LOCK,
-    count_a_child,
-    next_seed,
-    part_from_the_parent,
-)
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
 
-class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type: ignore[misc]
+class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer):  # type: ignore[misc]
     """N-step returns, paired by index with the buffer that gets what `add` returns.
 
     A window stops at its own env's episode end. Rainbow bootstraps every row with
@@ -57,8 +50,7 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
         self.n_step, self.gamma = n_step, gamma
         self.reward_key, self.ns_key, self.done_key = "reward", "next_obs", None
         super().__init__(max_size, device, dtype)
-        self._rng = np.random.default_rng(0)  # seeded by the first add
-        DRAWERS.add(self)
+        self._seed_generator(0)  # the first add seeds it again
 
     def add(self, data: Any) -> Any:
         """Returns the one-step rows of `n_step - 1` calls ago, or None if there are none."""
@@ -102,14 +94,9 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
             raise ValueError("n_step_buffer can only be emptied: give transitions to add")
         Window(self).clear()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(self.__dict__) | ({"_child": count_a_child()} if get_spawning_popen() else {})
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if child := self.__dict__.pop("_child", 0):
-            part_from_the_parent(self, child)
-        DRAWERS.add(self)
+        Drawer.__setstate__(self, {})
 
     def _migrate_from_0_1(self) -> None:
         super()._migrate_from_0_1()
@@ -130,7 +117,7 @@ class MultiStepReplayBuffer(ReplayBuffer, stock.MultiStepReplayBuffer):  # type:
         return int(self.max_size + max(self.n_step - 1, len(self._held_back)) * envs)
 
     def _create(self, envs: int) -> relive.Buffer:
-        self._rng = np.random.default_rng(next_seed())
+        self._seed_generator(None)
         return relive.Buffer(self._capacity_for(envs))
 
     def _make_room(self, envs: int) -> None:

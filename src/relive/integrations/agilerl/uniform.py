@@ -9,9 +9,9 @@ from gymnasium.vector import VectorEnv
 
 import relive
 from relive.errors import warn
+from relive.integrations._drawers import LOCK, next_seed
 from relive.integrations._internal import Array, arguments, map_leaves, to_array, to_ids
 from relive.integrations.agilerl.layout import CPU, Layout, Step, step_of
-from relive.integrations.agilerl.process import LOCK, next_seed
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher
 

@@ -14,11 +14,11 @@ from ding.utils import BUFFER_REGISTRY
 from ding.worker import replay_buffer as stock
 
 import relive
+from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations._internal import Array, arguments, map_leaves
 from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
-from relive.integrations.ding.process import LOCK, Drawer
 
 # What an episode has outside the columns: the keys whose columns don't count, and each step's rest.
 Loose: TypeAlias = tuple[frozenset[str], Episode] | None
@@ -56,7 +56,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             raise ValueError(
                 f"replay_buffer_size must be positive, got {cfg['replay_buffer_size']}"
             )
-        super().__init__(cfg)
+        self._seed_generator(cfg.get("seed"))
         self.replay_buffer_size = int(cfg["replay_buffer_size"])
         self.clear()
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import relive
+from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations._internal import Array, arguments
 from relive.integrations.ding.columns import Columns, Episode, Form, Step, copy_of
-from relive.integrations.ding.process import LOCK, Drawer
 
 
 class HerRewardModel(Drawer):
@@ -23,7 +23,7 @@ class HerRewardModel(Drawer):
         if (strategy := cfg["her_strategy"]) not in ("final", "future", "episode"):
             raise ValueError(f"her_strategy must be final, future or episode, got {strategy!r}")
         self._copies = arguments.integer("her_replay_k", cfg.get("her_replay_k", 1), least=0)
-        super().__init__(cfg)
+        self._seed_generator(cfg.get("seed"))
         self.episode_size = cfg.get("episode_size")
         self.sample_per_episode = cfg.get("sample_per_episode")
         self._device = "cuda" if cuda and torch.cuda.is_available() else "cpu"

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from relive import Buffer
-from relive.integrations._internal import Array, cast, leaves, to_array
+from relive.integrations._internal import (
+    Array,
+    format_path,
+    leaves,
+    natural_dtype,
+    to_array,
+    to_dtype,
+)
 
 if TYPE_CHECKING:
     from relive.integrations.ray import RemoteBuffer
@@ -44,15 +51,15 @@ class Copier:
         dtype = self._settled_dtype(path)
         if dtype is not None and dtype.char in "fd" and _surely_fits(value):
             return np.array(value, dtype)
-        name = name_of(path)
+        name = format_path(path)
         array = to_array(name, value)
         if dtype is None:
             dtype = array.dtype
             # Otherwise a first action of `[0]` would settle a field of floats as integers.
-            is_open = dtype.kind != "f" or all(type(x) in (float, int, bool) for x in _items(value))
+            is_open = dtype.kind != "f" or natural_dtype(value, array) != dtype
             if is_open and declared is not None and declared.kind == "f":
                 dtype = declared
-        result = cast_exactly(name, value, array, dtype)
+        result = to_dtype(name, value, array, dtype)
         return result.copy() if result is array else result
 
     def _settled_dtype(self, path: Path) -> np.dtype[Any] | None:
@@ -70,28 +77,6 @@ def _surely_fits(value: Any) -> bool:
     if type(value) is not list:
         return False
     return all(type(x) in (float, int) and -FITS_FLOAT32 <= x <= FITS_FLOAT32 for x in value)
-
-
-def cast_exactly(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
-    """Casts `array`, which was made of `value`, by the core's rule."""
-    # In the array, a list's integers pass for floats, which may be rounded.
-    if array.dtype.kind == "f" and isinstance(value, (list, tuple)):
-        for item in _items(value):
-            if type(item) is not float and (part := to_array(name, item)).dtype.kind != "f":
-                cast(name, part, dtype)
-    return cast(name, array, dtype)
-
-
-def _items(value: Any) -> Iterator[Any]:
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _items(item)
-    else:
-        yield value
-
-
-def name_of(path: Path) -> str:
-    return str(path[0]) + "".join([f"[{key!r}]" for key in path[1:]])
 
 
 def snapshot(nest: Any) -> Any:

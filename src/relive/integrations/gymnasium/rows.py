@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from relive import SchemaError
-from relive.integrations._internal import STEP_KEYS, Array, map_leaves, to_array
-from relive.integrations.gymnasium.copies import cast_exactly, map_nest
+from relive.integrations._internal import STEP_KEYS, Array, map_leaves, to_array, to_dtype
+from relive.integrations.gymnasium.copies import map_nest
 
 
 def as_mask(name: str, flags: Any) -> Array:
@@ -75,7 +75,7 @@ def _put(row: int, field: Any, rows: Array, final: Any) -> None:
         except FloatingPointError:
             pass  # an overflow, which the cast names
     name = f"final_{field.name}"
-    final = cast_exactly(name, final, to_array(name, final), rows.dtype)
+    final = to_dtype(name, final, to_array(name, final), rows.dtype)
     if final.shape != shape and not (final.size == 1 == rows[row].size):
         raise SchemaError(f"{name}: expected shape {shape}, got {final.shape}")
     rows[row] = final.reshape(shape)

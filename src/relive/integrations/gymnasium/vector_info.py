@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from relive import SchemaError
-from relive.integrations._internal import Array
-from relive.integrations.gymnasium.copies import Copier, Path, name_of
+from relive.integrations._internal import Array, format_path
+from relive.integrations.gymnasium.copies import Copier, Path
 from relive.integrations.gymnasium.recording import from_info
 from relive.integrations.gymnasium.rows import as_mask
 
@@ -21,7 +21,7 @@ def read_columns(
 
 def _column(copy: Copier, path: Path, values: Any, parent: Mapping[str, Any], needed: Array) -> Any:
     if (missing := needed & ~_given(parent, path[-1], needed)).any():
-        raise SchemaError(f"{name_of(path)}: missing from the info of env {missing.argmax()}")
+        raise SchemaError(f"{format_path(path)}: missing from the info of env {missing.argmax()}")
     if isinstance(values, Mapping):
         masks = {f"_{key}" for key in values.keys()}  # noqa: SIM118 (a TensorDict iterates rows)
         return {
@@ -47,7 +47,7 @@ def merge(copy: Copier, mask: Array, chosen: Any, others: Any, path: Path = ()) 
     """Columns with the rows of `chosen` where `mask` is set, and those of `others` elsewhere."""
     if (layout := _layout(chosen)) != _layout(others):
         raise SchemaError(
-            f"{name_of(path)}: one env's info has {layout}, and another's {_layout(others)}"
+            f"{format_path(path)}: one env's info has {layout}, and another's {_layout(others)}"
         )
     if isinstance(chosen, dict):
         return {key: merge(copy, mask, chosen[key], others[key], (*path, key)) for key in chosen}

@@ -11,7 +11,13 @@ import numpy as np
 import ray
 
 from relive import Buffer, Prioritized, Schema, Uniform
-from relive.integrations._internal import arguments, leaves, to_array, to_ids
+from relive.integrations._internal import (
+    arguments,
+    leaves,
+    skip_collection_checks,
+    to_array,
+    to_ids,
+)
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.outbox import End, Outbox
 
@@ -142,7 +148,9 @@ class RemoteWriting:
         alpha = getattr(self._cluster.sampler, "alpha", None)
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
-        return Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
+        staging = Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
+        skip_collection_checks(staging)
+        return staging
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:

@@ -7,7 +7,8 @@ import numpy as np
 from stable_baselines3.common import buffers as stock
 
 import relive
-from relive.integrations._internal import Array, leaves, map_leaves, to_array
+from relive.integrations._internal import Array, leaves, map_leaves
+from relive.integrations.sb3.rows import FLOAT32, to_field
 
 _RUN_BYTES = 16 << 20
 
@@ -115,7 +116,7 @@ class StockArrays(stock.ReplayBuffer):
 
     @rewards.setter
     def rewards(self, values: Any) -> None:
-        rewards, shape = to_array("rewards", values), (self.buffer_size, self.n_envs)
+        rewards, shape = to_field("rewards", values, FLOAT32), (self.buffer_size, self.n_envs)
         if rewards.shape != shape:
             raise relive.SchemaError(f"rewards: expected shape {shape}, got {rewards.shape}")
         ids = self.buffer.ids()

@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers as stock
 
 import relive
 from relive.integrations._internal import STEP_KEYS, Array, map_leaves
-from relive.integrations.sb3.arrays import stored_episodes
+from relive.integrations.sb3.arrays import StockArrays, stored_episodes
 from relive.integrations.sb3.rows import to_flags
 
 
@@ -47,16 +47,19 @@ def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
 
 
 def adapter_runs(
-    source: relive.Buffer, infos: Mapping[int, Any] | None, length: int
+    adapter: StockArrays, infos: Mapping[int, Any] | None, length: int
 ) -> Iterator[Run]:
     """It goes by the episodes, not by the rows: the steps may have come from any number of envs."""
+    source = adapter.buffer
     ids = source.ids()
     streams, cut = _streams_and_cuts(source, ids)
     bounds = {*range(0, len(ids), length), *(cut.nonzero()[0] + 1).tolist(), len(ids)}
     for start, end in pairwise(sorted(bounds)):
         steps = source.get(ids[start:end])
         kept = [infos[number] for number in steps.info_number.tolist()] if infos else None
-        yield Run({key: steps[key] for key in STEP_KEYS}, streams[start:end], kept, cut[end - 1])
+        values = {key: steps[key] for key in STEP_KEYS}
+        values["truncated"] = steps.truncated | np.isin(steps.id, adapter._cut_ids)
+        yield Run(values, streams[start:end], kept, cut[end - 1])
 
 
 def _streams_and_cuts(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:

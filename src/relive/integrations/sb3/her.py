@@ -89,11 +89,10 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             return
         if len(infos) != self.n_envs:
             infos = fit_infos(infos, self.n_envs)
-        # The copy may fail, and so may the add. The oldest steps keep their infos until both pass.
-        copies = copy.deepcopy(infos)
-        numbers = self._number_infos(copies)
-        super().add(obs, next_obs, action, reward, done, copies, **numbers)
-        self._infos.update(zip(numbers["info_number"].tolist(), copies, strict=True))
+        numbers = self._number_infos(infos)
+        self._keep_infos(numbers, infos)
+        super().add(obs, next_obs, action, reward, done, infos, **numbers)
+        self._drop_infos(numbers)
 
     def _number_infos(self, infos: Any) -> dict[str, Any]:
         if not self.copy_info_dict:
@@ -101,12 +100,19 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         if infos is None:
             raise ValueError("copy_info_dict is on, and the other buffer has no infos")
         added = self.buffer.stats().added
-        return {"info_number": np.arange(added, added + len(infos)) % self.buffer.capacity}
+        return {"info_number": np.arange(added, added + len(infos))}
 
     def _keep_infos(self, numbers: dict[str, Any], infos: Any) -> None:
         if numbers:
             copies = copy.deepcopy(infos)
             self._infos.update(zip(numbers["info_number"].tolist(), copies, strict=True))
+
+    def _drop_infos(self, numbers: dict[str, Any]) -> None:
+        capacity = self.buffer.capacity
+        for evicted in (numbers["info_number"] - capacity).tolist() if numbers else ():
+            if evicted >= 0:
+                self._infos.pop(evicted, None)
+                self._infos.pop(evicted % capacity, None)  # as release 0.1 numbered them
 
     def reset(self) -> None:
         super().reset()
@@ -164,6 +170,11 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         ids, whole = self.buffer.ids(), self.buffer.episodes()
         lengths = np.zeros_like(ids)
         lengths[ids.searchsorted(whole.first_id)] = whole.length
+        # The core doesn't count an episode as whole if it was open at a load, and SB3 does.
+        oldest_start = ids[0] + self.n_envs if self.full else 0
+        for last in np.intersect1d(ids, self._cut_ids):
+            if (steps := self.buffer.get_episode(last, fields=()).id)[0] >= oldest_start:
+                lengths[steps[0] - ids[0]] = len(steps)
         return self._lay_out(ids, lengths[ids.searchsorted(self._first_ids(ids))])
 
     @derived

@@ -77,14 +77,16 @@ class ReplayBuffer(StockArrays):
         if action_space.dtype == np.float64:  # SB3's policies work in float32
             action_space = spaces.Box(-np.inf, np.inf, action_space.shape, np.float32)
         schema = relive.Schema.from_spaces(observation_space, action_space, **self._extras())
+        random_state = np.random.get_state()  # noqa: NPY002
         if "seed" not in buffer_options:
             # The draw advances the generator, so the next buffer gets another seed.
             buffer_options["seed"] = int(np.random.randint(2**63, dtype=np.int64))  # noqa: NPY002
         options = {"capacity": self.buffer_size * n_envs, "schema": schema, **buffer_options}
         try:
             self.buffer = relive.Buffer(**options)
-        except OSError:
-            if options.get("scratch_dir") is None:
+        except BaseException as error:
+            if not isinstance(error, OSError) or options.get("scratch_dir") is None:
+                np.random.set_state(random_state)  # noqa: NPY002
                 raise
             # SB3 builds a buffer even for a model that is loaded elsewhere, only to predict.
             self.buffer = cast(relive.Buffer, Postponed(self, options))
@@ -206,15 +208,16 @@ class ReplayBuffer(StockArrays):
         with self.buffer.writer() as writer:
             for run in list(self._runs_of(other)) if is_own else self._runs_of(other):
                 numbers = self._number_infos(run.infos)
-                writer.add_batch(**run.values, streams=run.streams, **numbers)
                 self._keep_infos(numbers, run.infos)
+                writer.add_batch(**run.values, streams=run.streams, **numbers)
+                self._drop_infos(numbers)
                 if run.cut:
                     writer.end_episode(run.streams[-1])
 
     def _runs_of(self, other: stock.ReplayBuffer) -> Iterator[Run]:
         length = run_length(self.buffer)
         if isinstance(other, ReplayBuffer):
-            runs = adapter_runs(other.buffer, getattr(other, "_infos", None), length)
+            runs = adapter_runs(other, getattr(other, "_infos", None), length)
         else:
             runs = stock_runs(other, length)
         for run in runs:
@@ -229,7 +232,10 @@ class ReplayBuffer(StockArrays):
         return {}
 
     def _keep_infos(self, numbers: dict[str, Any], infos: Any) -> None:
-        pass
+        """Comes before the add, so that no stored step is ever without its info."""
+
+    def _drop_infos(self, numbers: dict[str, Any]) -> None:
+        """Forgets those of the steps that these have evicted."""
 
     def __getstate__(self) -> dict[str, Any]:
         is_built = not isinstance(self.buffer, Postponed)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 import relive
-from relive.integrations._internal import Array, to_array
+from relive.integrations._internal import Array, to_array, to_dtype
+
+FLOAT32 = np.dtype(np.float32)
 
 
 def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[str, Any]:
     """`count` rows of each value. What fits in no form is left for the buffer to refuse."""
-    action = to_array("action", step["action"])
+    action = to_field("action", step["action"], fields["action"].dtype)
     shape = count, *fields["action"].shape
     flat_forms = [(count, math.prod(shape[1:])), (math.prod(shape),)]  # samples hold it flat
     if any(_alike(action.shape, form) for form in flat_forms):
@@ -21,9 +23,14 @@ def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[s
         "obs": _fit_obs("obs", step["obs"], fields["obs"], count),
         "next_obs": _fit_obs("next_obs", step["next_obs"], fields["obs"], count),
         "action": _fit("action", action, shape[1:], count),
-        "reward": _fit_scalars("reward", step["reward"], count),
+        "reward": _fit_scalars("reward", to_field("reward", step["reward"], FLOAT32), count),
         "terminated": _fit_scalars("done", step["terminated"], count),
     }
+
+
+def to_field(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """Casts now, since in an array of floats a list's integers could be rounded unnoticed."""
+    return to_dtype(name, value, to_array(name, value), dtype)
 
 
 def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
@@ -58,7 +65,7 @@ def fit_infos(infos: Any, count: int) -> list[Any]:
 
 def _fit_obs(name: str, obs: Any, fields: Any, count: int) -> Any:
     if not isinstance(fields, dict):
-        return _fit(name, obs, fields.shape, count)
+        return _fit(name, to_field(name, obs, fields.dtype), fields.shape, count)
     if not isinstance(obs, Mapping) or obs.keys() != fields.keys():
         return obs
     return {key: _fit_obs(f"{name}[{key!r}]", obs[key], fields[key], count) for key in fields}

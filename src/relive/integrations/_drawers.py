@@ -1,4 +1,4 @@
-"""What keeps the adapters right under threads and forks, and their draws apart."""
+"""What keeps the adapters of AgileRL and DI-engine right under threads and forks."""
 
 import os
 import threading
@@ -13,17 +13,19 @@ import torch
 LOCK = threading.RLock()
 
 
+def next_seed() -> int:
+    """Follows from `torch.manual_seed`, and differs from one call to the next."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
 class Drawer:
     """Has a generator of its own, which a copy in a child process doesn't share.
 
     It isn't NumPy's global one, which some of DI-engine's envs reseed at every reset.
     """
 
-    def __init__(self, cfg: Any) -> None:
-        seed = cfg.get("seed")
-        if seed is None:  # follows from `torch.manual_seed`, and differs for each drawer
-            seed = torch.randint(2**63 - 1, (), device="cpu")
-        self._rng = np.random.default_rng(int(seed))
+    def _seed_generator(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(next_seed() if seed is None else int(seed))
         _drawers.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
