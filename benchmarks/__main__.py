@@ -4,8 +4,8 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["core", "scaling", "samplers", "views", "images", "checkpoints", "sb3_adapter"]
-SUITES += ["processes", "remote"]
+SUITES = ["as_called", "core", "scaling", "samplers", "views", "images", "checkpoints"]
+SUITES += ["sb3_adapter", "processes", "remote"]
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
+from relive import _kernel
 from relive._checkpoint.atomic import replace_file
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
@@ -123,6 +124,7 @@ class Buffer:
 
     # Writing
 
+    @_kernel.with_fast_path
     def add(
         self,
         obs: Any,
@@ -152,6 +154,7 @@ class Buffer:
             id = int(self._writer.write("add", values, extras, stream, priority)[0])
         return id
 
+    @_kernel.with_fast_path
     def add_batch(
         self,
         obs: Any,
@@ -179,6 +182,7 @@ class Buffer:
             ids = self._writer.write("add_batch", values, extras, streams, priority)
         return ids
 
+    @_kernel.with_fast_path
     def extend(
         self,
         obs: Any,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from relive import _kernel
 from relive._storage.lazy import LazyStorage
 from relive._storage.lazy_writer import LazyWriter
 from relive._util.casting import Array
@@ -19,6 +20,7 @@ class Writer:
     def __init__(self, lazy: LazyStorage) -> None:
         self._writer = LazyWriter(lazy)
 
+    @_kernel.with_fast_path
     def add(
         self,
         obs: Any,
@@ -41,6 +43,7 @@ class Writer:
             id = int(self._writer.write("add", values, extras, stream, priority)[0])
         return id
 
+    @_kernel.with_fast_path
     def add_batch(
         self,
         obs: Any,
@@ -63,6 +66,7 @@ class Writer:
             ids = self._writer.write("add_batch", values, extras, streams, priority)
         return ids
 
+    @_kernel.with_fast_path
     def extend(
         self,
         obs: Any,

@@ -34,7 +34,7 @@ def test_a_folder_includes_only_those_below_it(layer):
 
 def test_only_the_platform_folder_knows_the_system():
     """The standard library's headers have neither a folder nor a suffix."""
-    system = r"#include <(?!nanobind/|numpy/)[^>]*[./][^>]*>|__linux__|__APPLE__|_WIN32|__builtin_"
+    system = r"#include <(?!nanobind/|numpy/|structmember)[^>]*[./][^>]*>|__linux__|__APPLE__|_WIN32|__builtin_"
     found = {folder_of(path) for path in SOURCES if re.search(system, path.read_text())}
     assert found == {"platform"}
 
@@ -51,5 +51,5 @@ def test_the_core_takes_nothing_from_the_package_root_but_the_kernel():
 
 
 def test_only_the_binding_knows_python():
-    python = r"#include <(nanobind|numpy|Python)"
+    python = r"#include <(nanobind|numpy|Python|structmember)"
     assert {folder_of(p) for p in SOURCES if re.search(python, p.read_text())} == {"binding"}

@@ -5,13 +5,6 @@
 namespace relive::binding {
 namespace {
 
-constexpr size_t kMaxAxes = 32;  // NumPy 1.26's limit
-
-nb::object checked(PyObject* created) {
-  if (!created) throw nb::python_error();
-  return nb::steal(created);
-}
-
 template <class From, class To>
 std::vector<To> copy_elements(PyArrayObject* array) {
   const auto* data = static_cast<const From*>(PyArray_DATA(array));
@@ -25,6 +18,7 @@ ArrayType::ArrayType(nb::handle dtype_object, std::vector<npy_intp> entry_shape)
   if (!PyArray_DescrCheck(dtype.ptr()) || !PyTypeNum_ISNUMBER(descr()->type_num)) {
     fail("expected a numeric dtype");
   }
+  number = number_in(descr());
   if (shape.size() + 2 > kMaxAxes) fail("too many axes");
   for (const npy_intp length : shape) {
     if (static_cast<size_t>(length) > kMaxRowBytes) fail("an axis is out of range");

@@ -4,11 +4,22 @@
 #include <span>
 #include <vector>
 
+#include "base/numbers.hpp"
 #include "binding/python.hpp"
 #include "memory/result_memory.hpp"
 #include "ring/ring.hpp"
 
 namespace relive::binding {
+
+inline constexpr size_t kMaxAxes = 32;  // NumPy 1.26's limit
+
+// `Number::kOther` for any but NumPy's own real numbers, in this machine's byte order.
+inline Number number_in(PyArray_Descr* dtype) {
+  const bool is_plain = PyTypeNum_ISNUMBER(dtype->type_num) && dtype->type_num != NPY_LONGDOUBLE &&
+                        PyArray_ISNBO(dtype->byteorder);
+  return is_plain ? number_of(dtype->kind, static_cast<size_t>(PyDataType_ELSIZE(dtype)))
+                  : Number::kOther;
+}
 
 // The dtype and shape of one entry of an array.
 struct ArrayType {
@@ -18,6 +29,7 @@ struct ArrayType {
 
   nb::object dtype;
   std::vector<npy_intp> shape;
+  Number number;
   size_t elements = 1;
   size_t bytes;
 };

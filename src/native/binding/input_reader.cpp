@@ -1,121 +1,126 @@
 #include "binding/input_reader.hpp"
 
-#include <numpy/arrayscalars.h>
-
-#include <limits>
-
 #include "binding/locking.hpp"
 
 namespace relive::binding {
 namespace {
 
-bool has_shape(PyArrayObject* array, const ArrayType& type, std::optional<size_t> rows) {
-  const npy_intp* shape = PyArray_SHAPE(array);
-  if (static_cast<size_t>(PyArray_NDIM(array)) != type.shape.size() + rows.has_value()) {
-    return false;
-  }
-  if (rows && static_cast<size_t>(*shape++) != *rows) return false;
-  for (const npy_intp length : type.shape) {
-    if (*shape++ != length) return false;
+bool is_list(nb::handle value) {
+  return PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr());
+}
+
+bool has_shape(std::span<const npy_intp> shape, const Wanted& wanted) {
+  if (shape.size() != wanted.entry.size() + wanted.rows.has_value()) return false;
+  auto length = shape.begin();
+  if (wanted.rows && static_cast<size_t>(*length++) != *wanted.rows) return false;
+  for (const npy_intp expected : wanted.entry) {
+    if (*length++ != expected) return false;
   }
   return true;
 }
 
-template <class T>
-const std::byte* as_bytes(const T* values) {
-  return reinterpret_cast<const std::byte*>(values);
+// A scalar field may come with further axes of size 1, as a reward of shape (envs, 1) does.
+bool has_shape_but_for_unit_axes(std::span<const npy_intp> shape, const Wanted& wanted) {
+  const auto rows = static_cast<npy_intp>(wanted.rows.value_or(1));
+  const auto others = std::ssize(shape) - std::ranges::count(shape, 1);
+  return wanted.entry.empty() &&
+         (rows == 1 ? others == 0 : others == 1 && std::ranges::count(shape, rows) == 1);
+}
+
+// What each item of a list has to fill.
+Wanted without_first_axis(const Wanted& wanted) {
+  if (wanted.rows) return {wanted.number, {}, wanted.entry, wanted.entry_elements};
+  const auto length = static_cast<size_t>(wanted.entry[0]);
+  return {wanted.number, {}, wanted.entry.subspan(1), wanted.entry_elements / length};
 }
 
 }  // namespace
 
-std::optional<int64_t> plain_integer(nb::handle value) {
-  PyObject* object = value.ptr();
-  if (PyLong_CheckExact(object)) {
-    int overflow;
-    const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
-    return overflow ? std::nullopt : std::optional(number);
+std::optional<size_t> count_rows(nb::handle value) {
+  npy_intp rows = 0;
+  if (PyArrayObject* array = plain_array(value)) {
+    if (PyArray_NDIM(array) > 0) rows = PyArray_DIM(array, 0);
+  } else if (is_list(value)) {
+    rows = PySequence_Fast_GET_SIZE(value.ptr());
+  } else if (const ArrayView view(value); view && !view.shape().empty()) {
+    rows = view.shape()[0];
   }
-  if (Py_IS_TYPE(object, &PyLongArrType_Type)) return PyArrayScalar_VAL(object, Long);
-  if (Py_IS_TYPE(object, &PyIntArrType_Type)) return PyArrayScalar_VAL(object, Int);
-  return std::nullopt;
+  const auto count = static_cast<size_t>(rows);
+  return count > 0 && count <= kMaxCapacity ? std::optional(count) : std::nullopt;
 }
 
-std::optional<double> plain_float(nb::handle value) {
-  PyObject* object = value.ptr();
-  if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
-  if (Py_IS_TYPE(object, &PyDoubleArrType_Type)) return PyArrayScalar_VAL(object, Double);
-  if (Py_IS_TYPE(object, &PyFloatArrType_Type)) return PyArrayScalar_VAL(object, Float);
-  return std::nullopt;
+bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out) {
+  const size_t bytes = count * size_of(view.number);
+  if (bytes == 0) return true;
+  std::optional<WithoutGil> released;
+  if (bytes > kLongCopy) released.emplace();
+  if (view.is_contiguous()) return try_cast(view.number, view.data, to, out, count);
+  if (view.number == to) return view.copy_to(out), true;
+  const ResultMemory dense = allocate_result(bytes);
+  view.copy_to(dense.get());
+  return try_cast(view.number, dense.get(), to, out, count);
 }
 
-void InputReader::start(size_t leaves) {
+const std::byte* InputReader::read(nb::handle value, const Wanted& wanted) {
+  kinds_ = 0;
+  if (is_list(value)) return read_list(value, wanted);
+  ArrayView view(value);
+  if (!view) return nullptr;
+  if (!has_shape(view.shape(), wanted) && !has_shape_but_for_unit_axes(view.shape(), wanted)) {
+    return nullptr;
+  }
+  note_kind(view.number);
+  if (view.number == wanted.number && view.owner.is_valid() && view.is_contiguous()) {
+    held_.push_back(std::move(view.owner));
+    return view.data;
+  }
+  if (wanted.elements() > kMaxBatchBytes) return nullptr;
+  std::byte* out = allocate(wanted.bytes());
+  return try_cast(view, wanted.elements(), wanted.number, out) ? out : nullptr;
+}
+
+const std::byte* InputReader::read_integers(nb::handle value, std::optional<size_t> rows) {
+  const std::byte* values = read(value, {Number::kInt64, rows});
+  return kinds_ == kIntegers ? values : nullptr;
+}
+
+const std::byte* InputReader::read_list(nb::handle list, const Wanted& wanted) {
+  if (wanted.elements() == 0 || wanted.elements() > kMaxBatchBytes) return nullptr;
+  std::byte* out = allocate(wanted.bytes());
+  if (!read_item(list, wanted, out)) return nullptr;
+  // NumPy takes a list of both kinds as floats, and so not every integer exactly.
+  return is_integer(wanted.number) && kinds_ > kFloats ? nullptr : out;
+}
+
+bool InputReader::read_item(nb::handle item, const Wanted& wanted, std::byte* out) {
+  if (!is_list(item)) {
+    const ArrayView view(item);
+    if (!view || !has_shape(view.shape(), wanted)) return false;
+    note_kind(view.number);
+    return try_cast(view, wanted.elements(), wanted.number, out);
+  }
+  if (!wanted.rows && wanted.entry.empty()) return false;
+  const Wanted part = without_first_axis(wanted);
+  const auto length = wanted.rows ? static_cast<npy_intp>(*wanted.rows) : wanted.entry[0];
+  for (npy_intp index = 0; index < length; ++index, out += part.bytes()) {
+    // Each time, since reading an item may let another thread change the list.
+    if (PySequence_Fast_GET_SIZE(item.ptr()) != length) return false;
+    if (!read_item(nb::borrow(PySequence_Fast_GET_ITEM(item.ptr(), index)), part, out))
+      return false;
+  }
+  return true;
+}
+
+std::byte* InputReader::allocate(size_t bytes) {
+  bytes += -bytes % sizeof(uint64_t);
+  if (bytes > sizeof small_ - small_used_) return large_.emplace_back(allocate_result(bytes)).get();
+  return small_ + std::exchange(small_used_, small_used_ + bytes);
+}
+
+void InputReader::clear() {
   held_.clear();
-  converted_.resize(leaves);
-}
-
-const std::byte* InputReader::read(size_t leaf, nb::handle value, const ArrayType& type,
-                                   std::optional<size_t> rows) {
-  if (PyArrayObject* array = plain_array(value)) return read_array(leaf, array, type, rows);
-  return !rows && type.shape.empty() ? read_scalar(leaf, value, type) : nullptr;
-}
-
-template <class T>
-T* InputReader::scratch_for(size_t leaf, size_t count) {
-  std::vector<uint64_t>& words = converted_[leaf];
-  words.resize(count * sizeof(T) / sizeof(uint64_t) + 1);
-  return reinterpret_cast<T*>(words.data());
-}
-
-// Floats may be rounded, short of overflow. Integers must be small enough to stay exact.
-template <class From>
-const std::byte* InputReader::read_as_float32(size_t leaf, const From* values, size_t count) {
-  constexpr double kLargest =
-      std::is_integral_v<From> ? 0x1p24 : double{std::numeric_limits<float>::max()};
-  float* out = scratch_for<float>(leaf, count);
-  for (size_t index = 0; index < count; ++index) {
-    if (!(std::abs(static_cast<double>(values[index])) <= kLargest)) return nullptr;
-    out[index] = static_cast<float>(values[index]);
-  }
-  return as_bytes(out);
-}
-
-const std::byte* InputReader::read_array(size_t leaf, PyArrayObject* array, const ArrayType& type,
-                                         std::optional<size_t> rows) {
-  if (!has_shape(array, type, rows)) return nullptr;
-  const void* data = PyArray_DATA(array);
-  const int given = PyArray_TYPE(array);
-  if (given == type.descr()->type_num) {
-    held_.push_back(nb::borrow(reinterpret_cast<PyObject*>(array)));
-    return static_cast<const std::byte*>(data);
-  }
-  // Environments give rewards in all of these types.
-  const size_t count = type.elements * rows.value_or(1);
-  if (type.descr()->type_num != NPY_FLOAT || count * sizeof(float) > kLongCopy) return nullptr;
-  if (given == NPY_DOUBLE) return read_as_float32(leaf, static_cast<const double*>(data), count);
-  if (given == NPY_INT32) return read_as_float32(leaf, static_cast<const int32_t*>(data), count);
-  if (given == NPY_INT64) return read_as_float32(leaf, static_cast<const int64_t*>(data), count);
-  return nullptr;
-}
-
-const std::byte* InputReader::read_scalar(size_t leaf, nb::handle value, const ArrayType& type) {
-  static constexpr bool kBools[] = {false, true};
-  PyObject* object = value.ptr();
-  const int wanted = type.descr()->type_num;
-  if (wanted == NPY_BOOL && PyBool_Check(object)) return as_bytes(&kBools[object == Py_True]);
-  if (Py_IS_TYPE(object, type.descr()->typeobj)) {
-    auto* out = scratch_for<std::byte>(leaf, type.bytes);
-    PyArray_ScalarAsCtype(object, out);
-    return out;
-  }
-  if (const auto number = plain_float(value)) {
-    if (wanted == NPY_FLOAT) return read_as_float32(leaf, &*number, 1);
-    if (wanted == NPY_DOUBLE) return as_bytes(&(*scratch_for<double>(leaf, 1) = *number));
-  } else if (const auto integer = plain_integer(value)) {
-    if (wanted == NPY_FLOAT) return read_as_float32(leaf, &*integer, 1);
-    if (wanted == NPY_INT64) return as_bytes(&(*scratch_for<int64_t>(leaf, 1) = *integer));
-    if (wanted == NPY_BOOL && (*integer == 0 || *integer == 1)) return as_bytes(&kBools[*integer]);
-  }
-  return nullptr;
+  large_.clear();
+  small_used_ = 0;
 }
 
 }  // namespace relive::binding

@@ -1,4 +1,4 @@
-// Reads the common kinds of input straight from Python objects.
+// Reads users' values straight from their Python objects, with the casts that lose nothing.
 //
 // It never raises for a value. Whatever it isn't sure of it declines, and the schema in Python
 // then converts that or says what is wrong.
@@ -6,36 +6,56 @@
 
 #include <optional>
 
-#include "binding/arrays.hpp"
+#include "binding/array_view.hpp"
 
 namespace relive::binding {
 
-// A Python int or a NumPy int64 or int32, but not a bool.
-std::optional<int64_t> plain_integer(nb::handle value);
-// A Python float or a NumPy float32 or float64.
-std::optional<double> plain_float(nb::handle value);
+// An array that a value has to fill: one entry of a field or, with `rows`, so many of them.
+struct Wanted {
+  Number number;
+  std::optional<size_t> rows;
+  std::span<const npy_intp> entry = {};
+  size_t entry_elements = 1;
 
-// The values of one write, and whatever keeps them alive.
+  size_t elements() const { return rows.value_or(1) * entry_elements; }
+  size_t bytes() const { return elements() * size_of(number); }
+};
+
+inline Wanted wanted_for(const ArrayType& type, std::optional<size_t> rows) {
+  return {type.number, rows, type.shape, type.elements};
+}
+
+// The length of an array's or list's first axis, if it has from 1 to `kMaxCapacity` rows.
+std::optional<size_t> count_rows(nb::handle value);
+
+// Casts a view's elements, of which there are `count`, into `out`. See `try_cast`.
+bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out);
+
+// The values of one call, and whatever keeps them alive until `clear`.
 class InputReader {
  public:
-  void start(size_t leaves);
-  void finish() { held_.clear(); }
+  // Returns the bytes of the wanted array, which may be the value's own, or null.
+  const std::byte* read(nb::handle value, const Wanted& wanted);
+  // The same, but it declines bools and floats, which can't be meant as ids or streams.
+  const std::byte* read_integers(nb::handle value, std::optional<size_t> rows);
 
-  // Reads one entry of `type`, or with `rows` an array of so many. Returns its bytes, or null.
-  const std::byte* read(size_t leaf, nb::handle value, const ArrayType& type,
-                        std::optional<size_t> rows);
+  std::byte* allocate(size_t bytes);
+  void clear();
 
  private:
-  template <class T>
-  T* scratch_for(size_t leaf, size_t count);
-  template <class From>
-  const std::byte* read_as_float32(size_t leaf, const From* values, size_t count);
-  const std::byte* read_array(size_t leaf, PyArrayObject* array, const ArrayType& type,
-                              std::optional<size_t> rows);
-  const std::byte* read_scalar(size_t leaf, nb::handle value, const ArrayType& type);
+  const std::byte* read_list(nb::handle list, const Wanted& wanted);
+  bool read_item(nb::handle item, const Wanted& wanted, std::byte* out);
+  void note_kind(Number number) {
+    kinds_ |= is_float(number) ? kFloats : is_integer(number) ? kIntegers : kBools;
+  }
+
+  enum Kind : unsigned { kBools = 1, kIntegers = 2, kFloats = 4 };
+  unsigned kinds_ = 0;  // of the numbers in the value that was read last
 
   std::vector<nb::object> held_;
-  std::vector<std::vector<uint64_t>> converted_;  // for each leaf
+  std::vector<ResultMemory> large_;
+  alignas(uint64_t) std::byte small_[8 << 10];
+  size_t small_used_ = 0;
 };
 
 }  // namespace relive::binding

@@ -19,26 +19,36 @@ enum class Gil { kKeep, kRelease };
 
 inline Gil release_if(bool is_long) { return is_long ? Gil::kRelease : Gil::kKeep; }
 
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack, and C++ would
+// abort the process for that. Park the thread instead, as Python 3.14 itself does.
+template <class Work>
+[[gnu::noinline]] void parking_at_exit(Work work) {
+  struct ParkIfUnwound {
+    bool unwound = true;
+    ~ParkIfUnwound() {
+      if (unwound) platform::sleep_forever();
+    }
+  } guard;
+  work();
+  guard.unwound = false;
+}
+
+// Calls a function that may give up the GIL. Null means that it has set an error.
+inline nb::object call_unless_exiting(nb::handle function, nb::handle argument) {
+  PyObject* result;
+  parking_at_exit([&] { result = PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  return nb::steal(result);
+}
+
 class WithoutGil {
  public:
   WithoutGil() : thread_(PyEval_SaveThread()) {}
-  ~WithoutGil() { restore(thread_); }
+  ~WithoutGil() {
+    parking_at_exit([this] { PyEval_RestoreThread(thread_); });
+  }
   WithoutGil(const WithoutGil&) = delete;
 
  private:
-  // At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack, and C++
-  // would abort the process for that. Park the thread instead, as Python 3.14 itself does.
-  [[gnu::noinline]] static void restore(PyThreadState* thread) {
-    struct ParkIfUnwound {
-      bool unwound = true;
-      ~ParkIfUnwound() {
-        if (unwound) platform::sleep_forever();
-      }
-    } guard;
-    PyEval_RestoreThread(thread);
-    guard.unwound = false;
-  }
-
   PyThreadState* thread_;
 };
 

@@ -75,6 +75,8 @@ NB_MODULE(_kernel, module) {
   bind_streams(module);
   bind_compressor(module);
   bind_writer(module);
+  bind_add_method(module);
+  bind_copies(module);
   bind_frames(module);
   bind_checkpoint(module);
   bind_mixing(module);

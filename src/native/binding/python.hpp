@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <structmember.h>
 
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL relive_numpy_api
@@ -17,12 +18,26 @@ namespace nb = nanobind;
 // Raises the Python error that fits a C++ exception.
 void set_python_error(const std::exception_ptr& exception) noexcept;
 
+// Takes over what a function of Python's C API returned, or throws its error.
+inline nb::object checked(PyObject* created) {
+  if (!created) throw nb::python_error();
+  return nb::steal(created);
+}
+
+// After a call that a slower path will make again. Ctrl-C and the like are thrown instead.
+inline void forget_error() {
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+  PyErr_Clear();
+}
+
 // Each adds one file's classes and functions to the module.
 void bind_samplers(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_compressor(nb::module_& module);
 void bind_writer(nb::module_& module);
+void bind_add_method(nb::module_& module);
+void bind_copies(nb::module_& module);
 void bind_frames(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_mixing(nb::module_& module);

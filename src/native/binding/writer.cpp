@@ -1,4 +1,5 @@
-// One kernel call for each write, straight from the user's values where they allow it.
+#include "binding/writer.hpp"
+
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -6,21 +7,9 @@
 #include <numeric>
 
 #include "binding/converted_steps.hpp"
-#include "binding/frame_compressor.hpp"
-#include "binding/input_reader.hpp"
-#include "binding/nesting.hpp"
-#include "store/append.hpp"
 
 namespace relive::binding {
 namespace {
-
-using TypeList = std::vector<std::pair<nb::handle, std::vector<npy_intp>>>;
-
-// obs, action, reward, next_obs, terminated, truncated and the dict of extras.
-constexpr size_t kValueArguments = 7;
-constexpr size_t kTerminatedArgument = 4;
-
-enum class Method { kAdd, kAddBatch, kExtend };
 
 Id append_to(Streams& streams, FrameCompressor* compressor, NewSteps& steps, size_t bytes) {
   Store& store = streams.store();
@@ -34,135 +23,32 @@ Id append_to(Streams& streams, FrameCompressor* compressor, NewSteps& steps, siz
   return first;
 }
 
-class FastWriter {
- public:
-  // The leaves are the store's columns, then `terminated` and `truncated`. `patterns` has the
-  // nesting of each value argument.
-  FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns,
-             std::shared_ptr<FrameCompressor> compressor)
-      : streams_(std::move(streams)), compressor_(std::move(compressor)) {
-    const Layout& layout = streams_->store().layout;
-    const auto& columns = layout.columns;
-    if (types.size() != columns.size() + 2 || patterns.size() != kValueArguments) {
-      fail("the fields don't match the store's columns");
-    }
-    for (const auto& [dtype, shape] : types) {
-      const size_t leaf = types_.size();
-      const size_t bytes = types_.emplace_back(dtype, shape).bytes;
-      if (bytes != (leaf < columns.size() ? layout.value_bytes(leaf) : 1))
-        fail("a field's size is off");
-      step_bytes_ += bytes;
-    }
-    for (const nb::handle pattern : patterns) nestings_.emplace_back(pattern, types.size());
+template <class T>
+bool copy_into(std::vector<T>& target, const std::byte* values, size_t count) {
+  if (!values) return false;
+  target.resize(count);
+  std::memcpy(target.data(), values, count * sizeof(T));
+  return true;
+}
+
+bool read_streams(Method method, nb::handle value, InputReader& input, NewSteps& steps) {
+  if (method != Method::kAddBatch)
+    return copy_into(steps.streams, input.read_integers(value, {}), 1);
+  if (!value.is_none()) {
+    return copy_into(steps.streams, input.read_integers(value, steps.count), steps.count);
   }
+  steps.streams.resize(steps.count);
+  std::iota(steps.streams.begin(), steps.streams.end(), 0);
+  return true;
+}
 
-  // Arguments: the values, the stream or streams, and the priority. Returns the id or ids, or
-  // None if Python has to convert something first, or to wait for a rate limit.
-  nb::object try_write(Method method, PyObject* const* arguments) {
-    if (streams_->steps_written >= streams_->pause_at) return nb::none();
-    std::optional<size_t> rows;
-    if (method != Method::kAdd) {
-      PyArrayObject* flags = plain_array(arguments[kTerminatedArgument]);
-      if (!flags || PyArray_NDIM(flags) != 1 || PyArray_DIM(flags, 0) == 0) return nb::none();
-      rows = static_cast<size_t>(PyArray_DIM(flags, 0));
-    }
-    BorrowedScratch scratch(*this, rows.value_or(1));
-    const auto accept = [&](size_t leaf, nb::handle value) {
-      return (scratch->leaves[leaf] = scratch->input.read(leaf, value, types_[leaf], rows)) !=
-             nullptr;
-    };
-    for (size_t index = 0; index < kValueArguments; ++index) {
-      if (!nestings_[index].match(arguments[index], accept)) return nb::none();
-    }
-    if (!read_streams(method, arguments[kValueArguments], scratch->steps) ||
-        !read_priority(arguments[kValueArguments + 1], scratch->steps)) {
-      return nb::none();
-    }
-    if (std::ranges::count(scratch->leaves, nullptr) > 0)
-      fail("a field is missing from the nesting");
-    const auto flags = scratch->leaves.end() - 2;
-    scratch->steps.columns.assign(scratch->leaves.begin(), flags);
-    scratch->steps.terminated = flags[0];
-    scratch->steps.truncated = flags[1];
-    try {
-      const Id first = append_to(*streams_, compressor_.get(), scratch->steps,
-                                 scratch->steps.count * step_bytes_);
-      return rows ? id_range(first, *rows) : nb::int_(first);
-    } catch (const RateLimited&) {
-      return nb::none();
-    }
-  }
-
- private:
-  struct Scratch {
-    InputReader input;
-    std::vector<const std::byte*> leaves;
-    NewSteps steps;
-  };
-
-  // Lends the writer's working memory to one call, so that a write allocates nothing. A second
-  // thread that comes in meanwhile makes its own.
-  class BorrowedScratch {
-   public:
-    BorrowedScratch(FastWriter& writer, size_t count)
-        : owner_(writer.scratch_),
-          scratch_(owner_ ? std::move(owner_) : std::make_unique<Scratch>()) {
-      scratch_->input.start(writer.types_.size());
-      scratch_->leaves.assign(writer.types_.size(), nullptr);
-      scratch_->steps.count = count;
-      scratch_->steps.priorities.clear();
-    }
-    ~BorrowedScratch() {
-      scratch_->input.finish();
-      if (scratch_->steps.count * sizeof(int64_t) <= kLongCopy) owner_ = std::move(scratch_);
-    }
-    Scratch* operator->() const { return scratch_.get(); }
-
-   private:
-    std::unique_ptr<Scratch>& owner_;
-    std::unique_ptr<Scratch> scratch_;
-  };
-
-  static bool is_vector(nb::handle value, int type_number, size_t count) {
-    PyArrayObject* array = plain_array(value);
-    return array && PyArray_TYPE(array) == type_number && PyArray_NDIM(array) == 1 &&
-           static_cast<size_t>(PyArray_DIM(array, 0)) == count;
-  }
-
-  static bool read_streams(Method method, nb::handle value, NewSteps& steps) {
-    if (method != Method::kAddBatch) {
-      const auto stream = plain_integer(value);
-      if (stream) steps.streams.assign(1, *stream);
-      return stream.has_value();
-    }
-    if (value.is_none()) {
-      steps.streams.resize(steps.count);
-      std::iota(steps.streams.begin(), steps.streams.end(), 0);
-      return true;
-    }
-    if (!is_vector(value, NPY_INT64, steps.count)) return false;
-    steps.streams = read_integers(value);
-    return true;
-  }
-
-  static bool read_priority(nb::handle value, NewSteps& steps) {
-    if (value.is_none()) return true;
-    if (const auto priority = plain_float(value)) {
-      steps.priorities.assign(1, *priority);
-    } else if (is_vector(value, NPY_FLOAT, steps.count) ||
-               is_vector(value, NPY_DOUBLE, steps.count)) {
-      steps.priorities = read_floats(value);
-    }
-    return !steps.priorities.empty();
-  }
-
-  std::shared_ptr<Streams> streams_;
-  std::shared_ptr<FrameCompressor> compressor_;
-  std::vector<ArrayType> types_;
-  std::vector<Nesting> nestings_;
-  size_t step_bytes_ = 0;
-  std::unique_ptr<Scratch> scratch_;  // guarded by the GIL
-};
+bool read_priority(nb::handle value, InputReader& input, NewSteps& steps) {
+  steps.priorities.clear();
+  return value.is_none() ||
+         copy_into(steps.priorities, input.read(value, {Number::kFloat64, steps.count}),
+                   steps.count) ||
+         copy_into(steps.priorities, input.read(value, {Number::kFloat64, {}}), 1);
+}
 
 // Writes arrays that Python has converted, and returns the first id.
 Id write(Streams& streams, size_t count, nb::tuple arrays, nb::handle numbers,
@@ -174,12 +60,12 @@ Id write(Streams& streams, size_t count, nb::tuple arrays, nb::handle numbers,
   return append_to(streams, compressor, steps, bytes);
 }
 
-// nanobind's general dispatch would cost as much as the add itself, so these three methods use
+// nanobind's general dispatch would cost as much as the add itself, so these methods use
 // CPython's calling convention directly.
 template <Method method>
 PyObject* try_write(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    if (!nb::inst_ready(self) || count != kValueArguments + 2) fail("malformed call of a writer");
+    if (!nb::inst_ready(self) || count != kArguments) fail("malformed call of a writer");
     return nb::inst_ptr<FastWriter>(self)->try_write(method, arguments).release().ptr();
   } catch (...) {
     set_python_error(std::current_exception());
@@ -196,15 +82,115 @@ PyMethodDef method_definition(const char* name) {
 PyMethodDef fast_methods[] = {method_definition<Method::kAdd>("try_add"),
                               method_definition<Method::kAddBatch>("try_add_batch"),
                               method_definition<Method::kExtend>("try_extend"),
+                              method_definition<Method::kAddWhere>("try_add_where"),
                               {}};
 PyType_Slot writer_slots[] = {{Py_tp_methods, fast_methods}, {}};
 
 }  // namespace
 
+// Lends the writer's working memory to one call, so that a write allocates nothing. A second thread
+// that comes in meanwhile makes its own.
+class FastWriter::BorrowedScratch {
+ public:
+  explicit BorrowedScratch(std::unique_ptr<Scratch>& owner)
+      : owner_(owner), scratch_(owner ? std::move(owner) : std::make_unique<Scratch>()) {}
+  ~BorrowedScratch() {
+    scratch_->input.clear();
+    if (scratch_->steps.count * sizeof(int64_t) <= kLongCopy) owner_ = std::move(scratch_);
+  }
+  Scratch& operator*() const { return *scratch_; }
+
+ private:
+  std::unique_ptr<Scratch>& owner_;
+  std::unique_ptr<Scratch> scratch_;
+};
+
+FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns,
+                       std::shared_ptr<FrameCompressor> compressor)
+    : streams_(std::move(streams)), compressor_(std::move(compressor)) {
+  const Layout& layout = streams_->store().layout;
+  const auto& columns = layout.columns;
+  if (types.size() != columns.size() + 2 || patterns.size() != kExtras + 1) {
+    fail("the fields don't match the store's columns");
+  }
+  for (const auto& [dtype, shape] : types) {
+    const size_t leaf = types_.size();
+    const size_t bytes = types_.emplace_back(dtype, shape).bytes;
+    if (bytes != (leaf < columns.size() ? layout.value_bytes(leaf) : 1))
+      fail("a field's size is off");
+    step_bytes_ += bytes;
+  }
+  for (const nb::handle pattern : patterns) nestings_.emplace_back(pattern, types.size());
+}
+
+nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
+  if (streams_->steps_written >= streams_->pause_at) return nb::none();
+  std::optional<size_t> rows;
+  if (method != Method::kAdd && !(rows = count_rows(arguments[kTerminatedFlag]))) return nb::none();
+  const BorrowedScratch borrowed(scratch_);
+  auto& [input, leaves, steps] = *borrowed;
+  steps.count = rows.value_or(1);
+  if (!read_values(arguments, rows, *borrowed) ||
+      !(method == Method::kAddWhere ? select_rows(arguments[kStreams], *borrowed)
+                                    : read_streams(method, arguments[kStreams], input, steps)) ||
+      !read_priority(arguments[kPriority], input, steps)) {
+    return nb::none();
+  }
+  const auto flags = leaves.end() - 2;
+  steps.columns.assign(leaves.begin(), flags);
+  steps.terminated = flags[0];
+  steps.truncated = flags[1];
+  try {
+    const Id first = append_to(*streams_, compressor_.get(), steps, steps.count * step_bytes_);
+    return rows ? id_range(first, steps.count) : nb::int_(first);
+  } catch (const RateLimited&) {
+    return nb::none();
+  }
+}
+
+bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> rows,
+                             Scratch& scratch) const {
+  auto& leaves = scratch.leaves;
+  leaves.assign(types_.size(), nullptr);
+  const auto accept = [&](size_t leaf, nb::handle value) {
+    return (leaves[leaf] = scratch.input.read(value, wanted_for(types_[leaf], rows))) != nullptr;
+  };
+  for (size_t index = 0; index <= kExtras; ++index) {
+    if (!nestings_[index].match(arguments[index], accept)) return false;
+  }
+  if (std::ranges::count(leaves, nullptr) > 0) fail("a field is missing from the nesting");
+  return true;
+}
+
+bool FastWriter::select_rows(nb::handle mask, Scratch& scratch) const {
+  auto& [input, leaves, steps] = scratch;
+  const std::byte* selected = input.read(mask, {Number::kBool, steps.count});
+  if (!selected) return false;
+  auto& rows = steps.streams;
+  rows.resize(steps.count);
+  size_t kept = 0;
+  for (size_t row = 0; row < steps.count; ++row) {
+    rows[kept] = static_cast<int64_t>(row);
+    kept += selected[row] != std::byte{0};
+  }
+  if (kept == steps.count) return true;
+  rows.resize(steps.count = kept);
+  for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    const size_t bytes = types_[leaf].bytes;
+    std::byte* out = input.allocate(kept * bytes);
+    const std::byte* all = std::exchange(leaves[leaf], out);
+    with_copier(bytes, [&](auto copy) {
+      for (const int64_t row : rows)
+        copy(out, all + static_cast<size_t>(row) * bytes, bytes), out += bytes;
+    });
+  }
+  return kept > 0;
+}
+
 void bind_writer(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<FastWriter>(module, "FastWriter", nb::type_slots(writer_slots))
-      .def(nb::init<std::shared_ptr<Streams>, const TypeList&, nb::tuple,
+      .def(nb::init<std::shared_ptr<Streams>, const FastWriter::TypeList&, nb::tuple,
                     std::shared_ptr<FrameCompressor>>(),
            "streams"_a, "types"_a, "patterns"_a, "compressor"_a.none() = nb::none());
   module.def("write", write, "streams"_a, "count"_a, "arrays"_a, "numbers"_a, "priorities"_a.none(),

@@ -57,19 +57,21 @@ class FastPath(Protocol):
     """Writes a user's values as they are, or returns None, having done nothing.
 
     The arguments are `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, the dict of
-    extras, the stream or streams, and the priority.
+    extras, the stream or streams, and the priority. `try_add_where` takes a mask for the streams,
+    and adds the rows that it selects, of which there must be some.
     """
 
     def try_add(self, *arguments: Any) -> int | None: ...
     def try_add_batch(self, *arguments: Any) -> Array | None: ...
     def try_extend(self, *arguments: Any) -> Array | None: ...
+    def try_add_where(self, *arguments: Any) -> Array | None: ...
 
 
 class NoFastPath:
     def try_add(self, *arguments: Any) -> None:
         return None
 
-    try_add_batch = try_extend = try_add
+    try_add_batch = try_extend = try_add_where = try_add
 
 
 class StorageWriter(Protocol):

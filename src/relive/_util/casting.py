@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from relive import _kernel
 from relive.errors import SchemaError
 
 Array: TypeAlias = NDArray[Any]
@@ -141,6 +142,8 @@ def to_ids(value: Any, name: str = "ids") -> Array:
     """Returns ids, of any shape, as contiguous int64."""
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.carray:
         return value
+    if (copy := _kernel.copy_ids(value)) is not None:
+        return copy
     array = to_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         # A mask would pass for ids 0 and 1, and float32 rounds ids from 2^24 on.
@@ -152,6 +155,8 @@ def to_floats(name: str, value: Any) -> Array:
     """Returns priorities or errors as contiguous float32 or float64."""
     if type(value) is np.ndarray and value.dtype is FLOAT32 and value.flags.carray:
         return value
+    if (copy := _kernel.copy_floats(value)) is not None:
+        return copy
     array = to_array(name, value)
     return cast(name, array, FLOAT32 if array.dtype == FLOAT32 else FLOAT64)
 

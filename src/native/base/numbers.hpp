@@ -1,0 +1,55 @@
+// The types of number that arrays hold, and the casts between them that lose nothing.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+namespace relive {
+
+enum class Number : uint8_t {
+  kBool,
+  kUint8,
+  kUint16,
+  kUint32,
+  kUint64,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kOther,
+};
+
+constexpr bool is_integer(Number type) { return type >= Number::kUint8 && type <= Number::kInt64; }
+constexpr bool is_float(Number type) { return type >= Number::kFloat16 && type < Number::kOther; }
+
+constexpr size_t size_of(Number type) {
+  constexpr uint8_t kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 0};
+  return kSizes[static_cast<size_t>(type)];
+}
+
+// `kind` is NumPy's letter: b, u, i or f.
+constexpr Number number_of(char kind, size_t bytes) {
+  if (!std::has_single_bit(bytes) || bytes > 8) return Number::kOther;
+  const auto wider_than = [&](Number byte_type) {
+    return static_cast<Number>(static_cast<int>(byte_type) + std::countr_zero(bytes));
+  };
+  if (kind == 'u') return wider_than(Number::kUint8);
+  if (kind == 'i') return wider_than(Number::kInt8);
+  if (kind == 'b' && bytes == 1) return Number::kBool;
+  if (kind != 'f' || bytes == 1) return Number::kOther;
+  return bytes == 2 ? Number::kFloat16 : bytes == 4 ? Number::kFloat32 : Number::kFloat64;
+}
+
+// Casts `count` values, which need no alignment, and returns whether each is sure to be whole: a
+// float may be rounded to another float type short of overflow, and all else must be exact.
+//
+// False doesn't prove a loss. Rare casts are not tried: to 16-bit floats, of a 16-bit NaN, and of
+// integers past the range in which a float type holds them all.
+bool try_cast(Number from, const std::byte* values, Number to, std::byte* out, size_t count);
+
+}  // namespace relive
