@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from relive import _kernel
 from relive._util.casting import is_tensor
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.transfer import upload
@@ -61,7 +63,14 @@ class Batch(Mapping[str, Any]):
         """
         import torch
 
-        target = torch.get_default_device() if device is None else torch.device(device)
+        if device is not None:
+            target = torch.device(device)
+        elif torch.overrides.has_torch_function_unary(None):  # a default device is such a mode
+            target = torch.get_default_device()
+        else:
+            target = _cpu()
+        if target == _cpu() and (shared := _kernel.map_arrays(torch.from_numpy, self._values)):
+            return Batch(shared)
         arrays = [array for array in leaves(self._values) if type(array) is np.ndarray]
         tensors = iter(upload(arrays, target))
 
@@ -131,6 +140,13 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         shown = (f"{key}={_layout(nest)}".replace("'", "") for key, nest in self._values.items())
         return f"Batch({', '.join(shown)})"
+
+
+@cache
+def _cpu() -> torch.device:
+    import torch
+
+    return torch.device("cpu")
 
 
 def _layout(nest: Nest) -> Nest:

@@ -1,5 +1,6 @@
 // Copies of users' arrays as NumPy arrays. Each function returns None for what it isn't sure of.
 #include "binding/input_reader.hpp"
+#include "binding/locking.hpp"
 
 namespace relive::binding {
 namespace {
@@ -78,6 +79,34 @@ nb::object replace_rows(nb::handle array, nb::handle keep, nb::handle others, nb
   return copy;
 }
 
+// A nest of dicts and tuples, with `function` applied to its leaves, if they are all writable,
+// contiguous ndarrays.
+nb::object map_arrays(nb::handle function, nb::handle nest, size_t depth) {
+  if (PyArrayObject* array = plain_array(nest)) {
+    if (!PyArray_ISWRITEABLE(array) || PyArray_SIZE(array) == 0) return nb::none();
+    return checked(call_unless_exiting(function, nest).release().ptr());
+  }
+  if (depth > kMaxDepth + 1) return nb::none();
+  if (PyDict_CheckExact(nest.ptr())) {
+    nb::object mapped = checked(PyDict_Copy(nest.ptr()));
+    PyObject *key, *child;
+    for (Py_ssize_t at = 0; PyDict_Next(mapped.ptr(), &at, &key, &child);) {
+      const nb::object value = map_arrays(function, child, depth + 1);
+      if (value.is_none()) return value;
+      if (PyDict_SetItem(mapped.ptr(), key, value.ptr())) throw nb::python_error();
+    }
+    return mapped;
+  }
+  if (!PyTuple_CheckExact(nest.ptr())) return nb::none();
+  nb::list mapped;
+  for (const nb::handle child : nest) {
+    const nb::object value = map_arrays(function, child, depth + 1);
+    if (value.is_none()) return value;
+    mapped.append(value);
+  }
+  return nb::tuple(mapped);
+}
+
 }  // namespace
 
 void bind_copies(nb::module_& module) {
@@ -85,6 +114,8 @@ void bind_copies(nb::module_& module) {
   module.def("copy_array", copy_array, "value"_a.none());
   module.def("copy_ids", copy_ids, "value"_a.none());
   module.def("copy_floats", copy_floats, "value"_a.none());
+  module.def("map_arrays",
+             [](nb::handle function, nb::handle nest) { return map_arrays(function, nest, 0); });
   module.def("neither", neither, "terminated"_a.none(), "truncated"_a.none());
   module.def("replace_rows", replace_rows, "array"_a, "keep"_a, "others"_a.none(), "path"_a);
 }

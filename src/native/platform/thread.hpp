@@ -9,6 +9,9 @@ namespace relive::platform {
 // Unique among the living threads of one process.
 uintptr_t thread_id();
 
+// Those that this thread may run on.
+size_t usable_processors();
+
 void sleep_for(std::chrono::microseconds time);
 [[noreturn]] void sleep_forever();
 

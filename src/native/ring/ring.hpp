@@ -78,6 +78,22 @@ class Ring {
   Header& header_in(Slot slot) const { return *reinterpret_cast<Header*>(row_in(slot)); }
   Header& header(Id id) const { return header_in(slot(id)); }
 
+  // `row`, for a loop that doesn't change the ring. A local copy stays in registers, while the
+  // ring's members would be loaded again after every store of bytes.
+  struct Rows {
+    const std::byte* data;
+    size_t capacity, row_bytes;
+    Id lap_start;
+
+    const std::byte* operator[](Id id) const {
+      const Id offset = id - lap_start;
+      const size_t slot = static_cast<size_t>(offset) + (offset < 0 ? capacity : 0);
+      if (slot >= capacity) fail<std::out_of_range>("id ", Id{id}, " is outside the ring");
+      return data + slot * row_bytes;
+    }
+  };
+  Rows rows() const { return {row_in(0), capacity_, row_bytes_, state_->lap_start}; }
+
   // How many slots will have been written, at some time, after `count` more steps.
   size_t slots_used(size_t count = 0) const {
     return state_->wrapped ? capacity_ : std::min(capacity_, slot(head()) + count);

@@ -6,7 +6,9 @@
 namespace relive {
 
 bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::span<const Id> first,
-                             size_t n_step, double gamma, size_t reward_width, Windows& windows) {
+                             const WindowRule& rule, Windows& windows) {
+  const size_t n_step = rule.n_step, reward_width = rule.reward_width;
+  const double gamma = rule.gamma;
   struct Window {
     uint32_t episode, offset, steps;  // the offset is from the episode's oldest stored step
     size_t row;

@@ -11,7 +11,7 @@ inline constexpr size_t kLongWindow = 32;
 // As `walk_windows`, in time that is linear in the distinct steps. Returns false, having done
 // nothing, if the windows overlap too little to gain from that.
 bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::span<const Id> first,
-                             size_t n_step, double gamma, size_t reward_width, Windows& windows);
+                             const WindowRule& rule, Windows& windows);
 
 // For each window, the sum of gamma^i rewards[start + i] for i < steps. Each step has `width`
 // rewards. It takes linear time if no window lies strictly inside another.

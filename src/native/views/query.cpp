@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "memory/gather.hpp"
-
 namespace relive {
 namespace {
 
@@ -22,22 +20,42 @@ Result copy_as(const Source& source, size_t count) {
   return convert_each<T>(source, count, [](auto value) { return static_cast<T>(value); });
 }
 
-Result test_flag(std::span<const std::byte* const> rows, Flag flag) {
-  return convert_each<bool>(rows, rows.size(), [flag](const std::byte* row) {
-    return row && (header_of(row).flags & flag);
-  });
+Result test_flag(std::span<const uint32_t> flags, Flag flag) {
+  return convert_each<bool>(flags, flags.size(),
+                            [flag](uint32_t set) { return (set & flag) != 0; });
+}
+
+bool is_flag(OutputKind kind) {
+  return kind >= OutputKind::kTerminated && kind <= OutputKind::kIsLast;
 }
 
 }  // namespace
 
 Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
-    : store_(std::move(store)), outputs_(std::move(outputs)) {
-  wanted_[static_cast<size_t>(RowSet::kFirst)] = true;  // by the walk
-  for (const Output& output : outputs_) {
-    wanted_.at(static_cast<size_t>(output.rows)) = true;
+    : store_(std::move(store)),
+      outputs_(std::move(outputs)),
+      plans_(kRowSets, {RowCopier(store_->layout, store_->frames)}),
+      both_ends_(store_->layout, store_->frames) {
+  for (size_t number = 0; number < outputs_.size(); ++number) {
+    const Output& output = outputs_[number];
     // Frame numbers stand for the stack that Python will make of them.
     const bool stands_for_stack = output.kind == OutputKind::kFrameNumbers;
     row_bytes_ += stands_for_stack ? frame_field_for(output).stack.bytes() : entry_bytes(output);
+    plan(output, number);
+  }
+}
+
+void Query::plan(const Output& output, size_t number) {
+  Plan& plan = plan_of(output.rows);
+  plan.is_wanted = true;
+  const bool is_an_end = output.rows == RowSet::kFirst || output.rows == RowSet::kLast;
+  if (output.kind == OutputKind::kColumn) {
+    plan.columns.push_back(number);
+    plan.copier.add_column(output.column, number);
+    if (is_an_end) both_ends_.add_column(output.column, number);
+  } else if (is_flag(output.kind) && !std::exchange(plan.has_flags, true)) {
+    plan.copier.add_flags(flags_target(output.rows));
+    if (is_an_end) both_ends_.add_flags(flags_target(output.rows));
   }
 }
 
@@ -77,7 +95,10 @@ size_t Query::entry_bytes(const Output& output) const {
 std::vector<Result> Query::run(const Request& request) {
   const Store::SavedDrawState before = store_->begin_draws();
   try {
-    return draw_and_fill(request);
+    draw_and_fill(request);
+    std::vector<Result> results = std::move(scratch_.results);
+    if (scratch_.first.size() + scratch_.window_steps.size() > kMaxCachedRows) scratch_ = {};
+    return results;
   } catch (...) {
     scratch_ = {};
     store_->undo_draws(before);
@@ -85,27 +106,27 @@ std::vector<Result> Query::run(const Request& request) {
   }
 }
 
-std::vector<Result> Query::draw_and_fill(const Request& request) {
+void Query::draw_and_fill(const Request& request) {
+  scratch_.results.resize(outputs_.size());
+  scratch_.targets.resize(outputs_.size() + kRowSets);
+  scratch_.tables.clear();
+
   DrawState::Position draws = store_->draws.position();
   pick(request, draws.random);
-  choose_rows(request, draws.random);
+  build_windows(request);
+  copy_columns(RowSet::kAnchor);
+  add_goals(request, draws.random);
   weigh(request);
-
-  std::vector<Result> results;
-  results.reserve(outputs_.size());
-  scratch_.tables.clear();
-  bool has_goals = false;
-  for (const Output& output : outputs_) {
-    if (output.rows >= RowSet::kGoal && !std::exchange(has_goals, true)) locate_goals();
-    results.push_back(fill(output));
+  for (size_t number = 0; number < outputs_.size(); ++number) {
+    const Output& output = outputs_[number];
+    if (output.kind != OutputKind::kColumn) scratch_.results[number] = derive(output);
   }
 
   if (std::holds_alternative<Draw>(request.steps)) {
-    draws.steps += std::ssize(scratch_.first) - std::ranges::count(scratch_.first, kPadding);
+    draws.steps += std::ssize(scratch_.first);
+    if (request.sequence) draws.steps -= std::ranges::count(scratch_.first, kPadding);
   }
   store_->draws.move_to(draws);
-  if (scratch_.first.size() + scratch_.window_steps.size() > kMaxCachedRows) scratch_ = {};
-  return results;
 }
 
 void Query::pick(const Request& request, Random& random) {
@@ -138,50 +159,44 @@ void Query::pick(const Request& request, Random& random) {
   }
 }
 
-void Query::choose_rows(const Request& request, Random& random) {
+void Query::build_windows(const Request& request) {
   const Ring& ring = store_->ring;
   if (request.sequence) {
-    expand_sequences(ring, store_->index, *request.sequence, scratch_.picked, scratch_.first);
+    expand_sequences(ring, store_->index, *request.sequence, scratch_.picked,
+                     scratch_.sequence_steps);
+  }
+  const auto first = scratch_.first = request.sequence ? scratch_.sequence_steps : scratch_.picked;
+  const WindowRule rule{request.n_step, request.gamma, store_->layout.reward_width()};
+  const bool overlap = rule.n_step > kLongWindow &&
+                       sum_overlapping_windows(ring, store_->index, first, rule, scratch_.windows);
+  if (overlap) {
+    copy_columns(RowSet::kFirst), copy_columns(RowSet::kLast);
   } else {
-    scratch_.first = scratch_.picked;
+    allocate_columns(RowSet::kFirst, first.size()), allocate_columns(RowSet::kLast, first.size());
+    both_ends_.point_at(scratch_.targets);
+    walk_windows(ring, first, rule,
+                 {plan_of(RowSet::kFirst).copier, plan_of(RowSet::kLast).copier, both_ends_},
+                 scratch_.windows);
   }
-  find_rows(RowSet::kFirst);
-  const size_t width = store_->layout.reward_width();
-  const bool overlap = request.n_step > kLongWindow &&
-                       sum_overlapping_windows(ring, store_->index, scratch_.first, request.n_step,
-                                               request.gamma, width, scratch_.windows);
-  if (!overlap) {
-    walk_windows(ring, scratch_.first, scratch_.rows[static_cast<size_t>(RowSet::kFirst)],
-                 request.n_step, request.gamma, width, scratch_.windows);
-  }
-  if (wanted_[static_cast<size_t>(RowSet::kWindow)] ||
-      (wanted_[static_cast<size_t>(RowSet::kCovered)] && !overlap)) {
+  if (plan_of(RowSet::kWindow).is_wanted || (plan_of(RowSet::kCovered).is_wanted && !overlap)) {
     const auto& steps = scratch_.windows.steps;
     check_batch_size(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
-    list_window_steps(ring, scratch_.first, scratch_.windows, scratch_.window_steps);
+    list_window_steps(ring, first, scratch_.windows, scratch_.window_steps);
   }
-  for (const RowSet rows : {RowSet::kLast, RowSet::kWindow, RowSet::kCovered, RowSet::kAnchor})
-    find_rows(rows);
-
-  scratch_.goal_positions.clear();
-  if (request.goals) {
-    scratch_.goal_positions =
-        draw_goals(ring, store_->index, *request.goals, random, scratch_.first);
-  }
-  // The goals' rows arrive while the outputs that don't need them are filled.
-  for (const Output& output : outputs_) {
-    if (output.rows != RowSet::kGoal || output.kind != OutputKind::kColumn) continue;
-    const auto [offset, bytes] = store_->layout.columns[output.column];
-    for (const StreamPosition position : scratch_.goal_positions) {
-      const std::byte* row = store_->index.likely_row(position);
-      prefetch(row), prefetch(row + offset), prefetch(row + offset + bytes - 1);
-    }
-  }
+  copy_columns(RowSet::kWindow), copy_columns(RowSet::kCovered);
 }
 
-void Query::locate_goals() {
-  scratch_.goals.resize(scratch_.goal_positions.size());
-  store_->index.locate(scratch_.goal_positions, scratch_.goals);
+void Query::add_goals(const Request& request, Random& random) {
+  std::vector<StreamPosition> positions;
+  if (request.goals) {
+    positions = draw_goals(store_->ring, store_->index, *request.goals, random, scratch_.first);
+  }
+  const RowCopier& of_goals = plan_of(RowSet::kGoal).copier;
+  for (const StreamPosition at : positions) {
+    if (at.stream) of_goals.prefetch_row(store_->index.likely_row(at));
+  }
+  scratch_.goals.resize(positions.size());
+  store_->index.locate(positions, scratch_.goals);
 
   const size_t entries = scratch_.goals.empty() ? 0 : scratch_.window_steps.size();
   scratch_.relabelled.resize(entries);
@@ -196,23 +211,30 @@ void Query::locate_goals() {
   }
   scratch_.relabelled.resize(kept);
   scratch_.relabelled_goals.resize(kept);
-  for (const RowSet rows : {RowSet::kGoal, RowSet::kRelabelled, RowSet::kRelabelledGoal})
-    find_rows(rows);
+  for (const RowSet rows : {RowSet::kGoal, RowSet::kRelabelled, RowSet::kRelabelledGoal}) {
+    copy_columns(rows);
+  }
 }
 
-void Query::find_rows(RowSet rows) {
-  const auto set = static_cast<size_t>(rows);
-  if (!wanted_[set]) return;
-  const auto ids = ids_of(rows);
-  // In a plain one-step read, all sets of rows are the same.
-  constexpr auto kFirst = static_cast<size_t>(RowSet::kFirst);
-  if (set != kFirst && std::ranges::equal(ids, scratch_.first)) {
-    scratch_.rows[set] = scratch_.rows[kFirst];
-    return;
+void Query::allocate_columns(RowSet rows, size_t count) {
+  Plan& plan = plan_of(rows);
+  for (const size_t number : plan.columns) {
+    scratch_.results[number] = {allocate_result(count * entry_bytes(outputs_[number])), count};
+    scratch_.targets[number] = scratch_.results[number].memory.get();
   }
-  scratch_.rows[set].resize(ids.size());
-  std::transform(ids.begin(), ids.end(), scratch_.rows[set].begin(),
-                 [&ring = store_->ring](Id id) { return id == kPadding ? nullptr : ring.row(id); });
+  if (plan.has_flags) {
+    auto& flags = scratch_.flags[static_cast<size_t>(rows)];
+    flags.resize(count);
+    scratch_.targets[flags_target(rows)] = reinterpret_cast<std::byte*>(flags.data());
+  }
+  plan.copier.point_at(scratch_.targets);
+}
+
+void Query::copy_columns(RowSet rows) {
+  const RowCopier& copier = plan_of(rows).copier;
+  if (copier.empty()) return;
+  allocate_columns(rows, ids_of(rows).size());
+  copier.copy_rows(store_->ring, ids_of(rows));
 }
 
 // Steps that the caller chose need no correction, so they weigh 1.
@@ -263,32 +285,6 @@ const FrameField& Query::frame_field_for(const Output& output) const {
   return *field;
 }
 
-Result Query::fill_column(const Output& output) const {
-  const auto& rows = scratch_.rows[static_cast<size_t>(output.rows)];
-  const Layout& layout = store_->layout;
-  const Column column = layout.columns[output.column];
-  Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
-  const FrameField* field = layout.frame_field_of(output.column);
-  if (!field) {
-    gather(rows, column, result.memory.get());
-    return result;
-  }
-  const StackShape& stack = field->stack;
-  std::vector<Bytes> frames(stack.frames);
-  std::byte* out = result.memory.get();
-  for (const std::byte* row : rows) {
-    if (row) {
-      std::ranges::transform(layout.frames_in(row, output.column), frames.begin(),
-                             [&](FrameRef frame) { return store_->frames.read(frame); });
-      join_frames(stack, frames.data(), out);
-    } else {
-      std::memset(out, 0, stack.bytes());
-    }
-    out += stack.bytes();
-  }
-  return result;
-}
-
 Result Query::fill_from_table(const Output& output) {
   const FrameField& field = frame_field_for(output);
   FrameTable& table = scratch_.tables[&field];
@@ -300,39 +296,45 @@ Result Query::fill_from_table(const Output& output) {
     auto [data, bytes] = store_->frames.copy_out(frames);
     return {std::move(data), bytes};
   }
-  const auto& rows = scratch_.rows[static_cast<size_t>(output.rows)];
-  Result result{allocate_result(rows.size() * entry_bytes(output)), rows.size()};
+  const auto ids = ids_of(output.rows);
+  Result result{allocate_result(ids.size() * entry_bytes(output)), ids.size()};
   auto* out = reinterpret_cast<int64_t*>(result.memory.get());
-  for (const std::byte* row : rows) {
-    for (size_t index = 0; index < field.stack.frames; ++index) {
-      *out++ = row ? table.number(store_->layout.frames_in(row, output.column)[index]) : kPadding;
+  for (const Id id : ids) {
+    if (id == kPadding) {
+      out = std::fill_n(out, field.stack.frames, kPadding);
+      continue;
+    }
+    for (const FrameRef frame : store_->layout.frames_in(store_->ring.row(id), output.column)) {
+      *out++ = table.number(frame);
     }
   }
   return result;
 }
 
-Result Query::fill(const Output& output) {
-  const auto& rows = scratch_.rows[static_cast<size_t>(output.rows)];
+// An output that isn't a plain copy of a column.
+Result Query::derive(const Output& output) {
+  const auto ids = ids_of(output.rows);
+  const auto& flags = scratch_.flags[static_cast<size_t>(output.rows)];
   const Windows& windows = scratch_.windows;
   switch (output.kind) {
     case OutputKind::kColumn:
-      return fill_column(output);
+      break;
     case OutputKind::kFrameNumbers:
     case OutputKind::kFrameData:
     case OutputKind::kFrameSizes:
       return fill_from_table(output);
     case OutputKind::kId:
-      return copy_as<Id>(ids_of(output.rows), rows.size());
+      return copy_as<Id>(ids, ids.size());
     case OutputKind::kTerminated:
-      return test_flag(rows, kTerminated);
+      return test_flag(flags, kTerminated);
     case OutputKind::kTruncated:
-      return test_flag(rows, kTruncated);
+      return test_flag(flags, kTruncated);
     case OutputKind::kIsFirst:
-      return test_flag(rows, kIsFirst);
+      return test_flag(flags, kIsFirst);
     case OutputKind::kIsLast:
-      return test_flag(rows, kIsLast);
+      return test_flag(flags, kIsLast);
     case OutputKind::kValid:
-      return copy_as<bool>(rows, rows.size());
+      return convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; });
     case OutputKind::kSteps:
       return copy_as<int64_t>(windows.steps, windows.steps.size());
     case OutputKind::kStart: {

@@ -80,6 +80,7 @@ struct Result {
 class Query {
  public:
   Query(std::shared_ptr<Store> store, std::vector<Output> outputs);
+  Query(const Query&) = delete;
 
   Store& store() const { return *store_; }
   // The size of one entry of an output, and of one of each.
@@ -90,33 +91,47 @@ class Query {
   std::vector<Result> run(const Request& request);
 
  private:
-  std::vector<Result> draw_and_fill(const Request& request);
+  void plan(const Output& output, size_t number);
+  void draw_and_fill(const Request& request);
   void pick(const Request& request, Random& random);
   void weigh(const Request& request);
-  void choose_rows(const Request& request, Random& random);
-  void locate_goals();
-  void find_rows(RowSet rows);
+  void build_windows(const Request& request);
+  void add_goals(const Request& request, Random& random);
+  void allocate_columns(RowSet rows, size_t count);
+  void copy_columns(RowSet rows);
   void check_batch_size(size_t rows) const;
   std::span<const Id> ids_of(RowSet rows) const;
   const FrameField& frame_field_for(const Output& output) const;
-  Result fill(const Output& output);
-  Result fill_column(const Output& output) const;
+  Result derive(const Output& output);
   Result fill_from_table(const Output& output);
+
+  // What is read from one set of rows.
+  struct Plan {
+    RowCopier copier;
+    std::vector<size_t> columns = {};  // the numbers of the outputs that it fills
+    bool is_wanted = false, has_flags = false;
+  };
+  Plan& plan_of(RowSet rows) { return plans_.at(static_cast<size_t>(rows)); }
+  // A copier's targets are the outputs, and then each set's flags.
+  size_t flags_target(RowSet rows) const { return outputs_.size() + static_cast<size_t>(rows); }
 
   std::shared_ptr<Store> store_;
   std::vector<Output> outputs_;
-  std::array<bool, kRowSets> wanted_{};
+  std::vector<Plan> plans_;
+  RowCopier both_ends_;  // those of kFirst and kLast in one
   size_t row_bytes_ = 0;
 
   // Working memory, kept between runs under the store's lock.
   struct Scratch {
-    std::vector<Id> picked, first, window_steps, goals, relabelled, relabelled_goals;
-    std::vector<StreamPosition> goal_positions;
+    std::vector<Result> results;
+    std::vector<std::byte*> targets;
+    std::vector<Id> picked, sequence_steps, window_steps, goals, relabelled, relabelled_goals;
+    std::span<const Id> first;
     Windows windows;
     std::vector<double> probabilities;
     std::vector<float> weights;
     std::unordered_map<const FrameField*, FrameTable> tables;
-    std::array<std::vector<const std::byte*>, kRowSets> rows;
+    std::array<std::vector<uint32_t>, kRowSets> flags;
   } scratch_;
 };
 

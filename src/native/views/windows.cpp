@@ -1,73 +1,138 @@
 #include "views/windows.hpp"
 
-#include <utility>
+#include "base/parallel.hpp"
 
 namespace relive {
 namespace {
 
-constexpr size_t kRowsAhead = 16;
-// The gather will want the rest of the row next. Past this, the hardware prefetches by itself.
-constexpr size_t kMaxPrefetched = 10 * kCacheLine;
+class Walker {
+ public:
+  Walker(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
+         const WindowCopiers& copiers, Windows& windows)
+      : rows_(ring.rows()),
+        rule_(rule),
+        copiers_(copiers),
+        first_(first.data()),
+        last_(windows.last.data()),
+        steps_(windows.steps.data()),
+        returns_(windows.returns.data()),
+        discounts_(windows.discounts.data()) {}
 
-void prefetch_row(const std::byte* row, size_t bytes) {
-  if (!row) return;
-  const std::byte* end = row + bytes;
-  for (row -= reinterpret_cast<uintptr_t>(row) % kCacheLine; row < end; row += kCacheLine) {
-    prefetch(row);
+  void take_single_steps(size_t begin, size_t end) const {
+    const auto fetch = [&](size_t window) {
+      if (window < end && first_[window] != kPadding) {
+        copiers_.both.prefetch_row(rows_[first_[window]]);
+      }
+    };
+    for (size_t window = begin; window < begin + kRowsAhead; ++window) fetch(window);
+    for (size_t window = begin; window < end; ++window) {
+      fetch(window + kRowsAhead);
+      if (first_[window] == kPadding) {
+        leave_empty(window);
+        continue;
+      }
+      const std::byte* row = rows_[first_[window]];
+      copiers_.both.copy(row, window);
+      begin_return(window, header_of(row));
+      stop({window, first_[window], row, 1, rule_.gamma});
+    }
   }
-}
+
+  // Several windows are under way at once, and take a step in turn. So the row that one asks for
+  // has arrived by its next turn.
+  void walk(size_t next, size_t end) const {
+    const auto begin_next = [&](Walk& walk) {
+      for (; next < end && first_[next] == kPadding; ++next) leave_empty(next);
+      if (next == end) return false;
+      walk = {next, first_[next], rows_[first_[next]], 0, 1};
+      copiers_.first.prefetch_row(walk.row);
+      return ++next, true;
+    };
+    Walk walks[2 * kRowsAhead];
+    size_t count = 0;
+    while (count < std::size(walks) && begin_next(walks[count])) ++count;
+    while (count > 0) {
+      for (size_t turn = 0; turn < count; ++turn) {
+        if (!take_step(walks[turn]) && !begin_next(walks[turn])) walks[turn] = walks[--count];
+      }
+    }
+  }
+
+ private:
+  struct Walk {
+    size_t window;
+    Id id;
+    const std::byte* row;
+    size_t taken;
+    double scale;  // gamma^taken
+  };
+
+  // Returns whether the window goes on. It stops at n steps, or where there is no link to a next
+  // step: at the end of its episode, and at the newest step of its stream.
+  bool take_step(Walk& walk) const {
+    const Header& step = header_of(walk.row);
+    if (walk.taken++ == 0) {
+      copiers_.first.copy(walk.row, walk.window);
+      begin_return(walk.window, step);
+    } else {
+      double* const sum = returns_ + walk.window * rule_.reward_width;
+      for (size_t part = 0; part < rule_.reward_width; ++part) {
+        sum[part] += walk.scale * step.reward()[part];
+      }
+    }
+    walk.scale *= rule_.gamma;
+    if (walk.taken >= rule_.n_step || !step.to_next) {
+      copiers_.last.copy(walk.row, walk.window);
+      return stop(walk), false;
+    }
+    walk.row = rows_[walk.id += step.to_next];
+    // Mid-window, the header and reward will do.
+    walk.taken + 1 < rule_.n_step ? prefetch(walk.row) : copiers_.last.prefetch_row(walk.row);
+    return true;
+  }
+
+  void begin_return(size_t window, const Header& step) const {
+    double* const sum = returns_ + window * rule_.reward_width;
+    sum[0] = step.reward()[0];
+    for (size_t part = 1; part < rule_.reward_width; ++part) sum[part] = step.reward()[part];
+  }
+
+  void stop(const Walk& walk) const {
+    last_[walk.window] = walk.id;
+    steps_[walk.window] = static_cast<int64_t>(walk.taken);
+    const bool terminated = header_of(walk.row).flags & kTerminated;
+    discounts_[walk.window] = terminated ? 0 : static_cast<float>(walk.scale);
+  }
+
+  void leave_empty(size_t window) const {
+    copiers_.both.copy_padding(window);
+    std::fill_n(returns_ + window * rule_.reward_width, rule_.reward_width, 0);
+    last_[window] = kPadding, steps_[window] = 0, discounts_[window] = 0;
+  }
+
+  const Ring::Rows rows_;
+  const WindowRule rule_;
+  const WindowCopiers copiers_;
+  const Id* const first_;
+  Id* const last_;
+  int64_t* const steps_;
+  double* const returns_;
+  float* const discounts_;
+};
 
 }  // namespace
 
-// All windows take a step at a time, so that their cache misses overlap.
-void walk_windows(const Ring& ring, std::span<const Id> first,
-                  std::span<const std::byte* const> rows, size_t n_step, double gamma,
-                  size_t reward_width, Windows& windows) {
-  const size_t count = first.size(), bytes = std::min(ring.row_bytes(), kMaxPrefetched);
-  for (size_t row = 0; row < std::min(count, kRowsAhead); ++row) prefetch_row(rows[row], bytes);
-  windows.last.assign(first.begin(), first.end());
+void walk_windows(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
+                  const WindowCopiers& copiers, Windows& windows) {
   windows.shared_steps.clear();
-  windows.steps.assign(count, 0);
-  windows.returns.assign(count * reward_width, 0);
-  windows.discounts.assign(count, 0);
-  Id* const last = windows.last.data();
-  int64_t* const steps = windows.steps.data();
-  double* const returns = windows.returns.data();
-  float* const discounts = windows.discounts.data();
-
-  std::vector<size_t> open(n_step > 1 ? count : 0);
-  size_t still_open = 0;
-  // A window stops at n steps, or where there is no link to a next step: at the end of its episode,
-  // and at the newest step of its stream.
-  const auto extend_or_stop = [&](size_t row, const Header& header, size_t taken, float discount) {
-    if (taken < n_step && header.to_next) {
-      // Mid-window, the header and reward will do.
-      prefetch_row(ring.row(last[row] += header.to_next), taken + 1 < n_step ? 1 : bytes);
-      open[still_open++] = row;
-    } else {
-      steps[row] = static_cast<int64_t>(taken);
-      discounts[row] = header.flags & kTerminated ? 0 : discount;
-    }
-  };
-
-  for (size_t row = 0; row < count; ++row) {
-    if (row + kRowsAhead < count) prefetch_row(rows[row + kRowsAhead], bytes);
-    if (!rows[row]) continue;
-    const auto& header = header_of(rows[row]);
-    double* const sum = returns + row * reward_width;
-    sum[0] = header.reward()[0];
-    for (size_t part = 1; part < reward_width; ++part) sum[part] = header.reward()[part];
-    extend_or_stop(row, header, 1, static_cast<float>(gamma));
-  }
-  double scale = gamma;
-  for (size_t taken = 2; still_open > 0; ++taken, scale *= gamma) {
-    for (const size_t row : std::span(open).first(std::exchange(still_open, 0))) {
-      const Header& header = ring.header(last[row]);
-      double* const sum = returns + row * reward_width;
-      for (size_t part = 0; part < reward_width; ++part) sum[part] += scale * header.reward()[part];
-      extend_or_stop(row, header, taken, static_cast<float>(scale * gamma));
-    }
-  }
+  windows.last.resize(first.size());
+  windows.steps.resize(first.size());
+  windows.returns.resize(first.size() * rule.reward_width);
+  windows.discounts.resize(first.size());
+  for_each_part(first.size(), copiers.both.bytes_per_row(), [&](size_t begin, size_t end) {
+    const Walker walker(ring, first, rule, copiers, windows);
+    rule.n_step > 1 ? walker.walk(begin, end) : walker.take_single_steps(begin, end);
+  });
 }
 
 void list_window_steps(const Ring& ring, std::span<const Id> first, const Windows& windows,

@@ -1,10 +1,11 @@
-// N-step windows. Like every view, they read headers and rewards, and no more.
+// N-step windows. They are found from headers and rewards alone.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "ring/episode_index.hpp"
+#include "views/row_copier.hpp"
 
 namespace relive {
 
@@ -19,11 +20,21 @@ struct Windows {
   std::vector<int64_t> starts;
 };
 
+struct WindowRule {
+  size_t n_step;
+  double gamma;
+  size_t reward_width;
+};
+
+// What is copied from a window's steps as they are passed.
+struct WindowCopiers {
+  const RowCopier &first, &last;
+  const RowCopier& both;  // the same two, for one-step windows
+};
+
 // Follows each episode from `first` for up to `n_step` steps. A padding id gives an empty window.
-// `rows` are those of `first`.
-void walk_windows(const Ring& ring, std::span<const Id> first,
-                  std::span<const std::byte* const> rows, size_t n_step, double gamma,
-                  size_t reward_width, Windows& windows);
+void walk_windows(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
+                  const WindowCopiers& copiers, Windows& windows);
 
 // The ids of every step of every window, one window after another.
 void list_window_steps(const Ring& ring, std::span<const Id> first, const Windows& windows,

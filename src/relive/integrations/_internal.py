@@ -11,7 +11,7 @@ from typing import Any
 from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
-from relive._kernel import MAX_BATCH_BYTES
+from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
 from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
 from relive._storage.layout import Layout
@@ -25,6 +25,7 @@ from relive.samplers.base import PrioritySampler, resolve_beta
 from relive.schema import STEP_KEYS, Schema, convert_step
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
+from relive.writer import Writer
 
 __all__ = [
     "MAX_BATCH_BYTES",
@@ -35,6 +36,7 @@ __all__ = [
     "arguments",
     "bytes_when_full",
     "convert_step",
+    "copy_array",
     "draw_ahead",
     "field_names",
     "format_path",
@@ -42,8 +44,10 @@ __all__ = [
     "map_leaves",
     "mark_draws",
     "natural_dtype",
+    "neither",
     "options_of",
     "options_of_checkpoint",
+    "replace_rows",
     "resolve_beta",
     "settle_schema",
     "skip_collection_checks",
@@ -53,6 +57,7 @@ __all__ = [
     "to_dtype",
     "to_floats",
     "to_ids",
+    "try_add_where",
 ]
 
 
@@ -91,6 +96,17 @@ def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: 
 def skip_collection_checks(buffer: Buffer) -> None:
     """For a buffer whose steps go on to another, which will look them over."""
     buffer._lazy.warnings |= {ALIASED, RESET_ROWS}
+
+
+def try_add_where(writer: Any, step: tuple[Any, ...], extras: dict[str, Any], mask: Array) -> bool:
+    """`add_batch` of the rows that `mask` selects, each on the stream of its number.
+
+    Returns False, having done nothing, unless the kernel takes the values as they are.
+    """
+    return (
+        type(writer) is Writer
+        and writer._writer.fast_path.try_add_where(*step, extras, mask, None) is not None
+    )
 
 
 def mark_draws(buffer: Buffer) -> Callable[[], None]:

@@ -11,6 +11,7 @@ import numpy as np
 from relive import Buffer
 from relive.integrations._internal import (
     Array,
+    copy_array,
     format_path,
     leaves,
     natural_dtype,
@@ -44,6 +45,10 @@ class Copier:
                 return value.copy()
         elif fields.dtype.kind != "f" and isinstance(value, (int, np.integer)):
             return value
+        elif (copy := copy_array(value)) is not None and (
+            fields.dtype.kind != "f" or copy.dtype.kind == "f"
+        ):
+            return copy
         return self.of_array(fields.path, value, fields.dtype)
 
     def of_array(self, path: Path, value: Any, declared: np.dtype[Any] | None = None) -> Array:

@@ -1,13 +1,22 @@
 """Chooses the rows of a vector env's step that are stored, and their final observations."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from relive import SchemaError
-from relive.integrations._internal import STEP_KEYS, Array, map_leaves, to_array, to_dtype
+from relive.integrations._internal import (
+    STEP_KEYS,
+    Array,
+    map_leaves,
+    neither,
+    replace_rows,
+    to_array,
+    to_dtype,
+)
 from relive.integrations.gymnasium.copies import map_nest
 
 
@@ -16,6 +25,12 @@ def as_mask(name: str, flags: Any) -> Array:
     if type(flags) is np.ndarray and flags.dtype.kind == "b" and flags.ndim == 1:
         return flags
     return to_array(name, flags).reshape(-1).astype(bool)
+
+
+def episodes_go_on(terminated: Any, truncated: Any) -> Array:
+    if (mask := neither(terminated, truncated)) is not None:
+        return mask
+    return ~(as_mask("terminated", terminated) | as_mask("truncated", truncated))
 
 
 def pick_rows(
@@ -47,19 +62,26 @@ def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
     raise SchemaError(f"{name}: expected {num_envs} rows, got shape {tuple(rows.shape)}")
 
 
-def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], done: Array) -> Any:
+def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], goes_on: Array) -> Any:
     """A copy of `obs` in which each finished env has its last observation, and not its new one."""
     if "final_obs" not in info:
         raise SchemaError(
             f"final_obs: missing from info, which has {list(info)}. An env that resets in the same "
             "step must give it"
         )
-    obs = map_leaves(np.copy, obs)
+    return map_leaves(partial(_with_finals, info["final_obs"], goes_on), fields, obs)
+
+
+def _with_finals(finals: Any, goes_on: Array, field: Any, rows: Array) -> Array:
+    keys = field.path[1:]
+    if (replaced := replace_rows(rows, goes_on, finals, keys)) is not None:
+        return replaced
+    rows = np.copy(rows)
     with np.errstate(over="raise", under="ignore"):
-        for row in done.nonzero()[0].tolist():
+        for row in (~goes_on).nonzero()[0].tolist():
             # `[row]` suits both Gymnasium's array of objects and ALE's dense one.
-            map_leaves(partial(_put, row), fields, obs, info["final_obs"][row])
-    return obs
+            _put(row, field, rows, reduce(getitem, keys, finals[row]))
+    return rows
 
 
 def _put(row: int, field: Any, rows: Array, final: Any) -> None:

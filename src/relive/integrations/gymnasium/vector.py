@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import Buffer, SchemaError
-from relive.integrations._internal import Array
+from relive.integrations._internal import Array, try_add_where
 from relive.integrations.gymnasium import resets
 from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next
-from relive.integrations.gymnasium.rows import as_mask, pick_rows, with_final_obs
+from relive.integrations.gymnasium.rows import as_mask, episodes_go_on, pick_rows, with_final_obs
 from relive.integrations.gymnasium.vector_info import merge, read_columns
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             )
         self._mode = resets.autoreset_mode(env)
         self._resets_in_same_step = self._mode is AutoresetMode.SAME_STEP
+        self._never_resets = self._mode is AutoresetMode.DISABLED
         spaces = env.single_observation_space, env.single_action_space
         self._start(buffer, spaces, step_info, obs_info)
         self._running = self._everyone = np.ones(env.num_envs, bool)
@@ -74,19 +75,23 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         taken, extras = self._begin_step(actions)
         before, is_real = self._obs, self._begin_call()
         obs, reward, terminated, truncated, info = self.env.step(actions)
-        done = as_mask("terminated", terminated) | as_mask("truncated", truncated)
+        goes_on = episodes_go_on(terminated, truncated)
         after = self._obs = self._copy.of_space(self._obs_fields, obs)
         if self._obs_keys:
             self._obs_extras = read_columns(self._copy, info, self._obs_keys, self._everyone)
-        self._running = self._everyone if self._resets_in_same_step else ~done
+        self._running = self._everyone if self._resets_in_same_step else goes_on
         if is_real is None:
             self._warn_once(AFTER_FAILURE)
             return obs, reward, terminated, truncated, info
         if self._step_keys or self._obs_keys:
-            extras |= self._extras_from(info, is_real, done)
-        if self._resets_in_same_step and done.any():
-            after = with_final_obs(self._obs_fields, after, info, done)
-        self._write((before, taken, reward, after, terminated, truncated), extras, is_real)
+            extras |= self._extras_from(info, is_real, ~goes_on)
+        if self._resets_in_same_step and np.count_nonzero(goes_on) < len(goes_on):
+            after = with_final_obs(self._obs_fields, after, info, goes_on)
+        step = before, taken, reward, after, terminated, truncated
+        if not try_add_where(self._writer, step, extras, is_real):
+            self._write(step, extras, is_real)
+        if self._never_resets and not is_real.all():
+            self._warn_once(AFTER_END)
         self._has_gap = False
         return obs, reward, terminated, truncated, info
 
@@ -101,13 +106,10 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         streams = is_real.nonzero()[0]
         if len(streams) == len(is_real):
             self._writer.add_batch(*step, **extras)
-            return
-        if len(streams):
+        elif len(streams):
             self._writer.add_batch(
                 **pick_rows(step, extras, streams, len(is_real)), streams=streams
             )
-        if self._mode is AutoresetMode.DISABLED:
-            self._warn_once(AFTER_END)
 
     def _restart(self, was_reset: Array, info: dict[str, Any]) -> None:
         """Follows a reset of some envs. Only those have an info."""

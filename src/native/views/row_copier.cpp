@@ -1,0 +1,78 @@
+#include "views/row_copier.hpp"
+
+#include "base/parallel.hpp"
+
+namespace relive {
+namespace {
+
+// Of each column. Past this, the hardware prefetches by itself.
+constexpr size_t kMaxPrefetched = 8 * kCacheLine;
+
+}  // namespace
+
+void RowCopier::add_column(size_t column, size_t target) {
+  const FrameField* field = layout_->frame_field_of(column);
+  if (!field) return add_bytes(layout_->column_at(column), target);
+  stacks_.push_back({column, field->stack, target});
+  bytes_per_row_ += field->stack.bytes();
+  add_run(layout_->columns[column]);
+}
+
+void RowCopier::add_bytes(Column column, size_t target) {
+  fields_.push_back({column.offset, column.bytes, target});
+  bytes_per_row_ += column.bytes;
+  add_run(column);
+}
+
+// Runs with less than a cache line between them become one.
+void RowCopier::add_run(Column column) {
+  runs_.push_back({column.offset, std::min(column.bytes, kMaxPrefetched)});
+  std::ranges::sort(runs_, {}, &Column::offset);
+  size_t last = 0;
+  for (const auto [offset, bytes] : std::span(runs_).subspan(1)) {
+    if (Column& run = runs_[last]; offset < run.offset + run.bytes + kCacheLine) {
+      run.bytes = std::max(run.bytes, offset + bytes - run.offset);
+    } else {
+      runs_[++last] = {offset, bytes};
+    }
+  }
+  runs_.resize(last + 1);
+}
+
+void RowCopier::point_at(std::span<std::byte* const> targets) {
+  for (Field& field : fields_) field.out = targets[field.target];
+  for (Stack& stack : stacks_) stack.out = targets[stack.target];
+}
+
+void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
+  thread_local std::vector<Bytes> frames;
+  for (const Stack& stack : stacks_) {
+    frames.resize(stack.shape.frames);
+    std::ranges::transform(layout_->frames_in(row, stack.column), frames.begin(),
+                           [&](FrameRef frame) { return frames_->read(frame); });
+    join_frames(stack.shape, frames.data(), stack.out + index * stack.shape.bytes());
+  }
+}
+
+void RowCopier::copy_padding(size_t index) const {
+  for (const Field& field : fields_) std::memset(field.out + index * field.bytes, 0, field.bytes);
+  for (const Stack& stack : stacks_) {
+    std::memset(stack.out + index * stack.shape.bytes(), 0, stack.shape.bytes());
+  }
+}
+
+void RowCopier::copy_rows(const Ring& ring, std::span<const Id> ids) const {
+  if (empty()) return;
+  for_each_part(ids.size(), bytes_per_row_, [&](size_t begin, size_t end) {
+    const auto fetch = [&](size_t index) {
+      if (index < end && ids[index] != kPadding) prefetch_row(ring.row(ids[index]));
+    };
+    for (size_t index = begin; index < begin + kRowsAhead; ++index) fetch(index);
+    for (size_t index = begin; index < end; ++index) {
+      fetch(index + kRowsAhead);
+      ids[index] == kPadding ? copy_padding(index) : copy(ring.row(ids[index]), index);
+    }
+  });
+}
+
+}  // namespace relive
