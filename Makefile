@@ -40,7 +40,7 @@ test-memory: .venv-address/relive.stamp
 test-races: .venv-thread/relive.stamp
 	$(call PRELOAD,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
 	  .venv-thread/bin/python -m pytest --capture=sys \
-	  tests/processes/test_threads.py tests/processes/test_pacing.py
+	  $(addprefix tests/processes/,test_threads.py test_pacing.py test_large_copies.py)
 
 lint: install
 	$(BIN)/ruff check .

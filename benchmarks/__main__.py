@@ -2,10 +2,13 @@ import argparse
 import subprocess
 import sys
 
+import torch
+
 from benchmarks.timing import describe_machine
 
-SUITES = ["as_called", "core", "scaling", "samplers", "views", "images", "checkpoints"]
-SUITES += ["sb3_adapter", "processes", "remote"]
+SUITES = ["as_called", "training", "core", "scaling", "samplers", "views", "images"]
+SUITES += ["checkpoints", "sb3_adapter", "processes", "remote"]
+SUITES += ["devices"] if torch.cuda.is_available() else []
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The calls as users make them: with tensors, float64 and float flags, and ending in `to_torch`."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import relive
 from benchmarks.data import Steps, make_steps
 from benchmarks.peers import BATCH, Relive, Sb3, next_errors, step_source
-from benchmarks.timing import Work, at_most, lead_over, race, show
+from benchmarks.timing import Work, at_most, lead_over, on_all_cores, on_one_thread, race, show
 from benchmarks.torch_ring import TorchRing
 from relive.integrations.gymnasium import record
 
@@ -83,14 +84,14 @@ def many_envs(data: Steps) -> None:
     show("add_batch of 2,048 envs, tensors", times)
     lead_over(times, ["torch ring"], 0.6)
 
-    times = race(
-        {
-            "relive": lambda: buffer.sample(LARGE_BATCH, n_step=3, gamma=0.99).to_torch(),
-            "torch ring": lambda: ring.sample_n_step(LARGE_BATCH, 3, 0.99),
-        }
-    )
+    def ours() -> None:
+        buffer.sample(LARGE_BATCH, n_step=3, gamma=0.99).to_torch()
+
+    theirs = partial(ring.sample_n_step, LARGE_BATCH, 3, 0.99)
+    rings = {"torch ring": theirs, "torch ring, all cores": on_all_cores(theirs)}
+    times = race({"relive": ours, "relive, one thread": on_one_thread(ours), **rings})
     show("3-step sample of 16,384, to torch", times)
-    lead_over(times, ["torch ring"], 3)
+    lead_over(times, rings, 3)
 
 
 def stepping(envs: Any) -> Work:

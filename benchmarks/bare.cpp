@@ -3,7 +3,7 @@
 #include <cstring>
 
 extern "C" void gather(const char* rows, size_t stored, size_t stride, size_t bytes, size_t count, char* out) {
-  constexpr size_t kAhead = 16;
+  constexpr size_t kAhead = 48;
   static uint64_t state = 1;
   const char* coming[kAhead];
   for (size_t index = 0; index < count + kAhead; ++index) {
@@ -12,6 +12,6 @@ extern "C" void gather(const char* rows, size_t stored, size_t stride, size_t by
     if (index >= count) continue;
     state = state * 6364136223846793005u + 1442695040888963407u;
     row = rows + ((state >> 32) * stored >> 32) * stride;
-    for (size_t at = 0; at < bytes && at < 640; at += 64) __builtin_prefetch(row + at);
+    for (size_t at = 0; at < bytes && at < 640; at += 64) __builtin_prefetch(row + at, 0, 2);
   }
 }

@@ -40,8 +40,9 @@ def main() -> None:
     bare = {"(a bare gather)": gathering(SIZE, ROW_BYTES, BATCH)}
     times = race({name: buffer.sampling() for name, buffer in buffers.items()} | bare)
     show("sample", times)
-    lead_over(times, PEERS, 5)
+    lead_over(times, PEERS, 10)
     lead_over(times, ["NumPy ring"], 2)
+    at_most("time against a bare gather", times["relive"] / times["(a bare gather)"], 1.5)
 
     times = race(
         {
@@ -51,24 +52,23 @@ def main() -> None:
         }
     )
     show("sample, 3-step", times)
-    lead_over(times, PEERS, 10)
+    lead_over(times, PEERS, 15)
 
     times = race({name: buffer.adding() for name, buffer in buffers.items()} | empty_call(None))
     show("add one step", times)
-    lead_over(times, PEERS, 6)
+    lead_over(times, PEERS, 12)
     buffers.clear()
 
     times = race(
         {name: kind(data, envs=16).adding() for name, kind in EVERYONE.items()} | empty_call(16)
     )
     show("add a step of 16 envs", times)
-    lead_over(times, PEERS, 3)
+    lead_over(times, PEERS, 10)
 
     ours = Relive(data, prioritized=True).prioritizing()
     times = race({"relive": ours, **prioritized_peers(data), **bare})
     show("prioritized sample + update", times)
-    lead_over(times, PEERS, 5)
-    lead_over(times, ["cpprb"], 7)
+    lead_over(times, PEERS, 12)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 import relive
 from benchmarks.bare import gathering
 from benchmarks.data import Steps
-from benchmarks.timing import at_most, lead_over, race, resident_bytes, show
+from benchmarks.timing import at_most, lead_over, on_one_thread, race, resident_bytes, show
 from relive.integrations.gymnasium import record
 
 GAMES = "pong", "breakout", "seaquest", "ms_pacman"
@@ -78,9 +78,10 @@ def compare(game: str, raw: relive.Buffer) -> None:
 
     buffers = {"relive": raw, "relive, compressed": compressed, "SB3": sb3, "cpprb": theirs}
     works = {name: lambda b=buffer: b.sample(BATCH) for name, buffer in buffers.items()}
+    works["relive, one thread"] = on_one_thread(works["relive"])
     times = race(works | {"(a bare gather)": gathering(SIZE, 84 * 84, 2 * BATCH, run=4)})
     show(f"{game}: sample {BATCH}", times)
-    lead_over(times, ["SB3"], 2)
+    lead_over(times, ["SB3"], 3.5)
     lead_over(times, ["cpprb"], 1)
     at_most("compressed time against SB3", times["relive, compressed"] / times["SB3"], 3)
 
@@ -98,6 +99,7 @@ def compare(game: str, raw: relive.Buffer) -> None:
     )
     show(f"{game}: add one step", times)
     lead_over(times, ["SB3"], 1)
+    at_most("compressed time against SB3", times["relive, compressed"] / times["SB3"], 3)
 
 
 def turnover(source: relive.Buffer) -> None:

@@ -46,6 +46,28 @@ def _calls_per_turn(work: Work) -> int:
     return calls
 
 
+def on_one_thread(work: Work) -> Work:
+    """relive's work, without the threads that it uses for batches above 1 MB."""
+
+    def limited() -> None:
+        os.putenv("OMP_NUM_THREADS", "1")
+        work()
+        os.unsetenv("OMP_NUM_THREADS")
+
+    return limited
+
+
+def on_all_cores(work: Work) -> Work:
+    """torch's work, with a thread for each core."""
+
+    def unlimited() -> None:
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        work()
+        torch.set_num_threads(1)
+
+    return unlimited
+
+
 def show(title: str, figures: Mapping[str, float], unit: str = "us") -> None:
     """Prints figures, each also as a multiple of the first."""
     print(f"\n{title}")

@@ -15,6 +15,7 @@ class TorchRing:
         self.size = self.length * envs
         self.flat = [torch.tensor(column[: self.size]) for column in data]
         self.columns = [rows.view(self.length, envs, *rows.shape[1:]) for rows in self.flat]
+        self.device = self.flat[0].device
 
     def add(self, *step: Any) -> None:
         for column, values in zip(self.columns, step, strict=True):
@@ -22,19 +23,20 @@ class TorchRing:
         self.head = (self.head + 1) % self.length
 
     def sample(self, count: int) -> list[Any]:
-        rows = torch.randint(self.size, (count,))
+        rows = torch.randint(self.size, (count,), device=self.device)
         return [column.index_select(0, rows) for column in self.flat]
 
     def sample_n_step(self, count: int, n_step: int, gamma: float) -> list[Any]:
         """Stops a window at a flag. It doesn't stop one at the head, as few such rings do."""
         obs, action, reward, next_obs, terminated, truncated = self.flat
-        first = torch.randint(self.size, (count,))
-        window = (first[:, None] + torch.arange(n_step) * self.envs) % self.size
+        first = torch.randint(self.size, (count,), device=self.device)
+        offsets = torch.arange(n_step, device=self.device)
+        window = (first[:, None] + offsets * self.envs) % self.size
         going = (~(terminated[window] | truncated[window])).cumprod(1)
         inside = torch.cat([torch.ones_like(going[:, :1]), going[:, :-1]], 1)
         steps = inside.sum(1)
         last = window.gather(1, steps[:, None] - 1)[:, 0]
-        returns = (reward[window] * inside * gamma ** torch.arange(n_step)).sum(1)
+        returns = (reward[window] * inside * gamma**offsets).sum(1)
         discount = gamma**steps * ~terminated.index_select(0, last)
         begins = obs.index_select(0, first), action.index_select(0, first)
         return [*begins, returns, next_obs.index_select(0, last), discount]

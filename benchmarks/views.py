@@ -76,7 +76,7 @@ def hindsight() -> None:
         }
     )
     show("a hindsight batch of 256, reward function included", times)
-    lead_over(times, ["SB3"], 10)
+    lead_over(times, ["SB3"], 15)
 
     times = race(
         {
@@ -109,7 +109,7 @@ def sequences() -> None:
         }
     )
     show("32 full sequences of 64 steps", times)
-    lead_over(times, ["TorchRL"], 5)
+    lead_over(times, ["TorchRL"], 10)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,11 @@ SOLVED, PERFECT = 475, 500  # mean returns over 20 greedy episodes
 class Agent:
     """Double DQN with a slowly following target network."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, width: int = 128) -> None:
         torch.manual_seed(seed)
         self.rng = np.random.default_rng(seed)
         self.q = nn.Sequential(
-            nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+            nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2)
         )
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), lr=1e-3, fused=True)

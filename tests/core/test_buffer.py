@@ -235,6 +235,22 @@ def test_to_torch_does_not_copy():
     assert batch.to_torch("meta").obs["a"].is_meta
 
 
+def test_to_torch_takes_arrays_that_torch_cannot_share():
+    frozen = np.arange(4.0)
+    frozen.flags.writeable = False
+    values = {"weight": frozen, "backwards": np.arange(4)[::-1], "tensor": torch.ones(4)}
+    tensors = relive.Batch(values).to_torch()
+    assert [tensors[key].tolist() for key in values] == [[0, 1, 2, 3], [3, 2, 1, 0], [1] * 4]
+    tensors.weight.zero_()
+    assert frozen.tolist() == [0, 1, 2, 3]
+
+
+def test_to_torch_follows_the_default_device():
+    with torch.device("meta"):
+        assert nested_batch().to_torch().reward.is_meta
+        assert nested_batch().to_torch("cpu").reward.is_cpu
+
+
 def test_to_tensordict():
     tensors = nested_batch().to_tensordict()
     assert tensors.batch_size == (4,)

@@ -184,6 +184,29 @@ def test_a_masked_add_is_an_add_of_the_selected_rows(masks):
     assert outcome(len, masked) == outcome(len, picked)
 
 
+@given(
+    capacity=st.sampled_from([1, 5, 64, 100, 301]),
+    streams=st.sampled_from([1, 3, 70, 200]),
+    width=st.sampled_from([1, 3, 7, 8, 20, 68, 130, 300]),
+    sizes=st.lists(st.integers(1, 200), min_size=3, max_size=5),
+)
+def test_a_write_of_many_rows_is_so_many_adds(capacity, streams, width, sizes):
+    """The kernel compares and copies such rows in blocks, a column at a time."""
+    at_once, singly = (relive.Buffer(capacity, sampler=relive.Prioritized()) for _ in range(2))
+    rng, states = np.random.default_rng(sizes), np.zeros((streams, width), np.uint8)
+    for size in [*sizes, capacity]:
+        chosen, steps = rng.integers(streams, size=size), []
+        for stream in chosen:
+            states[stream, rng.integers(width)] ^= rng.random() < 0.2  # a reset with no flag
+            obs, states[stream] = states[stream].copy(), rng.integers(256, size=width)
+            steps.append((obs, stream, rng.random(), states[stream].copy(), *(rng.random(2) < 0.1)))
+            singly.add(*steps[-1], stream=stream)
+        at_once.add_batch(*map(np.array, zip(*steps, strict=True)), streams=chosen)
+        ids = singly.ids()
+        assert at_once.get(ids, n_step=4, gamma=0.5) == singly.get(ids, n_step=4, gamma=0.5)
+        assert at_once.stats().breaks == singly.stats().breaks
+
+
 USUAL = [
     *("array", "list", "list of arrays", "list of tensors", "memoryview", "jax", "bfloat16"),
     *("parameter", "spaced tensor", "transposed tensor", "transposed", "spaced", "backwards"),
@@ -196,14 +219,14 @@ USUAL = [
 def test_usual_values_never_reach_python(container, dtype):
     buffer = full_buffer("f4", (2,))
     state = CONTAINERS[container](np.array([[0, 1]] * 3, dtype))
-    with patch.object(buffer._writer, "write", side_effect=AssertionError):
+    with patch.object(type(buffer._writer), "write", side_effect=AssertionError):
         ids = write(buffer, "add_batch", state=state)
     assert buffer.get(ids).state.tolist() == [[0, 1]] * 3
 
 
 def test_python_arrays_and_scalar_tensors_stay_in_the_kernel_too():
     buffer = full_buffer("f4", (2,))
-    with patch.object(buffer._writer, "write", side_effect=AssertionError):
+    with patch.object(type(buffer._writer), "write", side_effect=AssertionError):
         id = write(buffer, "add", state=array.array("d", [1, 2]), reward=torch.tensor(3))
     assert (buffer.get([id]).state.tolist(), buffer.get([id]).reward) == ([[1, 2]], 3)
 
@@ -233,7 +256,7 @@ import torch, relive
 torch.Tensor.__dlpack_c_exchange_api__ = None
 buffer, obs = relive.Buffer(2), torch.arange(12.0, requires_grad=True).view(3, 4)
 buffer.add(obs[:, 0], 0, 0.0, obs[:, 1], False, False)
-buffer._writer.write = None
+type(buffer._writer).write = None
 for column in (1, 2):
     buffer.add(obs[:, column], 0, obs[0, column], obs[:, column + 1].double(), False, False)
 batch = buffer.get([1], n_step=2, gamma=1)

@@ -15,7 +15,8 @@ void share_parts(size_t count, size_t item_bytes, const std::function<void(size_
 // All have returned when this does, and an exception of one is thrown here.
 template <class Work>
 void for_each_part(size_t count, size_t item_bytes, Work work) {
-  count* item_bytes < kMinSharedBytes ? work(0, count) : share_parts(count, item_bytes, work);
+  if (count * item_bytes < kMinSharedBytes) return work(0, count);
+  share_parts(count, item_bytes, work);
 }
 
 }  // namespace relive

@@ -85,7 +85,7 @@ void ArrayView::view_ndarray(PyArrayObject* array) {
   owner = nb::borrow(reinterpret_cast<PyObject*>(array));
 }
 
-void ArrayView::view_tensor(nb::handle value) {
+[[gnu::noinline]] void ArrayView::view_tensor(nb::handle value) {
   dlpack::Tensor tensor;
   if (!(owner = describe_tensor(value, tensor)).is_valid()) return;
   number = number_of_tensor(tensor);
@@ -93,7 +93,7 @@ void ArrayView::view_tensor(nb::handle value) {
   data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
-void ArrayView::view_buffer(nb::handle value) {
+[[gnu::noinline]] void ArrayView::view_buffer(nb::handle value) {
   if (!(owner = nb::steal(PyMemoryView_FromObject(value.ptr()))).is_valid()) return forget_error();
   const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(owner.ptr());
   if (buffer.suboffsets) return;

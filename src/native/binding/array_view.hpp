@@ -8,6 +8,8 @@
 
 namespace relive::binding {
 
+inline constexpr size_t kScalarBytes = 8;
+
 class ArrayView {
  public:
   // Takes a Python or NumPy scalar, an ndarray, a torch tensor on the CPU, or whatever has the
@@ -37,7 +39,7 @@ class ArrayView {
 
   size_t axes_ = 0;
   std::array<npy_intp, kMaxAxes> shape_, strides_;  // the strides are in bytes
-  std::byte scalar_[8];
+  std::byte scalar_[kScalarBytes] = {};
 };
 
 }  // namespace relive::binding

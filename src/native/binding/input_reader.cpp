@@ -49,7 +49,7 @@ std::optional<size_t> count_rows(nb::handle value) {
   return count > 0 && count <= kMaxCapacity ? std::optional(count) : std::nullopt;
 }
 
-bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out) {
+[[gnu::noinline]] bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out) {
   const size_t bytes = count * size_of(view.number);
   if (bytes == 0) return true;
   std::optional<WithoutGil> released;
@@ -61,7 +61,7 @@ bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out) {
   return try_cast(view.number, dense.get(), to, out, count);
 }
 
-const std::byte* InputReader::read(nb::handle value, const Wanted& wanted) {
+[[gnu::flatten]] const std::byte* InputReader::read(nb::handle value, const Wanted& wanted) {
   kinds_ = 0;
   if (is_list(value)) return read_list(value, wanted);
   ArrayView view(value);
@@ -70,7 +70,10 @@ const std::byte* InputReader::read(nb::handle value, const Wanted& wanted) {
     return nullptr;
   }
   note_kind(view.number);
-  if (view.number == wanted.number && view.owner.is_valid() && view.is_contiguous()) {
+  if (view.number == wanted.number && !view.owner.is_valid()) {
+    return static_cast<std::byte*>(std::memcpy(allocate(kScalarBytes), view.data, kScalarBytes));
+  }
+  if (view.number == wanted.number && view.is_contiguous()) {
     held_.push_back(std::move(view.owner));
     return view.data;
   }
@@ -84,7 +87,7 @@ const std::byte* InputReader::read_integers(nb::handle value, std::optional<size
   return kinds_ == kIntegers ? values : nullptr;
 }
 
-const std::byte* InputReader::read_list(nb::handle list, const Wanted& wanted) {
+[[gnu::noinline]] const std::byte* InputReader::read_list(nb::handle list, const Wanted& wanted) {
   if (wanted.elements() == 0 || wanted.elements() > kMaxBatchBytes) return nullptr;
   std::byte* out = allocate(wanted.bytes());
   if (!read_item(list, wanted, out)) return nullptr;

@@ -9,7 +9,7 @@ namespace {
 
 // These are kept for the life of the process, and guarded by the GIL.
 nb::handle tensor_type, parameter_type, is_neg, to_dlpack;
-const dlpack::ExchangeApi* exchange_api;  // null before torch 2.10
+const dlpack::ExchangeApi* exchange_api;  // null with an older torch
 
 void look_up_torch() {
   const nb::object torch = nb::borrow(PyDict_GetItemString(PyImport_GetModuleDict(), "torch"));

@@ -21,7 +21,9 @@ void Restorer::append(SavedSteps& steps) {
     }
     const uint32_t flags = (steps.is_last[row] != std::byte{0} ? kIsLast : 0u) |
                            (steps.is_cut[row] != std::byte{0} ? kCut : 0u);
-    const Slot slot = write_head(store_, steps, row, stream, flags);
+    const Slot slot = make_room(store_);
+    copy_values(store_, steps, row, slot);
+    link_step(store_, steps, row, slot, stream, flags);
     if (steps.priorities.empty()) {
       store_.sampler->added(slot, nullptr);
     } else {

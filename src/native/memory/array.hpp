@@ -20,11 +20,12 @@ class Array {
         count_(count),
         data_(reinterpret_cast<T*>(region_.data())) {}
 
-  T& operator[](size_t index) const { return *range(index, 1); }
+  T& operator[](size_t index) const {
+    if (index >= count_) fail_outside(index);
+    return data_[index];
+  }
   T* range(size_t first, size_t count) const {
-    if (count > count_ || first > count_ - count) {
-      fail<std::out_of_range>("index ", first, " is outside an array of ", count_);
-    }
+    if (count > count_ || first > count_ - count) fail_outside(first);
     return data_ + first;
   }
   size_t size() const { return count_; }
@@ -33,6 +34,10 @@ class Array {
   void commit(size_t count) { region_.commit(std::min(count, count_) * sizeof(T)); }
 
  private:
+  [[noreturn]] void fail_outside(size_t index) const {
+    fail<std::out_of_range>("index ", index, " is outside an array of ", count_);
+  }
+
   Region& region_;
   size_t count_;
   T* data_;

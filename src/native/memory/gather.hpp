@@ -21,11 +21,30 @@ struct ChunkCopier {
     std::memcpy(to, from, kChunk * (kChunks - 1));
     std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
   }
+
+  // Compares in the same chunks, with no branch.
+  bool differ(const std::byte* a, const std::byte* b, size_t bytes) const {
+    constexpr size_t kWord = std::min(kChunk, sizeof(uint64_t));
+    uint64_t differences = 0;
+    const auto compare = [&](size_t begin, size_t count) {
+      for (size_t word = 0; word < count / kWord; ++word) {
+        uint64_t x = 0, y = 0;
+        std::memcpy(&x, a + begin + word * kWord, kWord);
+        std::memcpy(&y, b + begin + word * kWord, kWord);
+        differences |= x ^ y;
+      }
+    };
+    compare(0, kChunk * (kChunks - 1)), compare(bytes - kChunk, kChunk);
+    return differences != 0;
+  }
 };
 
 struct MemcpyCopier {
   void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
     std::memcpy(to, from, bytes);
+  }
+  bool differ(const std::byte* a, const std::byte* b, size_t bytes) const {
+    return std::memcmp(a, b, bytes) != 0;
   }
 };
 
@@ -58,7 +77,7 @@ inline void gather(std::span<const std::byte* const> rows, Column column, std::b
       if (const std::byte* coming = index + 12 < rows.size() ? rows[index + 12] : nullptr) {
         prefetch(coming + offset), prefetch(coming + offset + bytes - 1);
         if constexpr (std::is_same_v<Copy, MemcpyCopier>) {
-          for (size_t at = kCacheLine; at < std::min<size_t>(bytes, 512); at += kCacheLine)
+          for (size_t at = kCacheLine; at < std::min(bytes, kMaxPrefetched); at += kCacheLine)
             prefetch(coming + offset + at);
         }
       }

@@ -86,14 +86,14 @@ int64_t EpisodeIndex::episodes_begun() const {
 }
 
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
-  link(ring_.head(), stream, flags);
-  streams_[stream].resumed = false;
+  Stream& record = streams_[stream];
+  link(ring_.head(), stream, record, flags);
+  record.resumed = false;
   if (flags & (kTerminated | kTruncated | kIsLast)) end_episode(stream);
 }
 
-void EpisodeIndex::link(Id id, uint32_t stream, uint32_t flags) {
+void EpisodeIndex::link(Id id, uint32_t stream, Stream& record, uint32_t flags) {
   const Slot slot = ring_.slot(id);
-  Stream& record = streams_[stream];
   const uint32_t position = record.stored.end++;
   const bool starts = !record.mid_episode;
   if (record.episode) {
@@ -143,7 +143,7 @@ void EpisodeIndex::repair() {
     const Header row = ring_.header(id);
     Stream& record = streams_[row.stream];
     record.mid_episode = !(row.flags & kIsFirst);
-    link(id, row.stream, row.flags);
+    link(id, row.stream, record, row.flags);
     if (row.flags & kIsLast) mark_ended(record);
   }
   streams_.rebuild([&](uint32_t stream) {
@@ -202,7 +202,9 @@ Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
   const uint32_t count = counts_->buckets;
   const uint32_t phase = (stream - 1) * 2654435769u;
   const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
-  return buckets_[(start + position) % count];
+  uint32_t number = start + position;
+  number -= number >= count ? count : 0;  // which mostly saves the division
+  return buckets_[number < count ? number : number % count];
 }
 
 size_t EpisodeIndex::nbytes() const {

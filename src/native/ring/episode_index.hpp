@@ -47,6 +47,11 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.stored.length() > 0 ? std::optional(record.newest) : std::nullopt;
   }
+  // The same, unless its episode has ended. So it is the step that the next would continue.
+  std::optional<Id> open_step(uint32_t stream) const {
+    const Stream& record = streams_[stream];
+    return record.episode ? std::optional(record.newest) : std::nullopt;
+  }
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
   void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
@@ -73,6 +78,11 @@ class EpisodeIndex {
 
   void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
   void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
+  // What linking the stream's next step will touch.
+  void prefetch_link(uint32_t stream) const {
+    prefetch_bucket({stream, streams_[stream].stored.end});
+    prefetch(&episodes_[streams_[stream].episode]);
+  }
   // The row that `locate` will try first, which is usually the right one.
   const std::byte* likely_row(StreamPosition at) const {
     return ring_.row_in(bucket(at.stream, at.position));
@@ -111,7 +121,7 @@ class EpisodeIndex {
     uint32_t buckets;
   };
 
-  void link(Id id, uint32_t stream, uint32_t flags);
+  void link(Id id, uint32_t stream, Stream& record, uint32_t flags);
   void grow_buckets(size_t steps);
   // `end_episode` without the count, as a repair needs it.
   void mark_ended(Stream& record);

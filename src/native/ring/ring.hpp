@@ -73,7 +73,8 @@ class Ring {
     return id - (id >= head() ? static_cast<Id>(capacity_) : 0);
   }
 
-  std::byte* row_in(Slot slot) const { return rows_.range(slot * row_bytes_, row_bytes_); }
+  // The array holds whole rows, so it is enough to check where one begins.
+  std::byte* row_in(Slot slot) const { return &rows_[slot * row_bytes_]; }
   std::byte* row(Id id) const { return row_in(slot(id)); }
   Header& header_in(Slot slot) const { return *reinterpret_cast<Header*>(row_in(slot)); }
   Header& header(Id id) const { return header_in(slot(id)); }
@@ -93,6 +94,15 @@ class Ring {
     }
   };
   Rows rows() const { return {row_in(0), capacity_, row_bytes_, state_->lap_start}; }
+
+  // For a row that will soon be written. Past the last slot it does nothing.
+  void prefetch_slot(size_t slot) const {
+    if (slot >= capacity_) return;
+    const std::byte* row = row_in(static_cast<Slot>(slot));
+    for (size_t at = 0; at < std::min(row_bytes_, kMaxPrefetched); at += kCacheLine) {
+      prefetch(row + at);
+    }
+  }
 
   // How many slots will have been written, at some time, after `count` more steps.
   size_t slots_used(size_t count = 0) const {

@@ -75,7 +75,9 @@ void Proportional::reserve(size_t steps) {
 
 void Proportional::insert(Slot slot, PackedPriority priority) {
   priorities_.set(slot, priority);
-  const double mass = mass_of(unpack(priority));
+  // Most steps inherit the priority of the one before, and a power costs as much as the rest.
+  if (priority != last_inserted_.priority) last_inserted_ = {priority, mass_of(unpack(priority))};
+  const double mass = last_inserted_.mass;
   masses_.set(slot, mass);
   anchor_masses_.added(slot);
   update_least(slot, mass);

@@ -29,6 +29,10 @@ class Proportional final : public PrioritySampler {
   void update_least(Slot slot, double mass);
   static uint64_t inverted(double mass) { return mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0; }
 
+  struct {
+    PackedPriority priority;
+    double mass;
+  } last_inserted_{0, 0};
   WideTree<Sum> masses_;
   AnchorMasses anchor_masses_;
   // The complement of a positive mass's bits, so that the largest entry is the least mass.

@@ -1,16 +1,62 @@
 #include "store/append.hpp"
 
+#include "store/block.hpp"
+
 namespace relive {
 namespace {
 
-// Whether a step's `obs` is the `next_obs` of the row before, as far as it isn't in the frame log.
+constexpr size_t kMinBlockRows = 4;
+constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller one is in the cache
+
+// Whether a step's `obs` is the `next_obs` of a stored row, as far as it isn't in the frame log.
 bool continues_from(const Layout& layout, const std::byte* previous, const NewSteps& steps,
                     size_t row) {
   for (const auto& [obs, next_obs] : layout.inline_observations) {
     const auto [offset, bytes] = layout.columns[next_obs];
     if (std::memcmp(previous + offset, steps.columns[obs] + row * bytes, bytes) != 0) return false;
   }
-  return !steps.breaks || steps.breaks[row] == std::byte{0};
+  return true;
+}
+
+// `block` is null unless that has compared and copied the row's values.
+void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t row,
+                const Block* block) {
+  const Layout& layout = store.layout;
+  const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
+  // Before the eviction, while the step before is sure to be there to share its frames.
+  const bool same_frames =
+      layout.frame_fields.empty() ||
+      store.frame_writer.log(steps, row, store.ring.head(), newest_row(store, stream));
+  if (const auto previous = store.index.open_step(stream); previous && layout.check_continuity) {
+    const bool same_values = block && *previous < block->first_id
+                                 ? block->continues(row)
+                                 : continues_from(layout, store.ring.row(*previous), steps, row);
+    if (!same_frames || !same_values || (steps.breaks && steps.breaks[row] != std::byte{0})) {
+      store.index.end_episode(stream);
+      ++store.counters->breaks;
+    }
+  }
+  const Slot slot = make_room(store);
+  store.ring.prefetch_slot(slot + (block ? Block::kMaxRows : kMinBlockRows));
+  if (!block) copy_values(store, steps, row, slot);
+  link_step(store, steps, row, slot, stream);
+  const auto& priorities = steps.priorities;
+  store.sampler->added(slot, priorities.empty() ? nullptr : &entry_for(priorities, row));
+  store.ring.publish_head();
+}
+
+// Everything has been checked and reserved, so this can't fail.
+[[gnu::flatten]] void write_steps(Store& store, StreamTable& table, const NewSteps& steps) {
+  const bool is_large = steps.count * store.layout.row_bytes >= kMinPrefetchedWrite;
+  size_t row = 0;
+  while (!store.processes.table && row + kMinBlockRows <= steps.count) {
+    const Block block(store, table, steps, row);
+    for (; row < block.end; ++row) {
+      if (is_large) Block::prefetch_next(store.layout, steps, row);
+      write_step(store, table, steps, row, &block);
+    }
+  }
+  for (; row < steps.count; ++row) write_step(store, table, steps, row, nullptr);
 }
 
 }  // namespace
@@ -24,23 +70,8 @@ Id append(Store& store, StreamTable& table, const NewSteps& steps) {
   if (!priorities.empty()) store.require_priorities().check(priorities, "priority");
   if (store.limiter) store.limiter->check_add();
   reserve_rows(store, table, steps, kMaxStreams);
-
-  // Nothing below can fail.
   const Id first = store.ring.head();
-  for (size_t row = 0; row < steps.count; ++row) {
-    const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
-    const std::byte* previous = newest_row(store, stream);
-    // Before the eviction, while the step before is sure to be there to share its frames.
-    const bool same_frames = store.frame_writer.log(steps, row, store.ring.head(), previous);
-    if (store.layout.check_continuity && previous && !(header_of(previous).flags & kIsLast) &&
-        !(same_frames && continues_from(store.layout, previous, steps, row))) {
-      store.index.end_episode(stream);
-      ++store.counters->breaks;
-    }
-    const Slot slot = write_head(store, steps, row, stream);
-    store.sampler->added(slot, priorities.empty() ? nullptr : &entry_for(priorities, row));
-    store.ring.publish_head();
-  }
+  write_steps(store, table, steps);
   return first;
 }
 

@@ -20,22 +20,29 @@ inline const std::byte* newest_row(const Store& store, uint32_t stream) {
   return newest ? store.ring.row(*newest) : nullptr;
 }
 
-// Writes a step at the head, after an eviction if the ring is full, and links it to its stream. Its
-// frames must have been logged. The caller then tells the sampler, and publishes the head.
-inline Slot write_head(Store& store, const Steps& steps, size_t row, uint32_t stream,
-                       uint32_t flags = 0) {
+// A step is written at the head in three stages. The caller then tells the sampler, and publishes
+// the head.
+
+inline Slot make_room(Store& store) {
   if (store.ring.size() == store.ring.capacity()) store.evict_oldest();
-  const Slot slot = store.ring.slot(store.ring.head());
+  return store.ring.slot(store.ring.head());
+}
+
+inline void copy_values(Store& store, const Steps& steps, size_t row, Slot slot) {
   std::byte* target = store.ring.row_in(slot);
   for (const size_t column : store.layout.inline_columns) {
     const auto [offset, bytes] = store.layout.columns[column];
     copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
   }
-  store.frame_writer.write_references(target);
+}
+
+// The step's frames must have been logged.
+inline void link_step(Store& store, const Steps& steps, size_t row, Slot slot, uint32_t stream,
+                      uint32_t flags = 0) {
+  store.frame_writer.write_references(store.ring.row_in(slot));
   flags |= steps.terminated[row] != std::byte{0} ? kTerminated : 0u;
   flags |= steps.truncated[row] != std::byte{0} ? kTruncated : 0u;
   store.index.link_head(stream, flags);
-  return slot;
 }
 
 }  // namespace relive

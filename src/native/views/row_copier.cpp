@@ -3,12 +3,6 @@
 #include "base/parallel.hpp"
 
 namespace relive {
-namespace {
-
-// Of each column. Past this, the hardware prefetches by itself.
-constexpr size_t kMaxPrefetched = 8 * kCacheLine;
-
-}  // namespace
 
 void RowCopier::add_column(size_t column, size_t target) {
   const FrameField* field = layout_->frame_field_of(column);
@@ -44,6 +38,21 @@ void RowCopier::point_at(std::span<std::byte* const> targets) {
   for (Stack& stack : stacks_) stack.out = targets[stack.target];
 }
 
+// The way to copy a field is chosen once for the group.
+void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index) const {
+  if (!stacks_.empty() || std::ranges::find(rows, nullptr) != rows.end()) {
+    for (const std::byte* row : rows) row ? copy(row, index++) : copy_padding(index++);
+    return;
+  }
+  for (const Field field : fields_) {
+    with_copier(field.bytes, [=](auto copy) {
+      std::byte* out = field.out + index * field.bytes;
+      for (const std::byte* row : rows)
+        copy(out, row + field.offset, field.bytes), out += field.bytes;
+    });
+  }
+}
+
 void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
   thread_local std::vector<Bytes> frames;
   for (const Stack& stack : stacks_) {
@@ -64,14 +73,7 @@ void RowCopier::copy_padding(size_t index) const {
 void RowCopier::copy_rows(const Ring& ring, std::span<const Id> ids) const {
   if (empty()) return;
   for_each_part(ids.size(), bytes_per_row_, [&](size_t begin, size_t end) {
-    const auto fetch = [&](size_t index) {
-      if (index < end && ids[index] != kPadding) prefetch_row(ring.row(ids[index]));
-    };
-    for (size_t index = begin; index < begin + kRowsAhead; ++index) fetch(index);
-    for (size_t index = begin; index < end; ++index) {
-      fetch(index + kRowsAhead);
-      ids[index] == kPadding ? copy_padding(index) : copy(ring.row(ids[index]), index);
-    }
+    copy_and_visit(ring.rows(), ids.data(), begin, end, [](size_t, const std::byte*) {});
   });
 }
 

@@ -1,15 +1,12 @@
-// Copies columns out of rows into the arrays of a batch, a row at a time.
+// Copies columns out of rows into the arrays of a batch.
 //
-// A draw mostly waits for its rows. Copying one row while the next are on their way hides the
-// copying in that wait, which copying a column at a time would not.
+// A draw mostly waits for its rows. Copying a few rows while the next are on their way hides the
+// copying in that wait, which copying whole columns in turn would not.
 #pragma once
 
 #include "ring/frame_log.hpp"
 
 namespace relive {
-
-// A row's fetch begins so many rows before its turn.
-inline constexpr size_t kRowsAhead = 16;
 
 class RowCopier {
  public:
@@ -26,13 +23,7 @@ class RowCopier {
 
   // Begins to fetch the row's header, and what `copy` will read.
   void prefetch_row(const std::byte* row) const {
-    for (const auto [offset, bytes] : runs_) {
-      const std::byte* line = row + offset;
-      const std::byte* const end = line + bytes;
-      for (line -= reinterpret_cast<uintptr_t>(line) % kCacheLine; line < end; line += kCacheLine) {
-        prefetch(line);
-      }
-    }
+    for (const auto [offset, bytes] : runs_) prefetch(row + offset, bytes);
   }
 
   // Fills entry `index` of each array.
@@ -47,7 +38,26 @@ class RowCopier {
   // Fills an entry for each id, which is stored or padding.
   void copy_rows(const Ring& ring, std::span<const Id> ids) const;
 
+  // The same for the entries in [begin, end). It also calls `visit(index, row)` on each, with null
+  // for padding.
+  template <class Visit>
+  void copy_and_visit(Ring::Rows ring, const Id* ids, size_t begin, size_t end, Visit visit) const {
+    const std::byte* rows[kRowsInFlight];
+    size_t fetched = begin;
+    for (size_t index = begin; index < end; index += kGroup) {
+      for (; fetched < std::min(end, index + kRowsInFlight); ++fetched) {
+        const std::byte* row = ids[fetched] == kPadding ? nullptr : ring[ids[fetched]];
+        if ((rows[(fetched - begin) % kRowsInFlight] = row)) prefetch_row(row);
+      }
+      const std::span group(&rows[(index - begin) % kRowsInFlight], std::min(kGroup, end - index));
+      copy_group(group, index);
+      for (size_t member = 0; member < group.size(); ++member) visit(index + member, group[member]);
+    }
+  }
+
  private:
+  static constexpr size_t kGroup = 16, kRowsInFlight = 4 * kGroup;
+
   struct Field {
     size_t offset, bytes, target;
     std::byte* out = nullptr;
@@ -61,6 +71,7 @@ class RowCopier {
 
   void add_bytes(Column column, size_t target);
   void add_run(Column column);
+  void copy_group(std::span<const std::byte* const> rows, size_t index) const;
   void copy_stacks(const std::byte* row, size_t index) const;
 
   const Layout* layout_;

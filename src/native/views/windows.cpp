@@ -5,6 +5,8 @@
 namespace relive {
 namespace {
 
+constexpr size_t kWalksAtOnce = 48;
+
 class Walker {
  public:
   Walker(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
@@ -19,36 +21,26 @@ class Walker {
         discounts_(windows.discounts.data()) {}
 
   void take_single_steps(size_t begin, size_t end) const {
-    const auto fetch = [&](size_t window) {
-      if (window < end && first_[window] != kPadding) {
-        copiers_.both.prefetch_row(rows_[first_[window]]);
-      }
-    };
-    for (size_t window = begin; window < begin + kRowsAhead; ++window) fetch(window);
-    for (size_t window = begin; window < end; ++window) {
-      fetch(window + kRowsAhead);
-      if (first_[window] == kPadding) {
-        leave_empty(window);
-        continue;
-      }
-      const std::byte* row = rows_[first_[window]];
-      copiers_.both.copy(row, window);
+    copiers_.both.copy_and_visit(rows_, first_, begin, end, [this](size_t window, auto* row) {
+      if (!row) return leave_empty(window);
       begin_return(window, header_of(row));
       stop({window, first_[window], row, 1, rule_.gamma});
-    }
+    });
   }
 
   // Several windows are under way at once, and take a step in turn. So the row that one asks for
   // has arrived by its next turn.
   void walk(size_t next, size_t end) const {
     const auto begin_next = [&](Walk& walk) {
-      for (; next < end && first_[next] == kPadding; ++next) leave_empty(next);
+      for (; next < end && first_[next] == kPadding; ++next) {
+        copiers_.both.copy_padding(next), leave_empty(next);
+      }
       if (next == end) return false;
       walk = {next, first_[next], rows_[first_[next]], 0, 1};
       copiers_.first.prefetch_row(walk.row);
       return ++next, true;
     };
-    Walk walks[2 * kRowsAhead];
+    Walk walks[kWalksAtOnce];
     size_t count = 0;
     while (count < std::size(walks) && begin_next(walks[count])) ++count;
     while (count > 0) {
@@ -105,7 +97,6 @@ class Walker {
   }
 
   void leave_empty(size_t window) const {
-    copiers_.both.copy_padding(window);
     std::fill_n(returns_ + window * rule_.reward_width, rule_.reward_width, 0);
     last_[window] = kPadding, steps_[window] = 0, discounts_[window] = 0;
   }

@@ -32,6 +32,8 @@ Method: TypeAlias = Literal["add", "add_batch", "extend"]
 class LazyWriter:
     """An add tries `fast_path` first, and calls `write` with whatever that declines."""
 
+    __slots__ = ("_checks", "_closed", "_lazy", "_writer", "fast_path", "streams")
+
     def __init__(self, lazy: LazyStorage) -> None:
         self.fast_path: FastPath = NoFastPath()
         self.streams: _kernel.Streams | None = None
