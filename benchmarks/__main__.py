@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.timing import describe_machine
 
-SUITES = ["as_called", "training", "core", "scaling", "samplers", "views", "images"]
-SUITES += ["checkpoints", "sb3_adapter", "processes", "remote"]
+SUITES = ["as_called", "training", "core", "scaling", "growth", "samplers", "views"]
+SUITES += ["images", "checkpoints", "sb3_adapter", "processes", "remote"]
 SUITES += ["devices"] if torch.cuda.is_available() else []
 
 
