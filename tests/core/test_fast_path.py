@@ -1,4 +1,4 @@
-"""The kernel reads users' values itself. Python's conversion, which it falls back on, is the model."""
+"""The kernel reads users' values itself. The model is its fallback, Python's conversion."""
 
 import array
 import inspect

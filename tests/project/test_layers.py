@@ -34,7 +34,8 @@ def test_a_folder_includes_only_those_below_it(layer):
 
 def test_only_the_platform_folder_knows_the_system():
     """The standard library's headers have neither a folder nor a suffix."""
-    system = r"#include <(?!nanobind/|numpy/|structmember)[^>]*[./][^>]*>|__linux__|__APPLE__|_WIN32|__builtin_"
+    header = r"#include <(?!nanobind/|numpy/|structmember)[^>]*[./][^>]*>"
+    system = f"{header}|__linux__|__APPLE__|_WIN32|__builtin_"
     found = {folder_of(path) for path in SOURCES if re.search(system, path.read_text())}
     assert found == {"platform"}
 

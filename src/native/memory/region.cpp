@@ -14,6 +14,9 @@ using platform::kHugePage;
 using platform::kPageMultiple;
 
 constexpr size_t kMaxOnHeap = size_t{16} << 10;
+// Smaller arrays must not cost a huge page each. Without them, a tree's upper levels and its last
+// leaves slow a prioritized draw by a tenth.
+constexpr size_t kMinForHugePages = kHugePage * 3 / 8;
 constexpr std::align_val_t kHeapAlignment{kCacheLine};
 
 size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
@@ -45,6 +48,7 @@ Region::Region(size_t size, Placement placement)
   }
   offset_ = placement.offset + alignment_in(file_);
   if (size > size_t{1} << 62) check(make_error_code(std::errc::not_enough_memory), "reserve", size);
+  if (!file_ && size >= kMinForHugePages) size_ = round_up(size, kHugePage);
   check(platform::reserve_addresses(size_, data_), "reserve", size_);
   try {
     if (file_) map_file();
@@ -65,8 +69,7 @@ void Region::map_file() {
 
 void Region::grow(size_t bytes) {
   if (bytes > size_) fail<std::out_of_range>("a region of ", size_, " bytes can't hold ", bytes);
-  // Arrays that stay small must not cost a huge page each.
-  const size_t step = bytes < kHugePage / 2 ? kPageMultiple : kHugePage;
+  const size_t step = bytes < kMinForHugePages ? kPageMultiple : kHugePage;
   const size_t target = std::min(size_, round_up(bytes, step));
   if (file_) {
     grow_in_file(target);

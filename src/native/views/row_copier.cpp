@@ -40,33 +40,32 @@ void RowCopier::point_at(std::span<std::byte* const> targets) {
 
 // The way to copy a field is chosen once for the group.
 void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index) const {
-  if (!stacks_.empty() || std::ranges::find(rows, nullptr) != rows.end()) {
-    for (const std::byte* row : rows) row ? copy(row, index++) : copy_padding(index++);
-    return;
-  }
   for (const Field field : fields_) {
     with_copier(field.bytes, [=](auto copy) {
       std::byte* out = field.out + index * field.bytes;
-      for (const std::byte* row : rows)
-        copy(out, row + field.offset, field.bytes), out += field.bytes;
+      for (const std::byte* row : rows) {
+        row ? copy(out, row + field.offset, field.bytes) : void(std::memset(out, 0, field.bytes));
+        out += field.bytes;
+      }
     });
   }
+  if (stacks_.empty()) return;
+  for (const std::byte* row : rows) copy_stacks(row, index++);
 }
 
+// A row's stacks share most frames, which the first leaves in the cache for the rest.
 void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
   thread_local std::vector<Bytes> frames;
   for (const Stack& stack : stacks_) {
+    std::byte* const out = stack.out + index * stack.shape.bytes();
+    if (!row) {
+      std::memset(out, 0, stack.shape.bytes());
+      continue;
+    }
     frames.resize(stack.shape.frames);
     std::ranges::transform(layout_->frames_in(row, stack.column), frames.begin(),
                            [&](FrameRef frame) { return frames_->read(frame); });
-    join_frames(stack.shape, frames.data(), stack.out + index * stack.shape.bytes());
-  }
-}
-
-void RowCopier::copy_padding(size_t index) const {
-  for (const Field& field : fields_) std::memset(field.out + index * field.bytes, 0, field.bytes);
-  for (const Stack& stack : stacks_) {
-    std::memset(stack.out + index * stack.shape.bytes(), 0, stack.shape.bytes());
+    join_frames(stack.shape, frames.data(), out);
   }
 }
 

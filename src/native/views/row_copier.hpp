@@ -21,19 +21,13 @@ class RowCopier {
   bool empty() const { return fields_.empty() && stacks_.empty(); }
   size_t bytes_per_row() const { return bytes_per_row_; }
 
-  // Begins to fetch the row's header, and what `copy` will read.
+  // Begins to fetch the row's header, and what `copy_group` will read.
   void prefetch_row(const std::byte* row) const {
     for (const auto [offset, bytes] : runs_) prefetch(row + offset, bytes);
   }
 
-  // Fills entry `index` of each array.
-  void copy(const std::byte* row, size_t index) const {
-    for (const Field& field : fields_) {
-      copy_field(field.out + index * field.bytes, row + field.offset, field.bytes);
-    }
-    if (!stacks_.empty()) copy_stacks(row, index);
-  }
-  void copy_padding(size_t index) const;
+  // Fills each array's entries from `index` on. A null row is padding.
+  void copy_group(std::span<const std::byte* const> rows, size_t index) const;
 
   // Fills an entry for each id, which is stored or padding.
   void copy_rows(const Ring& ring, std::span<const Id> ids) const;
@@ -71,7 +65,6 @@ class RowCopier {
 
   void add_bytes(Column column, size_t target);
   void add_run(Column column);
-  void copy_group(std::span<const std::byte* const> rows, size_t index) const;
   void copy_stacks(const std::byte* row, size_t index) const;
 
   const Layout* layout_;

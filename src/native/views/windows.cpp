@@ -1,11 +1,13 @@
 #include "views/windows.hpp"
 
+#include <bit>
+
 #include "base/parallel.hpp"
 
 namespace relive {
 namespace {
 
-constexpr size_t kWalksAtOnce = 48;
+constexpr size_t kWalksAtOnce = 64;  // the bits of a word
 
 class Walker {
  public:
@@ -24,63 +26,66 @@ class Walker {
     copiers_.both.copy_and_visit(rows_, first_, begin, end, [this](size_t window, auto* row) {
       if (!row) return leave_empty(window);
       begin_return(window, header_of(row));
-      stop({window, first_[window], row, 1, rule_.gamma});
+      last_[window] = first_[window];
+      stop(window, header_of(row), 1, rule_.gamma);
     });
   }
 
-  // Several windows are under way at once, and take a step in turn. So the row that one asks for
-  // has arrived by its next turn.
-  void walk(size_t next, size_t end) const {
-    const auto begin_next = [&](Walk& walk) {
-      for (; next < end && first_[next] == kPadding; ++next) {
-        copiers_.both.copy_padding(next), leave_empty(next);
+  // A group of windows takes each step together, so that their cache misses overlap. Meanwhile the
+  // first rows of the next group are on their way.
+  void walk(size_t begin, size_t end) const {
+    const std::byte *rows[kWalksAtOnce], *coming[kWalksAtOnce];
+    const auto fetch_group = [&](size_t first) {
+      for (size_t window = first; window < std::min(end, first + kWalksAtOnce); ++window) {
+        const std::byte* row = first_[window] == kPadding ? nullptr : rows_[first_[window]];
+        if ((coming[window - first] = row)) copiers_.first.prefetch_row(row);
       }
-      if (next == end) return false;
-      walk = {next, first_[next], rows_[first_[next]], 0, 1};
-      copiers_.first.prefetch_row(walk.row);
-      return ++next, true;
     };
-    Walk walks[kWalksAtOnce];
-    size_t count = 0;
-    while (count < std::size(walks) && begin_next(walks[count])) ++count;
-    while (count > 0) {
-      for (size_t turn = 0; turn < count; ++turn) {
-        if (!take_step(walks[turn]) && !begin_next(walks[turn])) walks[turn] = walks[--count];
+    for (fetch_group(begin); begin < end; begin += kWalksAtOnce) {
+      const std::span group(rows, std::min(kWalksAtOnce, end - begin));
+      std::copy_n(coming, group.size(), rows);
+      uint64_t open = 0;  // a bit for each window that goes on
+      for (size_t member = 0; member < group.size(); ++member) {
+        if (!rows[member]) {
+          leave_empty(begin + member);
+          continue;
+        }
+        last_[begin + member] = first_[begin + member];
+        begin_return(begin + member, header_of(rows[member]));
+        open |= uint64_t{go_on(begin + member, rows[member], 1, rule_.gamma)} << member;
       }
+      copiers_.first.copy_group({coming, group.size()}, begin);
+      fetch_group(begin + kWalksAtOnce);
+
+      double scale = rule_.gamma;
+      for (size_t taken = 2; open; ++taken, scale *= rule_.gamma) {
+        for (uint64_t left = open; left; left &= left - 1) {
+          const auto member = static_cast<size_t>(std::countr_zero(left));
+          add_reward(begin + member, header_of(rows[member]), scale);
+          open ^= uint64_t{!go_on(begin + member, rows[member], taken, scale * rule_.gamma)}
+                  << member;
+        }
+      }
+      copiers_.last.copy_group(group, begin);
     }
   }
 
  private:
-  struct Walk {
-    size_t window;
-    Id id;
-    const std::byte* row;
-    size_t taken;
-    double scale;  // gamma^taken
-  };
-
-  // Returns whether the window goes on. It stops at n steps, or where there is no link to a next
-  // step: at the end of its episode, and at the newest step of its stream.
-  bool take_step(Walk& walk) const {
-    const Header& step = header_of(walk.row);
-    if (walk.taken++ == 0) {
-      copiers_.first.copy(walk.row, walk.window);
-      begin_return(walk.window, step);
-    } else {
-      double* const sum = returns_ + walk.window * rule_.reward_width;
-      for (size_t part = 0; part < rule_.reward_width; ++part) {
-        sum[part] += walk.scale * step.reward()[part];
-      }
-    }
-    walk.scale *= rule_.gamma;
-    if (walk.taken >= rule_.n_step || !step.to_next) {
-      copiers_.last.copy(walk.row, walk.window);
-      return stop(walk), false;
-    }
-    walk.row = rows_[walk.id += step.to_next];
+  // Moves `row` to the window's next step, or returns false. A window stops at n steps, or where
+  // there is no link: at the end of its episode, and at the newest step of its stream.
+  bool go_on(size_t window, const std::byte*& row, size_t taken, double discount) const {
+    const Header& step = header_of(row);
+    if (taken >= rule_.n_step || !step.to_next) return stop(window, step, taken, discount), false;
+    row = rows_[last_[window] += step.to_next];
     // Mid-window, the header and reward will do.
-    walk.taken + 1 < rule_.n_step ? prefetch(walk.row) : copiers_.last.prefetch_row(walk.row);
+    taken + 1 < rule_.n_step ? prefetch(row) : copiers_.last.prefetch_row(row);
     return true;
+  }
+
+  void add_reward(size_t window, const Header& step, double scale) const {
+    double* const sum = returns_ + window * rule_.reward_width;
+    for (size_t part = 0; part < rule_.reward_width; ++part)
+      sum[part] += scale * step.reward()[part];
   }
 
   void begin_return(size_t window, const Header& step) const {
@@ -89,11 +94,9 @@ class Walker {
     for (size_t part = 1; part < rule_.reward_width; ++part) sum[part] = step.reward()[part];
   }
 
-  void stop(const Walk& walk) const {
-    last_[walk.window] = walk.id;
-    steps_[walk.window] = static_cast<int64_t>(walk.taken);
-    const bool terminated = header_of(walk.row).flags & kTerminated;
-    discounts_[walk.window] = terminated ? 0 : static_cast<float>(walk.scale);
+  void stop(size_t window, const Header& last, size_t taken, double discount) const {
+    steps_[window] = static_cast<int64_t>(taken);
+    discounts_[window] = last.flags & kTerminated ? 0 : static_cast<float>(discount);
   }
 
   void leave_empty(size_t window) const {
