@@ -10,10 +10,15 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 SHOWN = {
-    "add one step": "add one step",
-    "add a step of 16 envs": "add a step of 16 envs",
+    "add of tensors": "add of tensors",
+    "add of float64, with an int reward": "add of float64",
+    "add_batch of 16 envs, float flags": "add of 16 envs, float flags",
+    "add_batch of 2,048 envs, tensors": "add of 2,048 envs, tensors",
+    "sample(256).to_torch()": "sample, to torch",
+    "3-step sample of 16,384, to torch": "3-step sample of 16,384, to torch",
+    "add one step": "add",
     "sample": "sample",
-    "sample, 3-step": "sample, 3-step",
+    "sample, 3-step": "3-step sample",
     "prioritized sample + update": "prioritized sample + update",
     "a hindsight batch of 256, reward function included": "hindsight",
     "32 full sequences of 64 steps": "sequences",
@@ -21,10 +26,10 @@ SHOWN = {
 
 if __name__ == "__main__":
     log = Path(sys.argv[1]).read_text()
-    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 4.4), layout="constrained")
     for title, label in SHOWN.items():
         table = log[log.index(f"\n{title}\n") :]
-        peer, lead = re.findall(r"speed against (\w+): ([\d.]+)", table)[0]
+        peer, lead = re.findall(r"speed against ([\w ]+)[^:]*: ([\d.]+)", table)[0]
         bars = axes.barh(label, float(lead), color="tab:blue")
         axes.bar_label(bars, [f"{float(lead):.1f}x {peer}"], padding=4)
     axes.axvline(1, color="gray", linestyle="--")
