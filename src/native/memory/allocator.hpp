@@ -34,7 +34,7 @@ class Allocator {
   Region& new_region(const char* name, size_t bytes) {
     const Placement placement = placement_for(name);
     claim(placement, placement.room_for(bytes));
-    return new_region(bytes, placement);
+    return new_region(placement.padded(bytes), placement);
   }
 
   FileDescriptors descriptors() const {

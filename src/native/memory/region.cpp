@@ -37,6 +37,10 @@ size_t Placement::room_for(size_t bytes) const {
   return alignment_in(file) + round_up(std::max<size_t>(bytes, 1), alignment_in(file));
 }
 
+size_t Placement::padded(size_t bytes) const {
+  return file || bytes < kMinForHugePages ? bytes : std::max(bytes, round_up(bytes, kHugePage));
+}
+
 Region::Region(size_t size, Placement placement)
     : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)), file_(placement.file) {
   // A mapping costs system calls, and a process may have only so many.
@@ -48,7 +52,6 @@ Region::Region(size_t size, Placement placement)
   }
   offset_ = placement.offset + alignment_in(file_);
   if (size > size_t{1} << 62) check(make_error_code(std::errc::not_enough_memory), "reserve", size);
-  if (!file_ && size >= kMinForHugePages) size_ = round_up(size, kHugePage);
   check(platform::reserve_addresses(size_, data_), "reserve", size_);
   try {
     if (file_) map_file();

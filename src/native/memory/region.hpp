@@ -24,6 +24,8 @@ struct Placement {
 
   // The room that a region of so many bytes takes in the file, with its header page and alignment.
   size_t room_for(size_t bytes) const;
+  // The size for an array of so many bytes, so that its end can lie in a huge page too.
+  size_t padded(size_t bytes) const;
 };
 
 class Region {
