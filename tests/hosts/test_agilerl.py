@@ -558,6 +558,17 @@ def test_an_unwatched_env_warns_and_the_wrong_watcher_is_refused():
         memory.watch(gym.make_vec("CartPole-v1", 1, "sync", {"autoreset_mode": "SameStep"}))
 
 
+def test_that_warning_is_the_only_one():
+    memory = ReplayBuffer(1000)
+    with pytest.warns(relive.ReliveWarning, match="memory.watch") as caught:  # noqa: PT031
+        for time in range(1000):  # nine paid steps, and then one that only resets
+            obs, step = torch.tensor([[time % 10.0]]), time % 10
+            row = {"obs": obs, "next_obs": (obs + 1) % 10, "action": torch.zeros(1)}
+            row |= {"reward": torch.tensor([float(step < 9)]), "done": torch.tensor([step == 8.0])}
+            memory.add(TensorDict(row, [1]))
+    assert len(caught) == 1
+
+
 def test_the_example_runs(tmp_path):
     example = ROOT / "examples" / "agilerl_rainbow.py"
     command = [sys.executable, example, "--steps", "500"]

@@ -50,6 +50,7 @@ __all__ = [
     "replace_rows",
     "resolve_beta",
     "settle_schema",
+    "skip_check_for_reset_rows",
     "skip_collection_checks",
     "split_by_shares",
     "sync_folder",
@@ -96,6 +97,11 @@ def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: 
 def skip_collection_checks(buffer: Buffer) -> None:
     """For a buffer whose steps go on to another, which will look them over."""
     buffer._lazy.warnings |= {ALIASED, RESET_ROWS}
+
+
+def skip_check_for_reset_rows(buffer: Buffer) -> None:
+    """For an adapter that has warned of them itself, with the remedy that suits its host."""
+    buffer._lazy.warnings.add(RESET_ROWS)
 
 
 def try_add_where(writer: Any, step: tuple[Any, ...], extras: dict[str, Any], mask: Array) -> bool:

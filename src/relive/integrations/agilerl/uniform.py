@@ -10,7 +10,14 @@ from gymnasium.vector import VectorEnv
 import relive
 from relive.errors import warn
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations._internal import Array, arguments, map_leaves, to_array, to_ids
+from relive.integrations._internal import (
+    Array,
+    arguments,
+    map_leaves,
+    skip_check_for_reset_rows,
+    to_array,
+    to_ids,
+)
 from relive.integrations.agilerl.layout import CPU, Layout, Step, step_of
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher
@@ -199,6 +206,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         same = relive.Batch({"obs": before.next_obs}) == relive.Batch({"obs": after.obs})
         if same and not after.reward.any() and not after.terminated.any():
             self._warned = True
+            skip_check_for_reset_rows(self.buffer)
             warn(
                 "a step that only reset an env seems to have been stored as experience. Train on "
                 "env = memory.watch(env), or on n_step_memory.watch(env) if you have one"
