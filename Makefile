@@ -8,7 +8,8 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install host-packages quick test test-hosts test-memory test-races lint format docs demo bench bench-hosts clean
+.PHONY: install host-packages quick test test-hosts test-inductor test-memory test-races
+.PHONY: lint format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
@@ -28,6 +29,9 @@ test-hosts: test-host-agilerl test-host-ding
 test-host-%: .venv-%/relive.stamp
 	.venv-$*/bin/pytest --confcutdir=tests/hosts -o cache_dir=.venv-$*/cache tests/hosts/test_$*.py
 
+test-inductor: install
+	COMPILE_BACKEND=inductor $(BIN)/pytest tests/lockstep/test_never_waits.py -k compiles
+
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
 KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core/test_buffer.py \
@@ -40,7 +44,8 @@ test-memory: .venv-address/relive.stamp
 test-races: .venv-thread/relive.stamp
 	$(call PRELOAD,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
 	  .venv-thread/bin/python -m pytest --capture=sys \
-	  $(addprefix tests/processes/,test_threads.py test_pacing.py test_large_copies.py)
+	  $(addprefix tests/processes/,test_threads.py test_pacing.py test_large_copies.py) \
+	  -k "not users_limit"  # that one counts threads, and the sanitizer starts one of its own
 
 lint: install
 	$(BIN)/ruff check .
@@ -76,8 +81,10 @@ define create_environment
 	touch $@
 endef
 
+# gymnax would downgrade Gymnasium, and Flax bring forty packages, of which the example needs none.
 .venv/packages.stamp: requirements-dev.txt
 	$(create_environment)
+	$(@D)/bin/pip install --quiet --no-deps flax==0.12.8 gymnax==1.1.0
 
 .venv-bench/packages.stamp: benchmarks/requirements.txt requirements-dev.txt
 	$(create_environment)

@@ -26,6 +26,7 @@ nav:
       - scaling.md
       - ray.md
       - devices.md
+      - lockstep.md
   - Switching:
       - sb3.md
       - agilerl.md

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+# The tests' arrays are tiny, so JAX spends its time compiling. This leaves XLA's own passes on.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 pytest.register_assert_rewrite("support")
 

@@ -71,6 +71,18 @@ def test_a_population_learns_sooner_from_one_buffer(tmp_path):
     assert shared > alone + 30
 
 
+def test_td3_learns_pendulum_from_a_lockstep_buffer(tmp_path):
+    printed = run("lockstep_td3", tmp_path, "--steps", 1000)
+    assert figures(r"Mean return (-[\d.]+)", printed)[0] > -400  # random play gets about -1,200
+
+
+def test_dqn_learns_breakout_in_one_scan(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    printed = run("lockstep_dqn", tmp_path, "--steps", 1500)
+    learned, at_random = figures(r"(?:return|gets) (\d+\.\d)", printed)
+    assert learned > 4 * at_random
+
+
 def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
 

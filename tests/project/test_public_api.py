@@ -8,7 +8,11 @@ from support.public_api import assert_pinned
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".io", ".integrations.gymnasium", ".integrations.ray", ".integrations.sb3"]
+    "module",
+    [
+        *("", ".io", ".lockstep.jax", ".lockstep.torch"),
+        *(".integrations.gymnasium", ".integrations.ray", ".integrations.sb3"),
+    ],
 )
 def test_the_public_names_and_signatures_are_pinned(module):
     assert_pinned(f"relive{module}")

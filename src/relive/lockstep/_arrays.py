@@ -1,0 +1,81 @@
+"""The array operations that the algorithm is written in. Each front implements them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from relive._util.casting import Array
+
+Tensor: TypeAlias = Any  # a torch tensor or a JAX array
+DType: TypeAlias = Any  # of the same library
+
+
+class Arrays(Protocol):
+    @property
+    def lib(self) -> Any:
+        """`torch` or `jax.numpy`, for the functions and dtypes that both spell alike."""
+
+    @property
+    def integer(self) -> DType:
+        """The dtype of ids and counts: int64, unless JAX is without it."""
+
+    def is_array(self, value: Any) -> bool: ...
+    def adopt(self, array: Tensor) -> Tensor:
+        """A user's array on this device, with no gradient."""
+
+    def held_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype in which the library holds such values."""
+
+    def dtype_for(self, dtype: np.dtype[Any]) -> DType: ...
+    def kind(self, dtype: DType) -> str:
+        """ "b", "i" or "f" for bools, any integers or real floats, and otherwise "other"."""
+
+    def from_host(self, array: Array) -> Tensor: ...
+    def to_host(self, arrays: Sequence[Tensor]) -> list[Array]:
+        """Waits for the device, once."""
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Tensor: ...
+    def arange(self, count: int) -> Tensor: ...
+    def astype(self, array: Tensor, dtype: DType) -> Tensor: ...
+    def reinterpret(self, array: Tensor, dtype: DType) -> Tensor:
+        """The same bits as another dtype of the same size."""
+
+    def running_max(self, array: Tensor) -> Tensor: ...
+    def take(self, array: Tensor, rows: Tensor) -> Tensor:
+        """`array[rows]`, for rows of any shape that are all in range."""
+
+    def put(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """`array[rows] = values`, perhaps in place. Of duplicates, any may win."""
+
+    def put_max(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """Likewise, but each row becomes the largest of itself and its values."""
+
+    def iterate(self, step: Callable[[Tensor], Tensor], start: Tensor, count: int) -> Tensor:
+        """`step(start)`, `step(step(start))` and so on, along a new last axis. `count` is not 0."""
+
+
+class Random(Protocol):
+    """Serves one draw, which calls one of these once."""
+
+    def integers(self, count: int, bound: Tensor) -> Tensor:
+        """From 0 up to but not including `bound`, which is at least 1."""
+
+    def fractions(self, shape: tuple[int, int]) -> Tensor:
+        """float32, from 0 up to but not including 1."""
+
+
+def bits_of(xp: Arrays, array: Tensor) -> Tensor:
+    """Integers that are equal only where the values are, byte for byte."""
+    if xp.kind(array.dtype) == "b":
+        return array
+    return xp.reinterpret(array, getattr(xp.lib, f"int{8 * array.dtype.itemsize}"))
+
+
+def any_in_row(mask: Tensor) -> Tensor:
+    return mask if mask.ndim == 1 else mask.any(tuple(range(1, mask.ndim)))
+
+
+def along_rows(mask: Tensor, array: Tensor) -> Tensor:
+    """A value for each row, in a shape that broadcasts against the array."""
+    return mask.reshape(*mask.shape, *[1] * (array.ndim - mask.ndim))

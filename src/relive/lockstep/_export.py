@@ -1,0 +1,97 @@
+"""Copies a lockstep buffer into a `Buffer`, by the path on which a checkpoint is restored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from relive import _kernel
+from relive._storage.protocol import SavedSteps, Storage
+from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
+from relive._util.nests import leaves
+from relive.buffer import Buffer
+from relive.lockstep._arrays import Arrays
+from relive.lockstep._counts import read_counts
+from relive.lockstep._layout import Layout
+from relive.lockstep._state import (
+    FORWARD_SHIFT,
+    IS_CUT,
+    IS_FIRST,
+    IS_LAST,
+    TERMINATED,
+    TRUNCATED,
+    State,
+)
+from relive.samplers.base import PrioritySampler
+
+
+def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any]) -> Buffer:
+    if state.size.ndim:
+        raise ValueError(
+            f"these are stacked buffers, of shape {tuple(state.size.shape)}: take one with "
+            "jax.tree.map(lambda array: array[0], buffers)"
+        )
+    settings = {name: getattr(layout, name) for name in ("capacity", "sampler", "check_continuity")}
+    buffer = Buffer(**settings | options, schema=layout.schema)
+    storage, counts = buffer._lazy.require(), read_counts(xp, state)
+    size = min(counts["size"], buffer.capacity)
+    head, forward, ages, flags = xp.to_host(
+        [state.head, state.forward, state.newest_age, state.newest_flags]
+    )
+    slots = (int(head) - np.arange(size, 0, -1)) % layout.capacity
+    streams, is_open = _number_streams(forward[slots] >> FORWARD_SHIFT), flags & IS_LAST == 0
+
+    # Draws go by slot, so a pickle's draws are the same only if its slots are.
+    first_slot = (int(head) - size) % layout.capacity if buffer.capacity == layout.capacity else 0
+    restorer = storage.begin_restore(counts["added"] - size, first_slot, {})
+    for steps in _runs(xp, layout, state, storage, slots, streams):
+        storage.restore(restorer, steps)
+
+    resume = _kernel.ResumeState()
+    for name in ("sampled", "breaks", "stale_updates"):
+        setattr(resume, name, counts[name])
+    resume.episodes = counts["episodes"] + int(is_open.sum())  # those begun
+    own = [
+        (env, int(streams[size - 1 - age]) if age < size else -1, bool(is_open[env]))
+        for env, age in enumerate(ages.tolist())
+    ]
+    buffer._writer.bind(storage, restorer.finish(own, resume))
+    return buffer
+
+
+def _number_streams(distances: Array) -> Array:
+    """Steps that are linked get one number. Each pass doubles how far a step has looked."""
+    reached = np.arange(len(distances)) + distances
+    while not np.array_equal(further := reached[reached], reached):
+        reached = further
+    numbers: Array = np.cumsum(distances == 0)[reached] - 1
+    return numbers
+
+
+def _runs(
+    xp: Arrays, layout: Layout, state: State, storage: Storage, slots: Array, streams: Array
+) -> Iterator[SavedSteps]:
+    fields, length = storage.fields, layout.steps_in_a_run
+    columns = list(leaves({name: fields[name] for name in layout.fields}))
+    has_priorities = isinstance(storage.settings.sampler, PrioritySampler)
+    priorities = [state.priorities.packed[0]] if state.priorities and has_priorities else []
+    for first in range(0, len(slots), length):
+        rows = xp.from_host(slots[first : first + length].astype(xp.held_as(INT64)))
+        arrays = state.forward, state.backward, *state.columns, *priorities
+        forward, backward, *rest = xp.to_host([xp.take(array, rows) for array in arrays])
+        packed = rest.pop().view(FLOAT32) if priorities else None
+        values: dict[Any, Any] = {
+            field: np.ascontiguousarray(array, field.dtype)
+            for field, array in zip(columns, rest, strict=True)
+        }
+        values[fields["terminated"]] = forward & TERMINATED != 0
+        values[fields["truncated"]] = forward & TRUNCATED != 0
+        yield SavedSteps(
+            values,
+            streams[first : first + length],
+            backward & IS_FIRST != 0,
+            forward & IS_LAST != 0,
+            backward & IS_CUT != 0,
+            # In the kernel, the sign marks the explicit ones.
+            None if packed is None else (-packed).astype(FLOAT64).view(INT64),
+        )

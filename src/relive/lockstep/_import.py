@@ -1,0 +1,150 @@
+"""Fills a lockstep buffer from a `Buffer`, which it reads as a save does."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from relive._checkpoint.manifest import CUT_BIT, FLAGS
+from relive._util.casting import FLOAT32, FLOAT64, INT64, Array, cast
+from relive._util.nests import leaves
+from relive._util.transfer import download_nest
+from relive.buffer import Buffer
+from relive.errors import NotEnoughData
+from relive.lockstep._arrays import Arrays, Tensor, bits_of
+from relive.lockstep._layout import Layout, make_layout
+from relive.lockstep._priorities import largest_priority, new_priorities, with_packed
+from relive.lockstep._state import (
+    BACKWARD_SHIFT,
+    COUNTERS,
+    FAULTS,
+    FORWARD_SHIFT,
+    IS_CUT,
+    IS_FIRST,
+    IS_LAST,
+    TERMINATED,
+    TRUNCATED,
+    State,
+    largest_id,
+)
+from relive.samplers import Prioritized, Sampler
+from relive.samplers.base import PrioritySampler
+
+
+class _Links(NamedTuple):
+    forward: Array
+    backward: Array
+    newest_age: Array
+    newest_flags: Array
+
+
+def layout_for(
+    buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampler | None
+) -> Layout:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"expected a relive.Buffer, got {type(buffer).__name__}")
+    if buffer.schema is None:
+        raise NotEnoughData("the buffer has no schema yet: add a step first, or give it schema=")
+    capacity = buffer.capacity if capacity is None else capacity
+    sampler = buffer.sampler if sampler is None else sampler
+    checks = buffer._lazy.settings.check_continuity
+    return make_layout(capacity, num_envs, buffer.schema, sampler, checks)
+
+
+def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
+    with buffer._lazy.require().snapshot() as snapshot:
+        saved = snapshot.resume_state()
+        size = min(saved.steps, layout.capacity)
+        kept, added = (saved.steps - size, size), saved.first_id + saved.steps
+        first_slot = saved.first_slot if layout.capacity == buffer.capacity else 0
+        slots = (first_slot + np.arange(size)) % layout.capacity
+        columns = _read_columns(xp, layout, buffer, np.arange(added - size, added), slots)
+        streams, flags = snapshot.streams(*kept), snapshot.flags(*kept)
+        own = snapshot.kept_streams(buffer._writer.streams) if buffer._writer.streams else []
+        has_priorities = isinstance(buffer.sampler, PrioritySampler)
+        signed = snapshot.packed_priorities(*kept).view(FLOAT64) if has_priorities else None
+
+    def on_device(values: Array | list[int] | int) -> Tensor:
+        return xp.from_host(np.array(values, xp.held_as(INT64)))
+
+    def by_slot(values: Array) -> Tensor:
+        ring = np.zeros(layout.slots, np.int32)
+        ring[slots] = values
+        return xp.from_host(ring)
+
+    priorities = None
+    if isinstance(sampler := layout.sampler, Prioritized):
+        packed = xp.from_host(_pack(sampler, np.ones(size) if signed is None else signed))
+        empty = new_priorities(xp, layout, sampler)
+        priorities = with_packed(xp, sampler, empty, on_device(slots), packed)
+
+    links = _link(layout, streams, flags, own)
+    head = (first_slot + size) % layout.capacity
+    newest = on_device((head - 1 - links.newest_age) % layout.capacity)
+    ended = saved.episodes - np.count_nonzero(links.newest_flags & IS_LAST == 0)
+    totals = {name: getattr(saved, name) for name in ("sampled", "breaks", "stale_updates")}
+    totals |= {"added": added, "episodes": int(ended)}
+    parts = [divmod(totals.get(name, 0), largest_id(xp) + 1) for name in COUNTERS + FAULTS]
+    return State(
+        columns,
+        by_slot(links.forward),
+        by_slot(links.backward),
+        priorities,
+        on_device(links.newest_age),
+        on_device(links.newest_flags),
+        tuple(bits_of(xp, xp.take(columns[at], newest)) for _, at in layout.observations),
+        on_device(head),
+        on_device(size),
+        counts=on_device([count for _, count in parts]),
+        carries=on_device([carry for carry, _ in parts]),
+    )
+
+
+def _read_columns(
+    xp: Arrays, layout: Layout, buffer: Buffer, ids: Array, slots: Array
+) -> tuple[Tensor, ...]:
+    rings = [np.zeros((layout.slots, *f.shape), xp.held_as(f.dtype)) for f in layout.columns]
+    for first in range(0, len(ids), layout.steps_in_a_run):
+        run = slice(first, first + layout.steps_in_a_run)
+        batch = buffer.get(ids[run])
+        arrays = leaves(download_nest({name: batch[name] for name in layout.fields}))
+        for field, ring, array in zip(layout.columns, rings, arrays, strict=True):
+            ring[slots[run]] = cast(field.name, np.asarray(array), ring.dtype)
+    return tuple(map(xp.from_host, rings))
+
+
+def _link(layout: Layout, streams: Array, flags: Array, own: list[tuple[int, int, bool]]) -> _Links:
+    """The buffer's own stream e goes on as env e. The open episodes of all others are cut."""
+    order = np.argsort(streams, kind="stable")
+    distances = np.diff(order) * (np.diff(streams[order]) == 0)
+    ahead, behind = np.zeros((2, len(order)), INT64)
+    ahead[order[:-1]] = behind[order[1:]] = distances
+
+    def has(name: str) -> Array:
+        return (flags & FLAGS[name]).astype(bool)
+
+    ends = has("terminated") * TERMINATED | has("truncated") * TRUNCATED | has("is_last") * IS_LAST
+    is_cut = (ahead == 0) & ~has("is_last")
+    newest_of = {int(streams[row]): row for row in np.flatnonzero(ahead == 0)}
+    newest_age = np.full(layout.num_envs, layout.capacity)
+    newest_flags = np.full(layout.num_envs, IS_LAST)
+    for env, stream, is_open in own:
+        if env >= layout.num_envs:
+            continue
+        if (row := newest_of.get(stream)) is not None:
+            newest_age[env], newest_flags[env], is_cut[row] = len(order) - 1 - row, ends[row], False
+        elif is_open:
+            newest_flags[env] = 0
+    starts = has("is_first") * IS_FIRST | (is_cut | (flags & CUT_BIT != 0)) * IS_CUT
+    forward = ahead << FORWARD_SHIFT | ends | is_cut * IS_LAST
+    return _Links(forward, behind << BACKWARD_SHIFT | starts, newest_age, newest_flags)
+
+
+def _pack(sampler: Prioritized, signed: Array) -> Array:
+    """In the kernel the sign marks the explicit ones, and here the inherited."""
+    priorities, largest = np.abs(signed), largest_priority(sampler)
+    if (priorities > largest).any():
+        raise ValueError(
+            f"a priority of {priorities.max():g} is past a lockstep buffer's limit of {largest:g}"
+        )
+    packed: Array = np.where(np.signbit(signed), np.maximum(priorities, sampler.floor), -priorities)
+    return packed.astype(FLOAT32).view(np.int32)

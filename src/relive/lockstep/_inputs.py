@@ -1,0 +1,171 @@
+"""Checks a call's arguments. Shapes and dtypes are refused at once, and bad values are marked."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from relive._kernel import MAX_BATCH_BYTES
+from relive._util import arguments
+from relive._util.casting import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    cast,
+    same_but_for_unit_axes,
+    to_array,
+    to_ids,
+)
+from relive.errors import SchemaError
+from relive.lockstep._arrays import Arrays, DType, Tensor, any_in_row
+from relive.lockstep._layout import FLAGS, Layout, refuse_options
+from relive.lockstep._priorities import MAX_ENTRIES
+from relive.lockstep._reads import SequenceShape
+from relive.samplers.base import require_priorities, resolve_beta
+from relive.schema import Field, match_fields
+from relive.views.plans import OTHER_BYTES_PER_STEP
+
+MAX_N_STEP = 1024  # a compiler unrolls the window
+
+_MASKS = {name: Field((name,), (), BOOL) for name in (*FLAGS, "where")}
+
+
+class Rows(NamedTuple):
+    """A step of every env, in the stored dtypes."""
+
+    values: tuple[Tensor, ...]  # for each column
+    terminated: Tensor
+    truncated: Tensor
+    wanted: Tensor
+    is_bad: Tensor
+
+
+def read_rows(
+    xp: Arrays, layout: Layout, columns: tuple[Tensor, ...], step: Mapping[str, Any], where: Any
+) -> Rows:
+    refuse_options({name: 0 for name in ("stream", "streams", "priority") if name in step})
+    given = {name: value for name, value in step.items() if name not in FLAGS}
+    checked = [
+        _convert(xp, layout, field, value, column.dtype)
+        for (field, value), column in zip(match_fields(layout.fields, given), columns, strict=True)
+    ]
+    checked += [_convert(xp, layout, _MASKS[name], step[name], xp.lib.bool) for name in FLAGS]
+    *values, terminated, truncated = [array for array, _ in checked]
+    is_bad = any_in_row(~xp.lib.isfinite(values[layout.numbers["reward"]]))
+    for _, lost in checked:
+        if lost is not None:
+            is_bad = is_bad | any_in_row(lost)
+    return Rows(tuple(values), terminated, truncated, read_mask(xp, layout, where), is_bad)
+
+
+def read_mask(xp: Arrays, layout: Layout, where: Any) -> Tensor:
+    if where is None:
+        return xp.full((layout.num_envs,), True, xp.lib.bool)
+    # A list of env numbers could pass for a mask.
+    dtype = where.dtype if xp.is_array(where) else to_array("where", where).dtype
+    if not (xp.kind(dtype) == "b" if xp.is_array(where) else dtype == BOOL):
+        raise SchemaError(f"where: expected a bool for each env, got {dtype}")
+    return _convert(xp, layout, _MASKS["where"], where, xp.lib.bool)[0]
+
+
+def read_ids(xp: Arrays, ids: Any) -> Tensor:
+    if not xp.is_array(ids):
+        return xp.from_host(cast("ids", to_ids(ids), xp.held_as(INT64)))
+    if xp.kind(ids.dtype) != "i":
+        raise SchemaError(f"ids: expected integers, got {ids.dtype}")
+    return xp.astype(xp.adopt(ids), xp.integer)
+
+
+def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:
+    """The ids and the errors, each along one axis."""
+    require_priorities(layout.sampler, "update_priorities")
+    ids = read_ids(xp, ids)
+    if not xp.is_array(errors):
+        errors = xp.from_host(cast("errors", to_array("errors", errors), FLOAT32))
+    if xp.kind(errors.dtype) == "other":
+        raise SchemaError(f"errors: expected real numbers, got {errors.dtype}")
+    shape, given = tuple(ids.shape), tuple(errors.shape)
+    if not same_but_for_unit_axes(shape, given):
+        raise SchemaError(f"errors: expected the ids' shape {shape}, got {given}")
+    ids = ids.reshape(-1)
+    if len(ids) > MAX_ENTRIES:
+        raise ValueError(f"an update takes at most {MAX_ENTRIES:,} ids, got {len(ids):,}")
+    return ids, xp.adopt(xp.astype(errors, xp.lib.float32)).reshape(-1)
+
+
+def read_batch_size(layout: Layout, batch_size: int, width: int = 1) -> int:
+    count = arguments.integer("batch_size", batch_size)
+    if count * width * (layout.step_bytes + OTHER_BYTES_PER_STEP) > MAX_BATCH_BYTES:
+        raise ValueError(
+            f"a batch of {count * width:,} steps is past the limit of {MAX_BATCH_BYTES >> 30} GiB"
+        )
+    return count
+
+
+def read_sequences(
+    layout: Layout, batch_size: int, length: int, burn_in: int, cross_episodes: bool
+) -> tuple[int, SequenceShape]:
+    length = arguments.integer("length", length)
+    burn_in = arguments.integer("burn_in", burn_in, least=0)
+    shape = SequenceShape(burn_in, length, arguments.boolean("cross_episodes", cross_episodes))
+    return read_batch_size(layout, batch_size, burn_in + length), shape
+
+
+def read_n_step(n_step: int, gamma: Any) -> int:
+    n_step = arguments.integer("n_step", n_step, most=MAX_N_STEP)
+    if gamma is None and n_step > 1:
+        raise ValueError(
+            f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a wrong "
+            "one would train silently"
+        )
+    return n_step
+
+
+def read_gamma(xp: Arrays, gamma: Any) -> Any:
+    if xp.is_array(gamma):
+        return _read_scalar(xp, "gamma", gamma)
+    return None if gamma is None else arguments.number("gamma", gamma, most=1)
+
+
+def read_beta(xp: Arrays, layout: Layout, beta: Any) -> Any:
+    if not xp.is_array(beta):
+        return resolve_beta(layout.sampler, beta)
+    require_priorities(layout.sampler, "beta=")
+    return _read_scalar(xp, "beta", beta)
+
+
+def _read_scalar(xp: Arrays, name: str, value: Tensor) -> Tensor:
+    """Its range can't be checked without waiting, so it is clipped."""
+    if value.ndim or xp.kind(value.dtype) not in ("i", "f"):
+        raise TypeError(f"{name} must be a number, got {value.dtype}{list(value.shape)}")
+    return xp.lib.clip(xp.adopt(xp.astype(value, xp.lib.float32)), 0, 1)
+
+
+def _convert(
+    xp: Arrays, layout: Layout, field: Field, value: Any, dtype: DType
+) -> tuple[Tensor, Tensor | None]:
+    """The value in this dtype and, unless that is sure to be exact, where it was lost."""
+    rows = (layout.num_envs,)
+    if not xp.is_array(value):
+        array = field.convert(value, rows)
+        return xp.from_host(cast(field.name, array, xp.held_as(field.dtype))), None
+    field.check_shape(tuple(value.shape), rows)
+    value = xp.adopt(value).reshape(rows + field.shape)
+    if value.dtype == dtype:
+        return value, None
+    source, target, lib = xp.kind(value.dtype), xp.kind(dtype), xp.lib
+    if source == "other" or (source == "f" and target != "f" and field.path[0] not in FLAGS):
+        raise SchemaError(f"{field.name}: expected {dtype}, got {value.dtype}")
+    result = xp.astype(value, dtype)
+    if source == "b":
+        return result, None
+    if source == target == "f":
+        return result, lib.isinf(result) & lib.isfinite(value)
+    lost = xp.astype(result, value.dtype) != value
+    if target == "b":
+        return result, lost
+    # A round trip misses a changed sign, and a cast that saturates on the way back.
+    before, after = xp.astype(value, lib.float32), xp.astype(result, lib.float32)
+    lost = lost | ((before < 0) != (after < 0))
+    if target == "f":
+        real = result if dtype.itemsize == 8 else after
+        lost = lost | lib.isinf(real) | (real >= lib.iinfo(value.dtype).max + 1.0)
+    return result, lost

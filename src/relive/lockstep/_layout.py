@@ -1,0 +1,101 @@
+"""All that is fixed when a lockstep buffer is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from relive._util import arguments
+from relive._util.nests import Nest, leaves, map_leaves
+from relive.samplers import Prioritized, Sampler, Uniform
+from relive.schema import Field, Schema
+
+MAX_CAPACITY = 2**28  # a distance in the ring shares 32 bits with three flags and the sign
+RUN_BYTES = 64 << 20
+FLAGS = ("terminated", "truncated")
+
+_ON_THE_HOST = "relive.Buffer has it, and `to_buffer` and `from_buffer` convert between the two"
+_ALTERNATIVES = {
+    **dict.fromkeys(("frame_stack", "stack_axis", "compress", "scratch_dir"), _ON_THE_HOST),
+    **dict.fromkeys(("shared", "limit", "hindsight", "fields"), _ON_THE_HOST),
+    **dict.fromkeys(("stream", "streams"), "row e is env e, and `where=` leaves rows out"),
+    "priority": "a new step inherits its priority, until `update_priorities` sets it",
+    "reward_transform": "transform the rewards before you add them",
+    "pad": "sequences are always padded, so weigh the loss by `batch.valid`",
+    "seed": "in JAX, each draw takes a key",
+    "device": "in JAX, use `jax.default_device` or `jax.device_put`",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A step's arrays, but for the flags, are kept in a flat tuple of columns."""
+
+    capacity: int
+    num_envs: int
+    schema: Schema
+    sampler: Sampler
+    check_continuity: bool
+    columns: tuple[Field, ...]
+    step_bytes: int
+    fields: dict[str, Nest] = field(compare=False)
+    numbers: dict[str, Nest] = field(compare=False)  # each field's column, in the fields' nesting
+    observations: tuple[tuple[int, int], ...] = field(compare=False)  # columns of obs and next_obs
+
+    @property
+    def blank(self) -> int:
+        """A slot past the ring that stays zero. A row that doesn't exist is read from it."""
+        return self.capacity
+
+    @property
+    def spare(self) -> int:
+        """A slot past the ring that is never read. A row that is left out is written to it."""
+        return self.capacity + 1
+
+    @property
+    def slots(self) -> int:
+        return self.capacity + 2
+
+    @property
+    def steps_in_a_run(self) -> int:
+        """How many a conversion handles at a time."""
+        return max(1, RUN_BYTES // self.step_bytes)
+
+
+def make_layout(
+    capacity: int, num_envs: int, schema: Schema, sampler: Sampler, check_continuity: bool
+) -> Layout:
+    capacity = arguments.integer("capacity", capacity, most=MAX_CAPACITY)
+    num_envs = arguments.integer("num_envs", num_envs)
+    if capacity < num_envs:
+        raise ValueError(
+            f"capacity counts the steps of all envs, so it must be at least num_envs, "
+            f"{num_envs:,}, got {capacity:,}"
+        )
+    if not isinstance(schema, Schema):
+        raise TypeError(
+            f"schema must be a relive.Schema, got {type(schema).__name__}: make one with "
+            "Schema.from_example or Schema.from_spaces, for a single env"
+        )
+    if "where" in schema.extras:
+        raise ValueError("an extra can't be named 'where' here, which is an option of add_batch")
+    if sampler != Uniform() and not isinstance(sampler, Prioritized):
+        raise ValueError(
+            f"a lockstep buffer takes sampler=Uniform() or Prioritized(), got {sampler!r}. "
+            "relive.Buffer(device=...) takes every sampler"
+        )
+    stored = {name: nest for name, nest in schema.fields.items() if name not in FLAGS}
+    counter = count()
+    numbers = map_leaves(lambda _: next(counter), stored)
+    pairs = tuple(zip(leaves(numbers["obs"]), leaves(numbers["next_obs"]), strict=True))
+    checks = arguments.boolean("check_continuity", check_continuity)
+    settings = capacity, num_envs, schema, sampler, checks
+    columns = tuple(leaves(stored))
+    step_bytes = sum(column.nbytes for column in columns)
+    return Layout(*settings, columns, step_bytes, stored, numbers, pairs if checks else ())
+
+
+def refuse_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        alternative = f": {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else ""
+        raise TypeError(f"a lockstep buffer has no option {name!r} here{alternative}")

@@ -1,0 +1,103 @@
+"""Proportional priorities, in float32."""
+
+from typing import NamedTuple
+
+from relive.lockstep._arrays import Arrays, Tensor
+from relive.lockstep._layout import Layout
+from relive.lockstep._tree import FAN_OUT, Tree, groups_of_run, new_tree, root, with_leaves
+from relive.samplers import Prioritized
+
+INHERITED = -(2**31)  # the sign bit
+MAX_ENTRIES = 2**23  # of one update: as many as there are int32 above every finite float's bits
+_ABOVE_FLOATS = 2**31 - MAX_ENTRIES
+_LEAST_MASS, _LARGEST_MASS = 1e-30, 1e30  # the largest, times any capacity, is finite
+
+
+class Priorities(NamedTuple):
+    # The bits of each p, with the sign set if it was inherited. As integers they order like p, with
+    # the explicit ones above the rest. So the largest is what a new step inherits.
+    packed: Tree
+    masses: Tree  # the sums of p^alpha
+    least: Tree  # the largest of 1 / mass, under normalize="buffer". Otherwise it has no levels
+
+
+def new_priorities(xp: Arrays, layout: Layout, sampler: Prioritized) -> Priorities:
+    return Priorities(
+        new_tree(xp, layout.slots, INHERITED, xp.lib.int32),
+        new_tree(xp, layout.slots, 0, xp.lib.float32),
+        new_tree(xp, layout.slots, 0, xp.lib.float32) if sampler.normalize == "buffer" else (),
+    )
+
+
+def largest_priority(sampler: Prioritized) -> float:
+    return float(_LARGEST_MASS ** (1 / max(sampler.alpha, 1)))
+
+
+def with_new_steps(
+    xp: Arrays, layout: Layout, sampler: Prioritized, old: Priorities, head: Tensor, slots: Tensor
+) -> Priorities:
+    """Each takes the largest explicit priority that is left once its own slot has been evicted.
+
+    `slots` run on from `head`, but for those that are the spare one.
+    """
+    lib, groups = xp.lib, groups_of_run(xp, head, len(slots), layout.capacity)
+    evicted = xp.take(old.packed[0], slots)
+    leaves = xp.put(old.packed[0], slots, evicted | INHERITED)
+    packed = with_leaves(xp, old.packed, "amax", leaves, groups)
+    # A row also sees the steps that only later rows evict.
+    later = lib.concatenate([evicted[1:], root(xp, packed, "amax")[None]])
+    largest = lib.flip(xp.running_max(lib.flip(later, (0,))), (0,))
+    priorities = lib.where(largest >= 0, xp.reinterpret(largest, lib.float32), 1)
+    leaves = xp.put(packed[0], slots, xp.reinterpret(priorities, lib.int32) | INHERITED)
+    priorities = lib.where(slots == layout.spare, 0, priorities)
+    return Priorities(
+        (leaves, *packed[1:]), *_with_masses(xp, sampler, old, slots, priorities, groups)
+    )
+
+
+def with_explicit(
+    xp: Arrays, layout: Layout, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor
+) -> Priorities:
+    """Sets the slots' priorities. Of duplicates the last wins, and the spare slot stays empty."""
+    lib = xp.lib
+    # Each slot holds the number of its last entry for a moment, which needs no memory and no sort.
+    leaves = xp.put_max(old.packed[0], slots, _ABOVE_FLOATS + xp.arange(len(slots)))
+    priorities = xp.take(new, xp.take(leaves, slots) - _ABOVE_FLOATS)
+    packed = lib.where(slots == layout.spare, INHERITED, xp.reinterpret(priorities, lib.int32))
+    return with_packed(xp, sampler, old._replace(packed=(leaves, *old.packed[1:])), slots, packed)
+
+
+def with_packed(
+    xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, packed: Tensor
+) -> Priorities:
+    groups, priorities = slots // FAN_OUT, xp.reinterpret(packed & ~INHERITED, xp.lib.float32)
+    tree = with_leaves(xp, old.packed, "amax", xp.put(old.packed[0], slots, packed), groups)
+    return Priorities(tree, *_with_masses(xp, sampler, old, slots, priorities, groups))
+
+
+def _with_masses(
+    xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor, groups: Tensor
+) -> tuple[Tree, Tree]:
+    positive = xp.lib.clip(new**sampler.alpha, _LEAST_MASS, None)
+    leaves = xp.put(old.masses[0], slots, xp.lib.where(new > 0, positive, 0))
+    masses = with_leaves(xp, old.masses, "sum", leaves, groups)
+    if not old.least:
+        return masses, ()
+    leaves = xp.put(old.least[0], slots, xp.lib.where(new > 0, 1 / positive, 0))
+    return masses, with_leaves(xp, old.least, "amax", leaves, groups)
+
+
+def probabilities(xp: Arrays, priorities: Priorities, slots: Tensor) -> Tensor:
+    total = xp.lib.clip(root(xp, priorities.masses, "sum"), _LEAST_MASS, None)
+    return xp.take(priorities.masses[0], slots) / total
+
+
+def weights(xp: Arrays, priorities: Priorities, slots: Tensor, beta: float | Tensor) -> Tensor:
+    """(P(i) / P_min)^-beta, or 0 for an empty slot."""
+    lib, masses = xp.lib, xp.take(priorities.masses[0], slots)
+    positive = lib.clip(masses, _LEAST_MASS, None)
+    if priorities.least:
+        least = 1 / lib.clip(root(xp, priorities.least, "amax"), _LEAST_MASS, None)
+    else:
+        least = lib.amin(positive)
+    return lib.where(masses > 0, lib.clip(least / positive, None, 1) ** beta, 0)

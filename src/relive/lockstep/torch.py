@@ -1,0 +1,210 @@
+"""A lockstep buffer of torch tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from relive._util import arguments
+from relive.batch import Batch
+from relive.buffer import Buffer
+from relive.errors import needs
+from relive.lockstep import _inputs, _reads, _writes
+from relive.lockstep._counts import arrays_in
+from relive.lockstep._front import Front
+from relive.lockstep._import import from_buffer, layout_for
+from relive.lockstep._layout import Layout, make_layout, refuse_options
+from relive.lockstep._state import State, counted, ids_at, new_state
+from relive.samplers import Sampler, Uniform
+from relive.schema import STEP_KEYS, Schema
+
+with needs("torch", "torch"):
+    import torch
+
+    from relive.lockstep._torch_arrays import SplitMix, TorchArrays
+
+__all__ = ["LockstepBuffer"]
+
+
+class LockstepBuffer(Front):
+    """A `Buffer` for envs that step together, in which no add, draw or update waits for the device.
+
+    Those calls change their tensors in place and have fixed shapes, so they suit `torch.compile`
+    and CUDA graphs. Bad values are counted instead of raised: see `check`. Use it from one thread.
+
+    Args:
+        capacity: The number of steps kept, over all envs. Its memory is taken at once.
+        num_envs: The rows of each add. Row e is env e.
+        schema: The fields of one env's step.
+        sampler: `Uniform()` or a `Prioritized`.
+        check_continuity: As in `Buffer`.
+        device: Where everything lives. By default, torch's default device.
+        seed: The same seed and calls give the same batches. No global random state is used.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int,
+        schema: Schema,
+        *,
+        sampler: Sampler = Uniform(),  # noqa: B008 (immutable)
+        check_continuity: bool = True,
+        device: torch.device | str | None = None,
+        seed: int | None = None,
+        **unsupported: Any,
+    ) -> None:
+        refuse_options(unsupported)
+        layout = make_layout(capacity, num_envs, schema, sampler, check_continuity)
+        self._set_up(layout, device, seed, None)
+
+    @classmethod
+    def from_buffer(
+        cls,
+        buffer: Buffer,
+        num_envs: int,
+        *,
+        capacity: int | None = None,
+        sampler: Sampler | None = None,
+        device: torch.device | str | None = None,
+        seed: int | None = None,
+    ) -> LockstepBuffer:
+        """A copy of a `Buffer`'s steps, ids, episodes and priorities.
+
+        Its own stream e goes on as env e, and the open episodes of all other streams end.
+        `capacity` and `sampler` default to its own. A smaller capacity keeps the newest steps.
+        """
+        result = cls.__new__(cls)
+        result._set_up(layout_for(buffer, num_envs, capacity, sampler), device, seed, buffer)
+        return result
+
+    @property
+    def device(self) -> torch.device:
+        """Where the steps and the batches are."""
+        return self._random.position.device
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        where: Any = None,
+        **extras: Any,
+    ) -> Any:
+        """Adds a step of every env, and returns the ids, `(E,)`, with -1 for a row left out.
+
+        `where` is a bool for each env: rows where it is false aren't stored and take no id. Nor is
+        a row with a bad value, which also ends its env's episode.
+
+        Raises:
+            SchemaError: A shape or a dtype is wrong. Nothing has changed.
+        """
+        xp, layout = self._xp, self._layout
+        step = dict(
+            zip(STEP_KEYS, (obs, action, reward, next_obs, terminated, truncated), strict=True)
+        )
+        rows = _inputs.read_rows(xp, layout, self._state.columns, step | extras, where)
+        self._become(_writes.add(xp, layout, self._state, rows))
+        ages = torch.where(rows.wanted & ~rows.is_bad, self._state.newest_age, -1)
+        return ids_at(xp, self._state, ages)
+
+    def end_episode(self, where: Any = None) -> None:
+        """Ends the open episodes of all envs, or of those where the mask is true."""
+        envs = _inputs.read_mask(self._xp, self._layout, where)
+        self._become(_writes.end_episodes(self._xp, self._layout, self._state, envs))
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: Any = None,
+        beta: Any = None,
+        **unsupported: Any,
+    ) -> Batch:
+        """As `Buffer.sample`. `gamma` and `beta` may be scalars on the device.
+
+        If nothing can be drawn, every row is zeros, with id -1 and weight 0.
+        """
+        refuse_options(unsupported)
+        xp, layout = self._xp, self._layout
+        sizes = _inputs.read_batch_size(layout, batch_size), _inputs.read_n_step(n_step, gamma)
+        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, layout, beta)
+        values = _reads.sample(xp, layout, *sizes, self._state, self._random, *numbers)
+        found = (values["id"] >= 0).sum()
+        self._count(sampled=found, empty_rows=sizes[0] - found)
+        return Batch(values)
+
+    def get(self, ids: Any, *, n_step: int = 1, gamma: Any = None, **unsupported: Any) -> Batch:
+        """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
+        refuse_options(unsupported)
+        xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
+        given = _inputs.read_ids(xp, ids), _inputs.read_gamma(xp, gamma)
+        values = _reads.get(xp, self._layout, n_step, self._state, *given)
+        self._count(missing_ids=(values["id"] < 0).sum())
+        return Batch(values)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        gamma: Any = None,
+        beta: Any = None,
+        **unsupported: Any,
+    ) -> Batch:
+        """As `Buffer.sample_sequences`, always with padding."""
+        refuse_options(unsupported)
+        xp, layout = self._xp, self._layout
+        count, shape = _inputs.read_sequences(layout, batch_size, length, burn_in, cross_episodes)
+        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, layout, beta)
+        values = _reads.sample_sequences(
+            xp, layout, count, shape, self._state, self._random, *numbers
+        )
+        self._count(sampled=values["valid"].sum(), empty_rows=(values["anchor_id"] < 0).sum())
+        return Batch(values)
+
+    def update_priorities(self, ids: Any, errors: Any) -> None:
+        """As `Buffer.update_priorities`. An entry with a bad error or id is left out."""
+        entries = _inputs.read_update(self._xp, self._layout, ids, errors)
+        self._become(_writes.update_priorities(self._xp, self._layout, self._state, *entries))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        position = int(self._random.position)
+        return _unpickle, (type(self), self.to_buffer(), self.num_envs, str(self.device), position)
+
+    def _set_up(self, layout: Layout, device: Any, seed: int | None, source: Buffer | None) -> None:
+        seed = seed if seed is None else arguments.integer("seed", seed, least=0, most=2**128)
+        start = np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64).item()
+        # Tensors that were made in inference mode couldn't be changed outside it.
+        with torch.inference_mode(False):
+            self._random = SplitMix(torch.full((), start, device=device))
+            self._xp, self._layout = TorchArrays(self.device), layout
+            xp = self._xp
+            self._state = (
+                new_state(xp, layout) if source is None else from_buffer(xp, layout, source)
+            )
+
+    def _become(self, state: State) -> None:
+        """In place, since a CUDA graph knows its tensors by their addresses."""
+        for old, new in zip(arrays_in(self._state), arrays_in(state), strict=True):
+            if new is not old:
+                old.copy_(new)
+
+    def _count(self, **amounts: torch.Tensor) -> None:
+        self._state.counts.copy_(counted(self._xp, self._state, **amounts).counts)
+
+
+def _unpickle(
+    cls: type[LockstepBuffer], buffer: Buffer, num_envs: int, device: str, position: int
+) -> LockstepBuffer:
+    """Pickles refer to this function by name, so it must stay here."""
+    result = cls.from_buffer(buffer, num_envs, device=device)
+    result._random.position.fill_(position)
+    return result
