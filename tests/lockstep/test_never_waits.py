@@ -65,6 +65,25 @@ def test_torch_compiles_every_call_into_one_graph_once(sampler):
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU")
+@SAMPLERS
+def test_every_call_replays_as_a_cuda_graph(sampler):
+    buffer, eager = (
+        in_torch.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler, device=DEVICE, seed=0)
+        for _ in range(2)
+    )
+    now = torch.tensor(0, device=DEVICE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = every_call_in_torch(buffer, now)
+
+    def replay(buffer, time):
+        now.copy_(time)
+        graph.replay()
+        return results
+
+    assert_follows_eager(replay, buffer, eager)
+
+
 @SAMPLERS
 def test_every_call_runs_on_the_meta_device_which_has_no_values(sampler):
     buffer = in_torch.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler, device="meta")
