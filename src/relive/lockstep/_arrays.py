@@ -1,7 +1,7 @@
 """The array operations that the algorithm is written in. Each front implements them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from relive._util.casting import Array
 
 Tensor: TypeAlias = Any  # a torch tensor or a JAX array
 DType: TypeAlias = Any  # of the same library
+Reduction: TypeAlias = Literal["sum", "amax"]
 
 
 class Arrays(Protocol):
@@ -42,6 +43,15 @@ class Arrays(Protocol):
         """The same bits as another dtype of the same size."""
 
     def running_max(self, array: Tensor) -> Tensor: ...
+    def reduce_rows(self, rows: Tensor, reduction: Reduction) -> Tensor:
+        """One number for each of many short rows."""
+
+    def choose(self, rows: Tensor, fractions: Tensor) -> Tensor:
+        """For each short row of weights, the column that lies at that fraction of their sum.
+
+        Its weight is positive, or else the whole row is 0 and so is the column.
+        """
+
     def take(self, array: Tensor, rows: Tensor) -> Tensor:
         """`array[rows]`, for rows of any shape that are all in range."""
 

@@ -1,6 +1,8 @@
 """The algorithm's array operations, in JAX."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from relive._util.casting import INT64, Array
+from relive.lockstep._arrays import Reduction
 
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -54,6 +57,17 @@ class JaxArrays:
 
     def running_max(self, array: jax.Array) -> jax.Array:
         return jax.lax.cummax(array)
+
+    # These two go column by column, which XLA fuses into one loop. Along a short axis, its own
+    # reductions take several times as long.
+
+    def reduce_rows(self, rows: jax.Array, reduction: Reduction) -> jax.Array:
+        return reduce(jnp.add if reduction == "sum" else jnp.maximum, jnp.unstack(rows, axis=1))
+
+    def choose(self, rows: jax.Array, fractions: jax.Array) -> jax.Array:
+        *ends, total = accumulate(jnp.unstack(rows, axis=1))
+        passed = sum((end <= fractions * total).astype(self.integer) for end in ends)
+        return jnp.where(total > 0, passed, 0)
 
     def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
         return array.at[rows].get(**_IN_RANGE)

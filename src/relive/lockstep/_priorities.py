@@ -99,5 +99,5 @@ def weights(xp: Arrays, priorities: Priorities, slots: Tensor, beta: float | Ten
     if priorities.least:
         least = 1 / lib.clip(root(xp, priorities.least, "amax"), _LEAST_MASS, None)
     else:
-        least = lib.amin(positive)
+        least = lib.clip(lib.amin(masses), _LEAST_MASS, None)
     return lib.where(masses > 0, lib.clip(least / positive, None, 1) ** beta, 0)

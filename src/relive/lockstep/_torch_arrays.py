@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from relive._util.casting import Array
 from relive._util.transfer import download, torch_dtype, upload
+from relive.lockstep._arrays import Reduction
 
 # torch has few operations on these, so their rows are moved as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -58,6 +60,14 @@ class TorchArrays:
 
     def running_max(self, array: torch.Tensor) -> torch.Tensor:
         return array.cummax(0).values
+
+    def reduce_rows(self, rows: torch.Tensor, reduction: Reduction) -> torch.Tensor:
+        return rows.sum(1) if reduction == "sum" else rows.amax(1)
+
+    def choose(self, rows: torch.Tensor, fractions: torch.Tensor) -> torch.Tensor:
+        # `cumsum` may add in any order, and its rounding could give an empty column a sliver.
+        ends = torch.stack(list(accumulate(rows.unbind(1))))
+        return (ends <= fractions * ends[-1]).sum(0, dtype=torch.uint8) % len(ends)
 
     def take(self, array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         if array.dtype in _SIGNED:

@@ -3,14 +3,13 @@
 A parent is always computed again from its children, so float32's rounding can't build up.
 """
 
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
-from relive.lockstep._arrays import Arrays, DType, Tensor
+from relive.lockstep._arrays import Arrays, DType, Reduction, Tensor
 
 FAN_OUT = 16
 
 Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The last is one group
-Reduction: TypeAlias = Literal["sum", "amax"]
 
 
 def new_tree(xp: Arrays, leaves: int, empty: float, dtype: DType) -> Tree:
@@ -32,14 +31,14 @@ def with_leaves(
     xp: Arrays, tree: Tree, reduction: Reduction, leaves: Tensor, groups: Tensor
 ) -> Tree:
     """The tree over new leaves, which differ from the old only within these groups."""
-    reduce, levels = getattr(xp.lib, reduction), [leaves]
+    levels = [leaves]
     for parents in tree[1:]:
         children = levels[-1].reshape(-1, FAN_OUT)
         if len(groups) >= len(children):  # then all of them are less work
             groups = xp.arange(len(children))
         else:
             children = xp.take(children, groups)
-        levels.append(xp.put(parents, groups, reduce(children, 1)))
+        levels.append(xp.put(parents, groups, xp.reduce_rows(children, reduction)))
         groups = groups // FAN_OUT
     return tuple(levels)
 
@@ -50,13 +49,8 @@ def descend(xp: Arrays, tree: Tree, fractions: Tensor) -> Tensor:
     Each level takes a new random number, since one float32 couldn't tell a million leaves apart.
     No leaf of 0 is reached, unless they all are.
     """
-    lib = xp.lib
-    nodes = xp.full((fractions.shape[1],), 0, xp.integer)
+    nodes = xp.full((1,), 0, xp.integer)  # all draws share the root
     for depth, level in enumerate(reversed(tree)):
         children = xp.take(level.reshape(-1, FAN_OUT), nodes)
-        # A device sums in any order, so rounding could give an empty child a sliver of its own.
-        ends = lib.where(children > 0, children.cumsum(1), 0)
-        points = fractions[depth] * lib.amax(ends, 1)
-        beyond = lib.where(ends > points[:, None], xp.arange(FAN_OUT), FAN_OUT)
-        nodes = nodes * FAN_OUT + lib.amin(beyond, 1) % FAN_OUT
+        nodes = nodes * FAN_OUT + xp.choose(children, fractions[depth])
     return nodes
