@@ -9,6 +9,7 @@ from relive.samplers import PerEpisode, Prioritized, RankPrioritized, Recent, Sh
 from relive.schema import Schema
 from relive.views.hindsight import Hindsight
 from relive.views.sequences import sequence_priority
+from relive.views.targets import td_target
 from relive.writer import Writer
 
 __version__ = "0.1.0"
@@ -34,4 +35,5 @@ __all__ = [
     "Uniform",
     "Writer",
     "sequence_priority",
+    "td_target",
 ]

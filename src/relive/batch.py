@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from operator import itemgetter
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import _kernel
-from relive._util.casting import is_tensor
-from relive._util.nests import Nest, leaves, map_leaves
-from relive._util.transfer import upload
-from relive.errors import MissingKey
+from relive._util.casting import cast, is_tensor, to_array
+from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
+from relive._util.pytrees import register_mapping
+from relive._util.transfer import download_nest, upload
+from relive.errors import MissingKey, SchemaError, needs
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +44,8 @@ class Batch(Mapping[str, Any]):
 
     `batch.obs` is `batch["obs"]`, and an index that isn't a string selects rows. `size` counts
     rows, and `len` counts keys. An extra named like a method, such as `values`, is reached by
-    `batch["values"]` only.
+    `batch["values"]` only. `batch | {"reward": clipped}` is a new batch. It is a pytree for JAX and
+    torch, and so passes through `jit`, `vmap` and `torch.compile`.
     """
 
     __slots__ = ("_values",)
@@ -83,6 +86,29 @@ class Batch(Mapping[str, Any]):
 
         return Batch(map_leaves(convert, self._values))
 
+    def to_jax(self, device: Any = None) -> Batch:
+        """The same batch as JAX arrays, on a device or a sharding. They may share its memory.
+
+        Raises:
+            SchemaError: JAX is without its 64-bit types, and a value doesn't fit in 32 bits.
+        """
+        with needs("jax", "jax"):
+            import jax
+
+        def narrowed(name: str, array: Any) -> Any:
+            if isinstance(array, jax.Array):
+                return array
+            array = to_array(name, array)
+            dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+            try:  # JAX's own cast would wrap around without a word
+                return array if array.dtype == dtype else cast(name, array, dtype)
+            except SchemaError as error:
+                raise SchemaError(f"{error}. Set jax_enable_x64 to keep 64 bits") from None
+
+        values = download_nest(self._values)
+        arrays = [narrowed(key, array) for key in values for array in leaves(values[key])]
+        return Batch(replace_leaves(values, jax.device_put(arrays, device)))
+
     def to_tensordict(self, device: torch.device | str | None = None) -> TensorDict:
         """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on."""
         from tensordict import TensorDict
@@ -112,6 +138,20 @@ class Batch(Mapping[str, Any]):
                 for key, nest in self._values.items()
             }
         )
+
+    def __or__(self, values: Mapping[str, Nest]) -> Batch:
+        """A batch with these keys replaced or added. It shares the other arrays with this one."""
+        if not isinstance(values, Mapping):
+            return NotImplemented
+        rows = tuple(self._values["weight"].shape[:1])
+        for key in values:
+            if not isinstance(key, str):
+                raise TypeError(f"a batch's keys are strings, got {key!r}")
+            for array in leaves(values[key]) if rows else ():
+                if tuple(getattr(array, "shape", ())[:1]) != rows:
+                    found = _layout(array)
+                    raise SchemaError(f"{key}: expected an array of {rows[0]} rows, got {found}")
+        return Batch({**self._values, **values})
 
     def __getattr__(self, name: str) -> Any:
         if name == "_values":  # not set yet, while unpickling
@@ -150,7 +190,13 @@ def _cpu() -> torch.device:
 
 
 def _layout(nest: Nest) -> Nest:
-    return map_leaves(lambda array: f"{array.dtype}{list(array.shape)}", nest)
+    """A leaf may be anything, once the batch has been mapped as a pytree."""
+    return map_leaves(
+        lambda leaf: (
+            f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else reprlib.repr(leaf)
+        ),
+        nest,
+    )
 
 
 def _equal(a: Nest, b: Nest) -> bool:
@@ -188,3 +234,5 @@ def _key_property(key: str) -> property:
 # Python reaches `__getattr__` only after a failed search, which takes ten times as long.
 for _key in BATCH_KEYS:
     setattr(Batch, _key, _key_property(_key))
+
+register_mapping(Batch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO, NoReturn
@@ -22,7 +22,16 @@ from relive._storage.protocol import Storage
 from relive._storage.settings import Settings
 from relive._storage.stacks import FrameStack
 from relive._util import arguments
-from relive._util.casting import INT64, Array, same_but_for_unit_axes, to_floats, to_ids
+from relive._util.casting import (
+    INT64,
+    Array,
+    rows_for_ids,
+    same_but_for_unit_axes,
+    to_flags,
+    to_floats,
+    to_ids,
+)
+from relive._util.nests import map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
@@ -32,12 +41,18 @@ from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
 from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Schema
-from relive.views.episodes import Episodes, draw_episodes, read_episode, tabulate
+from relive.views.episodes import (
+    Episodes,
+    draw_episodes,
+    draw_padded_episodes,
+    read_episode,
+    tabulate,
+)
 from relive.views.hindsight import Hindsight, Relabeller
 from relive.views.nstep import RewardTransform, WindowOptions
 from relive.views.plans import batch_plan, field_names
 from relive.views.retry import retry_if_evicted
-from relive.views.sequences import sequence_plan, sequence_shape
+from relive.views.sequences import SequenceOptions
 from relive.writer import Writer
 
 SPAWNED = 1 << 32  # keeps the numbers of spawned copies apart from those of forks
@@ -243,7 +258,7 @@ class Buffer:
         """Draws steps with the buffer's sampler, and builds a window of k steps from each.
 
         k is `n_step`, or less where the episode ends or no later step is stored yet. For a window
-        that starts at step t, the target is `reward + discount * V(next_obs)`, with
+        that starts at step t, the target is `td_target(batch, V(next_obs))`, with
 
             reward = sum of gamma^i r(t + i) for i < k
             discount = gamma^k, or 0 if the last step terminated
@@ -283,19 +298,17 @@ class Buffer:
         reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
-        """The windows that start at these ids, `(B,)`, as `sample` builds them, with weight 1.
+        """The windows that start at these ids, as `sample` builds them, with weight 1.
+
+        The ids' shape leads each array's. But a single id, or a shape such as `(B, 1)` with only
+        one axis that isn't 1, gives one axis of rows.
 
         Raises:
             KeyError: An id isn't stored.
         """
-        ids = to_ids(ids)
-        if not same_but_for_unit_axes(ids.shape, (ids.size,)):
-            raise SchemaError(f"ids: expected one axis, got shape {ids.shape}")
-        if self._require_storage_for(ids, NotStored) is None:
-            raise NotEnoughData("the buffer is empty")
-        return self._read(
-            ids, 0.0, WindowOptions(n_step, gamma, reward_transform, fields), hindsight
-        )
+        ids = self._to_stored_ids(ids)
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        return _shaped_like(ids, self._read(ids, 0.0, windows, hindsight))
 
     def sample_sequences(
         self,
@@ -305,11 +318,14 @@ class Buffer:
         burn_in: int = 0,
         cross_episodes: bool = False,
         pad: bool = True,
+        align: str = "departure",
+        n_step: int = 1,
         gamma: float | None = None,
         beta: float | None = None,
+        reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
-        """Draws runs of one-step rows, with the leading axes `(batch_size, burn_in + length)`.
+        """Draws runs of rows, with the leading axes `(batch_size, burn_in + length)`.
 
         The sampler draws the step at index `burn_in`. Its `anchor_id`, `weight` and `probability`
         are `(batch_size,)`. Positions outside the episode, evicted or not yet written are zeros,
@@ -317,30 +333,56 @@ class Buffer:
 
         Args:
             batch_size: The number of sequences.
-            length: The steps from the anchor on.
-            burn_in: The steps before the anchor.
+            length: The rows from the anchor on.
+            burn_in: The rows before the anchor.
             cross_episodes: Whether a sequence follows its stream through resets.
             pad: If False, only sequences that need no padding are drawn.
-            gamma: If given, the batch has a one-step `discount`.
+            align: With `"arrival"`, a step's row has its `next_obs` as `obs`, beside the action,
+                reward and flags that led there. Each episode then has a row in front, with its
+                first observation, `id` -1 and zeros elsewhere. Only that row `is_first`, and it
+                takes index `burn_in` if the anchor begins the episode.
+            n_step: Each row is a window as in `sample`, which may reach past the sequence's end.
+            gamma: If given, the batch has a `discount`.
             beta: As in `sample`.
+            reward_transform: As in `sample`. Rows that are no step keep a reward of 0.
             fields: As in `sample`.
 
         Raises:
             NotEnoughData: The buffer is empty, or has no full sequence under `pad=False`.
         """
         count = arguments.integer("batch_size", batch_size)
-        shape = sequence_shape(length, burn_in, cross_episodes, pad)
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        sequences = SequenceOptions(length, burn_in, cross_episodes, pad, align, windows)
         exponent = resolve_beta(self._lazy.settings.sampler, beta)
-        windows = WindowOptions(1, gamma, None, fields)
-
-        def draw() -> Batch:
-            storage = self._lazy.require()
-            if burn_in + length > 1:
-                self._warn_of_breaks(storage)
-            read = storage.batch_reader(sequence_plan, windows.names, windows.has_gamma)
-            return Batch(read(count, 1, windows.gamma, exponent, shape))
-
+        draw = partial(self._read_sequences, count, exponent, sequences)
         return wait_for_rate_limit(self._lazy.settings.limit, draw)
+
+    def get_sequences(
+        self,
+        ids: Any,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        align: str = "departure",
+        n_step: int = 1,
+        gamma: float | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """The runs around these anchors, as `sample_sequences` builds them, with weight 1.
+
+        The ids' shape comes before the axis of time, as it comes first in `get`.
+
+        Raises:
+            KeyError: An id isn't stored.
+            NotEnoughData: Under `pad=False`, a run needs padding.
+        """
+        ids = self._to_stored_ids(ids)
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        sequences = SequenceOptions(length, burn_in, cross_episodes, pad, align, windows)
+        return _shaped_like(ids, self._read_sequences(ids, 0.0, sequences))
 
     def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
         """Draws episodes that have ended and are stored whole, uniformly, whatever the sampler.
@@ -357,6 +399,42 @@ class Buffer:
             storage = self._lazy.require()
             self._warn_of_breaks(storage)
             return draw_episodes(storage, count, replace, names, partial(self.get, **options))
+
+        return wait_for_rate_limit(self._lazy.settings.limit, draw)
+
+    def sample_padded_episodes(
+        self,
+        count: int,
+        *,
+        length: int | None = None,
+        replace: bool = False,
+        n_step: int = 1,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draws as `sample_episodes` does, into one batch with the leading axes `(count, T)`.
+
+        T is `length`, or else that of the longest episode drawn. The batch has the keys of
+        `sample_sequences`, with each episode's first step as its anchor, but no `probability`.
+        The other options are those of `get`.
+
+        Raises:
+            NotEnoughData: As in `sample_episodes`.
+            ValueError: A drawn episode is longer than `length`.
+        """
+        count, replace = arguments.integer("count", count), arguments.boolean("replace", replace)
+        length = length if length is None else arguments.integer("length", length)
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        relabel = partial(self._read, beta=0.0, windows=windows, hindsight=hindsight)
+
+        def draw() -> Batch:
+            storage = self._lazy.require()
+            self._warn_of_breaks(storage)
+            return draw_padded_episodes(
+                storage, count, replace, length, windows, None if hindsight is None else relabel
+            )
 
         return wait_for_rate_limit(self._lazy.settings.limit, draw)
 
@@ -382,8 +460,14 @@ class Buffer:
         return tabulate(self._lazy.if_built())
 
     def batches(
-        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
-    ) -> Batches[Batch]:
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Any = None,
+        transform: Callable[[Batch], Any] | None = None,
+        **options: Any,
+    ) -> Batches[Any]:
         """An endless iterator of batches, which a thread draws ahead. Close it, or use `with`.
 
         Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
@@ -394,11 +478,12 @@ class Buffer:
             batch_size: As in `sample`.
             prefetch: How many batches are kept ready. With 0 there is no thread.
             device: If given, batches come as tensors there, copied by the thread.
+            transform: The thread calls it on each batch, after any copy, and hands on its result.
             **options: Those of `sample` or, if `length` is among them, of `sample_sequences`. Any
                 but `reward_transform` may be a function of no arguments, which is called for each
                 batch: `beta=lambda: min(1, 0.4 + step / steps)`.
         """
-        return draw_ahead(self, batch_size, prefetch, device, options)
+        return draw_ahead(self, batch_size, prefetch, device, transform, options)
 
     # Changing what is stored
 
@@ -408,23 +493,29 @@ class Buffer:
         `ids` has any shape, which leads each value's shape. Evicted ids and the padding id -1 are
         skipped. With duplicates the last wins.
 
+        `terminated=True`, or a flag for each id, ends episodes after the fact. It suits a stream's
+        newest step and an episode's last, and can't be taken back.
+
         Raises:
-            ValueError: A value doesn't fit, or an id was never issued. Nothing has changed.
+            ValueError: A value doesn't fit, an id was never issued, or a step can't take its flag.
+                Nothing has changed.
         """
-        on_host = (
-            values.keys() if self._lazy.settings.device is None else values.keys() & {"reward"}
-        )
+        is_on_device = self._lazy.settings.device is not None
+        on_host = values.keys() & {"reward", "terminated"} if is_on_device else values.keys()
         ids, fetched = download_nest((ids, {name: values[name] for name in on_host}))
         ids, values = to_ids(ids), values | fetched
         storage = self._lazy.storage or self._require_storage_for(ids[ids != -1], ValueError)
         if storage is None:
             return 0
-        allowed = ("reward", *storage.schema.extras)
+        allowed = ("reward", *storage.schema.extras, "terminated")
         if not values:
             raise TypeError(f"update needs values for some of {', '.join(allowed)}")
         for name in values.keys() - allowed:
             raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
-        return storage.update(ids, values)
+        if "terminated" not in values:
+            return storage.update(ids, values, None)
+        terminated = to_flags("terminated", values.pop("terminated"), ids.shape)
+        return storage.update(ids, values, terminated)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Sets p = max(|error| + eps, floor) for each id, and returns how many it set.
@@ -594,6 +685,18 @@ class Buffer:
             return Batch(read_batch(steps, windows.n_step, windows.gamma, beta, None))
         return Batch(retry_if_evicted(storage, lambda: storage.deliver(read())))
 
+    def _read_sequences(self, steps: int | Array, beta: float, sequences: SequenceOptions) -> Batch:
+        storage = self._lazy.require()
+        if sequences.shape.width > 1 or sequences.windows.n_step > 1:
+            self._warn_of_breaks(storage)
+        return Batch(sequences.read(storage, steps, beta))
+
+    def _to_stored_ids(self, ids: Any) -> Array:
+        array = to_ids(ids)
+        if self._require_storage_for(array, NotStored) is None:
+            raise NotEnoughData("the buffer is empty")
+        return array
+
     def _warn_of_breaks(self, storage: Storage) -> None:
         if not self._warned_of_breaks and storage.mostly_breaks():
             self._warned_of_breaks = True
@@ -627,6 +730,12 @@ class Buffer:
         from relive._storage.sharing import SharedHandle
 
         return _attach, (type(self), SharedHandle(self._lazy))
+
+
+def _shaped_like(ids: Array, batch: Batch) -> Batch:
+    if ids.ndim == 1 or len(rows := rows_for_ids(ids.shape)) == 1:
+        return batch
+    return Batch(map_leaves(lambda array: array.reshape(rows + array.shape[1:]), dict(batch)))
 
 
 def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:

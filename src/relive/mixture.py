@@ -9,7 +9,7 @@ import numpy as np
 
 from relive import _kernel
 from relive._util import arguments
-from relive._util.casting import Array, to_ids
+from relive._util.casting import Array, is_tensor, to_flags, to_ids
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
@@ -20,9 +20,9 @@ from relive.errors import NotEnoughData, SchemaError
 from relive.samplers.base import PrioritySampler
 from relive.schema import Field
 from relive.views.hindsight import Hindsight
-from relive.views.nstep import RewardTransform
+from relive.views.nstep import RewardTransform, WindowOptions
 from relive.views.plans import Names, field_names, max_batch_steps
-from relive.views.sequences import sequence_shape
+from relive.views.sequences import SequenceOptions
 
 # A mixture's ids start here, so that neither it nor a member takes the other's for its own. They
 # still fit in 32 bits, which is all that JAX keeps by default.
@@ -116,31 +116,60 @@ class Mixture:
         burn_in: int = 0,
         cross_episodes: bool = False,
         pad: bool = True,
+        align: str = "departure",
+        n_step: int = 1,
         gamma: float | None = None,
         beta: float | None = None,
+        reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """As `Buffer.sample_sequences`. `anchor_id` is opaque too, and `source` is `(B,)`."""
         options: dict[str, Any] = {"burn_in": burn_in, "cross_episodes": cross_episodes, "pad": pad}
-        options |= {"gamma": gamma, "fields": field_names(fields)}
+        windows = WindowOptions(n_step, gamma, reward_transform, fields)
+        options |= {"align": align, "n_step": n_step, "gamma": gamma}
+        options |= {"reward_transform": reward_transform, "fields": windows.names}
         return self._mix(
             batch_size,
-            sequence_shape(length, burn_in, cross_episodes, pad).width,
-            options["fields"],
+            SequenceOptions(length, burn_in, cross_episodes, pad, align, windows).shape.width,
+            windows.names,
             beta,
             lambda b, count, beta: b.sample_sequences(count, length, beta=beta, **options),
         )
 
+    def sample_padded_episodes(
+        self, count: int, *, length: int | None = None, **options: Any
+    ) -> Batch:
+        """As `Buffer.sample_padded_episodes`. The shares are of episodes."""
+        names = options["fields"] = field_names(options.get("fields"))
+        return self._mix(
+            arguments.integer("count", count),
+            1 if length is None else arguments.integer("length", length),
+            names,
+            None,
+            lambda b, count, _: b.sample_padded_episodes(count, length=length, **options),
+        )
+
     def batches(
-        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
-    ) -> Batches[Batch]:
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Any = None,
+        transform: Callable[[Batch], Any] | None = None,
+        **options: Any,
+    ) -> Batches[Any]:
         """As `Buffer.batches`."""
-        return draw_ahead(self, batch_size, prefetch, device, options)
+        return draw_ahead(self, batch_size, prefetch, device, transform, options)
 
     def update(self, ids: Any, **values: Any) -> int:
         """As `Buffer.update`, with the ids of this mixture's batches."""
         self._checked = self._checked or self._check_members()
-        return sum(b.update(local, **values) for b, local in self._route(ids))
+        routes = self._route(ids)
+        for buffer, local in routes if "terminated" in values else ():
+            if storage := buffer._lazy.if_built():  # only a member can tell if its steps may end
+                flags = to_flags("terminated", values["terminated"], local.shape)
+                storage.check_terminations(local, flags)
+        return sum(b.update(local, **values) for b, local in routes)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As `Buffer.update_priorities`. It passes over members without priorities."""
@@ -227,6 +256,8 @@ class Mixture:
                 sources.append(source)
 
         self._checked = self._checked or self._check_members()  # of those that were waited for
+        if "anchor_id" in parts[0]:
+            parts = _of_one_length(parts)
         mix = _kernel.mix if type(parts[0]["id"]) is np.ndarray else _mix_tensors
         labels = [self._first_id + source for source in sources]
         values, values["source"], offsets = mix(parts, counts, (sources, labels), seed)
@@ -236,7 +267,7 @@ class Mixture:
         values["local_id"] = local
         if "anchor_id" in values:
             values["anchor_id"] = values["anchor_id"] * members + offsets
-            values["id"] = (local * members + offsets[:, None] + 1) * values["valid"] - 1
+            values["id"] = (local * members + offsets[:, None] + 1) * (local >= 0) - 1
         else:
             offsets += local * members
             values["id"] = offsets
@@ -281,6 +312,26 @@ class Mixture:
 
 def _all_names(fields: Mapping[str, Field]) -> set[str | None]:
     return {name for field in fields.values() for name in field._names}
+
+
+def _of_one_length(parts: list[Nest]) -> list[Nest]:
+    """Each member has padded its episodes only to the longest of its own."""
+    length = max(part["id"].shape[1] for part in parts)
+
+    def lengthened(array: Any) -> Any:
+        if array.ndim < 2:
+            return array
+        shape = (len(array), length, *array.shape[2:])
+        longer = array.new_zeros(shape) if is_tensor(array) else np.zeros(shape, array.dtype)
+        longer[:, : array.shape[1]] = array
+        return longer
+
+    return [
+        part
+        if part["id"].shape[1] == length
+        else map_leaves(lengthened, part) | {"id": lengthened(part["id"] + 1) - 1}
+        for part in parts
+    ]
 
 
 def _mix_tensors(

@@ -2,13 +2,15 @@ import gc
 import pickle
 import random
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import relive
-from support.helpers import add_run, assert_same, filled, run_python
+from relive._util.nests import map_leaves
+from support.helpers import add_run, assert_same, filled, run_python, varied_buffer
 
 
 def test_importing_loads_numpy_and_nothing_else():
@@ -91,10 +93,21 @@ def test_get_takes_ids_in_the_usual_forms():
     for ids, expected in [
         ([1.0], "integers"),
         ([True, False], "integers"),
-        ([[0, 1], [2, 3]], "one axis"),
     ]:
         with pytest.raises(ValueError, match=f"ids: expected {expected}"):
             buffer.get(ids)
+
+
+def test_the_shape_of_the_ids_leads_every_array():
+    buffer, ids = varied_buffer(), np.arange(20, 44).reshape(2, 3, 4)
+    options = {"n_step": 2, "gamma": 0.5, "reward_transform": np.sign}
+    for read in (buffer.get, partial(buffer.get_sequences, length=3)):
+        flat = dict(read(ids.ravel(), **options))
+        expected = map_leaves(lambda array: array.reshape(2, 3, 4, *array.shape[1:]), flat)
+        assert_same(read(torch.tensor(ids), **options), expected)
+    assert buffer.get(np.zeros((2, 0, 3), int)).reward.shape == (2, 0, 3, 2)
+    assert buffer.get_sequences(20, 3).id.shape == (1, 3)
+    assert buffer.get_sequences([], 3, align="arrival").obs["pixels"].shape == (0, 3, 3, 400)
 
 
 @pytest.mark.parametrize("sampler", [relive.Uniform(), relive.Prioritized()])

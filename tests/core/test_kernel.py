@@ -86,7 +86,7 @@ def test_the_unspoilt_calls_work():
 
 
 def sequences(burn_in, length):
-    return reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(burn_in, length, False, True))
+    return reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(burn_in, length, False, True, False))
 
 
 def update(column, size, **layout):

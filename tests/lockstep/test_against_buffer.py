@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from relive._util.nests import map_leaves
 from support.helpers import assert_same, filled, varied_buffer
 from support.lockstep import InJax, InTorch, both_fronts, counted_up, counting_step
 from support.model import Model, stack
+from support.paths import ROOT
 
 OBS = {"joints": (np.zeros(2, np.float32), np.uint8(0)), "contact": False}
 SCHEMA = relive.Schema.from_example(
@@ -248,6 +250,42 @@ def test_a_pickle_draws_what_the_original_does(front):
     assert copy.read("sample", 50, n_step=3, gamma=0.5) == ours.read(
         "sample", 50, n_step=3, gamma=0.5
     )
+
+
+def test_a_torch_pickle_follows_map_location(tmp_path):
+    torch.save(counted_up(InTorch, 9, 3, 4).buffer, tmp_path / "file")
+    loaded = torch.load(tmp_path / "file", weights_only=False, map_location="meta")
+    assert loaded.sample(2).obs.is_meta
+
+
+def test_jax_buffers_are_pickled_when_stacked_or_on_the_host():
+    buffers = [counted_up(InJax, 9, 3, steps).buffer for steps in (4, 5)]
+    stacked = jax.device_get(jax.tree.map(lambda *arrays: jax.numpy.stack(arrays), *buffers))
+    loaded = pickle.loads(pickle.dumps(stacked))
+    batches = jax.vmap(lambda buffer: buffer.get([6, 11], n_step=3, gamma=1))(loaded)
+    assert batches.reward.tolist() == [[7, 4], [12, 9]]
+
+
+@both_fronts
+def test_the_first_pickles_still_open(front):
+    """Each holds `counted_up(front, 7, 3, 4)`, under priorities."""
+    file = ROOT / f"tests/data/lockstep-{front.__name__[2:].lower()}.pkl"
+    buffer = pickle.loads(file.read_bytes())
+    assert (buffer.capacity, buffer.num_envs, buffer.sampler) == (7, 3, relive.Prioritized())
+    batch = buffer.get(list(range(5, 12)), n_step=2, gamma=1)
+    assert batch.reward.tolist() == [5, 7, 7, 7, 4, 4, 4]
+    assert batch.action.tolist() == [2, 0, 1, 2, 0, 1, 2]
+
+
+@both_fronts
+@pytest.mark.parametrize("shape", [(), (4, 1), (2, 2)])
+def test_ids_give_the_axes_that_they_give_in_a_buffer(front, shape):
+    ours, ids = counted_up(front, 9, 3, 4), np.full(shape, 5)
+    assert ours.read("get", ids).obs.shape == ours.buffer.to_buffer().get(ids).obs.shape
+
+
+def test_jax_takes_the_whole_ids_of_a_buffer():
+    assert counted_up(InJax, 9, 3, 4).buffer.get([2**31 + 5]).id.tolist() == [5]
 
 
 def test_a_torch_add_returns_the_ids():

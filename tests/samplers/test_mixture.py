@@ -186,3 +186,17 @@ def test_a_mixtures_ids_and_its_members_are_not_taken_for_each_other():
     with pytest.raises(ValueError, match="was never issued"):
         members[0].update_priorities(batch.id, np.ones(8))
     assert mixture.update_priorities(batch.id.astype(np.int32), np.ones(8)) == 8
+
+
+@pytest.mark.parametrize(
+    "options", [{"align": "arrival"}, {"n_step": 3, "reward_transform": np.sign}]
+)
+def test_sequences_take_every_option(options):
+    member, options = varied_buffer(), options | {"burn_in": 1, "gamma": 0.5}
+    batch = mixture((member, 1)).sample_sequences(40, 3, **options)
+    anchors = batch.local_id[:, 1].copy()
+    anchors[anchors < 0] = batch.local_id[anchors < 0, 2]  # the step after a front row
+    expected = member.get_sequences(anchors, 3, **options)
+    assert ((batch.id == -1) == (expected.id == -1)).all()
+    keys = expected.keys() - {"id", "anchor_id", "weight"}
+    assert_same({key: batch[key] for key in keys}, {key: expected[key] for key in keys})

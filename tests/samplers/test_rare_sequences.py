@@ -11,36 +11,41 @@ import relive
 from support.helpers import assert_frequencies, filled
 
 
-def anchors_of(buffer, streams, burn_in, length, cross_episodes):
-    """Each step's `obs` is its episode's number * 1000 + its position in its stream."""
-    rows, found = buffer.get(buffer.ids()), []
-    for stream in range(streams):
-        ids, episodes = rows.id[rows.action == stream], rows.obs[rows.action == stream] // 1000
-        for at in range(burn_in, len(ids) - length + 1):
-            if cross_episodes or episodes[at - burn_in] == episodes[at + length - 1]:
-                found.append(ids[at])
-    return found
+def anchors_of(buffer, burn_in, length, cross_episodes, align):
+    options = {"burn_in": burn_in, "cross_episodes": cross_episodes, "align": align}
+    runs = buffer.get_sequences(buffer.ids(), length, **options)
+    return runs.anchor_id[runs.valid.all(1)].tolist()
 
 
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(
-    shape=st.tuples(st.integers(0, 2), st.integers(2, 4), st.booleans()),
+    shape=st.tuples(
+        st.integers(0, 4),
+        st.integers(2, 5),
+        st.booleans(),
+        st.sampled_from(["departure", "arrival"]),
+    ),
+    end_rate=st.sampled_from([0.1, 0.5]),
     shared=st.booleans(),
     seed=st.integers(0, 99),
 )
-def test_the_anchors_masses_stay_exact_through_adds_evictions_and_updates(shape, shared, seed):
+def test_the_anchors_masses_stay_exact_through_adds_evictions_and_updates(
+    shape, end_rate, shared, seed
+):
     """A copy builds them afresh, and must draw the same."""
     rng, at = np.random.default_rng(seed), [0, 0, 0]
     buffer = relive.Buffer(40, sampler=relive.Prioritized(1, eps=0), seed=0, shared=shared)
-    options = {"burn_in": shape[0], "length": shape[1], "cross_episodes": shape[2], "pad": False}
+    options = dict(
+        zip(("burn_in", "length", "cross_episodes", "align"), shape, strict=True), pad=False
+    )
     for t in range(12):
         for stream in rng.integers(3, size=9 if t else 30).tolist():
-            ends = rng.random() < 0.1
+            ends = rng.random() < end_rate
             buffer.add(
                 at[stream], stream, 1, at[stream] + 1, ends, False, stream=stream, priority=1e-9
             )
             at[stream] += 1 + 1000 * ends
-        anchors = anchors_of(buffer, 3, *shape)
+        anchors = anchors_of(buffer, *shape)
         others = np.setdiff1d(buffer.ids(), anchors)
         buffer.update_priorities(others[-1:], [1e6])
         buffer.update_priorities(anchors[::3], np.full(len(anchors[::3]), 2e-9))
@@ -49,6 +54,7 @@ def test_the_anchors_masses_stay_exact_through_adds_evictions_and_updates(shape,
         twin = copy.copy(buffer)
         drawn = buffer.sample_sequences(60, **options)
         assert set(drawn.anchor_id) <= set(anchors)
+        assert buffer.get_sequences(anchors, **options).valid.all()
         assert drawn == twin.sample_sequences(60, **options)
 
 

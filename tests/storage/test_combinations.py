@@ -23,6 +23,14 @@ VIEWS = {
     "n-step": lambda machine: machine.sample(6, 3, 0.5, clip=True),
     "sequences": lambda machine: machine.sample_sequences(4, 2, 3, True, pad=True),
     "full sequences": lambda machine: machine.sample_sequences(2, 1, 2, False, pad=False),
+    "n-step sequences": lambda machine: machine.sample_sequences(
+        2, 1, 2, True, True, ("departure", 3), clip=True
+    ),
+    "arrival rows": lambda machine: machine.sample_sequences(4, 2, 4, True, True, ("arrival", 1)),
+    "full arrival rows": lambda machine: machine.sample_sequences(
+        2, 0, 3, False, False, ("arrival", 1)
+    ),
+    "padded episodes": lambda machine: machine.sample_padded_episodes(2, None, 2),
     "episodes": lambda machine: machine.sample_episodes(2, replace=False),
     "hindsight": lambda machine: machine.sample_with_hindsight("future", True, 3, clip=False),
 }
@@ -70,6 +78,7 @@ def test_each_view_is_right_or_the_combination_is_refused(sampler, place, frames
     if reloaded:
         machine.resume_from_a_checkpoint(pickled=False)
     machine.add_batch(0, rows[50:], False, list)
+    machine.terminate(1, at_random=False)
     for name, check in VIEWS.items():
         before = machine.buffer.stats().sampled
         check(machine)

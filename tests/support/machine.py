@@ -23,6 +23,9 @@ priorities = st.none() | errors
 # What happens in a step. "jump" is a reset that no flag announces.
 events = st.sampled_from(["go"] * 7 + ["jump", "terminated", "truncated", "both"])
 n_steps = st.sampled_from([1, 2, 3, 50])
+rows_of_sequences = st.sampled_from(
+    [("departure", 1), ("departure", 2), ("departure", 50)] + [("arrival", 1)] * 3
+)
 gammas = st.sampled_from([0.5, 1.0])
 PLACEMENT = ("scratch_dir", "device", "shared")
 SAMPLERS = [
@@ -289,14 +292,22 @@ class BufferMachine(RuleBasedStateMachine):
         length=st.integers(1, 4),
         cross_episodes=st.booleans(),
         pad=st.booleans(),
+        rows=rows_of_sequences,
+        clip=st.booleans(),
     )
-    def sample_sequences(self, size, burn_in, length, cross_episodes, pad):
+    def sample_sequences(
+        self, size, burn_in, length, cross_episodes, pad, rows=("departure", 1), clip=False
+    ):
+        align, n_step = rows
+        transform = (lambda reward: np.sign(reward) + 2) if clip else None  # padding must stay 0
+        options = {"burn_in": burn_in, "cross_episodes": cross_episodes, "pad": pad, "align": align}
+        options |= {"n_step": n_step, "gamma": 0.5, "reward_transform": transform}
+
         def around(anchor):
-            return self.model.sequence(anchor, burn_in, length, cross_episodes)
+            return self.model.sequence(anchor, burn_in, length, cross_episodes, align)
 
         def draw():
-            options = {"burn_in": burn_in, "cross_episodes": cross_episodes, "pad": pad}
-            return self.read(self.buffer.sample_sequences(size, length, gamma=0.5, **options))
+            return self.read(self.buffer.sample_sequences(size, length, **options))
 
         if not self.can_draw(size, lambda id: pad or all(around(id))):
             cause = f"pad=False needs .* full window of {burn_in + length} steps"
@@ -309,8 +320,11 @@ class BufferMachine(RuleBasedStateMachine):
         anchors = batch.pop("anchor_id").tolist()
         self.check_draw(anchors, batch)
         assert pad or batch["valid"].all()
-        rows = [[self.model.sequence_row(step, 0.5) for step in around(id)] for id in anchors]
-        assert_same(batch, stack(list(map(stack, rows))))
+        row = self.model.arrival_row if align == "arrival" else self.model.sequence_row
+        runs = [stack([row(step, 0.5, n_step, transform) for step in around(id)]) for id in anchors]
+        assert_same(batch, stack(runs))
+        again = self.read(self.buffer.get_sequences(anchors, length, **options))
+        assert_same({key: again[key] for key in batch}, batch)
 
     def check_episode(self, batch, steps):
         batch = self.read(batch)
@@ -332,6 +346,20 @@ class BufferMachine(RuleBasedStateMachine):
         for episode in episodes:
             first = int(episode.id[0])
             self.check_episode(episode, whole[first] if replace else whole.pop(first))
+
+    @precondition(lambda self: self.model.whole_episodes())
+    @rule(count=st.integers(1, 3), length=st.sampled_from([None, 80]), n_step=n_steps)
+    def sample_padded_episodes(self, count, length, n_step):
+        whole = {steps[0].id: steps for steps in self.model.whole_episodes()}
+        options = {"length": length, "replace": count > len(whole), "n_step": n_step, "gamma": 0.5}
+        batch = self.read(self.buffer.sample_padded_episodes(count, **options))
+        take = whole.get if options["replace"] else whole.pop
+        episodes = [take(id) for id in batch.pop("anchor_id").tolist()]
+        assert batch.pop("weight").tolist() == [1] * count
+        width = length or max(map(len, episodes))
+        padding = self.model.sequence_row(None, 0.5)
+        rows = [[self.model.sequence_row(s, 0.5, n_step) for s in steps] for steps in episodes]
+        assert_same(batch, stack([stack(run + [padding] * (width - len(run))) for run in rows]))
 
     @precondition(has_steps)
     @rule()
@@ -380,6 +408,20 @@ class BufferMachine(RuleBasedStateMachine):
         values = self.rng.integers(0, 3, (6, *shape)).astype(np.float32)
         applied = self.buffer.update(ids.reshape(2, 3), **{name: values.reshape(2, 3, *shape)})
         assert applied == self.model.update(ids, name, values)
+
+    @precondition(has_steps)
+    @rule(stream=streams, at_random=st.booleans())
+    def terminate(self, stream, at_random):
+        newest = self.model.stored_part(self.model.streams.get(self.name(0, stream), []))[-1:]
+        step = newest[0] if newest and not at_random else self.rng.choice(self.model.stored)
+        reward = np.full((2, *self.reward_shape), -1, np.float32)
+        if step is not step.episode.steps[-1]:
+            with pytest.raises(ValueError, match=f"id {step.id} is in the middle of its episode"):
+                self.buffer.update([-1, step.id], reward=reward, terminated=True)
+            return
+        assert self.buffer.update([-1, step.id], reward=reward, terminated=True) == 1
+        self.model.update([step.id], "reward", reward[:1])
+        self.model.terminate(step.id)
 
     @invariant()
     def lists_the_whole_episodes(self):

@@ -134,22 +134,37 @@ class Model:
             step.episode.steps for step in starts if step.episode.ended and not step.episode.resumed
         ]
 
-    def sequence(self, anchor, burn_in, length, cross_episodes):
-        """The steps around an anchor, with None for padding."""
+    def terminate(self, id):
+        step = self.steps[id]
+        step.values = step.values | {"terminated": np.True_}
+        step.episode.ended, step.episode.resumed = True, False
+
+    def sequence(self, anchor, burn_in, length, cross_episodes, align="departure"):
+        """The steps around an anchor, with None for padding and an episode for its front row."""
         step = self.steps[anchor]
-        run = self.stored_part(step.stream if cross_episodes else step.episode.steps)
-        at = run.index(step)
+        run = []
+        for other in self.stored_part(step.stream if cross_episodes else step.episode.steps):
+            has_front = align == "arrival" and other is other.episode.steps[0]
+            if other is step:
+                at = len(run)
+            run += [other.episode, other] if has_front else [other]
         return [run[i] if 0 <= i < len(run) else None for i in range(at - burn_in, at + length)]
 
-    def sequence_row(self, step, gamma):
+    def sequence_row(self, step, gamma, n_step=1, transform=None):
         if step is None:
             return zeros_like(self.sequence_row(self.stored[0], gamma)) | {"id": np.int64(-1)}
         episode = step.episode
-        return self.transition(step.id, 1, gamma) | {
+        return self.transition(step.id, n_step, gamma, transform) | {
             "valid": np.True_,
             "is_first": np.bool_(step is episode.steps[0]),
             "is_last": np.bool_(step is episode.steps[-1] and episode.ended),
         }
+
+    def arrival_row(self, entry, gamma, n_step=1, transform=None):
+        is_front = isinstance(entry, Episode)
+        row = self.sequence_row(None if is_front else entry, gamma, n_step, transform)
+        row |= {"obs": row.pop("next_obs"), "is_first": np.bool_(is_front)}
+        return row | {"obs": entry.steps[0].values["obs"], "valid": np.True_} if is_front else row
 
     def goal_steps(self, id, strategy):
         episode = self.stored_part(self.steps[id].episode.steps)

@@ -29,7 +29,8 @@ class Reader {
       if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes({rows, kind, column})) {
         fail("an output's size is off");
       }
-      per_step_.push_back(rows != RowSet::kAnchor && kind < OutputKind::kFrameData);
+      const bool is_an_end = rows == RowSet::kFirst || rows == RowSet::kLast;
+      per_step_.push_back(is_an_end && kind < OutputKind::kFrameData);
     }
   }
 
@@ -86,7 +87,8 @@ void bind_reader(nb::module_& module) {
       .value("ANCHOR", RowSet::kAnchor)
       .value("GOAL", RowSet::kGoal)
       .value("RELABELLED", RowSet::kRelabelled)
-      .value("RELABELLED_GOAL", RowSet::kRelabelledGoal);
+      .value("RELABELLED_GOAL", RowSet::kRelabelledGoal)
+      .value("FRONT", RowSet::kFront);
 
   nb::enum_<GoalStrategy>(module, "GoalStrategy")
       .value("future", GoalStrategy::kFuture)
@@ -95,7 +97,7 @@ void bind_reader(nb::module_& module) {
       .value("random", GoalStrategy::kRandom);
   nb::class_<GoalRule>(module, "GoalRule").def(nb::init<GoalStrategy, double>());
   nb::class_<SequenceShape>(module, "SequenceShape")
-      .def(nb::init<uint32_t, uint32_t, bool, bool>())
+      .def(nb::init<uint32_t, uint32_t, bool, bool, bool>())
       .def_prop_ro("width", &SequenceShape::width);
 
   nb::enum_<OutputKind>(module, "OutputKind")
@@ -106,6 +108,7 @@ void bind_reader(nb::module_& module) {
       .value("IS_FIRST", OutputKind::kIsFirst)
       .value("IS_LAST", OutputKind::kIsLast)
       .value("VALID", OutputKind::kValid)
+      .value("FRONT_ROW", OutputKind::kFrontRow)
       .value("STEPS", OutputKind::kSteps)
       .value("START", OutputKind::kStart)
       .value("RETURN", OutputKind::kReturn)

@@ -80,9 +80,23 @@ bool mostly_breaks(Store& store) {
                    [&] { return 2 * store.counters->breaks > store.ring.head(); });
 }
 
-size_t update(Store& store, nb::handle id_array,
-              const std::vector<std::pair<size_t, nb::object>>& arrays) {
+// A copy, since another thread may change the array between the check and the update.
+std::vector<std::byte> read_flags(nb::handle array, size_t count) {
+  if (array.is_none()) return {};
+  const std::byte* flags = bytes_of(array, count);
+  return {flags, flags + count};
+}
+
+void check_flags(Store& store, nb::handle id_array, nb::handle flag_array) {
   const auto ids = read_integers(id_array);
+  const auto terminated = read_flags(flag_array, ids.size());
+  with_lock(store, Gil::kKeep, [&] { check_terminations(store, ids, terminated); });
+}
+
+size_t update(Store& store, nb::handle id_array,
+              const std::vector<std::pair<size_t, nb::object>>& arrays, nb::handle flag_array) {
+  const auto ids = read_integers(id_array);
+  const auto terminated = read_flags(flag_array, ids.size());
   std::vector<ColumnValues> values;
   size_t total = 0;
   for (const auto& [column, array] : arrays) {
@@ -91,7 +105,7 @@ size_t update(Store& store, nb::handle id_array,
     total += bytes;
   }
   return with_lock_to_write(store, release_if(total > kLongCopy),
-                            [&] { return update_columns(store, ids, values); });
+                            [&] { return update_steps(store, ids, values, terminated); });
 }
 
 size_t set_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
@@ -156,6 +170,23 @@ nb::tuple draw_episode_ids(Store& store, size_t count, bool replace, size_t max_
   return nb::make_tuple(to_array(steps.ids, NPY_INT64), to_array(steps.lengths, NPY_INT64));
 }
 
+nb::tuple draw_episode_starts(Store& store, size_t count, bool replace, size_t max_steps) {
+  std::vector<int64_t> lengths;
+  const auto starts = with_lock_to_report(store, release_if(count > kManyIds), [&] {
+    if (store.limiter) store.limiter->check_draw();
+    check_id_count(count, max_steps);
+    DrawState::Position draws = store.begin_draws().position;
+    auto ids = draw_episodes(store.index, draws.random, count, replace);
+    for (const Id id : ids) {
+      lengths.push_back(store.index.episode_range(store.ring.header(id)).length());
+      draws.steps += lengths.back();
+    }
+    store.draws.move_to(draws);
+    return ids;
+  });
+  return nb::make_tuple(to_array(starts, NPY_INT64), to_array(lengths, NPY_INT64));
+}
+
 nb::tuple episode_table(Store& store) {
   const EpisodeTable table = with_lock_to_report(store, Gil::kRelease, [&] {
     return tabulate_episodes(store.ring, store.index, store.layout.reward_width());
@@ -216,12 +247,14 @@ void bind_store(nb::module_& module) {
            })
       .def("episode_ids", episode_ids)
       .def("draw_episode_ids", draw_episode_ids)
+      .def("draw_episode_starts", draw_episode_starts)
       .def("episode_table", episode_table)
       .def("wait_for_save",
            [](Store& store) { with_lock_to_write(store, Gil::kKeep, [] { return true; }); })
       .def("save_draw_state", save_draw_state)
       .def("restore_draw_state", restore_draw_state)
-      .def("update", update)
+      .def("check_terminations", check_flags)
+      .def("update", update, "ids"_a, "values"_a, "terminated"_a.none() = nb::none())
       .def("update_priorities", set_priorities)
       .def("priorities", priorities)
       .def("drop_before",

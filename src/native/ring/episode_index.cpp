@@ -79,6 +79,18 @@ void EpisodeIndex::end_all_episodes() {
   streams_.for_each([this](uint32_t stream) { end_episode(stream); });
 }
 
+void EpisodeIndex::terminate_at(Id id) {
+  Header& step = ring_.header(id);
+  Episode& episode = episodes_[step.episode];
+  step.flags = (step.flags | kTerminated) & ~kCut;
+  if (!episode.ended) {
+    streams_[step.stream].resumed = false;
+    end_episode(step.stream);
+  } else if (episode.has_start && !std::exchange(episode.intact, true)) {
+    whole_.insert(episode.start);
+  }
+}
+
 int64_t EpisodeIndex::episodes_begun() const {
   int64_t count = counts_->ended;
   streams_.for_each([&](uint32_t stream) { count += streams_[stream].mid_episode; });
@@ -100,7 +112,7 @@ void EpisodeIndex::link(Id id, uint32_t stream, Stream& record, uint32_t flags) 
     ring_.header(record.newest).to_next = static_cast<uint32_t>(id - record.newest);
   } else {
     record.episode = episodes_.allocate();
-    episodes_[record.episode] = {{position, position}, slot, starts, false};
+    episodes_[record.episode] = {{position, position}, slot, starts, starts, false};
   }
   ++episodes_[record.episode].stored.end;
   record.newest = id;
@@ -121,7 +133,7 @@ void EpisodeIndex::unlink_tail() {
   Stream& stream = streams_[header.stream];
   Episode& episode = episodes_[header.episode];
   if (episode.intact && episode.ended) whole_.erase(episode.start);
-  episode.intact = false;
+  episode.has_start = episode.intact = false;
   if (++episode.stored.first == episode.stored.end) {
     if (!episode.ended) stream.episode = 0;
     episodes_.free(header.episode);

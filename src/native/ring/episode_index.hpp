@@ -60,6 +60,10 @@ class EpisodeIndex {
   // Every way in which an episode ends comes here. Its last step then never gets a link.
   void end_episode(uint32_t stream);
   void end_all_episodes();
+  // Whether a stored step has no successor, and so may be its episode's last.
+  bool can_end_at(Id id) const { return !ring_.header(id).to_next; }
+  // Makes such a step a termination. An episode that a load had cut short there is then complete.
+  void terminate_at(Id id);
 
   // Fills in the header of the step about to be published, and appends it to its stream.
   void link_head(uint32_t stream, uint32_t flags);
@@ -71,6 +75,8 @@ class EpisodeIndex {
   // What is stored of a step's episode and stream.
   PositionRange episode_range(const Header& step) const { return episodes_[step.episode].stored; }
   PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
+  // Whether the first step of this step's episode is stored.
+  bool has_start(const Header& step) const { return episodes_[step.episode].has_start; }
   // The id at each position, all of which are stored or padding, in O(1) each.
   void locate(std::span<const StreamPosition> positions, std::span<Id> ids) const;
   // The same for one stored step.
@@ -112,8 +118,9 @@ class EpisodeIndex {
   };
   struct Episode {
     PositionRange stored;
-    Slot start;   // of its first step
-    bool intact;  // that step is still stored, and no load has cut the episode short
+    Slot start;      // of its first step
+    bool has_start;  // that step is still stored
+    bool intact;     // likewise, and no load has cut the episode short
     bool ended;
   };
   struct Counts {

@@ -36,15 +36,22 @@ class AnchorMasses {
   void reserve(size_t slots) {
     if (state_->active) tree_.reserve(slots);
   }
-  // A new step completes the sequence that ends with it.
+  // A new step completes the sequences that end with its rows.
   void added(Slot slot) {
-    if (state_->active) refresh_at(ring_.header_in(slot), 1 - state_->shape.length);
+    if (!state_->active) return;
+    const Header& step = ring_.header_in(slot);
+    const PositionRange range = sequence_range(index_, state_->shape, step);
+    refresh_before(step.stream, range, range.length() - full().too_late(step));
   }
-  // An evicted one spoils the sequence that began with it.
+  // An evicted one spoils those that began with them.
   void evicted(Slot slot) {
     if (!state_->active) return;
     tree_.set(slot, 0);
-    refresh_at(ring_.header_in(slot), state_->shape.burn_in);
+    const Header& gone = ring_.header_in(slot);
+    if (index_.stream_range(gone).length() == 0) return;
+    const Header& next = ring_.header_in(index_.slot_at({gone.stream, gone.position + 1}));
+    refresh_before(next.stream, sequence_range(index_, state_->shape, next),
+                   full().too_early(next));
   }
   void updated(std::span<const Slot> slots) {
     if (!state_->active) return;
@@ -58,15 +65,17 @@ class AnchorMasses {
     bool active;
   };
 
+  FullSequences full() const { return {ring_, index_, state_->shape}; }
   double mass_in(Slot slot) const {
-    const FullSequences full(ring_, index_, state_->shape);
-    return full.at(ring_.header_in(slot)) ? masses_.leaf(slot) : 0;
+    return full().at(ring_.header_in(slot)) ? masses_.leaf(slot) : 0;
   }
-  // `offset` counts positions in the step's stream, modulo 2^32.
-  void refresh_at(const Header& step, uint32_t offset) {
-    if (!index_.stream_range(step).contains(step.position + offset)) return;
-    const Slot slot = index_.slot_at({step.stream, step.position + offset});
-    tree_.set(slot, mass_in(slot));
+  // The steps just before an offset into the range: one for each row that a step can have.
+  void refresh_before(uint32_t stream, PositionRange range, int64_t end) {
+    const int64_t first = std::max<int64_t>(end - 1 - state_->shape.fronts, 0);
+    for (int64_t at = first; at < std::min<int64_t>(end, range.length()); ++at) {
+      const Slot slot = index_.slot_at({stream, range.first + static_cast<uint32_t>(at)});
+      tree_.set(slot, mass_in(slot));
+    }
   }
 
   const Ring& ring_;

@@ -6,10 +6,13 @@
 namespace relive {
 
 struct SequenceShape {
-  uint32_t burn_in;  // steps before the anchor
-  uint32_t length;   // steps from the anchor on
+  uint32_t burn_in;  // rows before the anchor
+  uint32_t length;   // rows from the anchor on
   bool cross_episodes;
   bool pad;
+  // Whether an episode's first step has a front row before its own, which as an anchor it begins
+  // at.
+  bool fronts;
 
   bool operator==(const SequenceShape&) const = default;
   size_t width() const { return size_t{burn_in} + length; }
@@ -31,6 +34,13 @@ class FullSequences {
   bool at(const Header& step) const { return anchors_in_episode(step).contains(step.position); }
   bool at(Id id) const { return at(ring_.header(id)); }
 
+  void require(std::span<const Id> ids) const {
+    for (const Id id : ids) {
+      if (!at(id))
+        fail<NotEnoughData>("pad=False, but the sequence around id ", id, " needs padding");
+    }
+  }
+
   // The newest stored anchor. It throws if there is none.
   Id newest() const {
     for (Id id = ring_.head() - 1; ring_.holds(id); --id) {
@@ -43,11 +53,40 @@ class FullSequences {
     const PositionRange range = sequence_range(index_, shape_, step);
     const PositionRange episode = index_.episode_range(step);
     // Offsets from the start of the range, which can't wrap.
-    const int64_t first = std::max(shape_.burn_in, episode.first - range.first);
-    const int64_t end =
-        std::min<int64_t>(int64_t{range.length()} + 1 - shape_.length, episode.end - range.first);
+    int64_t first = episode.first - range.first, end = episode.end - range.first;
+    if (first < shape_.burn_in) first = std::max(first, too_early(step));
+    if (range.end - episode.end < shape_.length) {
+      end = std::min(end, range.length() - too_late(step));
+    }
     return {range.first + static_cast<uint32_t>(first),
             range.first + static_cast<uint32_t>(std::max(first, end))};
+  }
+
+  // How many steps at the start of this step's `sequence_range` have too few rows before them.
+  int64_t too_early(const Header& step) const {
+    if (!shape_.fronts) return shape_.burn_in;
+    const PositionRange range = sequence_range(index_, shape_, step);
+    int64_t steps = 0;
+    for (int64_t missing = shape_.burn_in; missing > 0 && steps < range.length();) {
+      const auto [length, front] = episode_at(step, range.first + static_cast<uint32_t>(steps));
+      const int64_t within = std::max<int64_t>(1, missing - front);
+      if (within < length) return steps + within;
+      steps += length, missing -= length + front;
+    }
+    return steps;
+  }
+
+  // How many at its end have too few rows from them on.
+  int64_t too_late(const Header& step) const {
+    if (!shape_.fronts) return shape_.length - 1;
+    const PositionRange range = sequence_range(index_, shape_, step);
+    int64_t steps = 0;
+    for (int64_t missing = shape_.length; steps < range.length();) {
+      const auto [length, front] = episode_at(step, range.end - 1 - static_cast<uint32_t>(steps));
+      if (missing <= length + front) return steps + std::min(missing, length) - 1;
+      steps += length, missing -= length + front;
+    }
+    return steps;
   }
 
   // `what` completes the message: "a whole episode with a", for one.
@@ -58,6 +97,14 @@ class FullSequences {
   }
 
  private:
+  // The stored steps and front rows of the episode at a position of this step's stream.
+  std::pair<int64_t, int64_t> episode_at(const Header& step, uint32_t position) const {
+    const Header& there = index_.episode_range(step).contains(position)
+                              ? step
+                              : ring_.header_in(index_.slot_at({step.stream, position}));
+    return {index_.episode_range(there).length(), index_.has_start(there)};
+  }
+
   const Ring& ring_;
   const EpisodeIndex& index_;
   SequenceShape shape_;

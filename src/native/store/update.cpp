@@ -1,5 +1,7 @@
 #include "store/update.hpp"
 
+#include <unordered_set>
+
 #include "store/rows.hpp"
 
 namespace relive {
@@ -29,10 +31,40 @@ std::vector<size_t> entries_to_apply(Store& store, std::span<const Id> ids) {
   return entries;
 }
 
+// Whether each entry terminates its step, or nothing if no flags are given. The last of duplicates
+// decides.
+std::vector<bool> plan_terminations(const Store& store, std::span<const Id> ids,
+                                    std::span<const std::byte> terminated) {
+  if (!terminated.empty() && terminated.size() != ids.size())
+    fail("ids and flags differ in length");
+  std::vector<bool> terminates(terminated.size());
+  std::unordered_set<Id> seen;
+  for (size_t entry = terminated.size(); entry-- > 0;) {
+    const Id id = ids[entry];
+    if (!store.ring.holds(id) || !seen.insert(id).second) continue;
+    terminates[entry] = terminated[entry] != std::byte{0};
+    if (terminates[entry] && !store.index.can_end_at(id)) {
+      fail("terminated: id ", id, " is in the middle of its episode. Only an episode's last step ",
+           "or a stream's newest can become a termination");
+    }
+    if (!terminates[entry] && store.ring.header(id).flags & kTerminated) {
+      fail("terminated: id ", id, " is a termination, which can't be taken back");
+    }
+  }
+  return terminates;
+}
+
 }  // namespace
 
-size_t update_columns(Store& store, std::span<const Id> ids, std::span<const ColumnValues> values) {
+void check_terminations(const Store& store, std::span<const Id> ids,
+                        std::span<const std::byte> terminated) {
+  plan_terminations(store, ids, terminated);
+}
+
+size_t update_steps(Store& store, std::span<const Id> ids, std::span<const ColumnValues> values,
+                    std::span<const std::byte> terminated) {
   require_issued(store.ring, ids);
+  const std::vector<bool> terminates = plan_terminations(store, ids, terminated);
   for (const auto [column, data] : values) {
     if (store.layout.frame_field_of(column)) fail("frames can't be rewritten");
     if (column == 0) check_rewards(store.layout, data, ids.size());
@@ -44,6 +76,7 @@ size_t update_columns(Store& store, std::span<const Id> ids, std::span<const Col
       const auto [offset, bytes] = store.layout.column_at(column);
       copy_field(store.ring.row(ids[entry]) + offset, data + entry * bytes, bytes);
     }
+    if (!terminates.empty() && terminates[entry]) store.index.terminate_at(ids[entry]);
     if (store.undo_log) store.undo_log->finish();
   }
   return entries.size();

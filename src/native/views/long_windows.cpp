@@ -16,7 +16,7 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   std::vector<Window> sorted;
   size_t total = 0;
   for (size_t row = 0; row < first.size(); ++row) {
-    if (first[row] == kPadding) return false;
+    if (first[row] == kPadding) continue;
     const Header& step = ring.header(first[row]);
     const PositionRange range = index.episode_range(step);
     const auto steps = static_cast<uint32_t>(std::min<size_t>(n_step, range.end - step.position));
@@ -39,8 +39,8 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   std::vector<Id>& ids = windows.shared_steps;
   std::vector<double> rewards;
   ids.clear();
-  windows.last.resize(first.size()), windows.steps.resize(first.size());
-  windows.starts.resize(first.size()), windows.discounts.resize(first.size());
+  windows.last.assign(first.size(), kPadding), windows.steps.assign(first.size(), 0);
+  windows.starts.assign(first.size(), 0), windows.discounts.assign(first.size(), 0);
   for (size_t at = 0; at < sorted.size(); ++at) {
     const auto [episode, offset, steps, row] = sorted[at];
     windows.starts[row] = static_cast<int64_t>(ids.size() - overlap(at));
@@ -67,12 +67,13 @@ std::vector<double> discounted_sums(std::span<const double> rewards, size_t widt
     fail("expected a start and a length for each window");
   const auto length = static_cast<int64_t>(rewards.size() / width);
   for (size_t row = 0; row < starts.size(); ++row) {
-    if (starts[row] < 0 || steps[row] < 1 || steps[row] > length - starts[row]) {
+    if (starts[row] < 0 || steps[row] < 0 || steps[row] > length - starts[row]) {
       fail("a window lies outside the rewards");
     }
   }
   std::vector<size_t> order(starts.size());
   std::iota(order.begin(), order.end(), 0);
+  std::erase_if(order, [&](size_t row) { return steps[row] == 0; });
   std::ranges::sort(order, {}, [&](size_t row) { return starts[row]; });
 
   std::vector<double> sums(starts.size() * width), up_to_middle(static_cast<size_t>(length));

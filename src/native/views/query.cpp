@@ -77,6 +77,7 @@ size_t Query::entry_bytes(const Output& output) const {
     case OutputKind::kId:
     case OutputKind::kSteps:
     case OutputKind::kStart:
+    case OutputKind::kFrontRow:
       return sizeof(int64_t);
     case OutputKind::kDiscount:
     case OutputKind::kWeight:
@@ -110,11 +111,15 @@ void Query::draw_and_fill(const Request& request) {
   scratch_.results.resize(outputs_.size());
   scratch_.targets.resize(outputs_.size() + kRowSets);
   scratch_.tables.clear();
+  scratch_.fronts.rows.clear(), scratch_.fronts.steps.clear();
 
   DrawState::Position draws = store_->draws.position();
   pick(request, draws.random);
+  scratch_.has_fronts = request.sequence && request.sequence->fronts;
+  if (request.sequence)
+    build_sequences(*request.sequence, std::holds_alternative<Draw>(request.steps));
   build_windows(request);
-  copy_columns(RowSet::kAnchor);
+  copy_columns(RowSet::kAnchor), copy_columns(RowSet::kFront);
   add_goals(request, draws.random);
   weigh(request);
   for (size_t number = 0; number < outputs_.size(); ++number) {
@@ -159,12 +164,15 @@ void Query::pick(const Request& request, Random& random) {
   }
 }
 
+void Query::build_sequences(const SequenceShape& shape, bool were_drawn) {
+  const Ring& ring = store_->ring;
+  if (!shape.pad && !were_drawn) FullSequences(ring, store_->index, shape).require(scratch_.picked);
+  expand_sequences(ring, store_->index, shape, scratch_.picked, scratch_.sequence_steps);
+  if (shape.fronts) insert_fronts(ring, shape, scratch_.sequence_steps, scratch_.fronts);
+}
+
 void Query::build_windows(const Request& request) {
   const Ring& ring = store_->ring;
-  if (request.sequence) {
-    expand_sequences(ring, store_->index, *request.sequence, scratch_.picked,
-                     scratch_.sequence_steps);
-  }
   const auto first = scratch_.first = request.sequence ? scratch_.sequence_steps : scratch_.picked;
   const WindowRule rule{request.n_step, request.gamma, store_->layout.reward_width()};
   const bool overlap = rule.n_step > kLongWindow &&
@@ -266,6 +274,8 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
       return scratch_.relabelled;
     case RowSet::kRelabelledGoal:
       return scratch_.relabelled_goals;
+    case RowSet::kFront:
+      return scratch_.fronts.steps;
     case RowSet::kFirst:
       return scratch_.first;
     case RowSet::kLast:
@@ -311,6 +321,15 @@ Result Query::fill_from_table(const Output& output) {
   return result;
 }
 
+// A front row is valid, and takes the place of its step as the episode's first row.
+Result Query::mark_fronts(const Output& output, Result flags) const {
+  if (!scratch_.has_fronts || output.rows != RowSet::kFirst) return flags;
+  bool* const marks = reinterpret_cast<bool*>(flags.memory.get());
+  if (output.kind == OutputKind::kIsFirst) std::fill_n(marks, flags.count, false);
+  for (const int64_t row : scratch_.fronts.rows) marks[row] = true;
+  return flags;
+}
+
 // An output that isn't a plain copy of a column.
 Result Query::derive(const Output& output) {
   const auto ids = ids_of(output.rows);
@@ -330,11 +349,14 @@ Result Query::derive(const Output& output) {
     case OutputKind::kTruncated:
       return test_flag(flags, kTruncated);
     case OutputKind::kIsFirst:
-      return test_flag(flags, kIsFirst);
+      return mark_fronts(output, test_flag(flags, kIsFirst));
     case OutputKind::kIsLast:
       return test_flag(flags, kIsLast);
     case OutputKind::kValid:
-      return convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; });
+      return mark_fronts(output,
+                         convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; }));
+    case OutputKind::kFrontRow:
+      return copy_as<int64_t>(scratch_.fronts.rows, scratch_.fronts.rows.size());
     case OutputKind::kSteps:
       return copy_as<int64_t>(windows.steps, windows.steps.size());
     case OutputKind::kStart: {

@@ -25,8 +25,9 @@ enum class RowSet {
   kGoal,            // the steps that give hindsight goals
   kRelabelled,      // the part of kWindow whose windows have a new goal
   kRelabelledGoal,  // for each of those, the step that gives that goal
+  kFront,           // for each front row of a sequence, the step that follows it
 };
-inline constexpr size_t kRowSets = 8;
+inline constexpr size_t kRowSets = 9;
 
 // What an output holds.
 enum class OutputKind {
@@ -36,7 +37,8 @@ enum class OutputKind {
   kTruncated,
   kIsFirst,
   kIsLast,
-  kValid,  // not padding
+  kValid,     // not padding
+  kFrontRow,  // one for each of kFront: where it lies among the rows of kFirst
   // One for each window:
   kSteps,
   kStart,  // among the rows of kCovered
@@ -96,6 +98,7 @@ class Query {
   void pick(const Request& request, Random& random);
   void weigh(const Request& request);
   void build_windows(const Request& request);
+  void build_sequences(const SequenceShape& shape, bool were_drawn);
   void add_goals(const Request& request, Random& random);
   void allocate_columns(RowSet rows, size_t count);
   void copy_columns(RowSet rows);
@@ -103,6 +106,7 @@ class Query {
   std::span<const Id> ids_of(RowSet rows) const;
   const FrameField& frame_field_for(const Output& output) const;
   Result derive(const Output& output);
+  Result mark_fronts(const Output& output, Result flags) const;
   Result fill_from_table(const Output& output);
 
   // What is read from one set of rows.
@@ -128,6 +132,8 @@ class Query {
     std::vector<Id> picked, sequence_steps, window_steps, goals, relabelled, relabelled_goals;
     std::span<const Id> first;
     Windows windows;
+    Fronts fronts;
+    bool has_fronts = false;
     std::vector<double> probabilities;
     std::vector<float> weights;
     std::unordered_map<const FrameField*, FrameTable> tables;

@@ -24,4 +24,38 @@ inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
   index.locate(positions, ids);
 }
 
+// The rows that come before episodes' first steps.
+struct Fronts {
+  std::vector<int64_t> rows;  // among those of all the sequences
+  std::vector<Id> steps;      // the first step after each
+};
+
+// Moves the steps of expanded sequences away from their anchors, to make room for the front rows.
+// Those get the padding id, and the steps that no longer fit are dropped.
+inline void insert_fronts(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
+                          Fronts& fronts) {
+  const auto begins = [rows = ring.rows()](Id id) {
+    return id != kPadding && header_of(rows[id]).flags & kIsFirst;
+  };
+  const size_t width = shape.width();
+  std::vector<Id> steps(width);
+  for (size_t start = 0; start < ids.size(); start += width) {
+    const std::span<Id> rows = ids.subspan(start, width);
+    std::ranges::copy(rows, steps.begin());
+    const auto put_front = [&](size_t row, Id first_step) {
+      rows[row] = kPadding;
+      fronts.rows.push_back(static_cast<int64_t>(start + row));
+      fronts.steps.push_back(first_step);
+    };
+    for (size_t row = shape.burn_in, step = row; row < width; ++step) {
+      if (begins(steps[step])) put_front(row++, steps[step]);
+      if (row < width) rows[row++] = steps[step];
+    }
+    for (size_t row = shape.burn_in, step = row; row > 0;) {
+      rows[--row] = steps[--step];
+      if (row > 0 && begins(steps[step])) put_front(--row, steps[step]);
+    }
+  }
+}
+
 }  // namespace relive

@@ -157,7 +157,7 @@ def _read_examples(storage: Storage, ids: Array) -> _Examples | None:
     ids = ids[: max(USUAL_BYTES // (6 * size + 1), 2 * MIN_EXAMPLES)]
     if not size or 6 * size * len(ids) > MAX_BYTES:
         return None
-    around = _kernel.SequenceShape(1, 2, True, True)
+    around = _kernel.SequenceShape(1, 2, True, True, False)
     values = storage.to_host(storage.reader(_plan_of_examples)(ids, 1, 0.0, 0.0, around))
     obs, next_obs, reward, terminated, truncated, valid = values
 

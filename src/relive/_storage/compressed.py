@@ -43,8 +43,8 @@ class CompressedStorage(KernelBacked, NumpyBatches):
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _CompressingWriter(self, streams)
 
-    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        return self._store.update(ids, convert_columns(self._layout, ids, values))
+    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
+        return self._store.update(ids, convert_columns(self._layout, ids, values), terminated)
 
     def dictionaries(self) -> Dictionaries:
         found = {}

@@ -47,7 +47,7 @@ class DeviceStorage(KernelBacked):
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _DeviceWriter(self, streams)
 
-    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
+    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
         rows = self._rows
         given = (
             pair
@@ -75,7 +75,7 @@ class DeviceStorage(KernelBacked):
                 return bool(applied)
 
             # No bytecode runs between the kernel's return and the append, so nor can Ctrl-C.
-            in_kernel = map(self._store.update, [ids], [columns])
+            in_kernel = map(self._store.update, [ids], [columns], [terminated])
             rows.change(lambda: applied.extend(in_kernel), copy_in)
         return applied[0]
 

@@ -18,8 +18,8 @@ class HostStorage(KernelBacked, NumpyBatches):
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _HostWriter(self._layout, streams)
 
-    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        return self._store.update(ids, convert_columns(self._layout, ids, values))
+    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
+        return self._store.update(ids, convert_columns(self._layout, ids, values), terminated)
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         restore_columns(restorer, self._layout, steps)

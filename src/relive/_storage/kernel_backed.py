@@ -114,6 +114,12 @@ class KernelBacked(ABC):
     def draw_episode_ids(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
         return self._store.draw_episode_ids(count, replace, max_steps)
 
+    def draw_episode_starts(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
+        return self._store.draw_episode_starts(count, replace, max_steps)
+
+    def check_terminations(self, ids: Array, terminated: Array) -> None:
+        self._store.check_terminations(ids, terminated)
+
     def episode_table(self) -> tuple[Array, Array, Array]:
         first_ids, lengths, returns = self._store.episode_table()
         return first_ids, lengths, returns.reshape(-1, *self.fields["reward"].shape)

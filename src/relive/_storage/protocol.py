@@ -102,8 +102,8 @@ class Storage(Protocol):
     # What depends on where the bytes are.
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter: ...
-    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
-        """Rewrites the named fields of stored steps."""
+    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
+        """Rewrites the named fields of stored steps, and ends episodes where the flags are set."""
 
     def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
         """The read of `plan(storage, *options)`, a nest of `Output`. It is prepared only once.
@@ -164,6 +164,12 @@ class Storage(Protocol):
 
     def draw_episode_ids(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
         """The steps of whole episodes, end to end, and the length of each episode."""
+
+    def draw_episode_starts(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
+        """The same draw, but with only the first step of each episode."""
+
+    def check_terminations(self, ids: Array, terminated: Array) -> None:
+        """Raises if `update` would refuse these flags."""
 
     def episode_table(self) -> tuple[Array, Array, Array]:
         """The first id, the length and the return of each whole episode."""

@@ -1,6 +1,7 @@
 """Turns users' values into NumPy arrays, and casts them without losing anything."""
 
 import array as array_module
+import math
 import reprlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -159,6 +160,22 @@ def to_floats(name: str, value: Any) -> Array:
         return copy
     array = to_array(name, value)
     return cast(name, array, FLOAT32 if array.dtype == FLOAT32 else FLOAT64)
+
+
+def to_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Returns contiguous bools of this shape. One value may serve them all."""
+    flags = cast(name, to_array(name, value), BOOL)
+    if flags.ndim == 0:
+        return np.full(shape, flags)
+    if not same_but_for_unit_axes(flags.shape, shape):
+        raise SchemaError(f"{name}: expected one flag, or the shape {shape}, got {flags.shape}")
+    return flags.reshape(shape)
+
+
+def rows_for_ids(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The leading axes of a read of such ids. One id, or a column of them, counts as a list."""
+    size = math.prod(shape)
+    return (size,) if same_but_for_unit_axes(shape, (size,)) else shape
 
 
 def same_but_for_unit_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:

@@ -26,10 +26,17 @@ class Source(Protocol[T_co]):
 
 
 def draw_ahead(
-    source: Source[T], batch_size: int, prefetch: int, device: Any, options: dict[str, Any]
-) -> Batches[T]:
+    source: Source[T],
+    batch_size: int,
+    prefetch: int,
+    device: Any,
+    transform: Callable[[T], Any] | None,
+    options: dict[str, Any],
+) -> Batches[Any]:
     """The body of every `batches` method."""
     prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
+    if transform is not None:
+        arguments.function("transform", transform)
     method = source.sample_sequences if "length" in options else source.sample
     inspect.signature(method).bind(arguments.integer("batch_size", batch_size), **options)
     if isinstance(options.get("fields"), Iterator):
@@ -38,7 +45,8 @@ def draw_ahead(
 
     def draw() -> Any:
         batch: Any = method(batch_size, **options | {name: options[name]() for name in varying})
-        return batch if device is None else batch.to_torch(device)
+        batch = batch if device is None else batch.to_torch(device)
+        return batch if transform is None else transform(batch)
 
     return Batches(draw, prefetch)
 

@@ -16,13 +16,22 @@ from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
 from relive._storage.layout import Layout
 from relive._util import arguments
-from relive._util.casting import Array, natural_dtype, to_array, to_dtype, to_floats, to_ids
+from relive._util.casting import (
+    Array,
+    natural_dtype,
+    to_array,
+    to_dtype,
+    to_flags,
+    to_floats,
+    to_ids,
+)
 from relive._util.nests import format_path, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
 from relive.samplers.base import PrioritySampler, resolve_beta
 from relive.schema import STEP_KEYS, Schema, convert_step
+from relive.views.episodes import padded_length
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
 from relive.writer import Writer
@@ -35,6 +44,7 @@ __all__ = [
     "RewardTransform",
     "arguments",
     "bytes_when_full",
+    "check_terminations",
     "convert_step",
     "copy_array",
     "draw_ahead",
@@ -47,6 +57,7 @@ __all__ = [
     "neither",
     "options_of",
     "options_of_checkpoint",
+    "padded_length",
     "replace_rows",
     "resolve_beta",
     "settle_schema",
@@ -56,6 +67,7 @@ __all__ = [
     "sync_folder",
     "to_array",
     "to_dtype",
+    "to_flags",
     "to_floats",
     "to_ids",
     "try_add_where",
@@ -113,6 +125,12 @@ def try_add_where(writer: Any, step: tuple[Any, ...], extras: dict[str, Any], ma
         type(writer) is Writer
         and writer._writer.fast_path.try_add_where(*step, extras, mask, None) is not None
     )
+
+
+def check_terminations(buffer: Buffer, ids: Array, terminated: Array) -> None:
+    """Raises if `buffer.update` would refuse these flags, one for each id."""
+    if storage := buffer._lazy.if_built():
+        storage.check_terminations(ids, terminated)
 
 
 def mark_draws(buffer: Buffer) -> Callable[[], None]:

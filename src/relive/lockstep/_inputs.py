@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from relive._kernel import MAX_BATCH_BYTES
 from relive._util import arguments
 from relive._util.casting import (
@@ -10,6 +12,7 @@ from relive._util.casting import (
     FLOAT32,
     INT64,
     cast,
+    rows_for_ids,
     same_but_for_unit_axes,
     to_array,
     to_ids,
@@ -19,6 +22,7 @@ from relive.lockstep._arrays import Arrays, DType, Tensor, any_in_row
 from relive.lockstep._layout import FLAGS, Layout, refuse_options
 from relive.lockstep._priorities import MAX_ENTRIES
 from relive.lockstep._reads import SequenceShape
+from relive.lockstep._state import largest_id
 from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Field, match_fields
 from relive.views.plans import OTHER_BYTES_PER_STEP
@@ -68,10 +72,17 @@ def read_mask(xp: Arrays, layout: Layout, where: Any) -> Tensor:
 
 def read_ids(xp: Arrays, ids: Any) -> Tensor:
     if not xp.is_array(ids):
-        return xp.from_host(cast("ids", to_ids(ids), xp.held_as(INT64)))
+        given = to_ids(ids)  # a `Buffer`'s are whole numbers
+        wrapped = np.where(given < 0, given, given & largest_id(xp))
+        return xp.from_host(cast("ids", wrapped, xp.held_as(INT64)))
     if xp.kind(ids.dtype) != "i":
         raise SchemaError(f"ids: expected integers, got {ids.dtype}")
     return xp.astype(xp.adopt(ids), xp.integer)
+
+
+def read_ids_to_get(xp: Arrays, ids: Any) -> Tensor:
+    ids = read_ids(xp, ids)
+    return ids.reshape(rows_for_ids(tuple(ids.shape)))
 
 
 def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,10 @@ class JaxArrays:
         passed = sum((end <= fractions * total).astype(self.integer) for end in ends)
         return jnp.where(total > 0, passed, 0)
 
-    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take(self, array: jax.Array | Array, rows: jax.Array) -> Any:
+        # After `jax.device_get`, a buffer that is to be saved holds NumPy arrays.
+        if isinstance(array, np.ndarray):
+            return array[np.asarray(rows)]
         return array.at[rows].get(**_IN_RANGE)
 
     def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:

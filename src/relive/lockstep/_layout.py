@@ -17,7 +17,7 @@ FLAGS = ("terminated", "truncated")
 _ON_THE_HOST = "relive.Buffer has it, and `to_buffer` and `from_buffer` convert between the two"
 _ALTERNATIVES = {
     **dict.fromkeys(("frame_stack", "stack_axis", "compress", "scratch_dir"), _ON_THE_HOST),
-    **dict.fromkeys(("shared", "limit", "hindsight", "fields"), _ON_THE_HOST),
+    **dict.fromkeys(("shared", "limit", "hindsight", "fields", "align"), _ON_THE_HOST),
     **dict.fromkeys(("stream", "streams"), "row e is env e, and `where=` leaves rows out"),
     "priority": "a new step inherits its priority, until `update_priorities` sets it",
     "reward_transform": "transform the rewards before you add them",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any
 
 from relive.batch import Batch
@@ -135,7 +136,7 @@ class LockstepBuffer(Front):
         """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
         refuse_options(unsupported)
         xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
-        given = _inputs.read_ids(xp, ids), _inputs.read_gamma(xp, gamma)
+        given = _inputs.read_ids_to_get(xp, ids), _inputs.read_gamma(xp, gamma)
         return Batch(_get(xp, self._layout, n_step, self._state, *given))
 
     def sample_sequences(
@@ -167,7 +168,15 @@ class LockstepBuffer(Front):
         return _assemble(layout, _update_priorities(xp, layout, self._state, *entries))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._state.size.ndim:
+            members = range(len(self._state.size))
+            return _stack, tuple(jax.tree.map(itemgetter(member), self) for member in members)
         return type(self).from_buffer, (self.to_buffer(), self.num_envs)
+
+
+def _stack(*buffers: LockstepBuffer) -> Any:
+    """Pickles of stacked buffers refer to this function by name, so it must stay here."""
+    return jax.tree.map(lambda *arrays: jax.numpy.stack(arrays), *buffers)
 
 
 def _assemble(layout: Layout, state: State) -> LockstepBuffer:
@@ -180,7 +189,4 @@ jax.tree_util.register_pytree_node(
     LockstepBuffer,
     lambda buffer: (buffer._state, buffer._layout),
     lambda layout, parts: _assemble(layout, State(*parts)),
-)
-jax.tree_util.register_pytree_node(
-    Batch, lambda batch: ([dict(batch)], None), lambda _, parts: Batch(*parts)
 )

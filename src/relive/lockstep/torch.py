@@ -143,7 +143,7 @@ class LockstepBuffer(Front):
         """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
         refuse_options(unsupported)
         xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
-        given = _inputs.read_ids(xp, ids), _inputs.read_gamma(xp, gamma)
+        given = _inputs.read_ids_to_get(xp, ids), _inputs.read_gamma(xp, gamma)
         values = _reads.get(xp, self._layout, n_step, self._state, *given)
         self._count(missing_ids=(values["id"] < 0).sum())
         return Batch(values)
@@ -176,8 +176,9 @@ class LockstepBuffer(Front):
         self._become(_writes.update_priorities(self._xp, self._layout, self._state, *entries))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        position = int(self._random.position)
-        return _unpickle, (type(self), self.to_buffer(), self.num_envs, str(self.device), position)
+        # The one tensor stands for the device, so that `map_location` can change that.
+        position = self._random.position.clone()
+        return _unpickle, (type(self), self.to_buffer(), self.num_envs, position)
 
     def _set_up(self, layout: Layout, device: Any, seed: int | None, source: Buffer | None) -> None:
         seed = seed if seed is None else arguments.integer("seed", seed, least=0, most=2**128)
@@ -202,9 +203,9 @@ class LockstepBuffer(Front):
 
 
 def _unpickle(
-    cls: type[LockstepBuffer], buffer: Buffer, num_envs: int, device: str, position: int
+    cls: type[LockstepBuffer], buffer: Buffer, num_envs: int, position: torch.Tensor
 ) -> LockstepBuffer:
     """Pickles refer to this function by name, so it must stay here."""
-    result = cls.from_buffer(buffer, num_envs, device=device)
-    result._random.position.fill_(position)
+    result = cls.from_buffer(buffer, num_envs, device=position.device)
+    result._random.position.copy_(position)
     return result

@@ -8,9 +8,12 @@ import numpy as np
 
 from relive._storage.protocol import Storage
 from relive._util.casting import INT64, Array
+from relive._util.nests import Nest
 from relive.batch import Batch
+from relive.views.nstep import WindowOptions
 from relive.views.plans import Names, max_batch_steps
 from relive.views.retry import expect_stored, retry_if_evicted
+from relive.views.sequences import SequenceOptions, set_sequence_rows
 
 
 class Episodes(NamedTuple):
@@ -39,6 +42,43 @@ def draw_episodes(
         return [steps[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 
     return retry_if_evicted(storage, read)
+
+
+def padded_length(longest: int, length: int | None) -> int:
+    if length is not None and longest > length:
+        raise ValueError(
+            f"a drawn episode has {longest:,} steps, which is more than length={length:,}. Leave "
+            "length out, or cut episodes with sample_sequences"
+        )
+    return length or longest
+
+
+def draw_padded_episodes(
+    storage: Storage,
+    count: int,
+    replace: bool,
+    length: int | None,
+    windows: WindowOptions,
+    relabel: Callable[[Array], Batch] | None,
+) -> Batch:
+    """Each is the sequence that its first step anchors. `relabel` reads steps under hindsight."""
+
+    def read() -> Nest:
+        most = max_batch_steps(storage, windows.names)
+        first_ids, lengths = storage.draw_episode_starts(count, replace, most)
+        width = padded_length(int(lengths.max()), length)
+        sequences = SequenceOptions(width, 0, False, True, "departure", windows)
+        values = sequences.read(storage, first_ids, 0.0)
+        values.pop("probability", None)  # the sampler had no part in the draw
+        if relabel is not None:
+            ids = storage.to_host(values["id"]).ravel()
+            steps = dict(relabel(ids[ids >= 0]))
+            values["relabelled"] = values["valid"] & False
+            rows = {key: values[key] for key in values.keys() & steps.keys() - {"weight"}}
+            set_sequence_rows(storage, rows, np.flatnonzero(ids >= 0), steps)
+        return values
+
+    return Batch(retry_if_evicted(storage, lambda: expect_stored(read)))
 
 
 def read_episode(storage: Storage, id: int, get: Callable[[Array], Batch]) -> Batch:

@@ -11,7 +11,7 @@ from relive._storage.protocol import Output, OutputKind, RowSet, Storage
 from relive._util import arguments
 from relive._util.casting import FLOAT32, FLOAT64, Array, same_but_for_unit_axes, to_array
 from relive._util.nests import Nest
-from relive.views.plans import Names, batch_plan, field_names
+from relive.views.plans import Names, Plan, batch_plan, field_names
 
 RewardTransform: TypeAlias = Callable[[Array], Any]
 
@@ -44,15 +44,31 @@ class WindowOptions:
         self.transform = reward_transform
         self.names = field_names(fields)
 
+    @property
+    def plan(self) -> Plan:
+        """With a transform, it has each window's rewards in place of their sum."""
+        if self.transform is None:
+            return batch_plan
+        return _plan_of_long_windows if self.n_step > _kernel.LONG_WINDOW else plan_with_rewards
+
     def read_transformed(self, storage: Storage, steps: int | Array, beta: float) -> Nest:
         """The windows, with `transform` applied to their rewards."""
-        plan = _plan_of_long_windows if self.n_step > _kernel.LONG_WINDOW else plan_with_rewards
-        read = storage.reader(plan, self.names, self.has_gamma)
+        read = storage.reader(self.plan, self.names, self.has_gamma)
         values = read(steps, self.n_step, self.gamma, beta, None)
         values["reward"] = self.returns(
             values["reward"], values["steps"], values.pop(_STARTS, None)
         )
         return values
+
+    def transform_padded(self, values: Nest) -> None:
+        """Sums the rewards in a read of `plan` whose padding must keep a return of 0."""
+        rewards, steps, starts = values["reward"], values["steps"], values.pop(_STARTS, None)
+        real, returns = steps > 0, np.zeros(steps.shape + rewards.shape[1:], FLOAT32)
+        if real.any():
+            returns[real] = self.returns(
+                rewards, steps[real], None if starts is None else starts[real]
+            )
+        values["reward"] = returns
 
     def returns(self, rewards: Array, steps: Array, starts: Array | None = None) -> Array:
         """sum_i gamma^i transform(r_i), for windows of `steps` rewards.

@@ -1,6 +1,6 @@
 """The arrays that every batch has, as a plan for the storage to fetch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from relive import _kernel
@@ -9,6 +9,7 @@ from relive._util.nests import Nest, leaves, map_leaves
 from relive.samplers.base import PrioritySampler
 
 Names: TypeAlias = frozenset[str] | None
+Plan: TypeAlias = Callable[[Storage, Names, bool], Nest]
 
 OTHER_BYTES_PER_STEP = 64  # the ids, the flags and the kernel's working memory
 

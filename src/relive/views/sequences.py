@@ -1,4 +1,4 @@
-"""Sequences of one-step rows, for recurrent agents and world models."""
+"""Sequences of rows, for recurrent agents and world models."""
 
 from typing import Any
 
@@ -8,29 +8,92 @@ from relive import _kernel
 from relive._storage.protocol import Output, OutputKind, RowSet, Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
-from relive._util.nests import Nest
-from relive.views.plans import Names, batch_plan
+from relive._util.nests import Nest, map_leaves
+from relive.views.nstep import WindowOptions
+from relive.views.plans import Names, Plan, outputs_for
+from relive.views.retry import retry_if_evicted
+
+_FRONTS = object()  # a key that no extra can have
 
 
-def sequence_shape(
-    length: int, burn_in: int, cross_episodes: bool, pad: bool
-) -> _kernel.SequenceShape:
-    length = arguments.integer("length", length, most=_kernel.MAX_SEQUENCE)
-    return _kernel.SequenceShape(
-        arguments.integer("burn_in", burn_in, least=0, most=_kernel.MAX_SEQUENCE - length),
-        length,
-        arguments.boolean("cross_episodes", cross_episodes),
-        arguments.boolean("pad", pad),
-    )
+class SequenceOptions:
+    """The options of a read of sequences, checked."""
+
+    __slots__ = ("is_arrival", "shape", "windows")
+
+    def __init__(
+        self,
+        length: int,
+        burn_in: int,
+        cross_episodes: bool,
+        pad: bool,
+        align: str,
+        windows: WindowOptions,
+    ) -> None:
+        self.is_arrival = arguments.choice("align", align, ("departure", "arrival")) == "arrival"
+        self.windows = windows
+        length = arguments.integer("length", length, most=_kernel.MAX_SEQUENCE)
+        self.shape = _kernel.SequenceShape(
+            arguments.integer("burn_in", burn_in, least=0, most=_kernel.MAX_SEQUENCE - length),
+            length,
+            arguments.boolean("cross_episodes", cross_episodes),
+            arguments.boolean("pad", pad),
+            self.is_arrival,
+        )
+        if self.is_arrival and windows.n_step > 1:
+            raise ValueError(
+                'align="arrival" can\'t go with n_step: its rows look back at the one step that '
+                "led to an observation, and a window looks ahead"
+            )
+        if self.is_arrival and "next_obs" in (windows.names or ()):
+            raise ValueError("fields: arrival rows have no 'next_obs', since that is their 'obs'")
+
+    def read(self, storage: Storage, steps: int | Array, beta: float) -> Nest:
+        """Draws so many sequences, or builds them around these ids."""
+        windows = self.windows
+        plan = _plan, windows.plan, windows.names, windows.has_gamma, self.is_arrival
+        request = steps, windows.n_step, windows.gamma, beta, self.shape
+
+        def read_transformed() -> Nest:
+            windows.transform_padded(values := storage.reader(*plan)(*request))
+            return storage.deliver(values)
+
+        if windows.transform is None:
+            values = storage.batch_reader(*plan)(*request)
+        else:
+            values = retry_if_evicted(storage, read_transformed)
+        if _FRONTS in values:
+            rows, first_obs = values.pop(_FRONTS)
+            set_sequence_rows(storage, values["obs"], rows, first_obs)
+        return values
 
 
-def sequence_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
-    return batch_plan(storage, names, with_discount) | {
+def set_sequence_rows(storage: Storage, target: Nest, rows: Array, source: Nest) -> None:
+    """Fills some rows of a read's sequences, which are numbered as if they lay end to end."""
+
+    def fill(old: Any, new: Any) -> None:
+        count, width, *shape = old.shape
+        storage.set_rows(old.reshape(count * width, *shape), rows, new)
+
+    map_leaves(fill, target, source)
+
+
+def _plan(
+    storage: Storage, of_rows: Plan, names: Names, with_discount: bool, is_arrival: bool
+) -> Nest:
+    plan = of_rows(storage, names, with_discount) | {
         "valid": Output(RowSet.FIRST, OutputKind.VALID),
         "is_first": Output(RowSet.FIRST, OutputKind.IS_FIRST),
         "is_last": Output(RowSet.FIRST, OutputKind.IS_LAST),
         "anchor_id": Output(RowSet.ANCHOR, OutputKind.ID),
     }
+    if is_arrival:
+        plan.pop("next_obs", None)
+    if is_arrival and "obs" in plan:
+        plan["obs"] = outputs_for(RowSet.FIRST, storage.fields["next_obs"])
+        first_obs = outputs_for(RowSet.FRONT, storage.fields["obs"])
+        plan[_FRONTS] = Output(RowSet.FRONT, OutputKind.FRONT_ROW), first_obs
+    return plan
 
 
 def sequence_priority(errors: Any, valid: Any, eta: float = 0.9) -> Array:

@@ -36,19 +36,8 @@ class Recording:
     ) -> None:
         fields = Schema.from_spaces(*spaces).fields  # refuses a space now, not at the first step
         self._obs_fields, self._action_fields = fields["obs"], fields["action"]
-        self._step_keys, self._obs_keys = _keys(step_info), _keys(obs_info)
-        if both := set(self._step_keys) & set(self._obs_keys):
-            raise ValueError(f"{sorted(both)} can't be in both step_info and obs_info")
-        self._names = set(STEP_KEYS)
-        for name in (*self._step_keys, *self._obs_keys, *(f"next_{k}" for k in self._obs_keys)):
-            if name in self._names:
-                raise SchemaError(f"{name}: a key of info would replace the field of this name")
-            self._names.add(name)
-        if not hasattr(buffer, "writer"):
-            cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
-            kind = type(buffer).__name__
-            raise TypeError(f"expected a buffer, got a {kind}{cures.get(kind, '')}")
-        self._writer, self._copy = buffer.writer(), Copier(buffer)
+        self._step_keys, self._obs_keys, self._names = info_keys(step_info, obs_info, STEP_KEYS)
+        self._writer, self._copy = writer_of(buffer), Copier(buffer)
         self._obs: Any = None
         self._obs_extras: dict[str, Any] = {}
         self._attached: dict[str, Any] = {}
@@ -61,9 +50,7 @@ class Recording:
 
         For a vector env, each has a row for every env. Call it before every `step`.
         """
-        for name in extras.keys() & self._names:
-            raise SchemaError(f"{name}: this comes from the step itself, and can't be attached")
-        self._attached |= snapshot(extras)  # a recurrent state may be updated before the step
+        self._attached |= attachable(extras, self._names)
 
     def _begin_call(self) -> Any:
         """Comes just before the env moves. Returns what `_running` was."""
@@ -85,6 +72,34 @@ class Recording:
         if message not in self._warnings:
             self._warnings.add(message)
             warn(message)
+
+
+def info_keys(
+    step_info: Iterable[str], obs_info: Iterable[str], taken: Iterable[str]
+) -> tuple[tuple[str, ...], tuple[str, ...], set[str]]:
+    """The two options, checked, and the names of all the fields that a step then has."""
+    step_keys, obs_keys, names = _keys(step_info), _keys(obs_info), set(taken)
+    if both := set(step_keys) & set(obs_keys):
+        raise ValueError(f"{sorted(both)} can't be in both step_info and obs_info")
+    for name in (*step_keys, *obs_keys, *(f"next_{key}" for key in obs_keys)):
+        if name in names:
+            raise SchemaError(f"{name}: a key of info would replace the field of this name")
+        names.add(name)
+    return step_keys, obs_keys, names
+
+
+def writer_of(buffer: Buffer | RemoteBuffer) -> Any:
+    if not hasattr(buffer, "writer"):
+        cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
+        kind = type(buffer).__name__
+        raise TypeError(f"expected a buffer, got a {kind}{cures.get(kind, '')}")
+    return buffer.writer()
+
+
+def attachable(extras: dict[str, Any], taken: set[str]) -> dict[str, Any]:
+    for name in extras.keys() & taken:
+        raise SchemaError(f"{name}: this comes from the step itself, and can't be attached")
+    return dict(snapshot(extras))  # a recurrent state may be updated before the step
 
 
 def from_info(info: Mapping[str, Any], key: str) -> Any:

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import ActorAlreadyExistsError
@@ -36,6 +36,7 @@ from relive.integrations._internal import (
     map_leaves,
     options_of_checkpoint,
     resolve_beta,
+    to_flags,
     to_floats,
     to_ids,
 )
@@ -43,10 +44,13 @@ from relive.integrations.ray import saves
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import ShardedSampler
+from relive.integrations.ray.padding import pad_episodes
 from relive.integrations.ray.placement import start_actor
 from relive.integrations.ray.shard import Shard, shard_file
 from relive.integrations.ray.stock import Stock
 from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
+
+T = TypeVar("T")
 
 MAX_SHARDS = 1024
 _REFUSED = {
@@ -174,8 +178,11 @@ class RemoteBuffer(RemoteWriting):
         burn_in: int = 0,
         cross_episodes: bool = False,
         pad: bool = True,
+        align: str = "departure",
+        n_step: int = 1,
         gamma: float | None = None,
         beta: float | None = None,
+        reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """As `Buffer.sample_sequences`."""
@@ -184,27 +191,46 @@ class RemoteBuffer(RemoteWriting):
             "burn_in": arguments.integer("burn_in", burn_in, least=0),
             "cross_episodes": cross_episodes,
             "pad": arguments.boolean("pad", pad),
+            "align": align,
+            "n_step": n_step,
             "gamma": gamma,
+            "reward_transform": reward_transform,
             "fields": field_names(fields),
         }
         return self._draw("sample_sequences", batch_size, beta, options)
 
     def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
         """As `Buffer.sample_episodes`."""
+        return self._draw_episodes(count, replace, options, lambda drawn: list(map(Batch, drawn)))
+
+    def sample_padded_episodes(
+        self, count: int, *, length: int | None = None, replace: bool = False, **options: Any
+    ) -> Batch:
+        """As `Buffer.sample_padded_episodes`. The padding is added here, and doesn't travel."""
+        length = length if length is None else arguments.integer("length", length)
+        return self._draw_episodes(count, replace, options, partial(pad_episodes, length=length))
+
+    def _draw_episodes(
+        self, count: int, replace: bool, options: dict[str, Any], finish: Callable[[Any], T]
+    ) -> T:
         count = arguments.integer("count", count)
         options |= {"replace": arguments.boolean("replace", replace)}
         options["fields"] = field_names(options.get("fields"))
-        if self._prepare_draw(options):
-            return self._sharded_sampler.episodes(count, options)
-        drawn = self._sharded_sampler.from_one_shard("sample_episodes", count, options)
-        return list(map(Batch, drawn))
+        self._prepare_draw(options)
+        return self._sharded_sampler.episodes(count, options, finish)
 
     def batches(
-        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **options: Any
-    ) -> Batches[Batch]:
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Any = None,
+        transform: Callable[[Batch], Any] | None = None,
+        **options: Any,
+    ) -> Batches[Any]:
         """As `Buffer.batches`. For a fast consumer, each call to the shards fetches many."""
         if prefetch == 0:
-            return draw_ahead(self, batch_size, prefetch, device, options)
+            return draw_ahead(self, batch_size, prefetch, device, transform, options)
         stock = Stock(self._cluster, int(self._sharded_sampler.rng.integers(2**63)), self.flush)
 
         def from_stock(method: Callable[..., Batch]) -> Callable[..., Batch]:
@@ -221,7 +247,7 @@ class RemoteBuffer(RemoteWriting):
         source = SimpleNamespace(
             sample=from_stock(self.sample), sample_sequences=from_stock(self.sample_sequences)
         )
-        return draw_ahead(source, batch_size, prefetch, device, options)
+        return draw_ahead(source, batch_size, prefetch, device, transform, options)
 
     def _draw(self, method: str, size: int, beta: float | None, options: dict[str, Any]) -> Batch:
         size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
@@ -251,8 +277,15 @@ class RemoteBuffer(RemoteWriting):
         allowed = ("reward", *schema.extras) if schema else ()
         fields = {name: schema.fields[name] for name in values if schema and name in allowed}
         arrays = convert_step(fields, {name: values[name] for name in fields}, ids.shape)
+        converted = map_leaves(arrays.get, fields)
+        if "terminated" in values:
+            flags = converted["terminated"] = to_flags(
+                "terminated", values["terminated"], ids.shape
+            )
+            self.flush()  # steps that wait here may continue the episode
+            self._cluster.call_shards("check_ends", ids, flags)  # before any shard has changed
         # The shards refuse any other name.
-        return self._update("update", ids, dict.fromkeys(values) | map_leaves(arrays.get, fields))
+        return self._update("update", ids, dict.fromkeys(values) | converted)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As `Buffer.update_priorities`. Ids from before a shard's restart are skipped as stale."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from relive.integrations._internal import (
 )
 from relive.integrations.ray.cluster import Cluster, new_call_id
 from relive.integrations.ray.messages import ShardDraw, count_steps
+
+T = TypeVar("T")
 
 BYTES_BESIDE_FIELDS = 64  # of each step in a batch: its id, its weight and the like
 
@@ -49,11 +51,15 @@ class ShardedSampler:
         with self._drawing() as id:
             return Draw(self, id, request).next_batch(beta)
 
-    def episodes(self, count: int, options: dict[str, Any]) -> list[Batch]:
-        nbytes = self._checked_bytes(count, options)  # each has a step at least
-        request = Request("sample_episodes", count, 1, not options["replace"], options, nbytes)
+    def episodes(self, count: int, options: dict[str, Any], finish: Callable[[Any], T]) -> T:
+        """`finish` gets each episode's values. If it fails, the draw is taken back."""
         with self._drawing() as id:
-            return Draw(self, id, request).episodes()
+            if len(self.cluster.shards) == 1:
+                call = "draw", id, "sample_episodes", count, options
+                return finish(self.cluster.call_shards(*call)[0])
+            nbytes = self._checked_bytes(count, options)  # each has a step at least
+            request = Request("sample_episodes", count, 1, not options["replace"], options, nbytes)
+            return finish(Draw(self, id, request).episodes())
 
     def request(self, method: str, size: int, options: dict[str, Any]) -> Request:
         sampler = self.cluster.sampler
@@ -132,10 +138,10 @@ class Draw:
             values["weight"] = ((least / masses) ** beta).astype(np.float32)
         return Batch(values)
 
-    def episodes(self) -> list[Batch]:
+    def episodes(self) -> list[Any]:
         self._collect()
         drawn = [episode for part, rows in self._take() for episode in part.drawn[rows]]
-        return [Batch(drawn[index]) for index in self._sampler.rng.permutation(len(drawn))]
+        return [drawn[index] for index in self._sampler.rng.permutation(len(drawn))]
 
     def _ask(self, units: dict[int, Any]) -> dict[int, Any]:
         cluster, request = self._sampler.cluster, self._request

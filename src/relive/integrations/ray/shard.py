@@ -23,7 +23,14 @@ from relive import (
     Stats,
     Writer,
 )
-from relive.integrations._internal import Array, map_leaves, mark_draws, options_of, settle_schema
+from relive.integrations._internal import (
+    Array,
+    check_terminations,
+    map_leaves,
+    mark_draws,
+    options_of,
+    settle_schema,
+)
 from relive.integrations.ray.ledger import Ledger, Recent
 from relive.integrations.ray.messages import (
     ID_BITS,
@@ -131,13 +138,20 @@ class Shard:
     def update(self, call: int, method: str, ids: Array, values: dict[str, Any]) -> int:
         """Every shard gets all the entries, so a bad value makes all of them refuse."""
         if call not in self._updates:  # a repeat would undo any update that came in between
-            number, restarts, local = split_ids(ids, self._shards)
-            own = (number == self._number) & (ids >= 0)
-            current = own & (restarts == self._restarts)
-            applied = getattr(self._buffer, method)(np.where(current, local, -1), **values)
-            self._updates.note(call, applied)
-            self._ledger.stale += int((own & ~current).sum())
+            local, stale = self._own_ids(ids)
+            self._updates.note(call, getattr(self._buffer, method)(local, **values))
+            self._ledger.stale += stale
         return int(self._updates[call])
+
+    def check_ends(self, ids: Array, terminated: Array) -> None:
+        check_terminations(self._buffer, self._own_ids(ids)[0], terminated)
+
+    def _own_ids(self, ids: Array) -> tuple[Array, int]:
+        """With padding for the other shards', and the count of those from before a restart."""
+        number, restarts, local = split_ids(ids, self._shards)
+        own = (number == self._number) & (ids >= 0)
+        current = own & (restarts == self._restarts)
+        return np.where(current, local, -1), int((own & ~current).sum())
 
     def _start(self, name: str, options: dict[str, Any]) -> None:
         # A handle kept in the shard would keep the directory alive.

@@ -1,0 +1,104 @@
+"""Writes the steps of all agents as one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relive import Schema
+from relive.integrations._internal import map_leaves
+from relive.integrations.gymnasium.copies import map_nest
+from relive.integrations.gymnasium.recording import as_next, writer_of
+from relive.integrations.pettingzoo.agents import (
+    Agent,
+    Agents,
+    Move,
+    Outcome,
+    View,
+    checked_copy,
+    zeros_like,
+)
+
+
+class Scene(NamedTuple):
+    """What a reset or a step has shown."""
+
+    views: dict[Agent, View]
+    state: dict[str, Any]  # empty, or the global state under its name
+
+
+class JointSteps:
+    EXTRAS = ("alive", "next_alive")
+
+    def __init__(self, agents: Agents, buffer: Any, env: Any) -> None:
+        self._agents, self._buffer, self._env, self._writer = agents, buffer, env, writer_of(buffer)
+        self._blanks = {name: map_leaves(_zeros, agents.fields[name]) for name in ("obs", "action")}
+        self._state_fields = {}
+        if hasattr(env, "state_space"):
+            self._state_fields["state"] = Schema.from_example(0, 0, state=env.state_space).fields[
+                "state"
+            ]
+
+    def state(self) -> dict[str, Any]:
+        fields = self._state_fields
+        return dict(checked_copy(fields, {"state": self._env.state()})) if fields else {}
+
+    def add(
+        self,
+        scenes: tuple[Scene, Scene],
+        moves: dict[Agent, Move],
+        outcomes: dict[Agent, Outcome],
+        rewards: Mapping[Agent, Any],
+        attached: dict[str, Any],
+    ) -> None:
+        agents, (before, after) = self._agents, scenes
+        next_alive = [agent in moves and not outcomes[agent].terminated for agent in agents.numbers]
+        is_over = not self._env.agents
+        self._writer.add(
+            self._by_agent("obs", {agent: view.obs for agent, view in before.views.items()}),
+            self._by_agent("action", {agent: move.action for agent, move in moves.items()}),
+            [rewards.get(agent, 0.0) for agent in agents.numbers],
+            self._by_agent("obs", {agent: view.obs for agent, view in after.views.items()}),
+            is_over and not any(next_alive),
+            is_over and any(next_alive),
+            alive=np.array([agent in moves for agent in agents.numbers]),
+            next_alive=np.array(next_alive),
+            **before.state | self._infos(agents.obs_keys, before.views),
+            **as_next(after.state | self._infos(agents.obs_keys, after.views)),
+            **self._infos(agents.step_keys, outcomes),
+            **attached,
+        )
+
+    def end_episodes(self) -> None:
+        self._writer.end_episode()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _by_agent(self, name: str, values: dict[Agent, Any]) -> dict[Any, Any]:
+        keys = self._agents.keys
+        return {**self._blanks[name], **{keys[agent]: value for agent, value in values.items()}}
+
+    def _infos(
+        self, keys: tuple[str, ...], parts: Mapping[Agent, View | Outcome]
+    ) -> dict[str, Any]:
+        found = {key: {agent: part.info[key] for agent, part in parts.items()} for key in keys}
+        for key in found.keys() - self._blanks.keys():
+            self._blanks[key] = self._blank_infos(key, found[key])
+        return {key: self._by_agent(key, values) for key, values in found.items()}
+
+    def _blank_infos(self, key: str, present: dict[Agent, Any]) -> Any:
+        """No space describes these, and an agent that joins late has shown none yet."""
+        if (schema := self._buffer.schema) and key in schema.extras:
+            return map_leaves(_zeros, schema.fields[key])
+        blanks, example = {}, next(iter(present.values()))
+        for agent, name in self._agents.keys.items():
+            blanks[name] = map_nest(zeros_like, present.get(agent, example))
+            actions = getattr(self._env.action_space(agent), "n", None)
+            if key == "action_mask" and agent not in present and actions is not None:
+                blanks[name] = np.zeros(actions, blanks[name].dtype)
+        return blanks
+
+
+def _zeros(field: Any) -> Any:
+    return np.zeros(field.shape, field.dtype)

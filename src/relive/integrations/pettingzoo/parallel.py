@@ -1,0 +1,114 @@
+"""Records an env whose agents act at once."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from relive.errors import warn
+from relive.integrations.gymnasium.recording import AFTER_FAILURE, attachable
+from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome, View, entry
+from relive.integrations.pettingzoo.host import BaseParallelWrapper
+from relive.integrations.pettingzoo.joint import JointSteps, Scene
+from relive.integrations.pettingzoo.streams import AgentStreams
+
+
+class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
+    """What `record` returns for a `ParallelEnv`."""
+
+    def __init__(
+        self,
+        env: Any,
+        buffer: Any,
+        per_agent: bool = False,
+        step_info: Iterable[str] = (),
+        obs_info: Iterable[str] = (),
+    ) -> None:
+        super().__init__(env)
+        states = ("state", "next_state") if hasattr(env, "state_space") else ()
+        extras = AgentStreams.EXTRAS if per_agent else (*JointSteps.EXTRAS, *states)
+        agents = self._agents = Agents(env, step_info, obs_info, extras)
+        self._sink = AgentStreams(agents, buffer) if per_agent else JointSteps(agents, buffer, env)
+        self._attached: dict[str, Any] = {}
+        self._scene: Scene | None = None  # also while a call that may fail is under way
+        self._was_reset = self._has_gap = False
+
+    def attach(self, **extras: Any) -> None:
+        """Stores these values from the policy with the next step. Call it before every `step`.
+
+        If each agent is a stream, each value is a dict by agent.
+        """
+        self._attached |= attachable(extras, self._agents.names)
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._scene, self._was_reset = None, True
+        self._sink.end_episodes()
+        obs, infos = self.env.reset(seed=seed, options=options)
+        self._scene = self._look(obs, infos, {})
+        return obs, infos
+
+    def step(self, actions: Mapping[Agent, Any]) -> Any:
+        if not self._was_reset:
+            raise RuntimeError("call reset() on the recorded env before step()")
+        agents, sink, before = self._agents, self._sink, self._scene
+        given = agents.entries("action", actions, self.env.agents)
+        taken = {agent: agents.action(agent, action) for agent, action in given.items()}
+        attached = self._attached
+        if isinstance(sink, AgentStreams):
+            recorded = taken.keys() & sink.writers.keys()
+            attached = {name: agents.entries(name, attached[name], recorded) for name in attached}
+        if self._has_gap:
+            sink.end_episodes()  # no window may bridge the lost step
+
+        self._scene, self._attached, self._has_gap = None, {}, True
+        obs, rewards, terminations, truncations, infos = result = self.env.step(actions)
+        if before is None:
+            self._scene = self._look(obs, infos, {})
+            warn(AFTER_FAILURE)
+            return result
+        moves = {agent: Move(before.views[agent], action) for agent, action in taken.items()}
+        after = self._scene = self._look(obs, infos, moves)
+        outcomes = {
+            agent: agents.outcome(
+                agent,
+                after.views[agent],
+                rewards.get(agent, 0.0),
+                (terminations.get(agent, False), truncations.get(agent, False)),
+                infos.get(agent, {}),
+            )
+            for agent in moves
+        }
+        if isinstance(sink, AgentStreams):
+            self._add_to_streams(sink, moves, outcomes, attached)
+        elif moves:
+            sink.add((before, after), moves, outcomes, rewards, attached)
+        self._has_gap = False
+        return result
+
+    def close(self) -> None:
+        self._sink.close()
+        self.env.close()
+
+    def _look(self, obs: Any, infos: Any, moves: dict[Agent, Move]) -> Scene:
+        """Of the agents that are there now, and those that have just made their last move."""
+        agents = self._agents
+        views: dict[Agent, View] = {
+            agent: agents.view(agent, entry("obs", obs, agent), infos.get(agent, {}))
+            for agent in self.env.agents
+        }
+        for agent in moves.keys() - views.keys():
+            final = entry("obs", obs, agent), infos.get(agent, {})
+            views[agent] = agents.final_view(agent, *final, moves[agent].before)
+        return Scene(views, self._sink.state() if isinstance(self._sink, JointSteps) else {})
+
+    def _add_to_streams(
+        self,
+        streams: AgentStreams,
+        moves: dict[Agent, Move],
+        outcomes: dict[Agent, Outcome],
+        attached: dict[str, Any],
+    ) -> None:
+        remaining = set(self.env.agents)
+        for agent, move in moves.items():
+            own = {name: values.get(agent) for name, values in attached.items()}
+            streams.add(agent, move, outcomes[agent], own)
+            if agent not in remaining:  # it may have left without a flag
+                streams.end_episode(agent)

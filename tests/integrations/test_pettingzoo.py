@@ -1,0 +1,324 @@
+"""What `record` stores of real envs, against a log that is kept beside it."""
+
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import pettingzoo
+import pytest
+from mpe2 import simple_speaker_listener_v4, simple_spread_v4
+from pettingzoo.test import api_test, parallel_api_test, state_test
+from pettingzoo.utils import parallel_to_aec
+
+import relive
+from relive.integrations.pettingzoo import record
+from support.arena import Arena
+from support.helpers import assert_same
+from support.model import stack, zeros_like
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
+
+INFO = {"obs_info": ["action_mask"], "step_info": ["hits"]}
+PARALLEL = {
+    "spread": (partial(simple_spread_v4.parallel_env, max_cycles=5), {}),
+    "unequal": (partial(simple_speaker_listener_v4.parallel_env, max_cycles=5), {}),
+    "arena": (Arena, INFO),
+}
+TURNS = {
+    "tic-tac-toe": (partial(pettingzoo.make, "aec", "classic/tictactoe-v3"), {}),
+    "rock-paper-scissors": (partial(pettingzoo.make, "aec", "classic/rps-v2", max_cycles=4), {}),
+    "spread": (partial(simple_spread_v4.env, max_cycles=4), {}),
+    "arena": (lambda: parallel_to_aec(Arena(joins_at=0)), INFO),
+}
+
+
+def buffers_for(env, capacity=1000):
+    return {agent: relive.Buffer(capacity) for agent in env.possible_agents}
+
+
+def legal_action(env, agent, obs, info, rng):
+    mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
+    return (
+        rng.integers(env.action_space(agent).n) if mask is None else rng.choice(mask.nonzero()[0])
+    )
+
+
+def play_parallel(env, episodes=12):
+    """Each step's scenes before and after, and all that went in and came out."""
+    log, rng = [], np.random.default_rng(0)
+    for episode in range(episodes):
+        obs, infos = deepcopy(env.reset(seed=episode))
+        while env.agents:
+            entry = {"obs": obs, "infos": infos, "state": env.state(), "episode": episode}
+            actions = {a: legal_action(env, a, obs[a], infos[a], rng) for a in env.agents}
+            obs, rewards, terminated, truncated, infos = deepcopy(env.step(actions))
+            entry |= {"actions": actions, "rewards": rewards, "is_over": not env.agents}
+            entry |= {"terminated": terminated, "truncated": truncated}
+            log.append(entry | {"next_obs": obs, "next_infos": infos, "next_state": env.state()})
+    return log
+
+
+def mask_in(env, agent, info):
+    return info.get("action_mask", np.zeros(env.action_space(agent).n, np.int8))
+
+
+def own_row(env, agent, options, obs, action, reward, next_obs, flags, infos):
+    row = {
+        "obs": obs,
+        "action": np.int64(action),
+        "reward": np.float32(reward),
+        "next_obs": next_obs,
+    }
+    row |= {"terminated": np.bool_(flags[0]), "truncated": np.bool_(flags[1])}
+    if options:
+        masks = [mask_in(env, agent, info) for info in infos]
+        row |= {"action_mask": masks[0], "next_action_mask": masks[1]}
+        row["hits"] = np.float32(infos[1]["hits"])
+    return row | {"agent": np.int64(env.possible_agents.index(agent))}
+
+
+def assert_holds(buffer, rows):
+    """The newest rows, after a wrap, and with no episode cut in two."""
+    assert buffer.stats().added == len(rows) > buffer.capacity
+    stored = dict(buffer.get(buffer.ids()))
+    del stored["id"], stored["steps"], stored["weight"]
+    assert_same(stored, stack(rows[-buffer.capacity :]))
+    ends = sum(row["terminated"] or row["truncated"] for row in rows)
+    assert (buffer.stats().episodes, buffer.stats().breaks) == (ends, 0)
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_joint_steps(name):
+    make, options = PARALLEL[name]
+    env, rows = record(make(), buffer := relive.Buffer(50), **options), []
+    agents = env.possible_agents
+    blanks = {agent: zeros_like(env.observation_space(agent).sample()) for agent in agents}
+    for step in play_parallel(env):
+        acted = step["actions"]
+        next_alive = np.array([a in acted and not step["terminated"][a] for a in agents])
+        row = {key: blanks | step[key] for key in ("obs", "next_obs")}
+        row |= {key: step[key] for key in ("state", "next_state")}
+        row["action"] = {a: np.int64(acted.get(a, 0)) for a in agents}
+        row["reward"] = np.float32([step["rewards"].get(a, 0) for a in agents])
+        row |= {"alive": np.array([a in acted for a in agents]), "next_alive": next_alive}
+        row["terminated"] = step["is_over"] & ~next_alive.any()
+        row["truncated"] = step["is_over"] & next_alive.any()
+        for prefix in ("", "next_") if options else ():
+            infos = step[f"{prefix}infos"]
+            row[f"{prefix}action_mask"] = {a: mask_in(env, a, infos.get(a, {})) for a in agents}
+            row["hits"] = {a: np.float32(infos[a]["hits"] if a in acted else 0) for a in agents}
+        rows.append(row)
+    assert_holds(buffer, rows)
+    assert any(row["truncated"] for row in rows)
+    assert any(row["terminated"] for row in rows) == (name == "arena")
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_a_stream_for_each_agent_of_a_parallel_env(name):
+    make, options = PARALLEL[name]
+    env = record(env := make(), buffers := buffers_for(env, 20), **options)
+    log = play_parallel(env)
+    for a, buffer in buffers.items():
+        rows = [
+            own_row(
+                *(env, a, options),
+                *(step[key][a] for key in ("obs", "actions", "rewards", "next_obs")),
+                (step["terminated"][a], step["truncated"][a]),
+                (step["infos"][a], step["next_infos"][a]),
+            )
+            for step in log
+            if a in step["actions"]
+        ]
+        assert_holds(buffer, rows)
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_a_turn_based_step_runs_to_the_agent_s_next_turn(name):
+    make, options = TURNS[name]
+    env = record(env := make(), buffers := buffers_for(env, 20), **options)
+    rng, rows = np.random.default_rng(0), {agent: [] for agent in buffers}
+    for episode in range(12):
+        env.reset(seed=episode)
+        moves, earned = {}, {}
+        for agent in env.agent_iter():
+            obs, _, *flags, info = deepcopy(env.last())
+            if agent in moves:
+                before, action, old_info = moves.pop(agent)
+                step = before, action, earned[agent], obs, flags, (old_info, info)
+                rows[agent].append(own_row(env, agent, options, *step))
+            action = None if any(flags) else legal_action(env, agent, obs, info, rng)
+            moves[agent], earned[agent] = (obs, action, info), 0
+            env.step(action)
+            for other in earned.keys() & env.rewards.keys():
+                earned[other] += env.rewards[other]
+    for agent, buffer in buffers.items():
+        assert_holds(buffer, rows[agent])
+
+
+def test_agents_that_share_a_buffer_never_share_an_episode():
+    env = record(PARALLEL["spread"][0](), buffer := relive.Buffer(100), per_agent=True)
+    play_parallel(env, 9)
+    batch = buffer.sample_padded_episodes(12)
+    assert batch.valid.all()
+    assert batch.agent.shape == (12, 5)
+    assert (batch.agent == batch.agent[:, :1]).all()
+
+
+def play_moves(env, *moves):
+    env.reset()
+    for move in moves:
+        env.step(move)
+
+
+def test_the_loser_s_last_move_has_the_reward_of_the_winner_s_turn():
+    env = record(TURNS["tic-tac-toe"][0](), buffer := relive.Buffer(99))
+    play_moves(env, 0, 3, 1, 4, 2)  # and no last turns
+    play_moves(env, 8, 7, 6)  # given up
+    env.close()
+    batch = buffer.get(buffer.ids(), n_step=9, gamma=1)
+    rows = zip(batch.action.tolist(), batch.reward.tolist(), batch.discount.tolist(), strict=True)
+    won, lost = [(move, 1, 0) for move in (0, 1, 2)], [(move, -1, 0) for move in (3, 4)]
+    assert sorted(rows) == [*won, *lost, (7, 0, 1), (8, 0, 1)]
+    assert buffer.num_episodes == 4
+
+
+def test_the_policy_sees_what_is_stored_of_a_noisy_env():
+    class Noisy(pettingzoo.utils.BaseWrapper):
+        def observe(self, agent):
+            return self.env.observe(agent) + np.float32(rng.random())
+
+    rng, seen = np.random.default_rng(0), []
+    env = record(Noisy(TURNS["spread"][0]()), buffer := relive.Buffer(99))
+    env.reset(seed=0)
+    for turn in range(9):
+        seen.append(env.last()[0])
+        env.attach(turn=turn)
+        env.step(0)
+    stored = buffer.get(buffer.ids())
+    assert (stored.obs == np.array(seen)[stored.turn]).all()
+    assert (len(buffer), buffer.stats().breaks) == (7, 0)
+
+
+@pytest.mark.parametrize("per_agent", [False, True])
+@pytest.mark.parametrize("name", PARALLEL)
+def test_a_wrapped_parallel_env_passes_pettingzoo_s_test(name, per_agent):
+    make, options = PARALLEL[name]
+    buffers = buffers_for(make())
+    first = next(iter(buffers.values()))
+    parallel_api_test(record(make(), buffers if per_agent else first, **options), 30)
+    assert first.num_episodes == 2
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_a_wrapped_turn_based_env_passes_pettingzoo_s_test(name):
+    make, options = TURNS[name]
+    api_test(record(env := make(), buffers := buffers_for(env), **options), 30)
+    assert all(buffer.num_episodes for buffer in buffers.values())
+
+
+def test_the_global_state_passes_pettingzoo_s_test():
+    envs = simple_spread_v4.env(), simple_spread_v4.parallel_env()
+    buffers = relive.Buffer(99), relive.Buffer(99)
+    state_test(*map(record, envs, buffers), num_cycles=3)
+    assert len(buffers[0])
+
+
+def test_attached_values_go_by_agent_and_none_leaves_an_agent_out():
+    env = record(Arena(), {"scout": (buffer := relive.Buffer(9)), "tank": None, "medic": None})
+    env.reset()
+    env.attach(value={"tank": 1.0})
+    with pytest.raises(relive.SchemaError, match="value: nothing for agent 'scout'"):
+        env.step({"scout": 0, "tank": 0})
+    env.attach(value={"scout": 2.0})
+    env.step({"scout": 0, "tank": 0})
+    assert buffer.get(buffer.ids()).value.tolist() == [2]
+    with pytest.raises(relive.SchemaError, match="agent: this comes from the step itself"):
+        env.attach(agent={"scout": 1})
+
+
+@pytest.mark.parametrize("per_agent", [False, True])
+@pytest.mark.parametrize(
+    ("cause", "actions"),
+    [
+        ("action: unknown agent 'spy'", {"scout": 0, "tank": 0, "spy": 0}),
+        ("action: nothing for agent 'tank'", {"scout": 0}),
+        (r"action\['tank'\]: expected shape \(\), got \(2,\)", {"scout": 0, "tank": [0, 1]}),
+        ("action: expected a dict by agent, got list", [0, 0]),
+    ],
+)
+def test_bad_actions_are_named_before_the_env_moves(cause, actions, per_agent):
+    buffers = buffers_for(Arena())
+    env = record(Arena(), buffers if per_agent else buffers["scout"])
+    env.reset()
+    with pytest.raises(relive.SchemaError, match=cause):
+        env.step(actions)
+    assert (env.unwrapped.time, len(buffers["scout"])) == (0, 0)
+    env.step({"scout": 0, "tank": 0, "medic": 0})  # an absent agent's action is ignored
+    assert len(buffers["scout"]) == 1
+
+
+def test_a_bad_move_changes_nothing():
+    env = record(TURNS["tic-tac-toe"][0](), buffer := relive.Buffer(9))
+    play_moves(env, 0)
+    with pytest.raises(relive.SchemaError, match=r"action\['player_2'\]: expected shape"):
+        env.step([3, 4])
+    with pytest.raises(AssertionError, match="not in action space"):  # the env's own refusal
+        env.step(9)
+    for move in (3, 1, 4):
+        env.step(move)
+    assert buffer.get(buffer.ids(), n_step=9, gamma=1).steps.tolist() == [2, 1, 1]
+
+
+def test_no_window_bridges_a_step_that_failed():
+    class Failing(pettingzoo.utils.BaseParallelWrapper):
+        def step(self, actions):
+            result = self.env.step(actions)
+            if actions["agent_0"] == 4:
+                raise ConnectionError("lost")
+            return result
+
+    buffer = relive.Buffer(9, check_continuity=False)
+    env = record(Failing(simple_spread_v4.parallel_env()), buffer)
+    env.reset(seed=0)
+    env.step(idle := dict.fromkeys(env.agents, 0))
+    with pytest.raises(ConnectionError, match="lost"):
+        env.step(idle | {"agent_0": 4})
+    with pytest.warns(relive.ReliveWarning, match="this step isn't recorded"):
+        env.step(idle)
+    env.step(idle)
+    assert buffer.get(buffer.ids(), n_step=9, gamma=1).steps.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "call"),
+    [
+        (TypeError, "ParallelEnv or AECEnv, got str", lambda b: record("arena", b)),
+        (TypeError, "expected a buffer, got a NoneType", lambda b: record(Arena(), None)),
+        (
+            ValueError,
+            "'scout' and 'tank' share a buffer",
+            lambda b: record(Arena(), b, per_agent=True),
+        ),
+        (ValueError, "buffer: unknown agent 'spy'", lambda b: record(Arena(), {"spy": b})),
+        (ValueError, "buffer: nothing for agent 'tank'", lambda b: record(Arena(), {"scout": b})),
+        (
+            ValueError,
+            "need a parallel env",
+            lambda b: record(TURNS["arena"][0](), b, per_agent=False),
+        ),
+        (
+            ValueError,
+            "state: a key of info would replace",
+            lambda b: record(Arena(), b, obs_info="state"),
+        ),
+        (
+            ValueError,
+            "mood: missing from the info of 'scout'",
+            lambda b: record(Arena(), b, obs_info="mood").reset(),
+        ),
+        (RuntimeError, r"call reset\(\)", lambda b: record(Arena(), b).step({})),
+    ],
+)
+def test_refusals(error, cause, call):
+    with pytest.raises(error, match=cause):
+        call(relive.Buffer(9))

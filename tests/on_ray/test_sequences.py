@@ -1,0 +1,68 @@
+"""Arrival rows, padded episodes and late endings, against a local buffer with the same steps."""
+
+import numpy as np
+import pytest
+
+import relive
+from relive.integrations.ray import RemoteBuffer
+from support.helpers import add_run, assert_same
+
+OPAQUE = {"id", "anchor_id"}
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def buffers(request):
+    """Stream s has an episode of s + 2 steps, whose observations begin at 10 s."""
+    with RemoteBuffer(40, shards=request.param, seed=0) as remote:
+        local = relive.Buffer(40)
+        for buffer in (remote, local):
+            for s in range(4):
+                add_run(buffer, range(1, s + 3), start=10 * s, stream=s, end="terminated")
+        yield remote, local
+
+
+def assert_like_local(batch, local, first_obs, **options):
+    stored = local.get(local.ids())
+    anchors = stored.id[np.searchsorted(stored.obs, first_obs)]
+    expected = local.get_sequences(anchors, batch.id.shape[1], **options)
+    assert batch.keys() == expected.keys()
+    assert ((batch.id == -1) == (expected.id == -1)).all()
+    assert_same(*({key: one[key] for key in batch.keys() - OPAQUE} for one in (batch, expected)))
+
+
+def test_the_options_of_sequences(buffers):
+    remote, local = buffers
+    options = {"n_step": 2, "gamma": 0.5, "reward_transform": np.negative}
+    batch = remote.sample_sequences(30, 3, **options)
+    assert_like_local(batch, local, batch.obs[:, 0], **options)
+    with remote.batches(30, length=3, align="arrival", transform=lambda b: [b]) as batches:
+        for (batch,) in (next(batches) for _ in range(4)):
+            assert_like_local(batch, local, batch.obs[:, 0] - batch.steps[:, 0], align="arrival")
+
+
+def test_padded_episodes(buffers):
+    remote, local = buffers
+    for length in (None, 7):
+        batch = remote.sample_padded_episodes(4, length=length, n_step=2, gamma=0.5)
+        assert batch.id.shape == (4, length or 5)
+        assert (batch.anchor_id == batch.id[:, 0]).all()
+        assert_like_local(batch, local, batch.obs[:, 0], n_step=2, gamma=0.5)
+    before = remote.stats().sampled
+    with pytest.raises(ValueError, match="5 steps, which is more than length=4"):
+        remote.sample_padded_episodes(4, length=4)
+    assert remote.stats().sampled == before
+
+
+def test_an_ending_is_refused_before_any_shard_changes():
+    with RemoteBuffer(40, shards=2, seed=0) as remote:
+        for stream in range(2):
+            add_run(remote, [0, 0], start=10 * stream, stream=stream)
+        batch = remote.sample(99)
+        ids = dict(zip(batch.obs.tolist(), batch.id.tolist(), strict=True))
+        for pair in ([ids[1], ids[10]], [ids[0], ids[11]]):
+            with pytest.raises(ValueError, match="in the middle of its episode"):
+                remote.update(pair, terminated=True)
+        assert remote.stats().episodes == 0
+        assert remote.update([ids[1], ids[11]], reward=[-1, -1], terminated=True) == 2
+        episodes = remote.sample_padded_episodes(2, gamma=1)
+        assert (episodes.reward + 10 * episodes.discount).tolist() == [[10, -1]] * 2
