@@ -15,6 +15,9 @@ nav:
       - samplers.md
       - sequences.md
       - episodes.md
+      - world-models.md
+      - agents.md
+      - jax.md
       - hindsight.md
       - images.md
       - combinations.md

@@ -1,5 +1,7 @@
 """Hindsight batches and sequences, on 200,000 steps."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -112,6 +114,55 @@ def sequences() -> None:
     lead_over(times, ["TorchRL"], 10)
 
 
+def arrival_rows() -> None:
+    buffer = relive.Buffer(SIZE, seed=0)
+    buffer.extend(*make_steps(SIZE, episode=200))
+    for count, length in ((16, 64), (256, 4)):
+        draw = partial(buffer.sample_sequences, count, length, cross_episodes=length > 4, pad=False)
+        times = race({"plain": draw, "arrival": partial(draw, align="arrival")})
+        show(f"{count} full sequences of {length} rows", times)
+        at_most("arrival rows against plain ones", times["arrival"] / times["plain"], 1.2)
+
+
+def padded_episodes() -> None:
+    rng = np.random.default_rng(0)
+    ends = rng.integers(20, 61, SIZE // 40).cumsum()
+    data = make_steps(ends[-1])._replace(truncated=np.isin(np.arange(1, ends[-1] + 1), ends))
+    buffer = relive.Buffer(len(data.obs), seed=0)
+    buffer.extend(*data)
+    episodes = list(zip(*(np.split(column, ends[:-1]) for column in data), strict=True))
+
+    def from_a_list(join: Callable[[Any, int], Any]) -> list[Any]:
+        drawn = [episodes[index] for index in rng.choice(len(episodes), 32, replace=False)]
+        lengths = np.array([len(episode[0]) for episode in drawn])
+        width = int(lengths.max())
+        valid = np.arange(width) < lengths[:, None]
+        return [valid, *(join(arrays, width) for arrays in zip(*drawn, strict=True))]
+
+    def pad_and_stack(arrays: Any, width: int) -> Any:
+        return np.stack(
+            [np.pad(a, [(0, width - len(a))] + [(0, 0)] * (a.ndim - 1)) for a in arrays]
+        )
+
+    def fill_zeros(arrays: Any, width: int) -> Any:
+        result = np.zeros((len(arrays), width, *arrays[0].shape[1:]), arrays[0].dtype)
+        for row, array in enumerate(arrays):
+            result[row, : len(array)] = array
+        return result
+
+    times = race(
+        {
+            "relive": lambda: buffer.sample_padded_episodes(32),
+            "np.pad and np.stack": lambda: from_a_list(pad_and_stack),
+            "slices of np.zeros": lambda: from_a_list(fill_zeros),
+        }
+    )
+    show("32 padded episodes of 20 to 60 steps", times)
+    lead_over(times, ["np.pad and np.stack"], 5)
+
+
 if __name__ == "__main__":
     hindsight()
     sequences()
+    arrival_rows()
+    padded_episodes()

@@ -54,7 +54,7 @@ def updates_to_converge(name: str, n: int, seed: int) -> int:
     while ((weights + bias - true_q) ** 2).mean() >= 1e-3:
         batch = buffer.sample(1, gamma=gamma)
         taken = batch.obs[0], batch.action[0]
-        target = batch.reward[0] + batch.discount[0] * (max(weights[batch.next_obs[0]]) + bias)
+        target = relive.td_target(batch, weights[batch.next_obs].max(1) + bias)[0]
         error = target - (weights[taken] + bias)
         weights[taken] += STEP_SIZE * error
         bias += STEP_SIZE * error

@@ -43,7 +43,7 @@ def quality_after_each_lake(capacity: int, seed: int) -> list[float]:
                 env.reset()
             if step % 50 == 0:
                 batch = buffer.sample(2048, gamma=GAMMA)
-                target = batch.reward + batch.discount * q.max(axis=1)[batch.next_obs]
+                target = relive.td_target(batch, q.max(axis=1)[batch.next_obs])
                 pair = batch.obs * 4 + batch.action
                 errors = np.bincount(pair, target - q.flat[pair], 64)
                 q += STEP_SIZE * (errors / np.bincount(pair, minlength=64).clip(1)).reshape(16, 4)

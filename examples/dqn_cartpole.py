@@ -47,10 +47,8 @@ class Agent:
         """Takes one gradient step on a batch of tensors, and returns its TD errors."""
         with torch.no_grad():
             best = self.q(batch.next_obs).argmax(1, keepdim=True)
-            # `discount` already allows for terminations, time limits and short windows.
-            target = (
-                batch.reward + batch.discount * self.target(batch.next_obs).gather(1, best)[:, 0]
-            )
+            # This already allows for terminations, time limits and short windows.
+            target = relive.td_target(batch, self.target(batch.next_obs).gather(1, best))
         value = self.q(batch.obs).gather(1, batch.action[:, None])[:, 0]
         losses = nn.functional.huber_loss(value, target, reduction="none")
         self.optimizer.zero_grad()

@@ -87,7 +87,7 @@ def train(
             tensors = batch.to_torch()
             with torch.no_grad():
                 future = target(batch.next_obs).gather(1, q(batch.next_obs).argmax(1, True))[:, 0]
-                wanted = (tensors.reward + tensors.discount * future).clamp(-1 / (1 - GAMMA), 0)
+                wanted = relive.td_target(tensors, future).clamp(-1 / (1 - GAMMA), 0)
             value = q(batch.obs).gather(1, tensors.action[:, None])[:, 0]
             optimizer.zero_grad()
             nn.functional.mse_loss(value, wanted).backward()

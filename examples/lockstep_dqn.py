@@ -45,7 +45,7 @@ def play(key: jax.Array, network: Any, obs: jax.Array, states: Any, epsilon: Any
 
 def loss_and_errors(network: Any, target: Any, batch: relive.Batch) -> tuple[jax.Array, jax.Array]:
     rows, best = jnp.arange(batch.size), q_values(network, batch.next_obs).argmax(1)
-    expected = batch.reward + batch.discount * q_values(target, batch.next_obs)[rows, best]
+    expected = relive.td_target(batch, q_values(target, batch.next_obs)[rows, best])
     errors = expected - q_values(network, batch.obs)[rows, batch.action]
     return (batch.weight * optax.huber_loss(errors)).mean(), errors
 

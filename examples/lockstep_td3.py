@@ -70,7 +70,7 @@ class Agent:
     def learn(self, batch: relive.Batch, with_actor: bool) -> None:
         later = torch.cat([batch.next_obs, self.act(batch.next_obs, 0.1)], 1)
         next_value = torch.minimum(*(critic(later)[:, 0] for critic in self.targets))
-        target = batch.reward / 10 + batch.discount * next_value
+        target = relive.td_target(batch | {"reward": batch.reward / 10}, next_value)
         taken = torch.cat([batch.obs, batch.action], 1)
         losses = [(critic(taken)[:, 0] - target).square().mean() for critic in self.critics]
         descend(self.optimizers[1], losses[0] + losses[1])

@@ -36,7 +36,7 @@ class Agent:
         self.obs = self.env.reset()[0] if terminated or truncated else obs
 
         batch = self.buffer.sample(64, gamma=GAMMA)
-        target = batch.reward + batch.discount * self.q[batch.next_obs].max(axis=1)
+        target = relive.td_target(batch, self.q[batch.next_obs].max(axis=1))
         self.q[batch.obs, batch.action] += self.step_size * (
             target - self.q[batch.obs, batch.action]
         )

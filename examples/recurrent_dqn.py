@@ -85,7 +85,7 @@ def train(remembers: bool, rounds: int, seed: int) -> float:
             batch = buffer.sample_sequences(64, LENGTH, burn_in=BURN_IN, gamma=GAMMA).to_torch()
             values, _, states = q.unroll(batch)
             with torch.no_grad():
-                wanted = batch.reward + batch.discount * target.unroll(batch)[1].amax(2)
+                wanted = relive.td_target(batch, target.unroll(batch)[1].amax(2))
             errors = (wanted - values.gather(2, batch.action[..., None])[..., 0])[:, BURN_IN:]
             valid = batch.valid[:, BURN_IN:]
             optimizer.zero_grad()

@@ -11,7 +11,12 @@ from support.public_api import assert_pinned
     "module",
     [
         *("", ".io", ".lockstep.jax", ".lockstep.torch"),
-        *(".integrations.gymnasium", ".integrations.ray", ".integrations.sb3"),
+        *(
+            ".integrations.gymnasium",
+            ".integrations.pettingzoo",
+            ".integrations.ray",
+            ".integrations.sb3",
+        ),
     ],
 )
 def test_the_public_names_and_signatures_are_pinned(module):

@@ -1,9 +1,11 @@
 """Arrival rows, and the other options of sequences. The state machine compares them at random."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import relive
+from relive.integrations.gymnasium import record
 from support.helpers import add_run, assert_frequencies, filled
 
 
@@ -34,6 +36,23 @@ def test_an_episode_of_t_steps_has_t_plus_one_rows():
         "anchor_id": 4,
         "weight": 1,
     }
+
+
+def test_the_rows_are_those_of_a_loop_that_logs_each_observation():
+    """Dreamer logs an action beside the observation that prompted it, and shifts it later."""
+    env, log = record(gym.make("CartPole-v1"), buffer := relive.Buffer(999)), []
+    env.action_space.seed(0)
+    for episode in range(5):
+        obs, reward, is_terminal, is_first = env.reset(seed=episode)[0], 0, False, True
+        while not is_terminal:
+            log.append((obs, reward, is_first, False, action := env.action_space.sample()))
+            (obs, reward, is_terminal, *_), is_first = env.step(action), False
+        log.append((obs, reward, False, True, 0))
+    obs, reward, is_first, is_terminal, action = map(np.array, zip(*log, strict=True))
+    rows = buffer.get_sequences(0, len(log), cross_episodes=True, align="arrival", pad=False)[0]
+    expected = {"obs": obs, "reward": reward, "action": np.roll(action, 1), "is_first": is_first}
+    for key, values in (expected | {"terminated": is_terminal, "is_last": is_terminal}).items():
+        assert rows[key].tolist() == values.tolist(), key
 
 
 def test_the_anchor_s_row_or_its_front_row_is_at_burn_in():
