@@ -35,7 +35,7 @@ test-inductor: install
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
 KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core/test_buffer.py \
-                  core/test_fast_path.py samplers views processes storage/test_frames.py)
+                  core/test_fast_path.py samplers views processes storage/test_frames.py storage/test_ragged.py)
 
 test-memory: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

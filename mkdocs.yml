@@ -20,6 +20,7 @@ nav:
       - jax.md
       - hindsight.md
       - images.md
+      - varying-sizes.md
       - combinations.md
   - Files:
       - checkpoints.md

@@ -5,6 +5,7 @@ from relive.buffer import Buffer, Stats
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
 from relive.mixture import Mixture
 from relive.pacing import RateLimit
+from relive.ragged import Ragged
 from relive.samplers import PerEpisode, Prioritized, RankPrioritized, Recent, Shuffled, Uniform
 from relive.schema import Schema
 from relive.views.hindsight import Hindsight
@@ -23,6 +24,7 @@ __all__ = [
     "NotEnoughData",
     "PerEpisode",
     "Prioritized",
+    "Ragged",
     "RankPrioritized",
     "RateLimit",
     "Recent",

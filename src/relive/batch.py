@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Mapping
-from functools import cache
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from relive import _kernel
 from relive._util.casting import cast, is_tensor, to_array
-from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
-from relive._util.pytrees import register_mapping
-from relive._util.transfer import download_nest, upload
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.pytrees import register_node
+from relive._util.transfer import download, upload
 from relive.errors import MissingKey, SchemaError, needs
+from relive.ragged import Ragged, on_host
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +62,8 @@ class Batch(Mapping[str, Any]):
     def to_torch(self, device: torch.device | str | None = None) -> Batch:
         """The same batch as tensors. On the CPU they share the arrays' memory.
 
-        To an accelerator they go in one copy, which doesn't wait for the device.
+        To an accelerator they go in one copy, which doesn't wait for the device. Text is left
+        as it is.
         """
         import torch
 
@@ -74,17 +75,13 @@ class Batch(Mapping[str, Any]):
             target = _cpu()
         if target == _cpu() and (shared := _kernel.map_arrays(torch.from_numpy, self._values)):
             return Batch(shared)
-        arrays = [array for array in leaves(self._values) if type(array) is np.ndarray]
-        tensors = iter(upload(arrays, target))
-
-        def convert(array: Any) -> torch.Tensor:
-            return (
-                next(tensors)
-                if type(array) is np.ndarray
-                else torch.as_tensor(array, device=device)
-            )
-
-        return Batch(map_leaves(convert, self._values))
+        arrays = [array for _, array in _numbers_in(self._values)]
+        uploaded = iter(upload([array for array in arrays if type(array) is np.ndarray], target))
+        tensors = (
+            next(uploaded) if type(array) is np.ndarray else torch.as_tensor(array, device=device)
+            for array in arrays
+        )
+        return Batch(_with_numbers(self._values, tensors))
 
     def to_jax(self, device: Any = None) -> Batch:
         """The same batch as JAX arrays, on a device or a sharding. They may share its memory.
@@ -105,14 +102,20 @@ class Batch(Mapping[str, Any]):
             except SchemaError as error:
                 raise SchemaError(f"{error}. Set jax_enable_x64 to keep 64 bits") from None
 
-        values = download_nest(self._values)
-        arrays = [narrowed(key, array) for key in values for array in leaves(values[key])]
-        return Batch(replace_leaves(values, jax.device_put(arrays, device)))
+        names, given = zip(*_numbers_in(self._values), strict=True)
+        arrays = list(map(narrowed, names, download(given)))
+        return Batch(_with_numbers(self._values, jax.device_put(arrays, device)))
 
     def to_tensordict(self, device: torch.device | str | None = None) -> TensorDict:
         """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on."""
         from tensordict import TensorDict
 
+        for key, nest in self._values.items():
+            if any(isinstance(leaf, Ragged) or _is_text(leaf) for leaf in leaves(nest)):
+                raise SchemaError(
+                    f"{key}: a TensorDict can't hold text or a Ragged. Pad or encode it, and put "
+                    "that in with batch | {...}"
+                )
         values = _with_string_keys(self.to_torch(device)._values)
         return TensorDict(values, batch_size=values["weight"].shape, device=device)
 
@@ -126,7 +129,7 @@ class Batch(Mapping[str, Any]):
         if is_tensor(index) and not is_tensor(self._values["weight"]):
             index = index.numpy(force=True)  # NumPy would take a 1-element tensor for an int
         if not isinstance(index, tuple) and getattr(index, "ndim", 1) <= 1:
-            return Batch(map_leaves(lambda array: array[index], self._values))
+            return Batch(map_leaves(partial(_select, index), self._values))
         if "valid" not in self or not isinstance(index, tuple) or len(index) != 2:
             raise IndexError(
                 "a batch takes one index for its rows, and a batch of sequences a second for "
@@ -134,7 +137,7 @@ class Batch(Mapping[str, Any]):
             )
         return Batch(
             {
-                key: map_leaves(itemgetter(index[0] if key in _PER_SEQUENCE else index), nest)
+                key: map_leaves(partial(_select, index[0] if key in _PER_SEQUENCE else index), nest)
                 for key, nest in self._values.items()
             }
         )
@@ -147,8 +150,10 @@ class Batch(Mapping[str, Any]):
         for key in values:
             if not isinstance(key, str):
                 raise TypeError(f"a batch's keys are strings, got {key!r}")
+            # The user may have put time first.
+            before = [tuple(old.shape[:1]) for old in leaves(self._values.get(key, ())) if rows]
             for array in leaves(values[key]) if rows else ():
-                if tuple(getattr(array, "shape", ())[:1]) != rows:
+                if tuple(getattr(array, "shape", ())[:1]) not in (rows, *before):
                     found = _layout(array)
                     raise SchemaError(f"{key}: expected an array of {rows[0]} rows, got {found}")
         return Batch({**self._values, **values})
@@ -189,19 +194,51 @@ def _cpu() -> torch.device:
     return torch.device("cpu")
 
 
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, str) or (type(leaf) is np.ndarray and leaf.dtype.kind == "O")
+
+
+def _select(index: Any, leaf: Any) -> Any:
+    return leaf[on_host(index) if type(leaf) is np.ndarray else index]
+
+
+def _numbers_in(values: dict[str, Nest]) -> Iterator[tuple[str, Any]]:
+    """Every array of numbers, with the key that it lies under."""
+    for key, nest in values.items():
+        for leaf in leaves(nest):
+            if isinstance(leaf, Ragged):
+                yield from ((key, leaf.values), (key, leaf.offsets))
+            elif not _is_text(leaf):
+                yield key, leaf
+
+
+def _with_numbers(values: dict[str, Nest], arrays: Iterable[Any]) -> Nest:
+    """The same nest with other arrays, in the order of `_numbers_in`."""
+    remaining = iter(arrays)
+
+    def replaced(leaf: Any) -> Any:
+        if isinstance(leaf, Ragged):
+            return Ragged(next(remaining), next(remaining), leaf.shape)
+        return leaf if _is_text(leaf) else next(remaining)
+
+    return map_leaves(replaced, values)
+
+
 def _layout(nest: Nest) -> Nest:
-    """A leaf may be anything, once the batch has been mapped as a pytree."""
-    return map_leaves(
-        lambda leaf: (
-            f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else reprlib.repr(leaf)
-        ),
-        nest,
-    )
+
+    def describe(leaf: Any) -> str:
+        if not hasattr(leaf, "dtype"):  # a Ragged, or anything that a pytree's map has made
+            return repr(leaf) if isinstance(leaf, Ragged) else reprlib.repr(leaf)
+        return f"{'text' if _is_text(leaf) else leaf.dtype}{list(leaf.shape)}"
+
+    return map_leaves(describe, nest)
 
 
 def _equal(a: Nest, b: Nest) -> bool:
     if type(a) is not type(b):
         return False
+    if isinstance(a, Ragged | str):
+        return bool(a == b)
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, tuple):
@@ -235,4 +272,4 @@ def _key_property(key: str) -> property:
 for _key in BATCH_KEYS:
     setattr(Batch, _key, _key_property(_key))
 
-register_mapping(Batch)
+register_node(Batch, lambda batch: (batch._values, ()), lambda values, _: Batch(values))

@@ -31,7 +31,7 @@ from relive._util.casting import (
     to_floats,
     to_ids,
 )
-from relive._util.nests import map_leaves
+from relive._util.nests import leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
@@ -40,7 +40,7 @@ from relive.errors import NotEnoughData, NotStored, RateLimited, SchemaError, wa
 from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
 from relive.samplers.base import require_priorities, resolve_beta
-from relive.schema import Schema
+from relive.schema import Schema, with_ragged
 from relive.views.episodes import (
     Episodes,
     draw_episodes,
@@ -107,6 +107,8 @@ class Buffer:
         shared: Whether the buffer lives in shared memory. Once it has a schema, a process that gets
             it through `multiprocessing` or a fork uses the same buffer. Linux only.
         limit: Makes adds and draws wait for each other.
+        ragged: The leaves whose first axis varies, by paths such as `"obs/points"`. Batches hold
+            each as a `Ragged`. Text needs no such mention.
     """
 
     _warned_of_breaks = False
@@ -128,14 +130,17 @@ class Buffer:
         scratch_dir: str | os.PathLike[str] | None = None,
         shared: bool = False,
         limit: RateLimit | None = None,
+        ragged: Iterable[str] = (),
     ) -> None:
         images, placement = (frame_stack, stack_axis, compress), (device, scratch_dir, shared)
-        settings = Settings(capacity, sampler, seed, check_continuity, *images, *placement, limit)
+        settings = Settings(
+            capacity, sampler, seed, check_continuity, *images, *placement, limit, ragged
+        )
         self._set_storage(LazyStorage(settings))
         if schema is not None:
             if not isinstance(schema, Schema):
                 raise TypeError(f"schema must be a relive.Schema, got {type(schema).__name__}")
-            self._lazy.storage = self._lazy.build(schema)
+            self._lazy.storage = self._lazy.build(with_ragged(schema, settings.ragged))
 
     # Writing
 
@@ -512,6 +517,9 @@ class Buffer:
             raise TypeError(f"update needs values for some of {', '.join(allowed)}")
         for name in values.keys() - allowed:
             raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
+        for field in leaves(tuple(storage.fields[name] for name in values)):
+            if field.ragged:
+                raise SchemaError(f"{field.name}: update can't rewrite a field of varying size")
         if "terminated" not in values:
             return storage.update(ids, values, None)
         terminated = to_flags("terminated", values.pop("terminated"), ids.shape)

@@ -17,6 +17,7 @@ from relive._util.transfer import download, is_on_accelerator, upload
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError
+from relive.ragged import concatenate, spread, take_rows
 from relive.samplers.base import PrioritySampler
 from relive.schema import Field
 from relive.views.hindsight import Hindsight
@@ -45,6 +46,7 @@ class Mixture:
 
     # These also serve pickles that lack them.
     _first_id = 0
+    _has_items = False
     _known_to_fit = 0  # steps in a batch
     _branch_key = 0
     _unused_numbers: tuple[float, int] | None = None  # the random ones of a draw that failed
@@ -258,7 +260,8 @@ class Mixture:
         self._checked = self._checked or self._check_members()  # of those that were waited for
         if "anchor_id" in parts[0]:
             parts = _of_one_length(parts)
-        mix = _kernel.mix if type(parts[0]["id"]) is np.ndarray else _mix_tensors
+        is_plain = type(parts[0]["id"]) is np.ndarray and not self._has_items
+        mix = _kernel.mix if is_plain else _mix_any
         labels = [self._first_id + source for source in sources]
         values, values["source"], offsets = mix(parts, counts, (sources, labels), seed)
         if "probability" in values and not all(self._prioritized):
@@ -280,6 +283,9 @@ class Mixture:
     def _check_members(self) -> bool:
         """Returns whether all have a schema by now, so that there is no need to check again."""
         known = [(n, b) for n, b in zip(self._names, self._buffers, strict=True) if b.schema]
+        self._has_items = any(
+            f.ragged for _, b in known if b.schema for f in leaves(b.schema.fields)
+        )
         for (name, one), (other_name, other) in pairwise(known):
             both = f"members {name!r} and {other_name!r}"
             mine, theirs = (
@@ -318,13 +324,15 @@ def _of_one_length(parts: list[Nest]) -> list[Nest]:
     """Each member has padded its episodes only to the longest of its own."""
     length = max(part["id"].shape[1] for part in parts)
 
-    def lengthened(array: Any) -> Any:
-        if array.ndim < 2:
-            return array
-        shape = (len(array), length, *array.shape[2:])
-        longer = array.new_zeros(shape) if is_tensor(array) else np.zeros(shape, array.dtype)
-        longer[:, : array.shape[1]] = array
-        return longer
+    def lengthened(leaf: Any) -> Any:
+        if len(leaf.shape) < 2:
+            return leaf
+        count, width, *shape = leaf.shape
+        if is_tensor(leaf):
+            (longer := leaf.new_zeros(count, length, *shape))[:, :width] = leaf
+            return longer
+        is_own = np.broadcast_to(np.arange(length) < width, (count, length))
+        return spread(leaf.reshape((count * width, *shape)), is_own)
 
     return [
         part
@@ -334,15 +342,19 @@ def _of_one_length(parts: list[Nest]) -> list[Nest]:
     ]
 
 
-def _mix_tensors(
-    parts: list[Nest], counts: list[int], labels: tuple[list[int], ...], seed: int
-) -> Any:
-    import torch
-
-    def mixed(*tensors: torch.Tensor) -> torch.Tensor:
-        return torch.cat(tensors).index_select(0, order)
-
+def _mix_any(parts: list[Nest], counts: list[int], labels: tuple[list[int], ...], seed: int) -> Any:
+    """As the kernel's `mix`, but also for tensors, text and ragged fields."""
     rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    order, *labelled = upload(_kernel.mix(rows, counts, labels, seed), parts[0]["id"].device)
+    order, *labelled = arrays = _kernel.mix(rows, counts, labels, seed)
+    if is_tensor(parts[0]["id"]):
+        order, *labelled = upload(arrays, parts[0]["id"].device)
+
+    def mixed(*leaves: Any) -> Any:
+        if not is_tensor(order):
+            return take_rows(concatenate(*leaves), order)
+        import torch
+
+        return torch.cat(leaves).index_select(0, order)
+
     common = {key: nest for key, nest in parts[0].items() if all(key in part for part in parts)}
     return map_leaves(mixed, common, *parts[1:]), *labelled

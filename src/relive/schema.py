@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
+from relive._items import TEXT, by_key, is_text, split_rows, to_ragged, to_texts
 from relive._util.casting import (
     BOOL,
     FLOAT32,
@@ -22,9 +23,10 @@ from relive._util.casting import (
     to_array,
     to_dtype,
 )
-from relive._util.nests import Nest, Path, format_path, leaves, map_leaves
+from relive._util.nests import Nest, Path, format_path, leaves, map_leaves, spellings_of
 from relive.batch import BATCH_KEYS
 from relive.errors import SchemaError
+from relive.ragged import Ragged
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 RESERVED = frozenset({*STEP_KEYS, *BATCH_KEYS, "stream", "streams", "priority", "ids", "self"})
@@ -34,13 +36,18 @@ MAX_AXES = 30  # NumPy 1.26 allows 32, and a batch of sequences adds two
 
 @dataclass(frozen=True)
 class Field:
-    """One array of a step."""
+    """One array of a step.
+
+    A `ragged` one has an axis of varying length in front of `shape`, and an `nbytes` of 0. Text is
+    ragged too, with the dtype `object`.
+    """
 
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     # For each key of the path that is a position in a namedtuple, its name there.
     _names: tuple[str | None, ...] = dataclasses.field(default=(), compare=False)
+    ragged: bool = False
 
     @property
     def name(self) -> str:
@@ -48,21 +55,36 @@ class Field:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return 0 if self.ragged else math.prod(self.shape) * self.dtype.itemsize
 
-    def convert(self, value: Any, rows: tuple[int, ...]) -> Array:
-        """Returns `value` as a contiguous array of this dtype, with the shape `rows + shape`."""
+    def convert(self, value: Any, rows: tuple[int, ...]) -> Any:
+        """Returns `value` as a contiguous array of this dtype, with the shape `rows + shape`.
+
+        For a ragged field it is a `Ragged` of those rows, or an array of strings.
+        """
         name = self.name
-        array = to_array(name, value)
+        if self.ragged:
+            if self.dtype == TEXT:
+                return to_texts(name, value, rows)
+            return to_ragged(name, value, rows, self.shape, self.dtype)
+        array = _to_regular_array(self.path, value)
         self.check_shape(array.shape, rows)
         return to_dtype(name, value, array, self.dtype).reshape(rows + self.shape)
 
     def check_shape(self, shape: tuple[int, ...], rows: tuple[int, ...]) -> None:
         expected = rows + self.shape
         if shape != expected and (self.shape or not same_but_for_unit_axes(shape, expected)):
-            raise SchemaError(f"{self.name}: expected shape {expected}, got {shape}")
+            axis = len(rows)
+            others_fit = shape[:axis] + shape[axis + 1 :] == rows + self.shape[1:]
+            hint = (
+                _ragged_hint(self.path) if self.shape and others_fit and len(shape) > axis else ""
+            )
+            raise SchemaError(f"{self.name}: expected shape {expected}, got {shape}{hint}")
 
     def __repr__(self) -> str:
+        if self.ragged:
+            sizes = ", ".join(map(str, ("*", *self.shape)))
+            return "text" if self.dtype == TEXT else f"{self.dtype}[{sizes}]"
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else str(self.dtype)
 
 
@@ -93,12 +115,19 @@ class Schema:
         for field in leaves(self._fields):
             if len(field.shape) > MAX_AXES:
                 raise SchemaError(f"{field.name}: more than {MAX_AXES} axes")
+            if field.ragged and not 0 < unit_bytes(field) <= _kernel.MAX_ITEM_BYTES:
+                raise SchemaError(
+                    f"{field.name}: a ragged field can't have entries of {field.shape}"
+                )
         if (size := sum(field.nbytes for field in leaves(self._fields))) > MAX_STEP_BYTES:
             raise SchemaError(f"a step of {size:,} bytes is past the limit of {MAX_STEP_BYTES:,}")
 
     @classmethod
     def from_example(cls, obs: Any, action: Any, reward: Any = 0.0, **extras: Any) -> Schema:
-        """The schema of one step's values. Pass `reward` only if it is a vector."""
+        """The schema of one step's values. Pass `reward` only if it is a vector.
+
+        A `Ragged` stands for a ragged field of such values, and a `str` for text.
+        """
         return infer_schema(
             {"obs": obs, "action": action, "reward": reward, **extras}, batched=False
         )
@@ -108,7 +137,8 @@ class Schema:
         """The schema of a single Gymnasium environment.
 
         Each extra, and `reward` if it is a vector, is a space or an example value. Box, Discrete,
-        MultiDiscrete, MultiBinary, Dict and Tuple spaces can be stored; others are refused.
+        MultiDiscrete, MultiBinary, Dict and Tuple spaces can be stored. So can Text, MiniGrid's
+        mission, Sequence and Graph, as fields of varying size. Others are refused.
         """
         spaces = {"obs": observation_space, "action": action_space}
         for name, space in spaces.items():
@@ -137,35 +167,132 @@ class Schema:
         return f"Schema({', '.join(f'{name}={self._fields[name]}' for name in shown)})"
 
 
-def infer_schema(values: Mapping[str, Any], batched: bool) -> Schema:
+def unit_bytes(field: Field) -> int:
+    """Of one entry along a ragged field's varying axis."""
+    return 1 if field.dtype == TEXT else math.prod(field.shape) * field.dtype.itemsize
+
+
+def refuse_ragged(schema: Schema, reason: str) -> None:
+    for field in leaves(schema.fields):
+        if field.ragged:
+            raise SchemaError(
+                f"{field.name}: its size varies, but {reason}. Pad or encode it, or use a "
+                "relive.Buffer on the host"
+            )
+
+
+def infer_schema(values: Mapping[str, Any], batched: bool, ragged: Collection[str] = ()) -> Schema:
     """The schema of a step's values, which if `batched` have a leading axis of rows."""
-    return Schema({name: _infer_fields((name,), value, batched) for name, value in values.items()})
+    fields = {name: _infer_fields((name,), one, batched, ragged) for name, one in values.items()}
+    return with_ragged(Schema(fields), ragged)
 
 
-def _infer_fields(path: Path, value: Any, batched: bool) -> Nest:
+def with_ragged(schema: Schema, names: Collection[str]) -> Schema:
+    """The schema in which the first axis of each named leaf varies."""
+    if not names:
+        return schema
+    fields = {name: schema.fields[name] for name in ("obs", "action", *schema.extras)}
+    known = [spellings_of(field.path) for field in leaves(fields)]
+    for name in sorted(set(names).difference(*known)):
+        options = ", ".join(spellings[0] for spellings in known)
+        raise SchemaError(f"ragged: {name!r} is not one of the leaves {options}")
+
+    def declared(field: Field) -> Field:
+        if field.ragged or not set(names) & set(spellings_of(field.path)):
+            return field
+        if not field.shape:
+            raise SchemaError(f"{field.name}: a ragged field needs an axis to vary, got a scalar")
+        return replace(field, shape=field.shape[1:], ragged=True)
+
+    return Schema(map_leaves(declared, fields) | {"reward": schema.fields["reward"]})
+
+
+def _infer_fields(path: Path, value: Any, batched: bool, ragged: Collection[str] = ()) -> Nest:
     name = format_path(path)
     if len(path) > _kernel.MAX_DEPTH:
         raise SchemaError(f"{path[0]}: nested more than {_kernel.MAX_DEPTH} deep")
     if _is_space(value):
-        kinds = {base.__name__ for base in type(value).__mro__}
-        if kinds & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
-            return Field(path, tuple(map(int, value.shape)), np.dtype(value.dtype))
-        if not kinds & {"Dict", "Tuple"}:
-            raise SchemaError(
-                f"{name}: a {type(value).__name__} space can't be stored, since its values have "
-                "no fixed shape. Use a wrapper that pads or encodes it as a Box"
-            )
-        value = value.spaces
+        return _fields_of_space(path, value)
     if isinstance(value, Mapping):
         for key in value.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
             if type(key) not in (str, int):
                 raise SchemaError(f"{name}: expected keys of type str or int, got {key!r}")
-        return {key: _infer_fields((*path, key), child, batched) for key, child in value.items()}
+        return {k: _infer_fields((*path, k), child, batched, ragged) for k, child in value.items()}
+    if is_text(value, batched) and path != ("reward",):
+        return Field(path, (), TEXT, ragged=True)
+    if isinstance(value, Ragged):
+        return _infer_ragged(path, [value.values])
+    if ragged and set(ragged) & set(spellings_of(path)):
+        return _infer_ragged(path, split_rows(name, value) if batched else [value])
     if isinstance(value, tuple) and path != ("reward",):
-        children = (_infer_fields((*path, i), child, batched) for i, child in enumerate(value))
+        children = (_infer_fields((*path, i), v, batched, ragged) for i, v in enumerate(value))
         return with_names(tuple(children), len(path), getattr(value, "_fields", None))
-    array = to_array(name, value)
+    array = _to_regular_array(path, value)
     return Field(path, array.shape[batched:], natural_dtype(value, array))
+
+
+def _infer_ragged(path: Path, items: list[Any]) -> Field:
+    """From the first item that isn't an empty list, which has neither a dtype nor other axes."""
+    name = format_path(path)
+    for item in items:
+        if not isinstance(item, list | tuple) or item:
+            array = to_array(name, item)
+            if not array.ndim:
+                raise SchemaError(f"{name}: a ragged field needs an axis to vary, got a scalar")
+            return Field(path, array.shape[1:], natural_dtype(item, array), ragged=True)
+    raise SchemaError(
+        f"{name}: an empty list can't settle the schema. Give an empty array, or pass schema="
+    )
+
+
+def _fields_of_space(path: Path, space: Any) -> Nest:
+    kinds = {base.__name__ for base in type(space).__mro__}
+    if kinds & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
+        return Field(path, tuple(map(int, space.shape)), np.dtype(space.dtype))
+    if kinds & {"Dict", "Tuple"}:
+        return _infer_fields(path, space.spaces, False)
+    if kinds & {"Text", "MissionSpace"}:
+        return Field(path, (), TEXT, ragged=True)
+    if "Sequence" in kinds:
+        return _repeated(path, _fields_of_space(path, space.feature_space))
+    if "Graph" in kinds:
+        parts = {"nodes": _fields_of_space((*path, "nodes"), space.node_space)}
+        if space.edge_space is not None:
+            parts["edges"] = _fields_of_space((*path, "edges"), space.edge_space)
+            parts["edge_links"] = Field((*path, "edge_links"), (2,), np.dtype(np.int32))
+        return _repeated(path, parts)
+    raise SchemaError(
+        f"{format_path(path)}: a {type(space).__name__} space can't be stored, since its values "
+        "have no fixed form. Use a wrapper that pads or encodes it as a Box"
+    )
+
+
+def _repeated(path: Path, fields: Nest) -> Nest:
+    """The fields of any number of such values."""
+    if isinstance(fields, dict):
+        return {key: _repeated(path, child) for key, child in fields.items()}
+    if isinstance(fields, tuple) or fields.ragged:
+        raise SchemaError(
+            f"{format_path(path)}: a Sequence or a Graph can hold arrays and Dicts of them, but no "
+            "Tuple, and nothing else of varying size"
+        )
+    return replace(fields, ragged=True)
+
+
+def _to_regular_array(path: Path, value: Any) -> Array:
+    try:
+        return to_array(format_path(path), value)
+    except SchemaError as error:
+        if isinstance(value, list | Ragged) and "inhomogeneous" in str(error):
+            raise SchemaError(f"{error}{_ragged_hint(path)}") from None
+        raise
+
+
+def _ragged_hint(path: Path) -> str:
+    if path[0] in ("reward", "terminated", "truncated"):
+        return ""
+    name = spellings_of(("obs", *path[1:]) if path[0] == "next_obs" else path)[0]
+    return f". If its length is meant to vary, build the buffer with ragged=[{name!r}]"
 
 
 def _is_space(value: Any) -> bool:
@@ -174,9 +301,10 @@ def _is_space(value: Any) -> bool:
 
 
 def _as_reward(field: Nest) -> Field:
-    if isinstance(field, Field) and math.prod(field.shape) == 1:
+    is_fixed = isinstance(field, Field) and not field.ragged
+    if is_fixed and math.prod(field.shape) == 1:
         return Field(("reward",), (), FLOAT32)
-    if isinstance(field, Field) and len(field.shape) == 1 and field.shape[0] > 0:
+    if is_fixed and len(field.shape) == 1 and field.shape[0] > 0:
         return Field(("reward",), field.shape, FLOAT32)
     raise SchemaError(f"reward: expected a scalar or a vector for each step, got {field}")
 
@@ -187,6 +315,8 @@ def match_fields(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Fi
         yield fields, value
         return
     if isinstance(fields, dict):
+        if not isinstance(value, Mapping) and all(field.ragged for field in leaves(fields)):
+            value = by_key(value, fields)
         if not isinstance(value, Mapping):
             raise SchemaError(
                 f"{format_path(path)}: expected a dict with the keys {list(fields)}, "

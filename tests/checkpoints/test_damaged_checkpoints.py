@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 import relive
 from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary
-from support.helpers import assert_same, unless_refused, varied_buffer
+from support.helpers import assert_same, unless_refused, varied_buffer, varying_buffer
 from support.paths import DATA
 
 SOUND = [path.read_bytes() for path in sorted(DATA.glob("version-1*.relive"))]
 COMPRESSED = SOUND[0]
+RAGGED = (DATA / "version-2-ragged.relive").read_bytes()
+POINTS = "items/obs/points"
 FRAMES = "frames/obs/pixels"
 many = settings(max_examples=8 * settings.default.max_examples)
 
@@ -53,8 +55,8 @@ def with_manifest(**changes):
     return zipped(contents | {"manifest.json": contents["manifest.json"] | changes})
 
 
-def with_entry(name, index, value):
-    contents = members(COMPRESSED)
+def with_entry(name, index, value, data=COMPRESSED):
+    contents = members(data)
     contents[name][index] = value
     return zipped(contents)
 
@@ -89,12 +91,20 @@ def test_a_file_put_together_again_unchanged_loads():
         ("reference out of range", with_entry(f"{FRAMES}/references", 4, 10**12)),
         ("reference out of range", with_entry(f"{FRAMES}/references", 4, -1)),
         ("impossible size", with_entry(f"{FRAMES}/ends", 4, 10**12)),
+        ("impossible size", with_entry(f"{POINTS}/ends", 4, 10**12, RAGGED)),
+        ("impossible size", with_entry(f"{POINTS}/ends", 4, 0, RAGGED)),
+        ("impossible size", with_entry(f"{POINTS}/ends", 0, 3, RAGGED)),
+        ("doesn't match the frames", with_entry(f"{POINTS}/ends", -1, 8000, RAGGED)),
+        ("reference out of range", with_entry(f"{POINTS}/references", 2, 99, RAGGED)),
+        ("text that isn't UTF-8", with_entry("items/extras/note/data", 0, 255, RAGGED)),
         ("action.npy isn't", zipped(members(COMPRESSED) | {"action": np.full(30, None)})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
-    if "action" not in message:  # anything but damage to the bulk is found before a store is built
+    if (
+        "action" not in message and "UTF" not in message
+    ):  # all else is found before a store is built
         monkeypatch.delattr(relive._kernel, "Store")
     (path := tmp_path / "file").write_bytes(data)
     with pytest.raises(relive.CheckpointError, match=f"{path}: .*{message}"):
@@ -120,7 +130,7 @@ def test_the_column_of_cuts_is_checked_like_the_others():
 
 
 @many
-@given(st.sampled_from(SOUND), st.data())
+@given(st.sampled_from([*SOUND, RAGGED]), st.data())
 def test_damage_is_noticed_or_harmless(sound, data):
     damaged = bytearray(sound)
     # Half of the damage goes to the table of contents, which has no checksum.
@@ -131,7 +141,8 @@ def test_damage_is_noticed_or_harmless(sound, data):
     with unless_refused(relive.CheckpointError, DAMAGE):
         loaded = load(damaged[: data.draw(st.none() | st.none() | places)])
     if loaded is not None:
-        assert_same(loaded.sample_sequences(20, 5), varied_buffer().sample_sequences(20, 5))
+        twin = varying_buffer() if sound == RAGGED else varied_buffer()
+        assert_same(loaded.sample_sequences(20, 5), twin.sample_sequences(20, 5))
 
 
 odd_numbers = st.sampled_from([-1, 0, 1, 2, 3, 29, 31, 2**31 - 1, 2**32, 2**63, 2**64, 0.5])
@@ -153,7 +164,7 @@ def spoil(node, data):
 
 
 @many
-@given(st.sampled_from(SOUND), st.data())
+@given(st.sampled_from([*SOUND, RAGGED]), st.data())
 def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
     contents = members(sound)
     name = data.draw(st.just("manifest.json") | st.sampled_from(list(contents)))

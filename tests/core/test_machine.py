@@ -1,7 +1,7 @@
 import pytest
 
 from support.machine import BufferMachine
-from support.storage_machines import FrameMachine, OnDevice
+from support.storage_machines import FrameMachine, OnDevice, WithItems
 
 pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 
@@ -27,11 +27,16 @@ class Shared(BufferMachine):
         return {"shared": True}
 
 
+class ItemsSharedCompressedOnDisk(WithItems, SharedCompressedOnDisk):
+    pass
+
+
 TestInMemory = BufferMachine.TestCase
-TestFrames = FrameMachine.TestCase
+TestFrames = pytest.mark.slow(FrameMachine.TestCase)
+TestItems = pytest.mark.slow(WithItems.TestCase)
 TestOnDevice = pytest.mark.slow(OnDevice.TestCase)
 TestChannelsLastOnDisk = pytest.mark.slow(ChannelsLastOnDisk.TestCase)
 TestCompressed = pytest.mark.slow(Compressed.TestCase)
 TestCompressedOnDisk = pytest.mark.slow(CompressedOnDisk.TestCase)
 TestShared = pytest.mark.slow(Shared.TestCase)
-TestSharedCompressedOnDisk = pytest.mark.slow(SharedCompressedOnDisk.TestCase)
+TestItemsSharedCompressedOnDisk = pytest.mark.slow(ItemsSharedCompressedOnDisk.TestCase)

@@ -188,16 +188,15 @@ def test_what_ale_cannot_give_is_refused():
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Text(5),
-        spaces.Graph(spaces.Discrete(2), None),
-        spaces.Sequence(spaces.Discrete(2)),
         spaces.OneOf([spaces.Discrete(2)]),
+        spaces.Sequence(spaces.Text(5)),
+        spaces.Sequence(spaces.Tuple([spaces.Discrete(2)])),
     ],
 )
-def test_spaces_without_a_fixed_shape_are_refused_by_name(space):
+def test_spaces_without_a_fixed_form_are_refused_by_name(space):
     env = Counter(0, 2)
     env.observation_space = spaces.Dict(odd=space)
-    with pytest.raises(relive.SchemaError, match=rf"obs\['odd'\]: a {type(space).__name__} space"):
+    with pytest.raises(relive.SchemaError, match=rf"obs\['odd'\]: a {type(space).__name__} "):
         record(env, relive.Buffer(9))
 
 
@@ -397,7 +396,7 @@ def test_a_final_observation_of_another_dtype_is_cast():
     [
         (np.array([2**53 + 1, 0]), np.array([0, 0.5]), "x: .*(exactly|can hold)"),
         (objects(2**53 + 1, None), objects(None, 0.5), "x: .*(exactly|can hold)"),
-        (objects("won", None), objects(None, "lost"), "x: expected bools, integers or floats"),
+        (objects("won", None), objects(None, 0), "x: expected (a string|bools, integers)"),
         (np.zeros((2, 1)), np.zeros((2, 3)), r"x: one env's info has the shape \(1,\)"),
         (
             {"a": np.zeros(2)},

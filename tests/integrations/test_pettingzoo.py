@@ -182,6 +182,32 @@ def test_the_loser_s_last_move_has_the_reward_of_the_winner_s_turn():
     assert buffer.num_episodes == 4
 
 
+def test_a_game_that_ends_without_last_turns_is_stored_or_warned_of():
+    class Abrupt(pettingzoo.utils.BaseWrapper):
+        def step(self, action):
+            self.env.step(action)
+            self.unwrapped.agents = [a for a in self.agents if not self.terminations[a]]
+
+    game = TURNS["tic-tac-toe"][0]
+    play_moves(record(Abrupt(game()), buffer := relive.Buffer(9)), 0, 3, 1, 4, 2)
+    assert sorted(buffer.episodes().total_reward) == [-1, 1]
+    env = pettingzoo.utils.TerminateIllegalWrapper(record(game().unwrapped, buffer), -1)
+    play_moves(env, 0, 3, 0, None, None)
+    with pytest.warns(relive.ReliveWarning, match="apply record outside it"):
+        env.reset()
+
+
+def test_a_joint_episode_ends_although_the_env_still_lists_its_agents():
+    class Untidy(pettingzoo.utils.BaseParallelWrapper):
+        agents = property(lambda self: self.possible_agents)
+
+    env = record(Untidy(PARALLEL["spread"][0]()), buffer := relive.Buffer(9))
+    env.reset(seed=0)
+    for _ in range(5):
+        env.step(dict.fromkeys(env.agents, 0))
+    assert buffer.get(buffer.ids()).truncated.tolist() == [0, 0, 0, 0, 1]
+
+
 def test_the_policy_sees_what_is_stored_of_a_noisy_env():
     class Noisy(pettingzoo.utils.BaseWrapper):
         def observe(self, agent):

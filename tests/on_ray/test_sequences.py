@@ -5,7 +5,7 @@ import pytest
 
 import relive
 from relive.integrations.ray import RemoteBuffer
-from support.helpers import add_run, assert_same
+from support.helpers import add_run, assert_same, varying_buffer
 
 OPAQUE = {"id", "anchor_id"}
 
@@ -51,6 +51,32 @@ def test_padded_episodes(buffers):
     with pytest.raises(ValueError, match="5 steps, which is more than length=4"):
         remote.sample_padded_episodes(4, length=4)
     assert remote.stats().sampled == before
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_ragged_fields_and_text(shards, tmp_path):
+    local = varying_buffer()
+    steps = local.get(local.ids())
+    columns = {key: steps[key] for key in steps.keys() - {"id", "steps", "weight"}}
+
+    def check(batch):
+        expected = local.get(batch.reward.astype(int))
+        assert_same({key: batch[key] for key in columns}, {key: expected[key] for key in columns})
+
+    with RemoteBuffer(40, shards=shards, ragged=["obs/points", "action"], seed=0) as remote:
+        for row in range(steps.size):
+            remote.add(**{key: steps[row][key] for key in columns}, stream=row % 2)
+        with remote.batches(20) as batches:
+            for _ in range(6):
+                check(next(batches))
+        episodes = remote.sample_padded_episodes(2, length=5)
+        expected = local.get_sequences(episodes.reward[:, 0].astype(int), 5)
+        assert_same((episodes.obs, episodes.note), (expected.obs, expected.note))
+        with pytest.raises(relive.SchemaError, match="note: update can't rewrite"):
+            remote.update(episodes.anchor_id, note=["a", "b"])
+        remote.save(tmp_path)
+    with RemoteBuffer.load(tmp_path) as loaded:
+        check(loaded.sample(30))
 
 
 def test_an_ending_is_refused_before_any_shard_changes():

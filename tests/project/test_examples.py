@@ -83,6 +83,24 @@ def test_dqn_learns_breakout_in_one_scan(tmp_path, monkeypatch):
     assert learned > 4 * at_random
 
 
+def test_self_play_learns_not_to_lose(tmp_path):
+    printed = run("self_play", tmp_path, "--games", 1000, "--tests", 100)
+    assert figures(r"loses ([\d.]+)%", printed)[0] < 15  # a random player loses 44%
+
+
+def test_vdn_beats_random_play(tmp_path):
+    printed = run("vdn_spread", tmp_path, "--episodes", 300, "--tests", 30)
+    learned, at_random = figures(r"(-\d+\.\d)", printed)
+    assert learned > at_random + 2
+
+
+def test_a_world_model_foresees_how_episodes_end(tmp_path):
+    printed = run("world_model", tmp_path, "--updates", 200)
+    foreseen, true_alarms, error = figures(r"([\d.]+)%", printed)
+    assert min(foreseen, true_alarms) > 80
+    assert error < 20
+
+
 def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
 

@@ -8,7 +8,7 @@ import pytest
 import relive
 from support.devices import DEVICE
 from support.paths import ROOT
-from support.storage_machines import FrameMachine, OnDevice
+from support.storage_machines import FrameMachine, OnDevice, WithItems
 
 SAMPLERS = {
     "Uniform": relive.Uniform(),
@@ -46,6 +46,12 @@ FRAMES = {
     "`frame_stack`": {"frame_stack": {"pixels": 3}},
     "`compress`": {"compress": True},
     "both": {"frame_stack": {"pixels": 3}, "compress": True},
+    "both, and `ragged`": {
+        "frame_stack": {"pixels": 3},
+        "compress": True,
+        "ragged": WithItems.RAGGED,
+    },
+    "`ragged`": {"ragged": WithItems.RAGGED},
 }
 EVENTS = ["go", "go", "go", "terminated", "go", "go", "go", "truncated", "go", "go", "jump"]
 
@@ -67,7 +73,9 @@ def test_each_view_is_right_or_the_combination_is_refused(sampler, place, frames
             relive.Buffer(9, sampler=SAMPLERS[sampler], **options)
         return
 
-    class Machine(*[OnDevice] * ("device" in options), FrameMachine):
+    class Machine(
+        *[OnDevice] * ("device" in options), *[WithItems] * ("ragged" in options), FrameMachine
+    ):
         def storage_options(self):
             return options
 

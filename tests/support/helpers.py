@@ -61,9 +61,15 @@ def assert_same(actual, expected):
         assert isinstance(actual, tuple)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
+    elif isinstance(expected, relive.Ragged):
+        assert actual.shape == expected.shape
+        assert_same((actual.offsets, actual.values), (expected.offsets, expected.values))
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype == object:
+            assert actual.tolist() == expected.tolist()
+            return
         assert actual.tobytes() == expected.tobytes(), f"{actual} != {expected}"
 
 
@@ -101,6 +107,23 @@ def varied_buffer(**options):
         buffer.add(obs(t), step, [step, 0.5], obs(t + 1), *ends, stream=stream, state=[t / 4] * 2)
     if isinstance(buffer.sampler, relive.Prioritized):
         buffer.update_priorities([20, 33, 46], [0.25, 8, 2])
+    return buffer
+
+
+def varying_buffer(**options):
+    """A wrapped buffer with ragged fields and text. tests/data/version-2-ragged.relive holds it."""
+    buffer = relive.Buffer(12, seed=5, ragged=["obs/points", "action"], **options)
+
+    def obs(t):
+        return {
+            "points": np.full((t % 5, 2), t, np.float32),
+            "mission": f"go to \0{'é' * (t // 4)}",
+        }
+
+    for step in range(19):
+        t = step // 2 + 100 * (step % 2)
+        tokens, note = np.arange(step % 3, dtype=np.int16), "\x1b[2J" * (step % 2)
+        buffer.add(obs(t), tokens, step, obs(t + 1), t % 4 == 3, False, stream=step % 2, note=note)
     return buffer
 
 

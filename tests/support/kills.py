@@ -20,6 +20,7 @@ OPTIONS = [
     {"sampler": relive.Prioritized(normalize="buffer")},
     {"sampler": relive.RankPrioritized(), "frame_stack": 2},
     {"sampler": relive.Shuffled(), "frame_stack": 2, "compress": True},
+    {"ragged": ["trail"]},
 ]
 RUN = 10**7  # A step's code is RUN * its stream's own number + its place in that stream.
 fork = multiprocessing.get_context("fork")
@@ -34,14 +35,23 @@ def steps_of(codes):
     return obs(codes), codes, np.float32(codes % 1000), obs(codes + 1), ended, ended & False
 
 
+def extras_of(buffer, codes):
+    """A trail is as long as a page for one step in three."""
+    extras = {"state": np.zeros((len(codes), 200), np.float32)}
+    if buffer._lazy.settings.ragged:
+        extras["trail"] = [np.full(code % 3 * 1500, code) for code in codes.tolist()]
+        extras["label"] = [str(code // RUN) for code in codes.tolist()]
+    return extras
+
+
 def write(buffer, first_stream):
     codes = (first_stream + np.arange(STREAMS)) * RUN
     blocks = [codes + t for t in range(EPISODE * 3)]
-    state = np.zeros((STREAMS * len(blocks), 200), np.float32)
     streams = np.tile(np.arange(STREAMS), len(blocks))
     for start in itertools.count(0, len(blocks)):
         codes = np.concatenate(blocks) + start
-        receipts[buffer.add_batch(*steps_of(codes), streams=streams, state=state)] = codes
+        extras = extras_of(buffer, codes)
+        receipts[buffer.add_batch(*steps_of(codes), streams=streams, **extras)] = codes
 
 
 def learn(buffer, seed):
@@ -72,7 +82,8 @@ def create(pipe, options, first_stream):
 
 
 def add_own(buffer, code):
-    receipts[buffer.extend(*steps_of(np.array([code])), state=np.zeros((1, 200), "f4"))] = code
+    codes = np.array([code])
+    receipts[buffer.extend(*steps_of(codes), **extras_of(buffer, codes))] = code
 
 
 def assert_whole(batch):
@@ -82,6 +93,9 @@ def assert_whole(batch):
     assert (batch.next_obs == next_obs).all()
     assert (batch.terminated == ended).all()
     assert (batch.state == batch.state[:, :1]).all()
+    if "trail" in batch:
+        assert (batch.trail.values == batch.action.repeat(batch.action % 3 * 1500)).all()
+        assert batch.label.tolist() == list(map(str, batch.action // RUN))
     offsets = np.arange(batch.steps.max())
     rewards = (batch.action[:, None] + offsets) % 1000 * (offsets < batch.steps[:, None])
     assert (batch.reward == rewards.sum(axis=1)).all()
@@ -115,7 +129,8 @@ def check(buffer, own_stream):
         assert (batch.probability == afresh.get(ids).probability).all()
         assert abs(batch.probability.sum() - 1) < 1e-4
     assert set(buffer.sample(2 * CAPACITY).id) <= set(ids)
-    assert stats.nbytes < afresh.nbytes + 4 * 2**16, "blocks of frames leak"
+    # A writer may have died between reserving pages for its items and filling them.
+    assert stats.nbytes < afresh.nbytes + 4 * 2**16 + 2**21 * ("trail" in batch), "blocks leak"
 
 
 CASTS = [(write, write, learn), (write, write), (write, learn, learn), (rewrite,)]

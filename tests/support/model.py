@@ -9,7 +9,13 @@ import numpy as np
 import relive
 
 
+class Item(np.ndarray):
+    """A step's value of a ragged field."""
+
+
 def as_bytes(value):
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict):
         return {key: as_bytes(child) for key, child in value.items()}
     if isinstance(value, tuple):
@@ -23,10 +29,19 @@ def stack(rows):
         return {key: stack([row[key] for row in rows]) for key in first}
     if isinstance(first, tuple):
         return tuple(stack(list(column)) for column in zip(*rows, strict=True))
+    if isinstance(first, str):
+        return np.array(rows, object)
+    if isinstance(first, Item | relive.Ragged):
+        items = [item for row in rows for item in ([row] if isinstance(row, Item) else row)]
+        offsets = np.cumsum([0, *map(len, items)])
+        shape = len(rows), *([] if isinstance(first, Item) else first.shape)
+        return relive.Ragged(np.asarray(np.concatenate(items)), offsets, shape)
     return np.stack(rows)
 
 
 def zeros_like(value):
+    if isinstance(value, str | Item):
+        return value[:0]
     if isinstance(value, dict):
         return {key: zeros_like(child) for key, child in value.items()}
     return tuple(map(zeros_like, value)) if isinstance(value, tuple) else np.zeros_like(value)

@@ -5,9 +5,11 @@ import tempfile
 import numpy as np
 import torch
 
+import relive
 from relive._util.nests import leaves, map_leaves
 from support.devices import DEVICE
 from support.machine import BufferMachine
+from support.model import Item
 
 
 class FrameMachine(BufferMachine):
@@ -34,6 +36,46 @@ class FrameMachine(BufferMachine):
         pixels = np.ascontiguousarray(np.moveaxis(np.concatenate([older, frame]), 0, self.axis))
         large = np.full(300, rng.integers(2), np.float32)
         return super().new_obs(previous) | {"pixels": pixels, "large": large}
+
+
+class WithItems(BufferMachine):
+    """Ragged fields and text, which are often repeated, sometimes empty, and now and then long."""
+
+    RAGGED = ("obs/points", "tokens")
+
+    def storage_options(self):
+        return super().storage_options() | {"ragged": self.RAGGED}
+
+    def new_item(self, *shape, dtype):
+        length = self.rng.choice([0, 1, 2, 5, 700, 9000], p=[0.2, 0.2, 0.2, 0.2, 0.15, 0.05])
+        return self.rng.integers(0, 2, (length, *shape)).astype(dtype).view(Item)
+
+    def new_obs(self, previous):
+        points, text = (
+            self.new_item(3, dtype=np.float32),
+            ["", "a\0", "🗝️", "go" * 9000][self.rng.integers(4)],
+        )
+        obs = {"points": points, "mission": text}
+        for key in obs if previous else ():
+            obs[key] = previous[key] if self.rng.random() < 0.5 else obs[key]
+        return super().new_obs(previous) | obs
+
+    def next_step(self, writer, stream, event):
+        extras = {
+            "tokens": self.new_item(dtype=np.int16),
+            "next_note": "ab"[: self.rng.integers(3)],
+        }
+        return super().next_step(writer, stream, event) | extras
+
+    def given(self, values):
+        """Half the time in the forms that the kernel reads by itself."""
+
+        def plain(leaf):
+            if isinstance(leaf, relive.Ragged) or getattr(leaf, "dtype", None) == object:  # noqa: E721
+                return list(leaf)
+            return np.asarray(leaf) if isinstance(leaf, Item) else leaf
+
+        return map_leaves(plain, values) if self.rng.random() < 0.5 else values
 
 
 class OnDevice(BufferMachine):

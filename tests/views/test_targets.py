@@ -64,6 +64,12 @@ def test_no_other_shape_is_broadcast(reward, shape):
     assert str(error.value).endswith(f"got {shape}")
 
 
+def test_nor_is_a_discount_that_the_user_has_reshaped():
+    batch = three_steps(1).get([0, 1, 2], gamma=0.5)
+    with pytest.raises(ValueError, match=r"discount: expected a value for each row .* \(3, 1\)"):
+        relive.td_target(batch | {"discount": batch.discount[:, None]}, np.ones(3))
+
+
 def test_a_batch_without_a_discount_says_why():
     with pytest.raises(KeyError, match="pass gamma="):
         relive.td_target(three_steps(1).get(0), [1])

@@ -12,6 +12,7 @@ namespace relive {
 
 inline constexpr size_t kMaxCapacity = (size_t{1} << 31) - 1;
 inline constexpr size_t kMaxRowBytes = size_t{1} << 30;
+inline constexpr size_t kMaxItemBytes = size_t{1} << 28;  // one step's value of a ragged field
 inline constexpr size_t kMaxBatchBytes = size_t{1} << 34;
 inline constexpr size_t kMaxStreams = size_t{1} << 20;  // for each writer
 inline constexpr size_t kMaxSequence = size_t{1} << 28;

@@ -77,8 +77,9 @@ class PausedStore {
     const FrameExporter::Part part = read([&] {
       FrameExporter::Part next = exporter.next(*store_, steps);
       for (const FrameRef frame : next.new_frames) sizes.push_back(frame.bytes);
-      std::tie(data, bytes) =
-          store_->frames.copy_out(with_data ? next.new_frames : std::span<FrameRef>());
+      const auto wanted = with_data ? next.new_frames : std::span<FrameRef>();
+      std::tie(data, bytes) = exporter.has_items(*store_) ? store_->items->log.copy_out(wanted)
+                                                          : store_->frames.copy_out(wanted);
       return next;
     });
     return nb::make_tuple(to_array(part.numbers, NPY_INT64), to_array(sizes, NPY_INT64),

@@ -83,7 +83,8 @@ nb::object replace_rows(nb::handle array, nb::handle keep, nb::handle others, nb
 // contiguous ndarrays.
 nb::object map_arrays(nb::handle function, nb::handle nest, size_t depth) {
   if (PyArrayObject* array = plain_array(nest)) {
-    if (!PyArray_ISWRITEABLE(array) || PyArray_SIZE(array) == 0) return nb::none();
+    if (!PyArray_ISWRITEABLE(array) || !PyArray_ISNUMBER(array) || PyArray_SIZE(array) == 0)
+      return nb::none();
     return checked(call_unless_exiting(function, nest).release().ptr());
   }
   if (depth > kMaxDepth + 1) return nb::none();

@@ -65,6 +65,7 @@ NB_MODULE(_kernel, module) {
   module.attr("MAX_BATCH_BYTES") = kMaxBatchBytes;
   module.attr("MAX_DICTIONARY_FRAMES") = Dictionary::kMaxFrames;
   module.attr("MAX_CAPACITY") = kMaxCapacity;
+  module.attr("MAX_ITEM_BYTES") = kMaxItemBytes;
   module.attr("MAX_ROW_BYTES") = kMaxRowBytes;
   module.attr("MAX_STREAMS") = kMaxStreams;
   module.attr("MAX_SEQUENCE") = kMaxSequence;

@@ -30,6 +30,7 @@ class Reader {
         fail("an output's size is off");
       }
       const bool is_an_end = rows == RowSet::kFirst || rows == RowSet::kLast;
+      is_item_data_.push_back(kind == OutputKind::kItemData);
       per_step_.push_back(is_an_end && kind < OutputKind::kFrameData);
     }
   }
@@ -52,13 +53,16 @@ class Reader {
     const double work = static_cast<double>(count) * static_cast<double>(width) *
                         (static_cast<double>(query_.row_bytes()) +
                          static_cast<double>(n_step) * static_cast<double>(kCacheLine));
-    std::vector<Result> results = with_lock(query_.store(), release_if(work > kLongCopy),
-                                            [&] { return query_.run(request); });
+    std::vector<Result> results =
+        with_lock(query_.store(), release_if(work > kLongCopy || last_item_bytes_ > kLongCopy),
+                  [&] { return query_.run(request); });
 
     std::vector<nb::object> arrays;
     arrays.reserve(results.size());
+    last_item_bytes_ = 0;
     for (auto& [memory, entries] : results) {
       const size_t output = arrays.size();
+      if (is_item_data_[output]) last_item_bytes_ += entries;
       const bool in_sequences = request.sequence && entries == count * width && per_step_[output];
       const npy_intp leading[] = {static_cast<npy_intp>(in_sequences ? count : entries),
                                   static_cast<npy_intp>(width)};
@@ -72,6 +76,8 @@ class Reader {
   Query query_;
   Nesting nesting_;
   std::vector<ArrayType> types_;
+  std::vector<bool> is_item_data_;
+  size_t last_item_bytes_ = 0;  // the best guess at the next read's
   std::vector<bool> per_step_;  // whether an output has an entry for each step of a sequence
 };
 
@@ -117,7 +123,9 @@ void bind_reader(nb::module_& module) {
       .value("PROBABILITY", OutputKind::kProbability)
       .value("FRAME_NUMBERS", OutputKind::kFrameNumbers)
       .value("FRAME_DATA", OutputKind::kFrameData)
-      .value("FRAME_SIZES", OutputKind::kFrameSizes);
+      .value("FRAME_SIZES", OutputKind::kFrameSizes)
+      .value("ITEM_DATA", OutputKind::kItemData)
+      .value("ITEM_OFFSETS", OutputKind::kItemOffsets);
 
   module.attr("LONG_WINDOW") = kLongWindow;
   module.def("discounted_sums", [](nb::handle rewards, size_t width, nb::handle starts,

@@ -20,15 +20,17 @@ using Pairs = std::vector<std::pair<size_t, size_t>>;
 void create_layout(Layout* self, size_t row_bytes, const Pairs& columns,
                    const Pairs& inline_observations,
                    const std::vector<std::array<size_t, 5>>& frame_fields, bool compressed,
-                   bool check_continuity) {
+                   bool check_continuity, const std::vector<std::array<size_t, 3>>& item_fields) {
   std::vector<Column> all_columns;
   for (const auto& [offset, bytes] : columns) all_columns.push_back({offset, bytes});
   std::vector<FrameField> framed;
   for (const auto& [obs, next_obs, outer, frames, inner] : frame_fields) {
     framed.push_back({obs, next_obs, {outer, frames, inner}});
   }
-  new (self)
-      Layout(row_bytes, all_columns, inline_observations, framed, compressed, check_continuity);
+  std::vector<ItemField> items;
+  for (const auto& [obs, next_obs, unit] : item_fields) items.push_back({obs, next_obs, unit});
+  new (self) Layout(row_bytes, all_columns, inline_observations, framed, compressed,
+                    check_continuity, items);
 }
 
 nb::dict counts(Store& store) {
@@ -204,7 +206,7 @@ void bind_store(nb::module_& module) {
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "inline_observations"_a,
-           "frame_fields"_a, "compressed"_a, "check_continuity"_a);
+           "frame_fields"_a, "compressed"_a, "check_continuity"_a, "item_fields"_a = nb::tuple());
   nb::class_<Store>(module, "Store")
       .def(nb::init<const FileDescriptors&, size_t, Layout, const SamplerFactory&,
                     const Random::State&, std::optional<RateLimit>>(),
@@ -232,6 +234,11 @@ void bind_store(nb::module_& module) {
       .def("frame_bytes",
            [](Store& store) {
              return with_lock(store, Gil::kKeep, [&] { return store.frames.nbytes(); });
+           })
+      .def("item_bytes",
+           [](Store& store) {
+             return with_lock(store, Gil::kKeep,
+                              [&] { return store.items ? store.items->log.nbytes() : 0; });
            })
       .def("oldest_id",
            [](Store& store) {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "binding/converted_steps.hpp"
+#include "binding/item_reader.hpp"
 
 namespace relive::binding {
 namespace {
@@ -115,6 +116,15 @@ FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, 
   }
   for (const auto& [dtype, shape] : types) {
     const size_t leaf = types_.size();
+    if (const ItemField* items = layout.item_field_of(leaf)) {
+      forms_.push_back(dtype.is_none() ? Form::kText : Form::kRagged);
+      const nb::object bytes =
+          nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+      if (types_.emplace_back(dtype.is_none() ? bytes : dtype, shape).bytes != items->unit)
+        fail("a field's size is off");
+      continue;
+    }
+    forms_.push_back(Form::kFixed);
     const size_t bytes = types_.emplace_back(dtype, shape).bytes;
     if (bytes != (leaf < columns.size() ? layout.value_bytes(leaf) : 1))
       fail("a field's size is off");
@@ -125,6 +135,8 @@ FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, 
 
 nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
   if (streams_->steps_written >= streams_->pause_at) return nb::none();
+  const bool has_items = !streams_->store().layout.item_fields.empty();
+  if (has_items && method == Method::kAddWhere) return nb::none();
   std::optional<size_t> rows;
   if (method != Method::kAdd && !(rows = count_rows(arguments[kTerminatedFlag]))) return nb::none();
   const BorrowedScratch borrowed(scratch_);
@@ -140,8 +152,12 @@ nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
   steps.columns.assign(leaves.begin(), flags);
   steps.terminated = flags[0];
   steps.truncated = flags[1];
+  size_t bytes = steps.count * step_bytes_;
+  for (const auto& column : steps.items) {
+    for (const Bytes item : column) bytes += item.size();
+  }
   try {
-    const Id first = append_to(*streams_, compressor_.get(), steps, steps.count * step_bytes_);
+    const Id first = append_to(*streams_, compressor_.get(), steps, bytes);
     return rows ? id_range(first, steps.count) : nb::int_(first);
   } catch (const RateLimited&) {
     return nb::none();
@@ -153,6 +169,8 @@ bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> r
   auto& leaves = scratch.leaves;
   leaves.assign(types_.size(), nullptr);
   const auto accept = [&](size_t leaf, nb::handle value) {
+    if (forms_[leaf] != Form::kFixed) [[unlikely]]
+      return accept_items(leaf, value, rows, scratch);
     return (leaves[leaf] = scratch.input.read(value, wanted_for(types_[leaf], rows))) != nullptr;
   };
   for (size_t index = 0; index <= kExtras; ++index) {
@@ -160,6 +178,14 @@ bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> r
   }
   if (std::ranges::count(leaves, nullptr) > 0) fail("a field is missing from the nesting");
   return true;
+}
+
+bool FastWriter::accept_items(size_t leaf, nb::handle value, std::optional<size_t> rows,
+                              Scratch& scratch) const {
+  scratch.leaves[leaf] = scratch.input.allocate(0);  // marks the leaf as read
+  scratch.steps.items.resize(types_.size());
+  const ArrayType* element = forms_[leaf] == Form::kText ? nullptr : &types_[leaf];
+  return read_items(scratch.input, value, element, rows, scratch.steps.items[leaf]);
 }
 
 bool FastWriter::select_rows(nb::handle mask, Scratch& scratch) const {

@@ -30,7 +30,8 @@ class FastWriter {
   using TypeList = std::vector<std::pair<nb::handle, std::vector<npy_intp>>>;
 
   // The leaves are the store's columns, then `terminated` and `truncated`. `patterns` has the
-  // nesting of each argument up to the extras.
+  // nesting of each argument up to the extras. A ragged field has the type of one element, and a
+  // text has None for a dtype.
   FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns,
              std::shared_ptr<FrameCompressor> compressor);
 
@@ -47,11 +48,15 @@ class FastWriter {
   class BorrowedScratch;
 
   bool read_values(PyObject* const* arguments, std::optional<size_t> rows, Scratch& scratch) const;
+  bool accept_items(size_t leaf, nb::handle value, std::optional<size_t> rows,
+                    Scratch& scratch) const;
   bool select_rows(nb::handle mask, Scratch& scratch) const;
 
   std::shared_ptr<Streams> streams_;
   std::shared_ptr<FrameCompressor> compressor_;
   std::vector<ArrayType> types_;
+  enum class Form { kFixed, kRagged, kText };
+  std::vector<Form> forms_;
   std::vector<Nesting> nestings_;
   size_t step_bytes_ = 0;
   std::unique_ptr<Scratch> scratch_;  // guarded by the GIL

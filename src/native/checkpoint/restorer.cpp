@@ -13,7 +13,7 @@ void Restorer::append(SavedSteps& steps) {
 
   for (size_t row = 0; row < steps.count; ++row) {
     const uint32_t stream = find_or_open_stream(store_, table_, entry_for(steps.streams, row));
-    store_.frame_writer.log(steps, row, store_.ring.head(), newest_row(store_, stream));
+    log_step(store_, steps, row, stream);
     if (steps.is_first[row] != std::byte{0}) {
       store_.index.end_episode(stream);
     } else {
@@ -31,6 +31,7 @@ void Restorer::append(SavedSteps& steps) {
     }
     store_.ring.publish_head();
   }
+  if (store_.items) store_.items->log.trim();
 }
 
 StreamTable Restorer::take_streams(std::span<const KeptStream> kept) {

@@ -23,7 +23,13 @@ std::vector<T> read_slots(const Ring& ring, Range range, Read read) {
 }  // namespace
 
 FrameExporter::Part FrameExporter::next(const Store& store, size_t steps) {
-  const FrameField& field = store.layout.frame_fields.at(field_);
+  const Layout& layout = store.layout;
+  const auto as_stack = [](ItemField items) {
+    return FrameField{items.obs, items.next_obs, {1, 1, 1}};
+  };
+  const FrameField field =
+      has_items(store) ? as_stack(layout.item_fields.at(field_ - layout.frame_fields.size()))
+                       : layout.frame_fields[field_];
   const Ring& ring = store.ring;
   const auto rows = read_slots<const std::byte*>(ring, {steps_done_, steps},
                                                  [&](Slot slot) { return ring.row_in(slot); });

@@ -14,6 +14,7 @@ struct Range {
 };
 
 // One pass over a frame field's frames, which numbers them in the order in which they first come.
+// The item fields are numbered after the frame fields, and go as stacks of one frame.
 class FrameExporter {
  public:
   struct Part {
@@ -22,6 +23,7 @@ class FrameExporter {
   };
 
   explicit FrameExporter(size_t field) : field_(field) {}
+  bool has_items(const Store& store) const { return field_ >= store.layout.frame_fields.size(); }
   Part next(const Store& store, size_t steps);
 
  private:

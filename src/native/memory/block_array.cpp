@@ -3,11 +3,12 @@
 namespace relive {
 
 BlockArray::BlockArray(Allocator& allocator, const char* name, size_t block_bytes,
-                       size_t max_blocks)
+                       size_t max_blocks, bool may_shrink)
     : allocator_(allocator),
       block_bytes_(block_bytes),
       max_blocks_(max_blocks),
       next_segment_(allocator.placement_for(name)) {
+  next_segment_.may_shrink = may_shrink;
   // Offsets in a file cost nothing until they are used, and all processes must agree on them.
   size_t room = 0;
   for (size_t blocks = 0; blocks < max_blocks; blocks += segment_blocks(blocks)) {
@@ -27,17 +28,33 @@ void BlockArray::grow(size_t blocks) {
     if (committed_ == starts_.size()) {
       const size_t count = segment_blocks(committed_);
       starts_.reserve(committed_ + count);
-      last_segment_ = &allocator_.new_region(count * block_bytes_, next_segment_);
-      last_segment_start_ = committed_;
+      segments_.push_back(
+          {&allocator_.new_region(count * block_bytes_, next_segment_), committed_});
       next_segment_.offset += next_segment_.room_for(count * block_bytes_);
       for (size_t block = 0; block < count; ++block) {
-        starts_.push_back(last_segment_->data() + block * block_bytes_);
+        starts_.push_back(segments_.back().region->data() + block * block_bytes_);
       }
     }
     const size_t target = std::min(blocks, starts_.size());
-    last_segment_->commit((target - last_segment_start_) * block_bytes_);
+    segments_.back().region->commit((target - segments_.back().first_block) * block_bytes_);
     committed_ = target;
   }
+}
+
+std::pair<Region*, size_t> BlockArray::locate(size_t block) const {
+  const std::byte* start = (*this)[block];
+  Region* region = std::ranges::upper_bound(segments_, block, {}, &Segment::first_block)[-1].region;
+  return {region, static_cast<size_t>(start - region->data())};
+}
+
+void BlockArray::discard(size_t block) {
+  const auto [region, offset] = locate(block);
+  region->discard(offset, block_bytes_);
+}
+
+void BlockArray::reclaim(size_t block) {
+  const auto [region, offset] = locate(block);
+  region->reclaim(offset, block_bytes_);
 }
 
 }  // namespace relive

@@ -13,7 +13,8 @@ namespace relive {
 // Equal blocks of bytes, which lie in segments of growing size.
 class BlockArray {
  public:
-  BlockArray(Allocator& allocator, const char* name, size_t block_bytes, size_t max_blocks);
+  BlockArray(Allocator& allocator, const char* name, size_t block_bytes, size_t max_blocks,
+             bool may_shrink = false);
 
   std::byte* operator[](size_t block) const {
     if (block >= committed_) fail<std::out_of_range>("block ", block, " is not committed");
@@ -23,16 +24,25 @@ class BlockArray {
   void commit(size_t blocks) {
     if (blocks > committed_) grow(std::min(blocks, max_blocks_));
   }
+  // As those of `Region`, for a committed block.
+  void discard(size_t block);
+  void reclaim(size_t block);
 
  private:
+  struct Segment {
+    Region* region;
+    size_t first_block;
+  };
+
+  // The region that holds a block, and the block's offset there.
+  std::pair<Region*, size_t> locate(size_t block) const;
   size_t segment_blocks(size_t blocks_before) const;
   void grow(size_t blocks);
 
   Allocator& allocator_;
   const size_t block_bytes_, max_blocks_;
   Placement next_segment_;
-  Region* last_segment_ = nullptr;
-  size_t last_segment_start_ = 0;   // in blocks
+  std::vector<Segment> segments_;
   std::vector<std::byte*> starts_;  // of each block of the segments so far
   size_t committed_ = 0;
 };

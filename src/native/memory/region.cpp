@@ -42,7 +42,9 @@ size_t Placement::padded(size_t bytes) const {
 }
 
 Region::Region(size_t size, Placement placement)
-    : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)), file_(placement.file) {
+    : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)),
+      file_(placement.file),
+      may_shrink_(placement.may_shrink) {
   // A mapping costs system calls, and a process may have only so many.
   if (!file_ && size <= kMaxOnHeap) {
     data_ = new (kHeapAlignment) std::byte[size]();
@@ -55,6 +57,7 @@ Region::Region(size_t size, Placement placement)
   check(platform::reserve_addresses(size_, data_), "reserve", size_);
   try {
     if (file_) map_file();
+    if (may_shrink_) platform::avoid_huge_pages(data_, size_);
   } catch (...) {
     release();
     throw;
@@ -72,7 +75,7 @@ void Region::map_file() {
 
 void Region::grow(size_t bytes) {
   if (bytes > size_) fail<std::out_of_range>("a region of ", size_, " bytes can't hold ", bytes);
-  const size_t step = bytes < kMinForHugePages ? kPageMultiple : kHugePage;
+  const size_t step = may_shrink_ || bytes < kMinForHugePages ? kPageMultiple : kHugePage;
   const size_t target = std::min(size_, round_up(bytes, step));
   if (file_) {
     grow_in_file(target);
@@ -90,13 +93,23 @@ void Region::grow_in_file(size_t target) {
   if (allocated >= target) return;
   // Most systems give shared memory huge pages only on this request, which is cheapest while the
   // page is nearly empty.
-  for (size_t end = round_up(allocated + 1, kHugePage); file_->in_memory() && end <= target;
+  const bool wants_huge_pages = file_->in_memory() && !may_shrink_;
+  for (size_t end = round_up(allocated + 1, kHugePage); wants_huge_pages && end <= target;
        end += kHugePage) {
     allocate(end - 1, end);
     platform::collapse_into_huge_page(data_ + end - kHugePage);
   }
   allocate(allocated, target);
   allocated = target;
+}
+
+void Region::discard(size_t offset, size_t bytes) {
+  if (file_) return file_->deallocate(offset_ + offset, offset_ + offset + bytes);
+  if (!on_heap_) platform::discard_memory(data_ + offset, bytes);
+}
+
+void Region::reclaim(size_t offset, size_t bytes) {
+  if (file_) check(file_->allocate(offset_ + offset, offset_ + offset + bytes), "store", bytes);
 }
 
 void Region::release() {

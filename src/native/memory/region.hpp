@@ -21,6 +21,7 @@ class BackingFile : public platform::File {
 struct Placement {
   BackingFile* file = nullptr;
   size_t offset = 0;
+  bool may_shrink = false;  // then it gets no huge pages, which could only be given back whole
 
   // The room that a region of so many bytes takes in the file, with its header page and alignment.
   size_t room_for(size_t bytes) const;
@@ -41,6 +42,9 @@ class Region {
   void commit(size_t bytes) {
     if (bytes > committed_) grow(bytes);
   }
+  // Gives committed bytes back to the system. `reclaim` makes them safe to touch again, or throws.
+  void discard(size_t offset, size_t bytes);
+  void reclaim(size_t offset, size_t bytes);
   void release();
 
  private:
@@ -53,7 +57,7 @@ class Region {
   size_t committed_ = 0;
   BackingFile* file_;
   size_t offset_ = 0;
-  bool on_heap_ = false;
+  bool on_heap_ = false, may_shrink_;
   std::byte* header_ = nullptr;  // holds how much any process has committed in the file
 };
 

@@ -16,8 +16,12 @@ inline constexpr size_t kHugePage = size_t{2} << 20;
 // Ends a reservation or a mapping.
 void release_addresses(std::byte* start, size_t bytes);
 
+// Gives the system back the whole pages of private memory in a range. They stay safe to touch.
+void discard_memory(std::byte* start, size_t bytes);
+
 // Hints, which a system may ignore.
 void collapse_into_huge_page(std::byte* start);
+void avoid_huge_pages(std::byte* start, size_t bytes);
 void disable_read_ahead(std::byte* start, size_t bytes);
 
 }  // namespace relive::platform

@@ -18,6 +18,8 @@ class File {
 
   // Takes room on the disk for bytes [from, to), and keeps what they already hold.
   [[nodiscard]] std::error_code allocate(size_t from, size_t to) const;
+  // Gives that room back, where the system can. It must be allocated again before it is touched.
+  void deallocate(size_t from, size_t to) const;
   // Maps bytes for every process to see. `start` is a reserved address, or null to be given one.
   [[nodiscard]] std::error_code map(size_t offset, size_t bytes, std::byte*& start) const;
 

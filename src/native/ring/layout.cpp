@@ -3,17 +3,29 @@
 namespace relive {
 
 Layout::Layout(size_t bytes, std::vector<Column> all_columns, std::vector<ColumnPair> observations,
-               std::vector<FrameField> framed, bool is_compressed, bool checks_continuity)
+               std::vector<FrameField> framed, bool is_compressed, bool checks_continuity,
+               std::vector<ItemField> items)
     : row_bytes(bytes),
       columns(std::move(all_columns)),
       inline_observations(std::move(observations)),
       frame_fields(std::move(framed)),
       compressed(is_compressed),
-      check_continuity(checks_continuity) {
+      check_continuity(checks_continuity),
+      item_fields(std::move(items)) {
   check();
   for (size_t column = 0; column < columns.size(); ++column) {
-    if (!frame_field_of(column)) inline_columns.push_back(column);
+    if (is_inline(column)) inline_columns.push_back(column);
   }
+}
+
+std::optional<size_t> Layout::obs_before(size_t column) const {
+  for (const auto& [obs, next_obs] : inline_observations) {
+    if (next_obs == column) return obs;
+  }
+  const FrameField* frames = frame_field_of(column);
+  if (frames && frames->obs != column) return frames->obs;
+  const ItemField* items = item_field_of(column);
+  return items && items->obs != column ? std::optional(items->obs) : std::nullopt;
 }
 
 void Layout::check() const {
@@ -29,9 +41,18 @@ void Layout::check() const {
     end = offset + size;
   }
   for (const auto& [obs, next_obs] : inline_observations) {
-    if (column_at(obs).bytes != column_at(next_obs).bytes || frame_field_of(obs) ||
-        frame_field_of(next_obs)) {
+    if (column_at(obs).bytes != column_at(next_obs).bytes || !is_inline(obs) ||
+        !is_inline(next_obs)) {
       fail("paired columns don't match");
+    }
+  }
+  for (const ItemField& field : item_fields) {
+    for (const size_t column : {field.obs, field.next_obs}) {
+      if (column == 0 || field.unit == 0 || item_field_of(column) != &field ||
+          frame_field_of(column) || column_at(column).bytes != sizeof(FrameRef) ||
+          columns[column].offset % alignof(FrameRef) != 0) {
+        fail("a ragged field's columns don't match it");
+      }
     }
   }
   size_t step_bytes = 0;

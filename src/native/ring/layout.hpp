@@ -1,6 +1,7 @@
 // Where a step's fields lie. Python decides that, and the constructor makes sure that it is safe.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ring/ring.hpp"
@@ -8,7 +9,7 @@
 
 namespace relive {
 
-// Where a frame lies in the frame log.
+// Where a frame lies in the frame log, or an item in the item log.
 struct FrameRef {
   uint32_t block, offset, bytes;
 
@@ -22,11 +23,19 @@ struct FrameField {
   StackShape stack;
 };
 
+// A field of varying size, whose values lie in the item log. Each of its columns holds a FrameRef.
+// A leaf of the observation has two, and for any other field both numbers are the same.
+struct ItemField {
+  size_t obs, next_obs;
+  size_t unit;  // the bytes of which each value has a whole number
+};
+
 struct Layout {
   using ColumnPair = std::pair<size_t, size_t>;
 
   Layout(size_t row_bytes, std::vector<Column> columns, std::vector<ColumnPair> inline_observations,
-         std::vector<FrameField> frame_fields, bool compressed, bool check_continuity);
+         std::vector<FrameField> frame_fields, bool compressed, bool check_continuity,
+         std::vector<ItemField> item_fields);
 
   size_t row_bytes;
   // Column 0 is the reward: float32, right after the header.
@@ -37,6 +46,7 @@ struct Layout {
   // Whether Python hands frames over compressed, and wants them back so.
   bool compressed;
   bool check_continuity;
+  std::vector<ItemField> item_fields;
   // The columns whose values lie in the row itself.
   std::vector<size_t> inline_columns;
 
@@ -46,13 +56,23 @@ struct Layout {
   }
   size_t reward_width() const { return columns[0].bytes / sizeof(float); }
 
-  // Null for a column whose value lies in the row.
+  // These two are null for a column of another kind.
+  const ItemField* item_field_of(size_t column) const {
+    for (const ItemField& field : item_fields) {
+      if (field.obs == column || field.next_obs == column) return &field;
+    }
+    return nullptr;
+  }
   const FrameField* frame_field_of(size_t column) const {
     for (const FrameField& field : frame_fields) {
       if (field.obs == column || field.next_obs == column) return &field;
     }
     return nullptr;
   }
+
+  bool is_inline(size_t column) const { return !frame_field_of(column) && !item_field_of(column); }
+  // For a column of `next_obs`, the same leaf's column of `obs`.
+  std::optional<size_t> obs_before(size_t column) const;
 
   size_t value_bytes(size_t column) const {
     const FrameField* field = frame_field_of(column);

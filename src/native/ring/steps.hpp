@@ -13,6 +13,8 @@ struct Steps {
   std::vector<const std::byte*> columns;
   // A frame field's column may come as separate frames instead, and then its entry above is null.
   std::vector<std::vector<Bytes>> frames;
+  // An item field's column has each step's bytes here, and its entry in `columns` isn't read.
+  std::vector<std::vector<Bytes>> items;
   const std::byte* terminated = nullptr;
   const std::byte* truncated = nullptr;
   // In the writer's own numbers. A single entry serves all the steps.

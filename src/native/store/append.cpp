@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kMinBlockRows = 4;
 constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller one is in the cache
 
-// Whether a step's `obs` is the `next_obs` of a stored row, as far as it isn't in the frame log.
+// Whether a step's `obs` is the `next_obs` of a stored row, as far as it isn't in a log.
 bool continues_from(const Layout& layout, const std::byte* previous, const NewSteps& steps,
                     size_t row) {
   for (const auto& [obs, next_obs] : layout.inline_observations) {
@@ -23,10 +23,7 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
                 const Block* block) {
   const Layout& layout = store.layout;
   const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
-  // Before the eviction, while the step before is sure to be there to share its frames.
-  const bool same_frames =
-      layout.frame_fields.empty() ||
-      store.frame_writer.log(steps, row, store.ring.head(), newest_row(store, stream));
+  const bool same_frames = log_step(store, steps, row, stream);
   if (const auto previous = store.index.open_step(stream); previous && layout.check_continuity) {
     const bool same_values = block && *previous < block->first_id
                                  ? block->continues(row)
@@ -72,6 +69,7 @@ Id append(Store& store, StreamTable& table, const NewSteps& steps) {
   reserve_rows(store, table, steps, kMaxStreams);
   const Id first = store.ring.head();
   write_steps(store, table, steps);
+  if (store.items) store.items->log.trim();
   return first;
 }
 

@@ -34,6 +34,7 @@ void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t m
   }
   table.resize(table_size);
   store.frame_writer.reserve(steps, store.ring.capacity());
+  if (store.items) store.items->reserve(steps);
   store.index.reserve(std::min(new_streams, table_size), steps.count);
   store.ring.reserve(steps.count);
   store.sampler->reserve(steps.count);

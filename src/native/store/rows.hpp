@@ -20,6 +20,16 @@ inline const std::byte* newest_row(const Store& store, uint32_t stream) {
   return newest ? store.ring.row(*newest) : nullptr;
 }
 
+// Moves a step's frames and items into their logs. It comes before the eviction, while the step
+// before is sure to be there to share them. Returns whether that step's `next_obs` has the same.
+inline bool log_step(Store& store, const Steps& steps, size_t row, uint32_t stream) {
+  if (store.layout.frame_fields.empty() && !store.items) return true;
+  const std::byte* previous = newest_row(store, stream);
+  const bool same_frames = store.frame_writer.log(steps, row, store.ring.head(), previous);
+  return (!store.items || store.items->log_step(steps, row, store.ring.head(), previous)) &&
+         same_frames;
+}
+
 // A step is written at the head in three stages. The caller then tells the sampler, and publishes
 // the head.
 
@@ -36,10 +46,11 @@ inline void copy_values(Store& store, const Steps& steps, size_t row, Slot slot)
   }
 }
 
-// The step's frames must have been logged.
+// The step's frames and items must have been logged.
 inline void link_step(Store& store, const Steps& steps, size_t row, Slot slot, uint32_t stream,
                       uint32_t flags = 0) {
   store.frame_writer.write_references(store.ring.row_in(slot));
+  if (store.items) store.items->write_references(store.ring.row_in(slot));
   flags |= steps.terminated[row] != std::byte{0} ? kTerminated : 0u;
   flags |= steps.truncated[row] != std::byte{0} ? kTruncated : 0u;
   store.index.link_head(stream, flags);

@@ -22,18 +22,21 @@ Store::Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
   }
   if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
   if (processes.table) undo_log.emplace(allocator, ring);
+  if (!layout.item_fields.empty()) items.emplace(allocator, layout, capacity);
 }
 
 void Store::evict_oldest() {
   const Slot slot = ring.slot(ring.tail());
   frame_writer.release(ring.row_in(slot));
+  if (items) items->release(ring.row_in(slot));
   index.unlink_tail();
   ring.evict_oldest();
   sampler->evicted(slot);
 }
 
 size_t Store::nbytes() const {
-  return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes();
+  return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes() +
+         (items ? items->log.nbytes() : 0);
 }
 
 PrioritySampler& Store::require_priorities() const {
@@ -57,6 +60,7 @@ void Store::handle_process_events() {
   }
   index.catch_up();
   frames.catch_up();
+  if (items) items->log.catch_up();
   if (processes.lock.needs_repair()) repair();
   if (!processes.table->own()) join();
   if (processes.table->is_time_to_reap()) reap_dead_processes();
@@ -102,6 +106,7 @@ void Store::repair() {
   undo_log->repair();
   index.repair();
   frames.repair(ring, layout);
+  if (items) items->log.repair(ring, layout);
   sampler->repair();
   ++counters->repairs;
   processes.lock.mark_repaired();

@@ -8,6 +8,7 @@
 #include "ring/dictionary.hpp"
 #include "ring/episode_index.hpp"
 #include "ring/frame_writer.hpp"
+#include "ring/item_writer.hpp"
 #include "ring/undo_log.hpp"
 #include "samplers/priority_sampler.hpp"
 #include "store/draw_state.hpp"
@@ -63,6 +64,7 @@ class Store {
   PrioritySampler* const prioritized;  // the same sampler if it has priorities, else null
   std::optional<RateLimiter> limiter;
   std::optional<UndoLog> undo_log;  // of a shared store
+  std::optional<ItemWriter> items;  // if it has ragged fields
 
  private:
   void handle_process_events();

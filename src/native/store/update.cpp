@@ -66,7 +66,7 @@ size_t update_steps(Store& store, std::span<const Id> ids, std::span<const Colum
   require_issued(store.ring, ids);
   const std::vector<bool> terminates = plan_terminations(store, ids, terminated);
   for (const auto [column, data] : values) {
-    if (store.layout.frame_field_of(column)) fail("frames can't be rewritten");
+    if (!store.layout.is_inline(column)) fail("items and frames can't be rewritten");
     if (column == 0) check_rewards(store.layout, data, ids.size());
   }
   const std::vector<size_t> entries = entries_to_apply(store, ids);
@@ -105,6 +105,7 @@ size_t drop_before(Store& store, Id id) {
   }
   const size_t before = ring.size();
   while (ring.tail() < id) store.evict_oldest();
+  if (store.items) store.items->log.trim();
   return before - ring.size();
 }
 

@@ -35,7 +35,8 @@ Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
     : store_(std::move(store)),
       outputs_(std::move(outputs)),
       plans_(kRowSets, {RowCopier(store_->layout, store_->frames)}),
-      both_ends_(store_->layout, store_->frames) {
+      both_ends_(store_->layout, store_->frames),
+      fronts_(store_->layout, store_->frames) {
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
     // Frame numbers stand for the stack that Python will make of them.
@@ -53,6 +54,8 @@ void Query::plan(const Output& output, size_t number) {
     plan.columns.push_back(number);
     plan.copier.add_column(output.column, number);
     if (is_an_end) both_ends_.add_column(output.column, number);
+    const auto obs = store_->layout.obs_before(output.column);
+    if (obs && output.rows == RowSet::kFirst) fronts_.add_column(*obs, number);
   } else if (is_flag(output.kind) && !std::exchange(plan.has_flags, true)) {
     plan.copier.add_flags(flags_target(output.rows));
     if (is_an_end) both_ends_.add_flags(flags_target(output.rows));
@@ -65,12 +68,15 @@ size_t Query::entry_bytes(const Output& output) const {
       if (store_->layout.compressed && store_->layout.frame_field_of(output.column)) {
         fail("the kernel can't decode frames");
       }
+      if (store_->layout.item_field_of(output.column)) fail("a ragged field is no plain column");
       return store_->layout.value_bytes(output.column);
     case OutputKind::kFrameNumbers:
       return frame_field_for(output).stack.frames * sizeof(int64_t);
     case OutputKind::kFrameData:
+    case OutputKind::kItemData:
       return 1;
     case OutputKind::kFrameSizes:
+    case OutputKind::kItemOffsets:
       return sizeof(int64_t);
     case OutputKind::kReturn:
       return store_->layout.columns[0].bytes;
@@ -111,6 +117,7 @@ void Query::draw_and_fill(const Request& request) {
   scratch_.results.resize(outputs_.size());
   scratch_.targets.resize(outputs_.size() + kRowSets);
   scratch_.tables.clear();
+  scratch_.item_bytes = 0;
   scratch_.fronts.rows.clear(), scratch_.fronts.steps.clear();
 
   DrawState::Position draws = store_->draws.position();
@@ -119,6 +126,7 @@ void Query::draw_and_fill(const Request& request) {
   if (request.sequence)
     build_sequences(*request.sequence, std::holds_alternative<Draw>(request.steps));
   build_windows(request);
+  fill_fronts();
   copy_columns(RowSet::kAnchor), copy_columns(RowSet::kFront);
   add_goals(request, draws.random);
   weigh(request);
@@ -192,6 +200,17 @@ void Query::build_windows(const Request& request) {
     list_window_steps(ring, first, scratch_.windows, scratch_.window_steps);
   }
   copy_columns(RowSet::kWindow), copy_columns(RowSet::kCovered);
+}
+
+void Query::fill_fronts() {
+  const auto& [rows, steps] = scratch_.fronts;
+  if (rows.empty()) return;
+  fronts_.point_at(scratch_.targets);
+  for (const Id step : steps) fronts_.prefetch_row(store_->ring.row(step));
+  for (size_t front = 0; front < rows.size(); ++front) {
+    const std::byte* row = store_->ring.row(steps[front]);
+    fronts_.copy_group({&row, 1}, static_cast<size_t>(rows[front]));
+  }
 }
 
 void Query::add_goals(const Request& request, Random& random) {
@@ -295,6 +314,45 @@ const FrameField& Query::frame_field_for(const Output& output) const {
   return *field;
 }
 
+// Calls `visit(entry, reference)` on the `count` references of each row that isn't padding.
+template <class Visit>
+void Query::for_each_reference(const Output& output, size_t count, Visit visit) const {
+  const auto visit_row = [&](size_t row, Id id, size_t column) {
+    size_t entry = row * count;
+    for (const FrameRef one : store_->layout.frames_in(store_->ring.row(id), column))
+      visit(entry++, one);
+  };
+  const auto ids = ids_of(output.rows);
+  for (size_t row = 0; row < ids.size(); ++row) {
+    if (ids[row] != kPadding) visit_row(row, ids[row], output.column);
+  }
+  const auto& [rows, steps] = scratch_.fronts;
+  const auto obs = store_->layout.obs_before(output.column);
+  for (size_t front = 0; obs && output.rows == RowSet::kFirst && front < rows.size(); ++front) {
+    visit_row(static_cast<size_t>(rows[front]), steps[front], *obs);
+  }
+}
+
+Result Query::fill_items(const Output& output) {
+  const ItemField* field = store_->layout.item_field_of(output.column);
+  if (!field) fail("column ", output.column, " has no items");
+  std::vector<FrameRef> items(ids_of(output.rows).size());
+  for_each_reference(output, 1, [&](size_t row, FrameRef item) { items[row] = item; });
+  if (output.kind == OutputKind::kItemOffsets) {
+    std::vector<int64_t> offsets{0};
+    const auto unit = static_cast<uint32_t>(std::min(field->unit, kMaxItemBytes));
+    for (const FrameRef item : items) offsets.push_back(offsets.back() + item.bytes / unit);
+    return copy_as<int64_t>(offsets, offsets.size());
+  }
+  for (const FrameRef item : items) scratch_.item_bytes += item.bytes;
+  if (scratch_.item_bytes > kMaxBatchBytes) {
+    fail("a batch with ", scratch_.item_bytes, " bytes of ragged fields is past the limit of ",
+         kMaxBatchBytes >> 30, " GiB");
+  }
+  auto [data, bytes] = store_->items->log.copy_out(items);
+  return {std::move(data), bytes};
+}
+
 Result Query::fill_from_table(const Output& output) {
   const FrameField& field = frame_field_for(output);
   FrameTable& table = scratch_.tables[&field];
@@ -309,15 +367,9 @@ Result Query::fill_from_table(const Output& output) {
   const auto ids = ids_of(output.rows);
   Result result{allocate_result(ids.size() * entry_bytes(output)), ids.size()};
   auto* out = reinterpret_cast<int64_t*>(result.memory.get());
-  for (const Id id : ids) {
-    if (id == kPadding) {
-      out = std::fill_n(out, field.stack.frames, kPadding);
-      continue;
-    }
-    for (const FrameRef frame : store_->layout.frames_in(store_->ring.row(id), output.column)) {
-      *out++ = table.number(frame);
-    }
-  }
+  std::fill_n(out, ids.size() * field.stack.frames, kPadding);
+  for_each_reference(output, field.stack.frames,
+                     [&](size_t entry, FrameRef frame) { out[entry] = table.number(frame); });
   return result;
 }
 
@@ -342,6 +394,9 @@ Result Query::derive(const Output& output) {
     case OutputKind::kFrameData:
     case OutputKind::kFrameSizes:
       return fill_from_table(output);
+    case OutputKind::kItemData:
+    case OutputKind::kItemOffsets:
+      return fill_items(output);
     case OutputKind::kId:
       return copy_as<Id>(ids, ids.size());
     case OutputKind::kTerminated:

@@ -52,13 +52,16 @@ enum class OutputKind {
   // That table, as far as the outputs before have filled it:
   kFrameData,
   kFrameSizes,
+  // An item field's column: the rows' bytes end to end, and where each row begins, in units:
+  kItemData,
+  kItemOffsets,
 };
 
 // One array of the result.
 struct Output {
   RowSet rows;
   OutputKind kind;
-  size_t column;  // for OutputKind::kColumn and the kinds that concern frames
+  size_t column;  // for OutputKind::kColumn and the kinds that concern frames or items
 };
 
 struct Draw {
@@ -106,6 +109,10 @@ class Query {
   std::span<const Id> ids_of(RowSet rows) const;
   const FrameField& frame_field_for(const Output& output) const;
   Result derive(const Output& output);
+  void fill_fronts();
+  template <class Visit>
+  void for_each_reference(const Output& output, size_t count, Visit visit) const;
+  Result fill_items(const Output& output);
   Result mark_fronts(const Output& output, Result flags) const;
   Result fill_from_table(const Output& output);
 
@@ -123,6 +130,7 @@ class Query {
   std::vector<Output> outputs_;
   std::vector<Plan> plans_;
   RowCopier both_ends_;  // those of kFirst and kLast in one
+  RowCopier fronts_;     // a front row's `next_obs` is the `obs` of the step that follows it
   size_t row_bytes_ = 0;
 
   // Working memory, kept between runs under the store's lock.
@@ -134,6 +142,7 @@ class Query {
     Windows windows;
     Fronts fronts;
     bool has_fronts = false;
+    size_t item_bytes = 0;
     std::vector<double> probabilities;
     std::vector<float> weights;
     std::unordered_map<const FrameField*, FrameTable> tables;

@@ -1,5 +1,6 @@
-"""Reads one frame field's frames from a checkpoint, a run of steps at a time."""
+"""Reads one field's frames or items from a checkpoint, a run of steps at a time."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,12 @@ import numpy as np
 from relive import _kernel
 from relive._checkpoint.manifest import column_name
 from relive._checkpoint.zip_file import Column, ZipReader, require
-from relive._storage.layout import FrameField
+from relive._items import TEXT, decode_texts
+from relive._storage.layout import FrameField, ItemField
 from relive._storage.protocol import SeparateFrames
 from relive._util.casting import INT64, UINT8, Array
+from relive.ragged import offsets_of
+from relive.schema import unit_bytes
 
 if TYPE_CHECKING:
     from relive._storage.codec import Codec
@@ -33,28 +37,25 @@ class Frames:
         return [SeparateFrames(self.data, starts[half], self.sizes[half]) for half in halves]
 
 
-class FrameReader:
+class LogReader:
+    """Numbered entries that steps refer to: frames, or the items of a ragged field."""
+
     def __init__(
-        self, archive: ZipReader, framed: FrameField, steps: int, compressed: bool
+        self, archive: ZipReader, name: str, steps: int, depth: int, size: int | range
     ) -> None:
-        name, stack = f"frames/{column_name(framed.obs)}", framed.stack
-        self.framed = framed
-        self._codec: Codec | None = None
-        self._references = Column(archive, f"{name}/references", INT64, steps, (2, stack.frames))
-        self._ends = None
-        self.dictionary: list[bytes] = []
-        if compressed:
+        """`size` is that of every entry, or the sizes that one may have."""
+        self._references = Column(archive, f"{name}/references", INT64, steps, (2, depth))
+        self._ends, self._size = None, size
+        if isinstance(size, range):
             self._ends = Column(archive, f"{name}/ends", INT64, None)
             self._data = Column(archive, f"{name}/data", UINT8, None)
-            stored = Column(archive, f"{name}/dictionary", UINT8, None)
-            frames, rest = divmod(stored.rows, stack.frame_bytes)
-            fits = bool(steps) <= frames <= _kernel.MAX_DICTIONARY_FRAMES and not rest
-            require(fits, f"{stored.name} has the wrong size")
-            rows = stored.read(stored.rows).reshape(frames, stack.frame_bytes)
-            self.dictionary = [frame.tobytes() for frame in rows]
         else:
-            self._data = Column(archive, f"{name}/data", UINT8, None, (stack.frame_bytes,))
+            self._data = Column(archive, f"{name}/data", UINT8, None, (size,))
         self._frames_read = self._bytes_read = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.rows * math.prod(self._data.shape)
 
     def check_structure(self) -> None:
         """Every frame is brought in by a step, in order, and has a possible size. It uses up the
@@ -70,11 +71,12 @@ class FrameReader:
         references.require(
             highest + 1 == (self._ends or self._data).rows, "doesn't match the frames"
         )
-        if self._ends:
-            size, end = self.framed.stack.frame_bytes, 0
+        if self._ends and isinstance(allowed := self._size, range):
+            end = 0
             for ends in self._ends.chunks():
                 sizes = np.diff(ends, prepend=end)
-                possible = (ends > 0) & (sizes > 0) & (sizes <= size + size // 256 + 64)
+                possible = (ends >= 0) & (sizes >= allowed.start) & (sizes < allowed.stop)
+                possible &= sizes % allowed.step == 0
                 self._ends.require(possible.all(), "has a frame of an impossible size")
                 end = ends[-1]
             self._ends.require(end == self._data.rows, "doesn't match the frames")
@@ -89,7 +91,7 @@ class FrameReader:
             data = self._data.read(int(sizes.sum()))
             self._bytes_read += len(data)
         else:
-            sizes = np.full(count, self.framed.stack.frame_bytes, INT64)
+            sizes = np.full(count, self._size, INT64)
             data = self._data.read(count).reshape(-1)
         if not with_older:
             return Frames(data, sizes, numbers[:0])
@@ -109,11 +111,47 @@ class FrameReader:
     def _peek(self, first: int, end: int) -> tuple[Array, Array]:
         """The bytes and the sizes of frames that have been verified already."""
         if not self._ends:
-            sizes = np.full(end - first, self.framed.stack.frame_bytes, INT64)
+            sizes = np.full(end - first, self._size, INT64)
             return self._data.peek(first, end - first).reshape(-1), sizes
         start = self._ends.peek(first - 1, 1).item() if first else 0
         ends = self._ends.peek(first, end - first)
         return self._data.peek(start, int(ends[-1]) - start), np.diff(ends, prepend=start)
+
+
+class ItemReader(LogReader):
+    def __init__(self, archive: ZipReader, items: ItemField, steps: int) -> None:
+        sizes = range(0, _kernel.MAX_ITEM_BYTES + 1, unit_bytes(items.obs))
+        super().__init__(archive, f"items/{column_name(items.obs)}", steps, 1, sizes)
+        self.items = items
+
+    def read(self, steps: int, with_older: bool = True) -> Frames:
+        frames = super().read(steps, with_older)
+        if self.items.obs.dtype == TEXT:
+            try:
+                decode_texts(frames.data, offsets_of(frames.sizes), (-1,))
+            except UnicodeDecodeError:
+                self._data.require(False, "has text that isn't UTF-8")
+        return frames
+
+
+class FrameReader(LogReader):
+    def __init__(
+        self, archive: ZipReader, framed: FrameField, steps: int, compressed: bool
+    ) -> None:
+        name, size = f"frames/{column_name(framed.obs)}", framed.stack.frame_bytes
+        sizes = range(1, size + size // 256 + 65) if compressed else size
+        super().__init__(archive, name, steps, framed.stack.frames, sizes)
+        self.framed = framed
+        self._codec: Codec | None = None
+        self.dictionary: list[bytes] = []
+        if compressed:
+            stored = Column(archive, f"{name}/dictionary", UINT8, None)
+            frames, rest = divmod(stored.rows, size)
+            fits = bool(steps) <= frames <= _kernel.MAX_DICTIONARY_FRAMES and not rest
+            require(fits, f"{stored.name} has the wrong size")
+            self.dictionary = [
+                row.tobytes() for row in stored.read(stored.rows).reshape(frames, size)
+            ]
 
     def decoded(self, frames: Frames) -> Array:
         """The frames' own bytes."""

@@ -16,7 +16,7 @@ from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
 from relive.errors import CheckpointError, SchemaError
 from relive.samplers.base import PrioritySampler
-from relive.schema import Field
+from relive.schema import Field, with_ragged
 
 
 class Loader:
@@ -34,6 +34,11 @@ class Loader:
         if manifest.schema and self.options["schema"] not in (manifest.schema, None):
             raise SchemaError(
                 f"schema: the checkpoint has {manifest.schema}, not {overrides['schema']}"
+            )
+        names = (ragged,) if isinstance(ragged := self.options["ragged"], str) else ragged
+        if manifest.schema and with_ragged(manifest.schema, names) != manifest.schema:
+            raise SchemaError(
+                f"ragged: the checkpoint has {manifest.schema}, which a load can't change"
             )
         self.options["schema"] = manifest.schema or self.options["schema"]
 
@@ -98,6 +103,7 @@ class Loader:
     ) -> Iterator[SavedSteps]:
         checkpoint = self.checkpoint
         link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
+        item_readers = checkpoint.item_readers()
         prioritized = isinstance(storage.settings.sampler, PrioritySampler)
         streams_added = 0
 
@@ -112,6 +118,10 @@ class Loader:
                 frames.numbers = frames.numbers[kept]
                 both = frames.separate() if as_stored else reader.as_stacks(frames)
                 values[reader.framed.obs], values[reader.framed.next_obs] = both
+            for item_reader in item_readers:
+                items = item_reader.read(count)
+                items.numbers = items.numbers[kept]
+                values.update(zip(item_reader.items, items.separate(), strict=True))
             streams = renumbered.take(links["stream"])
             if not len(streams):
                 continue

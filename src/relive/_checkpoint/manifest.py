@@ -3,19 +3,19 @@
 import json
 from dataclasses import asdict, dataclass
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
 from relive import _kernel, samplers
-from relive._storage.layout import FrameField
+from relive._items import TEXT
+from relive._storage.layout import FrameField, ItemField, item_fields_of
 from relive._storage.settings import Settings
 from relive._storage.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
 from relive._util import arguments
-from relive._util.nests import Nest, Path, leaves
+from relive._util.nests import Nest, Path, encode_path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
-from relive.schema import STEP_KEYS, Field, Schema, names_of, with_names
+from relive.schema import STEP_KEYS, Field, Schema, names_of, with_names, with_ragged
 
 NAME = "manifest.json"
 FORMAT, VERSION = "relive checkpoint", 2
@@ -30,10 +30,7 @@ DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIlLefd"}
 
 
 def column_name(field: Field) -> str:
-    keys = (
-        f"#{k}" if isinstance(k, int) else quote(k, "", errors="surrogatepass") for k in field.path
-    )
-    return ("" if field.path[0] in STEP_KEYS else "extras/") + "/".join(keys)
+    return ("" if field.path[0] in STEP_KEYS else "extras/") + encode_path(field.path)
 
 
 @dataclass
@@ -52,7 +49,7 @@ class Manifest:
         frame_fields: list[FrameField],
         state: _kernel.ResumeState,
     ) -> "Manifest":
-        names = (*SAVED_OPTIONS, "sampler", "frame_stack")
+        names = (*SAVED_OPTIONS, "sampler", "frame_stack", "ragged")
         return cls({name: getattr(settings, name) for name in names}, schema, frame_fields, state)
 
     @property
@@ -64,9 +61,16 @@ class Manifest:
         """The fields that are columns of their own values."""
         framed = {field for framed in self.frame_fields for field in (framed.obs, framed.next_obs)}
         fields = leaves(self.schema.fields if self.schema else ())
-        return [f for f in fields if f not in framed and f.path[0] not in FLAGS]
+        return [f for f in fields if not (f in framed or f.ragged or f.path[0] in FLAGS)]
 
-    def to_json(self, version: int = 1) -> str:
+    @property
+    def item_fields(self) -> list[ItemField]:
+        return item_fields_of(self.schema) if self.schema else []
+
+    def to_json(self, has_long_dictionary: bool = False) -> str:
+        """A file that needs nothing of version 2 stays at 1, for older readers."""
+        ragged = {"ragged": self.options["ragged"]} if self.options["ragged"] else {}
+        version = 2 if has_long_dictionary or ragged or self.item_fields else 1
         sampler, state = self.options["sampler"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
@@ -76,6 +80,7 @@ class Manifest:
             **{name: self.options[name] for name in SAVED_OPTIONS},
             "sampler": {"name": type(sampler).__name__, **asdict(sampler)},
             "frame_stack": _pairs(self.options["frame_stack"]),
+            **ragged,
             "schema": {name: _encode(fields[name], 1) for name in names} or None,
             "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
             **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
@@ -116,6 +121,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
     options |= {
         "sampler": _sampler(**document["sampler"]),
         "frame_stack": _dicts(document["frame_stack"]),
+        "ragged": document.get("ragged", ()),
     }
     settings = Settings(**options)
 
@@ -132,6 +138,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("the random state is all zeros")
 
     schema = Schema({name: _decode((name,), node) for name, node in document["schema"].items()})
+    if with_ragged(schema, settings.ragged) != schema:
+        raise ValueError("ragged names a field of fixed shape")
     obs, next_obs = schema.fields["obs"], schema.fields["next_obs"]
     choose_stacks(obs, settings.frame_stack, settings.stack_axis)  # raises if they don't fit
     pairs = {column_name(pair[0]): pair for pair in zip(leaves(obs), leaves(next_obs), strict=True)}
@@ -166,7 +174,11 @@ def _dicts(value: Any) -> FrameStack:
 
 def _encode(nest: Nest, depth: int) -> dict[str, Any]:
     if isinstance(nest, Field):
-        return {"dtype": nest.dtype.name, "shape": nest.shape}
+        if nest.dtype == TEXT:
+            return {"text": True}
+        return {"dtype": nest.dtype.name, "shape": nest.shape} | (
+            {"ragged": True} if nest.ragged else {}
+        )
     if isinstance(nest, tuple):
         names = names_of(nest, depth)
         members = {"tuple": [_encode(child, depth + 1) for child in nest]}
@@ -182,5 +194,8 @@ def _decode(path: Path, node: dict[str, Any]) -> Nest:
         return with_names(tuple(members), len(path), node.get("names"))
     if "dict" in node:
         return {key: _decode((*path, key), child) for key, child in node["dict"]}
+    if "text" in node:
+        return Field(path, (), TEXT, ragged=True)
     shape = tuple(arguments.integer("an axis", length, 0, 2**30) for length in node["shape"])
-    return Field(path, shape, DTYPES[arguments.choice("dtype", node["dtype"], DTYPES)])
+    dtype = DTYPES[arguments.choice("dtype", node["dtype"], DTYPES)]
+    return Field(path, shape, dtype, ragged="ragged" in node)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.frames import FrameReader
+from relive._checkpoint.frames import FrameReader, ItemReader
 from relive._checkpoint.manifest import FLAGS, IS_CUT, MAX_BYTES, NAME, Manifest, column_name
 from relive._checkpoint.zip_file import CHUNK_BYTES, Column, ZipReader, require
 from relive._util.casting import BOOL, FLOAT64, INT64, UINT32, Array
@@ -49,8 +49,8 @@ class Checkpoint:
             self.columns()  # opening a column checks its shape and size
             self.writer = self._check_links()
             self._check_numbers(self.manifest.schema.fields["reward"])
-            for frames in self.frame_readers():
-                frames.check_structure()
+            for reader in (*self.frame_readers(), *self.item_readers()):
+                reader.check_structure()
 
     def link_columns(self) -> dict[str, Column]:
         """The columns that aren't fields: the streams, the flags and the priorities."""
@@ -76,10 +76,14 @@ class Checkpoint:
             for c in manifest.frame_fields
         ]
 
+    def item_readers(self) -> list[ItemReader]:
+        return [ItemReader(self.archive, items, self.steps) for items in self.manifest.item_fields]
+
     def runs(self) -> Iterator[tuple[int, int]]:
         """Splits the steps into runs `(first, count)` that take little memory."""
         framed = sum(2 * framed.obs.nbytes for framed in self.manifest.frame_fields)
         step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
+        step_bytes += sum(reader.nbytes for reader in self.item_readers()) // max(self.steps, 1)
         size = max(CHUNK_BYTES // step_bytes, 1)
         for first in range(0, self.steps, size):
             yield first, min(size, self.steps - first)

@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from relive._checkpoint.frames import Frames
 from relive._checkpoint.manifest import IS_CUT
 from relive._checkpoint.reading import Checkpoint, group_by_stream, with_path_in_errors
+from relive._items import TEXT, decode_texts
 from relive._util.casting import Array
 from relive._util.progress import progress
+from relive.ragged import offsets_of
+from relive.schema import Field
 
 MAX_SAMPLE = 20_000
 MAX_TOP = 1000
+MAX_TEXTS = 3
 
 
 @dataclass
@@ -59,6 +64,7 @@ class Summary:
         )
         self.terminations = self.truncations = self.unflagged_ends = 0
         self.nans: dict[str, int] = {}
+        self.texts: dict[str, list[str]] = {}  # the first few different ones of each field
         self.top_count = max(min(checkpoint.steps // 100, MAX_TOP), 1)
         self._top_masses, self._total_mass = np.empty(0), 0.0
         # For each stream, its episode so far. A length of -1 means that the start isn't stored.
@@ -75,7 +81,7 @@ class Summary:
     def _read_everything(self) -> None:
         checkpoint = self.checkpoint
         link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
-        readers = checkpoint.frame_readers()
+        readers, item_readers = checkpoint.frame_readers(), checkpoint.item_readers()
         with progress("reading", checkpoint.steps) as advance:
             for first, count in checkpoint.runs():
                 ids = checkpoint.manifest.state.first_id + first + np.arange(count)
@@ -90,9 +96,18 @@ class Summary:
                         reader.framed.obs,
                     )
                     self._count_nans(leaf.name, data.view(leaf.dtype))
+                for items in item_readers:
+                    self._add_items(items.items.obs, items.read(count, with_older=False))
                 if checkpoint.has_priorities:
                     self._add_priorities(ids, links["priority"])
                 advance(count)
+
+    def _add_items(self, leaf: Field, items: Frames) -> None:
+        if leaf.dtype != TEXT:
+            self._count_nans(leaf.name, items.data.view(leaf.dtype))
+        elif len(seen := self.texts.get(leaf.name, [])) < MAX_TEXTS:
+            texts = decode_texts(items.data, offsets_of(items.sizes), (-1,))
+            self.texts[leaf.name] = list(dict.fromkeys([*seen, *texts]))[:MAX_TEXTS]
 
     def _count_nans(self, name: str, values: Array) -> None:
         if values.dtype.kind == "f" and (count := int(np.count_nonzero(np.isnan(values)))):

@@ -10,7 +10,7 @@ import numpy as np
 from relive import _kernel
 from relive._checkpoint.manifest import CUT_BIT, FLAGS, IS_CUT, NAME, Manifest, column_name
 from relive._checkpoint.zip_file import CHUNK_BYTES, write_member, write_zip
-from relive._storage.layout import FrameField
+from relive._storage.layout import FrameField, ItemField
 from relive._storage.protocol import Storage
 from relive._storage.settings import Settings
 from relive._util.casting import BOOL, FLOAT64, INT64, UINT8, UINT32, Array
@@ -31,15 +31,17 @@ def write_checkpoint(
         with storage.snapshot() as snapshot:
             state, dictionaries = snapshot.resume_state(), storage.dictionaries()
             manifest = Manifest.of(settings, storage.schema, storage.frame_fields, state)
-            # Version 2 adds only dictionaries of several frames, and any other file stays at 1.
-            version = 1 + any(len(frames) > 1 for frames in dictionaries.values())
-            archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json(version))
+            is_long = any(len(frames) > 1 for frames in dictionaries.values())
+            archive.writestr(zipfile.ZipInfo(NAME), manifest.to_json(is_long))
             step_bytes = sum(field.nbytes for field in manifest.plain_fields)
-            with progress("saving", state.steps * step_bytes + storage.frame_bytes()) as advance:
+            total = state.steps * step_bytes + storage.frame_bytes() + storage.item_bytes()
+            with progress("saving", total) as advance:
                 writer = _ColumnWriter(archive, storage, snapshot, advance)
                 writer.write_steps_and_streams(manifest, streams)
                 for number, framed in enumerate(manifest.frame_fields):
                     writer.write_frames(number, framed, dictionaries.get(framed))
+                for number, items in enumerate(manifest.item_fields, len(manifest.frame_fields)):
+                    writer.write_items(number, items)
 
     write_zip(file, write)
 
@@ -98,13 +100,29 @@ class _ColumnWriter:
         write_member(self.archive, name, dtype, (self.steps, *shape), chunks())
 
     def write_frames(self, number: int, framed: FrameField, dictionary: list[bytes] | None) -> None:
-        """A member's size goes before it, so the frames are gone over once for each member."""
         name, stack = f"frames/{column_name(framed.obs)}", framed.stack
+        size = stack.frame_bytes if dictionary is None else None
+        self._write_log(name, number, stack.frames, framed.obs.nbytes, size)
+        if dictionary is not None:
+            content = np.frombuffer(b"".join(dictionary), UINT8)
+            write_member(self.archive, f"{name}/dictionary", UINT8, content.shape, [content])
+
+    def write_items(self, number: int, items: ItemField) -> None:
+        step_bytes = self.storage.item_bytes() // max(self.steps, 1)
+        self._write_log(f"items/{column_name(items.obs)}", number, 1, step_bytes, None)
+
+    def _write_log(
+        self, name: str, number: int, depth: int, step_bytes: int, size: int | None
+    ) -> None:
+        """A member's size goes before it, so the entries are gone over once for each member.
+
+        `size` is that of every entry, or None if they differ.
+        """
         count = total_bytes = 0
 
         def parts(with_data: bool) -> Iterator[tuple[Array, Array, Array]]:
             frames = _kernel.FrameExporter(number)
-            for _, steps in self.ranges(framed.obs.nbytes if with_data else 32 * stack.frames):
+            for _, steps in self.ranges(step_bytes if with_data else 32 * depth):
                 yield self.snapshot.frames(frames, steps, with_data)
 
         def references() -> Iterator[Array]:
@@ -125,11 +143,9 @@ class _ColumnWriter:
                 before += int(sizes.sum())
 
         write = partial(write_member, self.archive)
-        write(f"{name}/references", INT64, (self.steps, 2, stack.frames), references())
-        if dictionary is None:
-            write(f"{name}/data", UINT8, (count, stack.frame_bytes), data())
+        write(f"{name}/references", INT64, (self.steps, 2, depth), references())
+        if size is not None:
+            write(f"{name}/data", UINT8, (count, size), data())
         else:
-            content = np.frombuffer(b"".join(dictionary), UINT8)
-            write(f"{name}/dictionary", UINT8, content.shape, [content])
             write(f"{name}/ends", INT64, (count,), ends())
             write(f"{name}/data", UINT8, (total_bytes,), data())

@@ -95,6 +95,7 @@ class CollectionChecks:
             return any(jumps) or None
         # A goal that was relabelled by hand looks the same. So see whether it is overwritten.
         given = match_fields(storage.fields["next_obs"], next_obs, ("next_obs",))
+        given = (pair for pair in given if not pair[0].ragged)
         self._watched = [
             (leaf, _content(leaf))
             for (_, leaf), still, jump in zip(given, stands_still, jumps, strict=True)
@@ -181,5 +182,6 @@ def _plan_of_starts(storage: Storage) -> Nest:
 def _plan_of_examples(storage: Storage) -> Nest:
     fields = storage.fields
     flags = OutputKind.TERMINATED, OutputKind.TRUNCATED, OutputKind.VALID
-    wanted = fields["obs"], fields["next_obs"], fields["reward"], *flags
+    fixed = (tuple(f for f in leaves(fields[name]) if not f.ragged) for name in ("obs", "next_obs"))
+    wanted = *fixed, fields["reward"], *flags
     return map_leaves(lambda what: Output(RowSet.FIRST, what), wanted)

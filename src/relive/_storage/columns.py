@@ -1,20 +1,25 @@
 """The calls of the kernel that name fields, each of which it knows as a numbered column."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from relive import _kernel
+from relive._items import TEXT, decode_texts
 from relive._storage.layout import Layout
-from relive._storage.protocol import Output, OutputKind, Read, SavedSteps
+from relive._storage.protocol import Output, OutputKind, Read, SavedSteps, View
 from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
-from relive._util.nests import Nest, map_leaves
+from relive._util.nests import Nest, leaves, map_leaves
+from relive.ragged import Ragged
 from relive.schema import STEP_KEYS, Field, match_fields, names_of
 
 _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.FRAME_DATA: UINT8,
     OutputKind.FRAME_SIZES: INT64,
+    OutputKind.ITEM_DATA: UINT8,
+    OutputKind.ITEM_OFFSETS: INT64,
     OutputKind.ID: INT64,
     OutputKind.STEPS: INT64,
     OutputKind.START: INT64,
@@ -48,7 +53,7 @@ def fast_writer(
 
     patterns = pattern_of(layout.fields, 0)
     arguments = [patterns.pop(key) for key in STEP_KEYS]
-    types = [(field.dtype, field.shape) for field in layout.write_order]
+    types = [(None if f.dtype == TEXT else f.dtype, f.shape) for f in layout.write_order]
     return _kernel.FastWriter(streams, types, (*arguments, patterns), compressor)
 
 
@@ -74,6 +79,39 @@ def restore_columns(
 
 
 def prepare_read(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
+    if not any(map(_has_items, leaves(plan))):
+        return _prepare_in_kernel(store, layout, plan)
+
+    def in_parts(output: Output) -> Nest:
+        kinds = OutputKind.ITEM_DATA, OutputKind.ITEM_OFFSETS
+        return tuple(replace(output, form=kind) for kind in kinds) if _has_items(output) else output
+
+    read_parts = _prepare_in_kernel(store, layout, map_leaves(in_parts, plan))
+
+    def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
+        width = view.width if isinstance(view, _kernel.SequenceShape) else None
+
+        def joined(output: Output, parts: Any) -> Any:
+            field = output.what
+            if not (isinstance(field, Field) and field.ragged):
+                return parts
+            data, offsets = parts
+            count = len(offsets) - 1
+            rows = (count // width, width) if width else (count,)
+            if field.dtype == TEXT:
+                return decode_texts(data, offsets, rows)
+            return Ragged(data.view(field.dtype).reshape(-1, *field.shape), offsets, rows)
+
+        return map_leaves(joined, plan, read_parts(steps, n_step, gamma, beta, view))
+
+    return read
+
+
+def _has_items(output: Output) -> bool:
+    return isinstance(output.what, Field) and output.what.ragged
+
+
+def _prepare_in_kernel(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
     outputs: list[_kernel.OutputSpec] = []
 
     def number(output: Output) -> int:

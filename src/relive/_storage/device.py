@@ -21,6 +21,7 @@ from relive._storage.protocol import (
     Output,
     OutputKind,
     Read,
+    RowSet,
     SavedSteps,
     StorageWriter,
     View,
@@ -29,7 +30,7 @@ from relive._storage.settings import Settings
 from relive._util.casting import Array, to_array, to_floats
 from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
 from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
-from relive.schema import Field, Schema, match_fields
+from relive.schema import Field, Schema, match_fields, refuse_ragged
 
 # torch can't assign by index to the wider unsigned types, and their bits are the same.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -37,6 +38,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 class DeviceStorage(KernelBacked):
     def __init__(self, schema: Schema, settings: Settings, files: Files) -> None:
+        refuse_ragged(schema, "device= keeps fixed shapes only")
         on_host = Layout(
             Schema({"obs": (), "action": (), "reward": schema.fields["reward"]}), settings
         )
@@ -131,18 +133,27 @@ class DeviceStorage(KernelBacked):
         on_device = [output.what in rows.tensors for output in outputs]
         on_host = [output for output, there in zip(outputs, on_device, strict=True) if not there]
         row_sets = list(dict.fromkeys(output.rows for output in outputs if output not in on_host))
+        has_fronts = any(output.front for output in outputs)
+        row_sets += [RowSet.FRONT] * has_fronts
         ids_of = tuple(Output(row_set, OutputKind.ID) for row_set in row_sets)
-        read_host = prepare_read(self._store, self._layout, (tuple(on_host), ids_of))
+        fronts_at = (Output(RowSet.FRONT, OutputKind.FRONT_ROW),) * has_fronts
+        read_host = prepare_read(self._store, self._layout, (tuple(on_host), ids_of, fronts_at))
 
         def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
+            def gather(output: Output) -> torch.Tensor:
+                fronts = (output.front, slots[RowSet.FRONT][0], *at) if output.front else None
+                return rows.gather(output.what, *slots[output.rows], fronts)
+
             with rows.lock:
                 rows.catch_up()
-                small, ids = read_host(steps, n_step, gamma, beta, view)
-                uploaded = upload([*map(rows.slots, ids), *(small if deliver else ())], rows.device)
-                rest = iter(uploaded[len(ids) :] if deliver else small)
+                small, ids, at = read_host(steps, n_step, gamma, beta, view)
+                indices = [*map(rows.slots, ids), *at]
+                uploaded = upload([*indices, *(small if deliver else ())], rows.device)
+                at = uploaded[len(ids) : len(indices)]
+                rest = iter(uploaded[len(indices) :] if deliver else small)
                 slots = {s: (uploaded[n], ids[n].shape) for n, s in enumerate(row_sets)}
                 arrays = [
-                    rows.gather(output.what, *slots[output.rows]) if there else next(rest)
+                    gather(output) if there else next(rest)
                     for output, there in zip(outputs, on_device, strict=True)
                 ]
             return replace_leaves(plan, arrays)

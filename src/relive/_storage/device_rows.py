@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,8 +86,14 @@ class DeviceRows:
                 self.tensors[field][slot : slot + rows].copy_(part)
             row += rows
 
-    def gather(self, field: Field, slots: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
+    def gather(
+        self, field: Any, slots: torch.Tensor, rows: tuple[int, ...], fronts: Any
+    ) -> torch.Tensor:
+        """`fronts` is None, or another field, its slots, and the rows that those replace."""
         raw = self.tensors[field].index_select(0, slots)
+        if fronts:
+            other, its_slots, replaced = fronts
+            raw.index_copy_(0, replaced, self.tensors[other].index_select(0, its_slots))
         values: torch.Tensor = from_bytes(raw, field.dtype, rows + field.shape)
         return values
 

@@ -6,6 +6,7 @@ concerns those alone goes straight to it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from relive._storage.protocol import Dictionaries, Read, View
 from relive._storage.settings import Settings
 from relive._util.casting import Array
 from relive._util.nests import Nest
+from relive.ragged import Ragged, replace_rows
 from relive.schema import Field, Schema
 
 # Each prepared read keeps working memory, and `fields=` can ask for any number of them.
@@ -72,6 +74,9 @@ class KernelBacked(ABC):
 
     def frame_bytes(self) -> int:
         return self._store.frame_bytes()
+
+    def item_bytes(self) -> int:
+        return self._store.item_bytes()
 
     def dictionaries(self) -> Dictionaries:
         return {}
@@ -167,5 +172,8 @@ class NumpyBatches:
         if not _kernel.copy_rows(target, rows, source):
             target[rows] = source[rows]
 
-    def set_rows(self, target: Array, rows: Array, source: Array) -> None:
-        target[rows] = source
+    def set_rows(self, target: Any, rows: Array, source: Any) -> None:
+        if isinstance(target, Ragged):
+            replace_rows(target, rows, source)
+        else:
+            target[rows] = source

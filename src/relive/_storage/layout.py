@@ -5,10 +5,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from relive import _kernel
+from relive._items import as_bytes
 from relive._storage.settings import Settings
 from relive._storage.stacks import StackShape, choose_stacks
 from relive._util.nests import leaves
-from relive.schema import Field, Schema
+from relive.schema import Field, Schema, unit_bytes
 
 CACHE_LINE = 64
 
@@ -21,14 +22,30 @@ class FrameField(NamedTuple):
     stack: StackShape
 
 
+class ItemField(NamedTuple):
+    """A ragged field, which lives in the item log. Outside the observation, both are the same."""
+
+    obs: Field
+    next_obs: Field
+
+
+def item_fields_of(schema: Schema) -> list[ItemField]:
+    fields = schema.fields
+    pairs = [*zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True)]
+    pairs += [(one, one) for name in ("action", *schema.extras) for one in leaves(fields[name])]
+    return [ItemField(*pair) for pair in pairs if pair[0].ragged]
+
+
 class Layout:
-    """A row is a header, the reward, the references to frames, what a window takes from its first
-    step, and what it takes from its last. So each end of a window is one run of cache lines.
+    """A row is a header, the reward, the references to frames and items, what a window takes from
+    its first step, and what it takes from its last. So each end is one run of cache lines.
     """
 
     def __init__(self, schema: Schema, settings: Settings) -> None:
         self.fields = fields = schema.fields
         pairs = dict(zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True))
+        pairs = {obs: next_obs for obs, next_obs in pairs.items() if not obs.ragged}
+        self.item_fields = item_fields_of(schema)
         stacks = choose_stacks(fields["obs"], settings.frame_stack, settings.stack_axis)
         self.frame_fields = [
             FrameField(obs, pairs.pop(obs), stack) for obs, stack in stacks.items()
@@ -40,6 +57,7 @@ class Layout:
         sizes = {fields["reward"]: fields["reward"].nbytes}
         for field, framed in self.frame_field_of.items():
             sizes[field] = framed.stack.frames * _kernel.FRAME_REFERENCE_BYTES
+        sizes |= {f: _kernel.FRAME_REFERENCE_BYTES for pair in self.item_fields for f in pair}
         for name in ("obs", "action", *schema.extras, "next_obs"):
             sizes |= {field: field.nbytes for field in leaves(fields[name]) if field not in sizes}
         self.column_of: dict[Field, int] = {field: column for column, field in enumerate(sizes)}
@@ -58,8 +76,10 @@ class Layout:
             [(column[obs], column[next_obs], *stack) for obs, next_obs, stack in self.frame_fields],
             settings.compress,
             settings.check_continuity,
+            [(column[obs], column[later], unit_bytes(obs)) for obs, later in self.item_fields],
         )
 
     def in_write_order(self, values: Mapping[Field, Any]) -> tuple[Any, ...]:
         """The values of a write, as the kernel takes them."""
-        return tuple(values[field] for field in self.write_order)
+        given = ((field, values[field]) for field in self.write_order)
+        return tuple(as_bytes(v) if f.ragged and not isinstance(v, tuple) else v for f, v in given)

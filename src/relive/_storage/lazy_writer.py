@@ -87,7 +87,7 @@ class LazyWriter:
                 self._require_open()
                 if lazy.storage is None:
                     examples = {key: step[key] for key in (*STEP_KEYS[:3], *extras)}
-                    schema = infer_schema(examples, batched=bool(rows))
+                    schema = infer_schema(examples, bool(rows), lazy.settings.ragged)
                     storage = lazy.build(schema, convert_step(schema.fields, step, rows))
                     own_streams = storage.new_streams()
                     ids = write_with(storage.writer(own_streams))

@@ -22,7 +22,7 @@ def new_files(scratch_dir: Path | None, shared: bool) -> Iterator[Files]:
         if shared:
             files["shared"] = os.memfd_create("relive")
             opened.callback(os.close, files["shared"])
-        for name in ("rows", "frames") if scratch_dir else ():  # indexes are small, and always hot
+        for name in ("rows", "frames", "items") if scratch_dir else ():  # indexes are always hot
             try:
                 files[name] = opened.enter_context(tempfile.TemporaryFile(dir=scratch_dir)).fileno()
             except OSError as error:

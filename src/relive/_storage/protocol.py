@@ -25,6 +25,7 @@ class Output:
     rows: RowSet
     what: Field | OutputKind
     form: OutputKind = OutputKind.COLUMN  # of a field: its values, or its frames as they are stored
+    front: Field | None = None  # for `next_obs` in arrival rows: the leaf of `obs` for front rows
 
 
 class Read(Protocol):
@@ -35,7 +36,7 @@ class Read(Protocol):
 
 
 class SeparateFrames(NamedTuple):
-    """A frame field's values as frames, each of which is `data[start : start + size]`."""
+    """A field's values as frames or items, each of which is `data[start : start + size]`."""
 
     data: Array
     starts: Array
@@ -139,6 +140,7 @@ class Storage(Protocol):
         """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
 
     def frame_bytes(self) -> int: ...
+    def item_bytes(self) -> int: ...
     def dictionaries(self) -> Dictionaries: ...
 
     def begin_restore(

@@ -26,6 +26,7 @@ class Settings:
     scratch_dir: Any = None
     shared: bool = False
     limit: RateLimit | None = None
+    ragged: Any = ()
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)
@@ -41,6 +42,9 @@ class Settings:
         if self.stack_axis and self.frame_stack is None:
             raise ValueError("stack_axis means nothing without frame_stack")
         self.compress = arguments.boolean("compress", self.compress)
+        self.ragged = (self.ragged,) if isinstance(self.ragged, str) else tuple(self.ragged or ())
+        if not all(isinstance(name, str) for name in self.ragged):
+            raise TypeError(f"ragged must list paths such as 'obs/points', got {self.ragged!r}")
         self._check_placement()
         self._check_limit()
 
@@ -52,7 +56,7 @@ class Settings:
                 "threads or relive.integrations.ray.RemoteBuffer"
             )
         if self.device is not None:
-            for name in ("frame_stack", "compress", "scratch_dir", "shared"):
+            for name in ("frame_stack", "compress", "scratch_dir", "shared", "ragged"):
                 if getattr(self, name):
                     raise ValueError(
                         f"{name} works on the host's memory, so it can't go with device"

@@ -52,6 +52,8 @@ def choose_stacks(obs: Nest, frame_stack: FrameStack, axis: int) -> dict[Field, 
 
 def split(field: Field, frames: int, axis: int) -> StackShape:
     shape = field.shape
+    if field.ragged:
+        raise SchemaError(f"frame_stack: {field.name} varies in size, so it has no frames")
     if not -len(shape) <= axis < len(shape):
         raise SchemaError(f"stack_axis: {field.name} has the shape {shape}, with no axis {axis}")
     if shape[axis] % frames or not field.nbytes:

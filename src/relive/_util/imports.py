@@ -11,7 +11,7 @@ from typing import Any
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Calls `callback(module)` now if the module is loaded, and otherwise as soon as it is."""
     if sys.modules.get(name) is None:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _Watcher(name, callback))  # several watchers wrap one another
     else:
         callback(importlib.import_module(name))  # which waits, if another thread is loading it
 

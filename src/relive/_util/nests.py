@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
+from urllib.parse import quote
 
 Nest: TypeAlias = Any
 Path: TypeAlias = tuple[str | int, ...]
@@ -28,6 +29,19 @@ def replace_leaves(nest: Nest, values: Iterable[Any]) -> Nest:
     """A nest like this one, with these values in the order of its leaves."""
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), nest)
+
+
+def encode_path(path: Path) -> str:
+    """As in a checkpoint: `obs/arm/#0`."""
+    return "/".join(
+        f"#{k}" if isinstance(k, int) else quote(k, "", errors="surrogatepass") for k in path
+    )
+
+
+def spellings_of(path: Path) -> tuple[str, ...]:
+    """The ways in which a user may name a leaf, the usual one first."""
+    names = encode_path(path), "/".join(map(str, path))
+    return *names, *(f"extras/{name}" for name in names)
 
 
 def format_path(path: Path) -> str:

@@ -1,25 +1,33 @@
-"""Makes a class of mappings a pytree for JAX and torch, whenever those are imported."""
+"""Makes a class a pytree for JAX and torch, whenever those are imported."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from relive._util.imports import when_imported
 
 
-def register_mapping(kind: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
-    def flatten(mapping: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
-        keys = tuple(sorted(mapping))  # so that their order is no part of the structure
-        return [mapping[key] for key in keys], keys
+def register_node(
+    kind: type,
+    split: Callable[[Any], tuple[dict[str, Any], tuple[Any, ...]]],
+    join: Callable[[dict[str, Any], tuple[Any, ...]], Any],
+) -> None:
+    """`split` gives the named children, and all else that `join` needs to build the node again."""
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        children, rest = split(node)
+        keys = tuple(sorted(children))  # so that their order is no part of the structure
+        return [children[key] for key in keys], (keys, rest)
 
     def with_paths(path: Callable[[str], Any]) -> Callable[[Any], Any]:
-        def flatten_with_paths(mapping: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
-            keys = tuple(sorted(mapping))
-            return [(path(key), mapping[key]) for key in keys], keys
+        def flatten_with_paths(node: Any) -> tuple[list[Any], Any]:
+            children, (keys, rest) = flatten(node)
+            return [(path(keys[at]), child) for at, child in enumerate(children)], (keys, rest)
 
         return flatten_with_paths
 
-    def unflatten(keys: Iterable[str], values: Iterable[Any]) -> Mapping[str, Any]:
-        return kind(dict(zip(keys, values, strict=True)))
+    def unflatten(context: Any, children: Iterable[Any]) -> Any:
+        keys, rest = context
+        return join(dict(zip(keys, children, strict=True)), rest)
 
     def for_jax(trees: Any) -> None:
         trees.register_pytree_with_keys(kind, with_paths(trees.DictKey), unflatten, flatten)
@@ -28,10 +36,10 @@ def register_mapping(kind: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Non
         trees.register_pytree_node(
             kind,
             flatten,
-            lambda values, keys: unflatten(keys, values),
+            lambda children, context: unflatten(context, children),
             serialized_type_name=f"relive.{kind.__name__}",
             to_dumpable_context=list,
-            from_dumpable_context=tuple,
+            from_dumpable_context=lambda parts: tuple(map(tuple, parts)),
             flatten_with_keys_fn=with_paths(trees.MappingKey),
         )
 

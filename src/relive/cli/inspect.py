@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from relive._checkpoint.summary import Summary, summarize_file
+from relive._items import TEXT
 from relive._util.nests import leaves
 from relive.cli.text import byte_size, printable
+from relive.schema import Field
+
+MAX_SHOWN = 60  # characters of a text
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +44,7 @@ def describe(summary: Summary) -> dict[str, Any]:
         "streams": checkpoint.stream_count,
         "sampler": repr(manifest.options["sampler"]),
         "compressed": manifest.compressed,
-        "schema": {f.name: {"dtype": f.dtype.name, "shape": list(f.shape)} for f in fields},
+        "schema": {field.name: _describe_field(field, summary) for field in fields},
         "whole_episodes": summary.returns.count,
         "terminations": summary.terminations,
         "truncations": summary.truncations,
@@ -52,6 +56,14 @@ def describe(summary: Summary) -> dict[str, Any]:
         "priorities": summary.priorities.as_dict(),
         "warnings": [{"kind": kind, "message": message} for kind, message in _warnings(summary)],
     }
+
+
+def _describe_field(field: Field, summary: Summary) -> dict[str, Any]:
+    if field.dtype == TEXT:
+        texts = summary.texts.get(field.name, [])
+        shown = [text[:MAX_SHOWN] + "..." * (len(text) > MAX_SHOWN) for text in texts]
+        return {"dtype": "text", "shape": [], "examples": shown}
+    return {"dtype": field.dtype.name, "shape": [None] * field.ragged + list(field.shape)}
 
 
 def _warnings(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -98,5 +110,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield "schema" if facts["schema"] else f"{'schema':<12}none yet"
     width = max(map(len, facts["schema"]), default=0)
     for name, field in facts["schema"].items():
-        yield f"  {name:<{width}}  {field['dtype']}{field['shape'] or ''}"
+        shape = str(field["shape"] or "").replace("None", "*")
+        examples = "".join(f"  {text!r}" for text in field.get("examples", ()))
+        yield f"  {name:<{width}}  {field['dtype']}{shape}{examples}"
     yield from (f"warning: {warning['message']}" for warning in facts["warnings"])

@@ -11,6 +11,7 @@ from typing import Any
 from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
+from relive._items import is_text, to_texts
 from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
 from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
@@ -29,8 +30,9 @@ from relive._util.nests import format_path, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
+from relive.ragged import concatenate, spread, take_rows
 from relive.samplers.base import PrioritySampler, resolve_beta
-from relive.schema import STEP_KEYS, Schema, convert_step
+from relive.schema import STEP_KEYS, Schema, convert_step, match_fields
 from relive.views.episodes import padded_length
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names
@@ -45,14 +47,17 @@ __all__ = [
     "arguments",
     "bytes_when_full",
     "check_terminations",
+    "concatenate",
     "convert_step",
     "copy_array",
     "draw_ahead",
     "field_names",
     "format_path",
+    "is_text",
     "leaves",
     "map_leaves",
     "mark_draws",
+    "match_fields",
     "natural_dtype",
     "neither",
     "options_of",
@@ -64,12 +69,15 @@ __all__ = [
     "skip_check_for_reset_rows",
     "skip_collection_checks",
     "split_by_shares",
+    "spread",
     "sync_folder",
+    "take_rows",
     "to_array",
     "to_dtype",
     "to_flags",
     "to_floats",
     "to_ids",
+    "to_texts",
     "try_add_where",
 ]
 

@@ -4,15 +4,17 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import reduce
 from itertools import pairwise
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from relive._util.casting import to_array
-from relive._util.nests import Nest, map_leaves
+from relive._items import TEXT
+from relive._util.casting import is_tensor
+from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.progress import progress
 from relive.batch import Batch
 from relive.buffer import Buffer
@@ -25,6 +27,7 @@ from relive.io.minari_infos import (
     source_of,
     to_extras,
     to_infos,
+    with_lists,
 )
 from relive.io.report import Report, overflow, report
 from relive.schema import Schema
@@ -127,9 +130,14 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Any) -> Report
         raise NotEnoughData("the buffer is empty")
     parse_dataset_id(dataset_id)  # Minari would make the folder first
     _check_keys(schema.fields)
+    for field in (f for f in leaves(schema.fields) if f.ragged and f.dtype != TEXT):
+        raise SchemaError(
+            f"{field.name}: Minari can store text, but no other field of varying size"
+        )
     if dataset_options.get("env") is None:
         spaces = {"observation_space": "obs", "action_space": "action"}
-        dataset_options = {k: _space(schema.fields[v]) for k, v in spaces.items()} | dataset_options
+        missing = {k: v for k, v in spaces.items() if k not in dataset_options}
+        dataset_options |= {k: _space(schema.fields[v], buffer) for k, v in missing.items()}
     pairs, unflagged = _chained_pairs(buffer, schema), 0
 
     def episodes() -> Iterator[Any]:
@@ -138,12 +146,12 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Any) -> Report
             if not (steps.terminated[-1] or steps.truncated[-1]):
                 steps.truncated[-1], unflagged = True, unflagged + 1
             yield EpisodeBuffer(
-                observations=joined(steps.obs, steps.next_obs),
-                actions=steps.action,
+                observations=with_lists(joined(steps.obs, steps.next_obs)),
+                actions=with_lists(steps.action),
                 rewards=steps.reward.astype(np.float64),
                 terminations=steps.terminated,
                 truncations=steps.truncated,
-                infos=to_infos(steps, schema.extras, pairs),
+                infos=with_lists(to_infos(steps, schema.extras, pairs)),
             )
 
     folder = get_dataset_path(dataset_id)
@@ -200,7 +208,7 @@ def _episodes(buffer: Buffer, task: str, **options: Any) -> Iterator[Batch]:
             if seen[index]:
                 continue
             episode = dict(buffer.get_episode(id, **options))
-            steps = Batch(map_leaves(partial(to_array, "episode"), episode))
+            steps = Batch(map_leaves(lambda x: x.numpy(force=True) if is_tensor(x) else x, episode))
             seen[steps.id[steps.id <= ids[-1]] - ids[0]] = True
             yield steps
             advance(steps.size)
@@ -216,13 +224,20 @@ def _check_keys(nest: Nest) -> None:
         _check_keys(child)
 
 
-def _space(nest: Nest) -> Any:
+def _space(nest: Nest, buffer: Buffer) -> Any:
     from gymnasium import spaces
 
     if isinstance(nest, dict):
-        return spaces.Dict({key: _space(child) for key, child in nest.items()})
+        return spaces.Dict({key: _space(child, buffer) for key, child in nest.items()})
     if isinstance(nest, tuple):
-        return spaces.Tuple(map(_space, nest))
+        return spaces.Tuple(_space(child, buffer) for child in nest)
+    if nest.dtype == TEXT:
+        names = ("obs", "next_obs") if nest.path[0] == "obs" else ("action",)
+        longest, characters = 1, {" "}
+        for steps in _episodes(buffer, "checking", fields=names):
+            for texts in (reduce(getitem, nest.path[1:], steps[name]) for name in names):
+                longest, characters = max(longest, *map(len, texts)), characters.union(*texts)
+        return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
     if nest.dtype.kind in "iu":
         limits = np.iinfo(nest.dtype)
         return spaces.Box(limits.min, limits.max, nest.shape, nest.dtype)

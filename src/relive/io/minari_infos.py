@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from relive._items import TEXT
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError
+from relive.ragged import spread
 from relive.schema import Schema
 
 # The key, in a dataset's metadata, of the infos that `to_minari` made from a pair of extras.
@@ -27,6 +29,8 @@ def jumps(before: Nest, after: Nest) -> Array:
     """For each step but the last, whether the next step starts elsewhere than this one led."""
 
     def differ(first: Array, second: Array) -> Array:
+        if first.dtype == TEXT:
+            return np.asarray(first[1:] != second[:-1])
         a, b = (rows.reshape(len(rows), -1).view(np.uint8) for rows in (first, second))
         return np.asarray((a[1:] != b[:-1]).any(axis=1))
 
@@ -39,15 +43,20 @@ def joined(before: Nest, after: Nest) -> Nest:
 
 
 def to_infos(steps: Mapping[str, Nest], extras: Iterable[str], pairs: Collection[str]) -> Nest:
-    """An extra of the step gets zeros in the first row, which is the reset's."""
+    """An extra of the step gets zeros, or "", in the first row, which is the reset's."""
     twins = {f"next_{name}" for name in pairs}
     return {
         name: joined(steps[name], steps[f"next_{name}"])
         if name in pairs
-        else map_leaves(lambda rows: np.concatenate([np.zeros_like(rows[:1]), rows]), steps[name])
+        else map_leaves(lambda rows: spread(rows, np.arange(len(rows) + 1) > 0), steps[name])
         for name in extras
         if name not in twins
     }
+
+
+def with_lists(nest: Nest) -> Nest:
+    """Minari takes a column of text as a list."""
+    return map_leaves(lambda rows: rows.tolist() if rows.dtype == TEXT else rows, nest)
 
 
 def source_of(name: str, infos: Mapping[str, Nest]) -> str:
@@ -76,4 +85,9 @@ def to_extras(
 def _step_rows(nest: Nest, steps: int, of_obs: bool) -> Nest:
     """Some datasets have no row for the reset."""
     part = slice(None, -1) if of_obs else slice(1, None)
-    return map_leaves(lambda rows: rows[part] if len(rows) == steps + 1 else rows, nest)
+    return map_leaves(lambda rows: _decoded(rows[part] if len(rows) == steps + 1 else rows), nest)
+
+
+def _decoded(rows: Array) -> Array | list[str]:
+    """Minari hands the text in `infos` over as HDF5 does, in bytes."""
+    return [row.decode() for row in rows] if len(rows) and isinstance(rows[0], bytes) else rows

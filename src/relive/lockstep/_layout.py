@@ -8,7 +8,7 @@ from typing import Any
 from relive._util import arguments
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.samplers import Prioritized, Sampler, Uniform
-from relive.schema import Field, Schema
+from relive.schema import Field, Schema, refuse_ragged
 
 MAX_CAPACITY = 2**28  # a distance in the ring shares 32 bits with three flags and the sign
 RUN_BYTES = 64 << 20
@@ -17,7 +17,7 @@ FLAGS = ("terminated", "truncated")
 _ON_THE_HOST = "relive.Buffer has it, and `to_buffer` and `from_buffer` convert between the two"
 _ALTERNATIVES = {
     **dict.fromkeys(("frame_stack", "stack_axis", "compress", "scratch_dir"), _ON_THE_HOST),
-    **dict.fromkeys(("shared", "limit", "hindsight", "fields", "align"), _ON_THE_HOST),
+    **dict.fromkeys(("shared", "limit", "hindsight", "fields", "align", "ragged"), _ON_THE_HOST),
     **dict.fromkeys(("stream", "streams"), "row e is env e, and `where=` leaves rows out"),
     "priority": "a new step inherits its priority, until `update_priorities` sets it",
     "reward_transform": "transform the rewards before you add them",
@@ -77,6 +77,7 @@ def make_layout(
             f"schema must be a relive.Schema, got {type(schema).__name__}: make one with "
             "Schema.from_example or Schema.from_spaces, for a single env"
         )
+    refuse_ragged(schema, "a lockstep buffer has fixed shapes only")
     if "where" in schema.extras:
         raise ValueError("an extra can't be named 'where' here, which is an option of add_batch")
     if sampler != Uniform() and not isinstance(sampler, Prioritized):

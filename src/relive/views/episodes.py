@@ -1,19 +1,21 @@
 """Whole episodes."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relive._storage.protocol import Storage
 from relive._util.casting import INT64, Array
-from relive._util.nests import Nest
+from relive._util.nests import Nest, map_leaves
 from relive.batch import Batch
+from relive.ragged import Ragged
 from relive.views.nstep import WindowOptions
 from relive.views.plans import Names, max_batch_steps
 from relive.views.retry import expect_stored, retry_if_evicted
-from relive.views.sequences import SequenceOptions, set_sequence_rows
+from relive.views.sequences import SequenceOptions
 
 
 class Episodes(NamedTuple):
@@ -75,10 +77,19 @@ def draw_padded_episodes(
             steps = dict(relabel(ids[ids >= 0]))
             values["relabelled"] = values["valid"] & False
             rows = {key: values[key] for key in values.keys() & steps.keys() - {"weight"}}
-            set_sequence_rows(storage, rows, np.flatnonzero(ids >= 0), steps)
+            map_leaves(partial(_set_rows, storage, np.flatnonzero(ids >= 0)), rows, steps)
         return values
 
     return Batch(retry_if_evicted(storage, lambda: expect_stored(read)))
+
+
+def _set_rows(storage: Storage, rows: Array, sequences: Any, source: Any) -> None:
+    """The rows are counted as if the sequences lay end to end."""
+    count, width, *shape = sequences.shape
+    is_array = not isinstance(sequences, Ragged)
+    storage.set_rows(
+        sequences.reshape(count * width, *shape) if is_array else sequences, rows, source
+    )
 
 
 def read_episode(storage: Storage, id: int, get: Callable[[Array], Batch]) -> Batch:

@@ -42,11 +42,13 @@ def _keyed_field(option: str, key: str | int, obs: Nest) -> Field:
     field = obs[key]
     if not isinstance(field, Field):
         raise SchemaError(f"hindsight: the goal obs[{key!r}] must be one array, not a nest")
+    if field.ragged:
+        raise SchemaError(f"hindsight: the goal obs[{key!r}] must have a fixed shape")
     return field
 
 
 def _flat_field(option: str, columns: slice, obs: Nest) -> Field:
-    if not isinstance(obs, Field) or len(obs.shape) != 1:
+    if not isinstance(obs, Field) or obs.ragged or len(obs.shape) != 1:
         raise SchemaError(f"hindsight: a slice needs a flat observation, and this one is {obs}")
     width = obs.shape[0]
     # Python would clip a slice that reaches too far, and hide the mistake.

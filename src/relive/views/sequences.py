@@ -10,10 +10,8 @@ from relive._util import arguments
 from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
 from relive._util.nests import Nest, map_leaves
 from relive.views.nstep import WindowOptions
-from relive.views.plans import Names, Plan, outputs_for
+from relive.views.plans import Names, Plan
 from relive.views.retry import retry_if_evicted
-
-_FRONTS = object()  # a key that no extra can have
 
 
 class SequenceOptions:
@@ -59,23 +57,8 @@ class SequenceOptions:
             return storage.deliver(values)
 
         if windows.transform is None:
-            values = storage.batch_reader(*plan)(*request)
-        else:
-            values = retry_if_evicted(storage, read_transformed)
-        if _FRONTS in values:
-            rows, first_obs = values.pop(_FRONTS)
-            set_sequence_rows(storage, values["obs"], rows, first_obs)
-        return values
-
-
-def set_sequence_rows(storage: Storage, target: Nest, rows: Array, source: Nest) -> None:
-    """Fills some rows of a read's sequences, which are numbered as if they lay end to end."""
-
-    def fill(old: Any, new: Any) -> None:
-        count, width, *shape = old.shape
-        storage.set_rows(old.reshape(count * width, *shape), rows, new)
-
-    map_leaves(fill, target, source)
+            return storage.batch_reader(*plan)(*request)
+        return retry_if_evicted(storage, read_transformed)
 
 
 def _plan(
@@ -90,9 +73,11 @@ def _plan(
     if is_arrival:
         plan.pop("next_obs", None)
     if is_arrival and "obs" in plan:
-        plan["obs"] = outputs_for(RowSet.FIRST, storage.fields["next_obs"])
-        first_obs = outputs_for(RowSet.FRONT, storage.fields["obs"])
-        plan[_FRONTS] = Output(RowSet.FRONT, OutputKind.FRONT_ROW), first_obs
+        plan["obs"] = map_leaves(
+            lambda after, before: Output(RowSet.FIRST, after, front=before),
+            storage.fields["next_obs"],
+            storage.fields["obs"],
+        )
     return plan
 
 

@@ -36,6 +36,8 @@ def td_target(batch: Batch, next_value: Any) -> Any:
         library = next((x.__array_namespace__() for x in others), np)
 
     shape, given = tuple(reward.shape), tuple(next_value.shape)
+    if (rows := tuple(discount.shape)) not in (shape, shape[:-1]):
+        raise ValueError(f"discount: expected a value for each row of {shape}, got {rows}")
     if reward.ndim > discount.ndim:
         discount = discount[..., None]
     elif given == (*shape, 1):

@@ -1,6 +1,7 @@
 #include "platform/address_space.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -28,6 +29,18 @@ std::error_code commit_memory(std::byte* start, size_t bytes) {
 }
 
 void release_addresses(std::byte* start, size_t bytes) { munmap(start, bytes); }
+
+void discard_memory(std::byte* start, size_t bytes) {
+  static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t lead = -reinterpret_cast<uintptr_t>(start) % page;
+  if (bytes >= lead + page) madvise(start + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+}
+
+void avoid_huge_pages([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_NOHUGEPAGE
+  madvise(start, bytes, MADV_NOHUGEPAGE);
+#endif
+}
 
 void collapse_into_huge_page([[maybe_unused]] std::byte* start) {
 #ifdef __linux__

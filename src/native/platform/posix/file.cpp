@@ -34,6 +34,15 @@ std::error_code File::allocate(size_t from, size_t to) const {
 #endif
 }
 
+void File::deallocate([[maybe_unused]] size_t from, [[maybe_unused]] size_t to) const {
+#ifdef __linux__
+  // If it fails, the room merely stays taken.
+  [[maybe_unused]] const int failed =
+      fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(from),
+                static_cast<off_t>(to - from));
+#endif
+}
+
 std::error_code File::map(size_t offset, size_t bytes, std::byte*& start) const {
   void* mapped = mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (start ? MAP_FIXED : 0),
                       descriptor_, static_cast<off_t>(offset));

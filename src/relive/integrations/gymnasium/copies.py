@@ -13,10 +13,14 @@ from relive.integrations._internal import (
     Array,
     copy_array,
     format_path,
+    is_text,
     leaves,
+    map_leaves,
+    match_fields,
     natural_dtype,
     to_array,
     to_dtype,
+    to_texts,
 )
 
 if TYPE_CHECKING:
@@ -30,16 +34,24 @@ FITS_FLOAT32 = 2**24  # it holds every integer up to here
 class Copier:
     """Makes NumPy copies that the buffer takes as it would have taken the originals."""
 
-    def __init__(self, buffer: Buffer | RemoteBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: Buffer | RemoteBuffer, rows: tuple[int, ...]) -> None:
+        self._buffer, self._rows = buffer, rows
         self._dtypes: dict[Path, np.dtype[Any]] = {}
 
     def of_space(self, fields: Any, value: Any) -> Any:
         """A copy of an observation or action. `fields` is the nest that its space gives."""
         if type(fields) is dict:
+            if type(value) is not dict and not isinstance(value, Mapping):  # graphs, or sequences
+                return self._of_items(fields, value)
             return {key: self.of_space(child, value[key]) for key, child in fields.items()}
         if type(fields) is tuple:
             return tuple(self.of_space(*pair) for pair in zip(fields, value, strict=True))
+        if fields.ragged:
+            return (
+                value
+                if type(value) is str and not self._rows
+                else fields.convert(value, self._rows)
+            )
         if type(value) is np.ndarray:
             if fields.dtype.kind != "f" or value.dtype.kind == "f":
                 return value.copy()
@@ -51,8 +63,14 @@ class Copier:
             return copy
         return self.of_array(fields.path, value, fields.dtype)
 
+    def _of_items(self, fields: dict[Any, Any], value: Any) -> Any:
+        parts = dict(match_fields(fields, value, path_of(fields)))
+        return map_leaves(lambda field: self.of_space(field, parts[field]), fields)
+
     def of_array(self, path: Path, value: Any, declared: np.dtype[Any] | None = None) -> Array:
         """A copy of one field's value, whose space may have `declared` a dtype."""
+        if is_text(value, batched=True):
+            return to_texts(format_path(path), value, self._rows)
         dtype = self._settled_dtype(path)
         if dtype is not None and dtype.char in "fd" and _surely_fits(value):
             return np.array(value, dtype)
@@ -71,6 +89,14 @@ class Copier:
         if not self._dtypes and (schema := self._buffer.schema) is not None:
             self._dtypes = {field.path: field.dtype for field in leaves(schema.fields)}
         return self._dtypes.get(path)
+
+
+def path_of(nest: Any) -> Path:
+    """That of a nest of fields, which only its leaves know."""
+    depth = 0
+    while type(nest) in (dict, tuple):
+        nest, depth = next(iter(nest.values() if type(nest) is dict else nest)), depth + 1
+    return tuple(nest.path[: len(nest.path) - depth])
 
 
 def _surely_fits(value: Any) -> bool:

@@ -33,11 +33,12 @@ class Recording:
         spaces: tuple[gym.Space[Any], gym.Space[Any]],
         step_info: Iterable[str],
         obs_info: Iterable[str],
+        rows: tuple[int, ...] = (),
     ) -> None:
         fields = Schema.from_spaces(*spaces).fields  # refuses a space now, not at the first step
         self._obs_fields, self._action_fields = fields["obs"], fields["action"]
         self._step_keys, self._obs_keys, self._names = info_keys(step_info, obs_info, STEP_KEYS)
-        self._writer, self._copy = writer_of(buffer), Copier(buffer)
+        self._writer, self._copy = writer_of(buffer), Copier(buffer, rows)
         self._obs: Any = None
         self._obs_extras: dict[str, Any] = {}
         self._attached: dict[str, Any] = {}

@@ -27,9 +27,15 @@ def were_reset(env: VectorEnv[Any, Any, Any], mask: Array, before: Any, after: A
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         return mask
     for old, new in zip(leaves(before), leaves(after), strict=True):
-        new = new.astype(old.dtype, copy=False)  # the first add may have settled another dtype
-        mask = mask | np.array([a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True)])
+        mask = mask | np.array([_differ(*pair) for pair in zip(old, new, strict=True)])
     return mask
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if isinstance(old, str):
+        return bool(old != new)
+    # The first add may have settled another dtype.
+    return bool(old.tobytes() != new.astype(old.dtype).tobytes())
 
 
 def running_after_reset(

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from relive import SchemaError
+from relive import Ragged, SchemaError
 from relive.integrations._internal import (
     STEP_KEYS,
     Array,
+    is_text,
     map_leaves,
+    match_fields,
     neither,
     replace_rows,
     to_array,
@@ -49,6 +51,10 @@ def pick_rows(
 
 
 def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
+    if (isinstance(rows, Ragged) or is_text(rows, False)) and getattr(rows, "shape", ()) == (
+        num_envs,
+    ):
+        return rows[streams]
     if isinstance(rows, Sequence) and len(rows) == num_envs:
         return [rows[stream] for stream in streams]  # as an array, its floats would be float64
     if name == "priority" and rows is None:
@@ -69,10 +75,15 @@ def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], goes_on: Arra
             f"final_obs: missing from info, which has {list(info)}. An env that resets in the same "
             "step must give it"
         )
-    return map_leaves(partial(_with_finals, info["final_obs"], goes_on), fields, obs)
+    return map_leaves(partial(_with_finals, fields, info["final_obs"], goes_on), fields, obs)
 
 
-def _with_finals(finals: Any, goes_on: Array, field: Any, rows: Array) -> Array:
+def _with_finals(fields: Any, finals: Any, goes_on: Array, field: Any, rows: Any) -> Any:
+    if field.ragged:
+        items = list(rows)
+        for row in (~goes_on).nonzero()[0].tolist():
+            items[row] = dict(match_fields(fields, finals[row], ("final_obs",)))[field]
+        return field.convert(items, goes_on.shape)
     keys = field.path[1:]
     if (replaced := replace_rows(rows, goes_on, finals, keys)) is not None:
         return replaced

@@ -44,7 +44,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         self._resets_in_same_step = self._mode is AutoresetMode.SAME_STEP
         self._never_resets = self._mode is AutoresetMode.DISABLED
         spaces = env.single_observation_space, env.single_action_space
-        self._start(buffer, spaces, step_info, obs_info)
+        self._start(buffer, spaces, step_info, obs_info, (env.num_envs,))
         self._running = self._everyone = np.ones(env.num_envs, bool)
 
     def reset(

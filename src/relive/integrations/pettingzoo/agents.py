@@ -94,7 +94,7 @@ class Agents:
 
 def checked_copy(fields: dict[str, Any], values: dict[str, Any]) -> Any:
     arrays = convert_step(fields, values, ())
-    return map_leaves(lambda field: arrays[field].copy(), fields)
+    return map_leaves(lambda field: arrays[field] if field.ragged else arrays[field].copy(), fields)
 
 
 def entry(where: str, values: Mapping[Agent, Any], agent: Agent) -> Any:
@@ -104,7 +104,7 @@ def entry(where: str, values: Mapping[Agent, Any], agent: Agent) -> Any:
 
 
 def zeros_like(value: Any) -> Any:
-    return type(value)() if type(value) is float else np.zeros_like(to_array("info", value))
+    return type(value)() if type(value) in (float, str) else np.zeros_like(to_array("info", value))
 
 
 def _from_info(agent: Agent, info: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

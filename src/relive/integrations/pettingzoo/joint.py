@@ -53,7 +53,8 @@ class JointSteps:
     ) -> None:
         agents, (before, after) = self._agents, scenes
         next_alive = [agent in moves and not outcomes[agent].terminated for agent in agents.numbers]
-        is_over = not self._env.agents
+        finished = {a for a, end in outcomes.items() if end.terminated or end.truncated}
+        is_over = finished.issuperset(self._env.agents)  # some envs go on listing those
         self._writer.add(
             self._by_agent("obs", {agent: view.obs for agent, view in before.views.items()}),
             self._by_agent("action", {agent: move.action for agent, move in moves.items()}),
@@ -101,4 +102,6 @@ class JointSteps:
 
 
 def _zeros(field: Any) -> Any:
+    if field.ragged:
+        return field.convert("" if field.dtype == object else [], ())
     return np.zeros(field.shape, field.dtype)

@@ -3,10 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from relive.errors import warn
 from relive.integrations.gymnasium.recording import attachable
 from relive.integrations.pettingzoo.agents import Agent, Agents, Move, View
 from relive.integrations.pettingzoo.host import BaseWrapper
 from relive.integrations.pettingzoo.streams import AgentStreams
+
+VANISHED = (
+    "an agent left the game without a last turn, so its last move and that move's reward aren't "
+    "recorded. If a wrapper ends games, apply record outside it"
+)
 
 
 class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
@@ -63,9 +69,7 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
         return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
 
     def _begin_turn(self) -> None:
-        for agent in self._open_moves.keys() - set(self.env.agents):  # gone without a last turn
-            del self._open_moves[agent]
-            self._streams.end_episode(agent)
+        self._see_off()
         if (agent := self.env.agent_selection) in self.env.agents:
             obs = self._unseen[agent] = self.env.observe(agent)
             if agent in self._open_moves:
@@ -73,8 +77,18 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
             elif not self._is_done(agent):
                 self._view = self._agents.view(agent, obs, self.env.infos[agent])
 
+    def _see_off(self) -> None:
+        """Deals with the agents that have gone without a last turn."""
+        for agent in [agent for agent in self._open_moves if agent not in self.env.agents]:
+            if self._is_done(agent) and agent in self.env._cumulative_rewards:
+                self._complete(agent, self.env.observe(agent))
+            else:
+                del self._open_moves[agent]
+                self._streams.end_episode(agent)
+                warn(VANISHED)
+
     def _complete(self, agent: Agent, obs: Any) -> View:
-        env, agents, info = self.env, self._agents, self.env.infos[agent]
+        env, agents, info = self.env, self._agents, self.env.infos.get(agent, {})
         move, attached = self._open_moves.pop(agent)
         try:
             if self._is_done(agent):
@@ -98,6 +112,7 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
         """A loop may stop before each finished agent has had its last turn."""
         self._view, self._unseen = None, {}
         try:
+            self._see_off()
             for agent in list(filter(self._is_done, self._open_moves)):
                 self._complete(agent, self.env.observe(agent))
         finally:

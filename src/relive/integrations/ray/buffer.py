@@ -21,6 +21,7 @@ from relive import (
     PerEpisode,
     Prioritized,
     Schema,
+    SchemaError,
     Stats,
     Uniform,
 )
@@ -33,6 +34,7 @@ from relive.integrations._internal import (
     convert_step,
     draw_ahead,
     field_names,
+    leaves,
     map_leaves,
     options_of_checkpoint,
     resolve_beta,
@@ -276,6 +278,8 @@ class RemoteBuffer(RemoteWriting):
         # Cast here, as a buffer would: a shard may lack the values' classes, or their device.
         allowed = ("reward", *schema.extras) if schema else ()
         fields = {name: schema.fields[name] for name in values if schema and name in allowed}
+        for field in (field for field in leaves(fields) if field.ragged):
+            raise SchemaError(f"{field.name}: update can't rewrite a field of varying size")
         arrays = convert_step(fields, {name: values[name] for name in fields}, ids.shape)
         converted = map_leaves(arrays.get, fields)
         if "terminated" in values:

@@ -12,9 +12,11 @@ from relive import Batch, NotEnoughData, PerEpisode, Uniform
 from relive.integrations._internal import (
     MAX_BATCH_BYTES,
     Array,
+    concatenate,
     leaves,
     map_leaves,
     split_by_shares,
+    take_rows,
 )
 from relive.integrations.ray.cluster import Cluster, new_call_id
 from relive.integrations.ray.messages import ShardDraw, count_steps
@@ -128,7 +130,7 @@ class Draw:
             start += _length(part)
         groups = np.concatenate(runs).reshape(-1, self._request.group)
         order = groups[self._sampler.rng.permutation(len(groups))].ravel()
-        values = map_leaves(lambda array: array.take(order, 0), self._values)
+        values = map_leaves(lambda leaf: take_rows(leaf, order), self._values)
         if self._masses is not None:
             masses = self._masses[order]
             least = masses.min()
@@ -174,7 +176,7 @@ class Draw:
 
     def _join(self) -> None:
         parts = self._parts.values()
-        self._values = map_leaves(lambda *arrays: np.concatenate(arrays), *(p.drawn for p in parts))
+        self._values = map_leaves(concatenate, *(p.drawn for p in parts))
         if masses := [part.masses for part in parts if part.masses is not None]:
             self._masses = np.concatenate(masses)
 

@@ -26,6 +26,7 @@ from relive import (
 from relive.integrations._internal import (
     Array,
     check_terminations,
+    concatenate,
     map_leaves,
     mark_draws,
     options_of,
@@ -241,7 +242,7 @@ class Shard:
             return ShardDraw(0, str(error))
         if more:
             each = map(dict, (drawn, *more))
-            drawn = Batch(map_leaves(lambda *arrays: np.concatenate(arrays), *each))
+            drawn = Batch(map_leaves(concatenate, *each))
         if not (weighted and isinstance(sampler, Prioritized)):
             return ShardDraw(total, self._with_global_ids(drawn))
         masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha

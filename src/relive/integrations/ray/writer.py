@@ -22,6 +22,7 @@ from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.outbox import End, Outbox
 
 CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
+MAX_STAGED_BYTES = 4 * CHUNK_BYTES  # for each shard, where rows vary in size
 
 
 class RemoteWriting:
@@ -30,7 +31,7 @@ class RemoteWriting:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
         self._outbox: Outbox | None = None  # from the first step on
-        self._rows_per_chunk = CHUNK_ROWS
+        self._rows_per_chunk, self._has_items = CHUNK_ROWS, False
 
     def add(
         self,
@@ -148,7 +149,10 @@ class RemoteWriting:
         alpha = getattr(self._cluster.sampler, "alpha", None)
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
-        staging = Buffer(rows, sampler=sampler, schema=schema, check_continuity=False)
+        ragged = () if schema else self._cluster.call_directory("published")[1][0]["ragged"]
+        staging = Buffer(
+            rows, sampler=sampler, schema=schema, check_continuity=False, ragged=ragged
+        )
         skip_collection_checks(staging)
         return staging
 
@@ -159,7 +163,10 @@ class RemoteWriting:
                 add(self._outbox.staging if self._outbox else self._new_staging_buffer(None, 1))
                 return
             outbox = self._outbox or self._register(add)
-            if count > outbox.room or time.monotonic() > outbox.deadline:
+            is_heavy = self._has_items and outbox.staging.nbytes > MAX_STAGED_BYTES * len(
+                self._cluster.shards
+            )
+            if count > outbox.room or is_heavy or time.monotonic() > outbox.deadline:
                 self._make_room(outbox, count)
             outbox.room -= count  # first, since an add that is cut short may have taken it
             ids = add(outbox.staging)
@@ -188,6 +195,7 @@ class RemoteWriting:
         add(trial := self._new_staging_buffer(self._cluster.schema(), 1))
         writer_id, schema = self._cluster.call_directory("register_writer", trial.schema)
         step_bytes = sum(field.nbytes for field in leaves(schema.fields))
+        self._has_items = any(field.ragged for field in leaves(schema.fields))
         for_each_shard = min(CHUNK_BYTES // step_bytes + 1, CHUNK_ROWS)
         self._rows_per_chunk = for_each_shard * len(self._cluster.shards)
         staging = self._new_staging_buffer(schema, self._rows_per_chunk)
