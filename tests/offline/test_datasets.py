@@ -9,7 +9,7 @@ from minari.data_collector import EpisodeBuffer
 
 import relive
 from relive.integrations.gymnasium import record
-from relive.io import d4rl, from_d4rl, from_minari, to_minari
+from relive.io import from_d4rl, from_minari, read, steps, to_minari
 from support.d4rl_files import flat, write
 from support.helpers import add_run, assert_same, varied_buffer
 
@@ -27,7 +27,7 @@ def everything(buffer):
 
 @pytest.mark.parametrize("name", ["data.hdf5", "data.npz"])
 def test_untidy_files_give_what_a_clean_one_does(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(d4rl, "RUN_BYTES", 40)
+    monkeypatch.setattr(steps, "RUN_BYTES", 40)
     clean = flat()
     untidy = flat(
         rewards=clean["rewards"][:, None],
@@ -78,7 +78,10 @@ def test_a_row_with_both_flags_is_a_termination_and_stays():
             "neither timeouts nor next_observations.*max_episode_steps",
             {"timeouts": None, "next_observations": None},
         ),
-        ("terminals: missing.*`dones` may mean", {"terminals": None, "dones": np.zeros(7)}),
+        (
+            "dones says that episodes ended, but not whether",
+            {"terminals": None, "timeouts": None, "dones": np.arange(7) == 2},
+        ),
         (r"observations: expected as many rows.*\(8, 1\)", {"observations": np.zeros((8, 1))}),
         ("terminals: expected 0 or 1, got 0.99", {"terminals": np.full(7, 0.99)}),
         ("rewards: row 2 isn't finite", {"rewards": np.where(np.arange(7) == 2, np.nan, 0)}),
@@ -185,8 +188,8 @@ def test_twins_that_do_not_chain_keep_a_column_each():
 
 def three_steps(name, observations, space, infos=None):
     zeros = np.zeros(3, np.int64)
-    steps = {"actions": zeros, "rewards": zeros, "terminations": zeros > 0, "infos": infos}
-    episode = EpisodeBuffer(observations=observations, truncations=np.arange(3) == 2, **steps)
+    columns = {"actions": zeros, "rewards": zeros, "terminations": zeros > 0, "infos": infos}
+    episode = EpisodeBuffer(observations=observations, truncations=np.arange(3) == 2, **columns)
     spaces = {"observation_space": space, "action_space": gym.spaces.Discrete(2)}
     return minari.create_dataset_from_buffers(name, [episode], **spaces)
 
@@ -201,6 +204,22 @@ def test_infos_with_no_row_for_the_reset_are_read():
         from_minari(dataset, extras=["next_cost"])
     with pytest.raises(relive.SchemaError, match="lives: missing from the infos of episode 0"):
         from_minari(dataset, extras=["lives"])
+
+
+def test_read_takes_minari_in_every_form(tmp_path, monkeypatch):
+    infos = {"action_mask": np.eye(4, dtype=np.int8)}
+    dataset = three_steps("walk-v0", np.arange(4), gym.spaces.Discrete(4), infos)
+    monkeypatch.chdir(tmp_path)
+    for source in (dataset, "minari:walk-v0", "minari/walk-v0", dataset.storage.data_path):
+        buffer, report = read(source, extras="action_mask")
+        assert (report.layout, buffer.get(2).next_obs.tolist()) == ("minari", [3])
+        assert "action_mask is as each step returned it, and so goes with next_obs" in str(report)
+    assert len(from_minari("minari/walk-v0")[0]) == 3
+
+
+def test_a_minari_episode_without_its_final_observation_is_named():
+    with pytest.raises(relive.SchemaError, match="episode 0: observations: expected one more"):
+        from_minari(three_steps("walk-v0", np.arange(3), gym.spaces.Discrete(4)))
 
 
 def test_the_recorded_env_is_recovered_or_the_report_says_why_not():

@@ -51,9 +51,9 @@ def test_names_are_found_wherever_they_stand():
     ("command", "flags"),
     [
         ("record", "--steps --output --seed --compress"),
-        ("inspect", "--json --plot"),
+        ("inspect", "--layout --keys --max-episode-steps --extras --json --plot"),
         ("verify", ""),
-        ("convert", "--max-episode-steps --extras --frame-stack --compress"),
+        ("convert", "--layout --keys --max-episode-steps --extras --frame-stack --compress"),
     ],
 )
 def test_the_command_s_flags_are_pinned(command, flags, capsys):

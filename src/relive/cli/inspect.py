@@ -1,21 +1,27 @@
-"""Show what a checkpoint holds, and flag what looks like a collection bug."""
+"""Show what a checkpoint or a dataset holds, and flag what looks like a collection bug."""
 
 import argparse
 import json
+import tempfile
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
+from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary, summarize_file
 from relive._items import TEXT
 from relive._util.nests import leaves
+from relive.cli.sources import HELP, declare_reading, is_dataset, read_source
 from relive.cli.text import byte_size, printable
+from relive.io import Report
 from relive.schema import Field
 
 MAX_SHOWN = 60  # characters of a text
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file")
+    parser.add_argument("file", help=HELP)
+    declare_reading(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     parser.add_argument(
         "--plot", metavar="FILE.png", help="draw returns, lengths, rewards and priorities"
@@ -23,13 +29,27 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    summary = summarize_file(options.file)
+    summary, report = _summarize(options)
     if options.plot:
         from relive.cli.plot import draw
 
         draw(summary, printable(options.file), options.plot)
     facts = describe(summary)
-    print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, _lines(facts))))
+    lines = [*str(report).split("\n"), ""] if report else []
+    if report:  # the rest describes a checkpoint that nobody asked for
+        facts |= {"report": asdict(report) | {"columns": dict(report.columns)}, "file_bytes": None}
+    lines += _lines(facts)
+    print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, lines)))
+
+
+def _summarize(options: argparse.Namespace) -> tuple[Summary, Report | None]:
+    if not is_dataset(options.file, options):
+        return summarize_file(options.file), None
+    with tempfile.TemporaryFile() as file:  # on the disk, since it may be larger than memory
+        buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
+        with buffer:
+            buffer._write_to(file)
+        return Summary(Checkpoint(file)), report
 
 
 def describe(summary: Summary) -> dict[str, Any]:
@@ -96,13 +116,15 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     rows = {
         "steps": f"{facts['steps']:,} of {facts['capacity']:,} ({facts['added']:,} ever added)",
         "streams": f"{facts['streams']:,}",
-        "file": byte_size(facts["file_bytes"]) + ", frames compressed" * facts["compressed"],
+        "file": byte_size(facts["file_bytes"] or 0) + ", frames compressed" * facts["compressed"],
         "sampler": facts["sampler"],
         "episodes": f"{facts['whole_episodes']:,} whole",
         "ends": f"{facts['terminations']:,} terminated, {facts['truncations']:,} truncated, "
         f"{facts['unflagged_ends']:,} with no flag",
         "breaks": f"{facts['breaks']:,} ever",
     }
+    if "report" in facts:
+        del rows["steps"], rows["streams"], rows["file"], rows["sampler"]
     for name in ("returns", "lengths", "rewards", "priorities"):
         if facts[name]:
             rows[name] = ", ".join(f"{key} {value:,.5g}" for key, value in facts[name].items())

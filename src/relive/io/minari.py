@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 from operator import getitem
@@ -19,6 +20,7 @@ from relive._util.progress import progress
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError, needs
+from relive.io.files import within
 from relive.io.minari_infos import (
     PAIRS_KEY,
     joined,
@@ -32,6 +34,13 @@ from relive.io.minari_infos import (
 from relive.io.report import Report, overflow, report
 from relive.schema import Schema
 
+COLUMNS = (
+    ("obs", "observations"),
+    ("action", "actions"),
+    ("reward", "rewards"),
+    ("terminated", "terminations"),
+    ("truncated", "truncations"),
+)
 JPEG_NOTE = "the dataset keeps its images as JPEG, so they differ a little from the env's"
 
 
@@ -41,7 +50,7 @@ def from_minari(
     """Reads a Minari dataset into a new buffer, and reports what was left out.
 
     Args:
-        dataset: A `MinariDataset`, the id of a local one, or its folder as a `Path`. Nothing is
+        dataset: A `MinariDataset`, the id of a local one, or its folder. Nothing is
             downloaded.
         extras: Keys of the episodes' `infos` to keep, each as the step itself gave it. With
             `["mask", "next_mask"]`, the info `mask` gives one for `obs` and one for `next_obs`.
@@ -50,9 +59,20 @@ def from_minari(
     """
     with needs("minari", "minari"):
         import minari
-    if isinstance(dataset, os.PathLike):
+        from minari.storage import get_dataset_path
+    is_text = isinstance(dataset, str)
+    if isinstance(dataset, os.PathLike) or (
+        is_text and os.path.isdir(dataset) and not get_dataset_path(dataset).exists()
+    ):
         folder = Path(dataset)
-        dataset = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+        try:
+            dataset = minari.MinariDataset(
+                folder / "data" if (folder / "data").is_dir() else folder
+            )
+        except KeyError as error:
+            raise ValueError(
+                f"{folder}: Minari needs {error} in the dataset's metadata.json"
+            ) from None
     elif isinstance(dataset, str):
         try:
             dataset = minari.load_dataset(dataset)
@@ -66,30 +86,44 @@ def from_minari(
     total = int(dataset.total_steps)
     pairs = dataset.storage.metadata.get(PAIRS_KEY, ())
     ignored: set[str] = set()
+    late: set[str] = set()
 
     buffer = Buffer(**{"capacity": max(total, 1), **buffer_options})
     with progress("importing", total) as advance:
         for episode in dataset.iterate_episodes():
             steps, infos = len(episode.rewards), episode.infos or {}
             ignored |= infos.keys() - {source_of(name, infos) for name in extras}
-            buffer.extend(
-                map_leaves(lambda rows: rows[:-1], episode.observations),
-                episode.actions,
-                episode.rewards,
-                map_leaves(lambda rows: rows[1:], episode.observations),
-                episode.terminations,
-                episode.truncations,
-                **to_extras(infos, extras, pairs, steps, episode.id),
-            )
+            late |= {
+                n for n in extras if n in infos and n not in pairs and f"next_{n}" not in extras
+            }
+            kept = to_extras(infos, extras, pairs, steps, episode.id)
+            with within(f"episode {episode.id}"):
+                if any(len(rows) != steps + 1 for rows in leaves(episode.observations)):
+                    raise SchemaError(f"observations: expected one more than its {steps:,} steps")
+                buffer.extend(
+                    map_leaves(lambda rows: rows[:-1], episode.observations),
+                    episode.actions,
+                    episode.rewards,
+                    map_leaves(lambda rows: rows[1:], episode.observations),
+                    episode.terminations,
+                    episode.truncations,
+                    **kept,
+                )
             buffer.end_episode()
             advance(steps)
 
     notes = {
         f"infos not imported: {', '.join(map(repr, sorted(ignored)))}": ignored,
         JPEG_NOTE: _has_jpeg(dataset),
+        **{
+            f"{name} is as each step returned it, and so goes with next_obs. For that of obs, pass "
+            f"extras=[{name!r}, 'next_{name}']": "mask" in name
+            for name in sorted(late)
+        },
     }
     dropped = overflow(total, buffer.capacity)
-    return buffer, report(len(buffer), buffer.stats().episodes, dropped, notes)
+    found = report(len(buffer), buffer.stats().episodes, dropped, notes)
+    return buffer, replace(found, layout="minari", columns=COLUMNS, ends="as its flags say")
 
 
 def _has_jpeg(dataset: Any) -> bool:

@@ -1,5 +1,6 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 
 @dataclass(frozen=True)
@@ -11,18 +12,26 @@ class Report:
         episodes: The episodes that those make up.
         dropped: How many rows were left out, by reason.
         notes: Whatever else was left out, assumed or noticed.
+        layout: The layout that was read.
+        columns: For each role, such as `obs` or `terminated`, the column that it came from.
+        ends: How the episodes' ends were decided.
     """
 
     steps: int
     episodes: int
     dropped: dict[str, int]
     notes: tuple[str, ...]
+    layout: str = ""
+    columns: tuple[tuple[str, str], ...] = ()
+    ends: str = ""
 
     def __str__(self) -> str:
         dropped = (f"dropped {count:,}: {reason}" for reason, count in self.dropped.items())
-        return "\n".join(
-            [f"{self.steps:,} steps in {self.episodes:,} episodes", *dropped, *self.notes]
-        )
+        columns = ", ".join(f"{role} from {name}" for role, name in self.columns)
+        facts = {"layout": self.layout, "columns": columns, "ends": self.ends}
+        found = (f"{name}: {fact}" for name, fact in facts.items() if fact)
+        counts = f"{self.steps:,} steps in {self.episodes:,} episodes"
+        return "\n".join([counts, *found, *dropped, *self.notes])
 
 
 def report(
@@ -35,6 +44,12 @@ def report(
         {reason: int(count) for reason, count in dropped.items() if count},
         tuple(note for note, applies in notes.items() if applies),
     )
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """For a message, which a file of 100,000 groups mustn't fill."""
+    shown = [repr(name)[:60] for name in islice(names, most + 1)]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "nothing"
 
 
 def overflow(steps: int, capacity: int) -> dict[str, int]:

@@ -1,0 +1,95 @@
+"""Opens a file as a mapping from names to columns, or to groups of them."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from relive._checkpoint.manifest import NAME
+from relive._checkpoint.zip_file import LOCAL_HEADER
+from relive.errors import SchemaError, needs
+from relive.io.lazy import npy_member
+from relive.io.tables import read_csv, read_parquet
+
+CSV_SUFFIXES = {".csv", ".tsv"}
+
+
+def kind_of(path: Path) -> str | None:
+    """By the first bytes, which even a file that was cut short has."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if start[: LOCAL_HEADER.size + len(NAME)].endswith(NAME.encode()):
+        return "checkpoint"
+    signs = {b"PK": "npz", b"PAR1": "parquet", b"\x80": "pickle", b"version https://git-lfs": "LFS"}
+    for sign, kind in signs.items():
+        if start.startswith(sign):
+            return kind
+    if b"\x89HDF" in (start[:4], start[512:516]) or path.suffix.lower() in (".h5", ".hdf5"):
+        return "hdf5" if start else None
+    return "csv" if start and CSV_SUFFIXES & {suffix.lower() for suffix in path.suffixes} else None
+
+
+@contextmanager
+def opened(path: Path, as_table: bool = False) -> Iterator[Mapping[str, Any]]:
+    kind = kind_of(path)
+    if kind == "npz":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names = [name for name in archive.namelist() if name.endswith(".npy")]
+                yield {name.removesuffix(".npy"): npy_member(archive, name) for name in names}
+        except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"the file is damaged, or was cut short: {error}") from error
+    elif kind == "parquet":
+        with read_parquet(path) as table:
+            yield table
+    elif kind == "csv" or (as_table and kind is None and path.stat().st_size):
+        yield read_csv(path)
+    elif kind == "LFS":
+        raise ValueError("this is a Git LFS pointer, and not the data: run `git lfs pull`")
+    elif kind == "pickle":
+        raise ValueError(
+            "this is a pickle, which relive never loads. If you trust it, load it yourself and "
+            "pass a dict of arrays"
+        )
+    elif not path.stat().st_size:
+        raise ValueError("the file is empty")
+    else:
+        with _hdf5(path) as groups:
+            yield groups
+
+
+def _hdf5(path: Path) -> Any:
+    with needs("h5py", "hdf5"):
+        import h5py
+    if not h5py.is_hdf5(path):
+        raise ValueError(
+            "this is neither an HDF5 nor an .npz file, nor parquet. A CSV file needs its suffix, "
+            "or layout='table'"
+        )
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        raise OSError(f"{path} is damaged, or was cut short: {error}") from error
+
+
+@contextmanager
+def within(place: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Puts the name of a file or an episode in front of any complaint about the data."""
+    try:
+        yield
+    except ValueError as error:
+        if not place:
+            raise
+        kind = SchemaError if isinstance(error, SchemaError) else ValueError
+        raise kind(f"{os.fspath(place)}: {error}") from error.__cause__
+
+
+def by_number(name: Any) -> list[Any]:
+    """A key for sorting, under which `demo_2` comes before `demo_10`."""
+    return [
+        int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", str(name)))
+    ]

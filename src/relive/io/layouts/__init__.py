@@ -1,0 +1,1 @@
+"""Each layout finds the rows of one family of datasets."""

@@ -1,0 +1,87 @@
+"""LeRobot's folders of parquet files, in versions 2 and 3."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from relive._util.nests import Nest
+from relive.errors import SchemaError
+from relive.io.columns import Columns, per_row
+from relive.io.ends import by_limit, lengths_so_far, timed_out
+from relive.io.files import by_number, opened, within
+from relive.io.options import Options
+from relive.io.report import listed
+from relive.io.steps import Dataset, Rows
+
+
+def lerobot(folder: Path, options: Options) -> Dataset:
+    options.refuse_keys("lerobot", ("obs", "action", "reward", "terminated", "done", "ignore"))
+    with within("meta/info.json"):
+        features = json.loads((folder / "meta/info.json").read_bytes()).get("features", {})
+    cameras = [name for name, feature in features.items() if feature.get("dtype") == "video"]
+    if not (files := sorted(folder.glob("data/**/[!.]*.parquet"), key=by_number)):
+        raise ValueError("this LeRobot folder has no parquet file under data/")
+    with within(files[0].name), opened(files[0]) as first:
+        done = Columns(first, options).candidates("done", "next.done")
+    if "terminated" in options.keys:
+        ends = f"episode_index groups the rows, and {options.keys['terminated']} marks terminations"
+    else:
+        ends = (
+            by_limit(done[0], options) if done else "episode_index groups the rows, and each is cut"
+        )
+    if "terminated" in options.keys or not done:
+        options.refuse_limit("episode_index says where each episode ends")
+
+    def parts() -> Iterator[Rows]:
+        for file in files:
+            with within(place := file.relative_to(folder).as_posix()), opened(file) as tree:
+                yield _rows(Columns(tree, options), cameras, place)
+
+    return Dataset(
+        "lerobot",
+        ends,
+        parts,
+        [f"cameras in video files are left out: {listed(cameras)}"] * bool(cameras),
+    )
+
+
+def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
+    obs, action = _features(columns, "obs", "observation"), _features(columns, "action", "action")
+    if obs is None or action is None:
+        missing = (
+            "action" if action is None else f"observation outside the videos of {listed(cameras)}"
+        )
+        raise SchemaError(f"there is no {missing}: the columns are {listed(columns.names)}")
+    episodes = per_row("episode_index", columns.pick("episode", "episode_index", required=True))
+    is_last = np.append(episodes[1:] != episodes[:-1], True)
+    if (frames := columns.pick("step", "frame_index")) is not None:  # some may have been removed
+        is_last[:-1] |= np.diff(per_row("frame_index", frames)) != 1
+
+    terminated = columns.flags("terminated") if "terminated" in columns.options.keys else None
+    done = columns.flags("done", "next.done")
+    if terminated is None:
+        terminated = np.zeros_like(is_last) if done is None else done & is_last
+        lengths = lengths_so_far(is_last)[terminated]
+        terminated[terminated] = ~timed_out("next.done", lengths, columns.options)
+    reward = columns.pick("reward", "next.reward")
+    return Rows(
+        columns,
+        obs,
+        action,
+        reward,
+        terminated,
+        is_last,
+        is_last & ~terminated,
+        extras=columns.extras(),
+        place=place,
+    )
+
+
+def _features(columns: Columns, role: str, stem: str) -> Nest:
+    """One feature is an array, and several are a dict."""
+    names = [name for name in columns.names if name.partition(".")[0] == stem]
+    if role in columns.options.keys or len(names) < 2 or stem in names:
+        return columns.pick(role, stem, *names)
+    return columns.take_all(role, {name.removeprefix(f"{stem}."): name for name in names})

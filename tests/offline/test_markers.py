@@ -1,0 +1,142 @@
+"""A column that looks as if it marks episodes is used, or the read is refused."""
+
+import math
+
+import numpy as np
+import pytest
+
+import relive
+from relive.io import from_d4rl, read
+from support.datasets import FINAL_OBS_KEPT, FINAL_OBS_LOST, OBS, five_rows, hdf5, steps_of
+
+LAST, THIRD, BOTH, NEVER = [0, 0, 0, 0, 1], [0, 0, 1, 0, 0], [0, 0, 1, 0, 1], [0] * 5
+STARTS = [1, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"terminals": LAST, "truncated": THIRD}, {}),
+        ({"Terminated": LAST, "time_outs": THIRD}, {}),
+        ({"is_terminal": LAST, "TimeLimit.truncated": THIRD}, {}),
+        ({"dones": BOTH, "timeouts": THIRD}, {}),
+        ({"DONE": BOTH, "terminals": LAST}, {}),
+        ({"dones": BOTH}, {"max_episode_steps": 3}),
+        ({"terminals": LAST}, {"max_episode_steps": 3}),
+        ({"terminals": LAST, "episode_starts": STARTS}, {}),
+        ({"terminals": LAST, "episode": [4, 4, 4, 5, 5]}, {}),
+        ({"terminals": LAST, "t": [0, 1, 2, 0, 1]}, {}),
+        ({"terminals": LAST, "timeouts": THIRD, "discounts": [0.9, 0.9, 0.9, 0.9, 0]}, {}),
+        ({"terminals": LAST, "timeouts": THIRD, "not_done": [1, 1, 0, 1, 0], "reset": STARTS}, {}),
+        (
+            {"terminals": LAST, "timeouts": NEVER, "truncations": THIRD},
+            {"keys": {"truncated": "truncations"}},
+        ),
+        ({"fell": LAST, "late": THIRD}, {"keys": {"terminated": "fell", "truncated": "late"}}),
+        ({"masks": [1, 1, 1, 1, 0], "timeouts": THIRD}, {"keys": {"continues": "masks"}}),
+        ({"terminals": LAST, "timeouts": THIRD, "mask": THIRD}, {"keys": {"ignore": "mask"}}),
+        ({"terminals": LAST, "timeouts": THIRD, "mask": THIRD}, {"extras": ["mask"]}),
+        ({"done": LAST, "timeouts": THIRD, "terminals": BOTH}, {"keys": {"terminated": "done"}}),
+    ],
+    ids=lambda value: " ".join(value),
+)
+def test_every_way_to_mark_the_same_ends(columns, options):
+    assert steps_of(read(five_rows(**columns), **options)[0]) == FINAL_OBS_LOST
+    assert steps_of(read(five_rows(**columns, next_obs=OBS + 1), **options)[0]) == FINAL_OBS_KEPT
+
+
+@pytest.mark.parametrize(
+    ("cause", "columns"),
+    [
+        (
+            "'timeouts', 'truncations' disagree.*keys={'truncated'",
+            {"timeouts": NEVER, "truncations": THIRD},
+        ),
+        (
+            "dones ends an episode in row 2, where neither.*keys={'done'",
+            {"timeouts": NEVER, "dones": BOTH},
+        ),
+        (
+            "Discounts looks as if .*keys={'continues': 'Discounts'}",
+            {"timeouts": NEVER, "Discounts": [1, 1, 0, 1, 0]},
+        ),
+        ("masks looks as if it marks episodes", {"timeouts": NEVER, "masks": [1, 0, 1, 1, 1]}),
+        (
+            "game_done looks as if .*keys={'ignore': 'game_done'}",
+            {"timeouts": NEVER, "game_done": THIRD},
+        ),
+        ("resets looks as if .*keys={'start'", {"timeouts": NEVER, "resets": STARTS}),
+        ("infos/timeout looks as if", {"timeouts": NEVER, "infos/timeout": THIRD}),
+        ("all episodes have 2 steps, so terminals says", {"terminals": [0, 1, 0, 1, 0]}),
+        ("actions: row 1 is NaN", {"timeouts": NEVER, "actions": [0, np.nan, 0, 0, 0]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_read_refuses_where_from_d4rl_warns(cause, columns, tmp_path):
+    rows = five_rows(**{"terminals": LAST, "next_observations": OBS + 1} | columns)
+    for source in (rows, hdf5(tmp_path / "a.h5", rows)):
+        with pytest.raises(relive.SchemaError, match=cause):
+            read(source)
+        with pytest.warns(relive.ReliveWarning, match=cause):
+            assert len(from_d4rl(source)[0]) == 5
+
+
+def test_terminals_that_all_come_at_the_limit_are_timeouts():
+    rows = five_rows(terminals=[0, 1, 0, 1, 0], next_observations=OBS + 1)
+    settled = {"X": {"max_episode_steps": 2}, "T": {"max_episode_steps": math.inf}}
+    for end, options in [*settled.items(), ("T", {"keys": {"terminated": "terminals"}})]:
+        assert (
+            steps_of(read(rows, **options)[0])
+            == f"0 0 1 1, 1 1 2 2 {end}, 2 2 3 3, 7 3 4 8 {end}, 8 4 5 9"
+        )
+
+
+def test_the_count_of_steps_restarts_at_a_jump():
+    obs = np.float32([0, 1, 7, 8, 9])
+    rows = five_rows(observations=obs, next_observations=obs + 1, terminals=NEVER)
+    assert (
+        steps_of(read(rows, max_episode_steps=3)[0])
+        == "0 0 1 1, 1 1 2 2, 7 2 3 8, 8 3 4 9, 9 4 5 10 X"
+    )
+
+
+def test_named_columns_with_a_next_obs_need_no_flag():
+    rows = {
+        "state": OBS,
+        "speed": -OBS,
+        "u": np.arange(5),
+        "next_state": OBS + 1,
+        "next_speed": -OBS - 1,
+    }
+    for obs in ("state", ["state", "speed"]):
+        buffer, report = read(rows, keys={"obs": obs, "action": "u"})
+        assert buffer.episodes().length.tolist() == [3, 2]
+        assert "there are no rewards, so each is 0" in report.notes
+
+
+def test_a_next_obs_that_was_shifted_across_resets_is_reported():
+    rows = five_rows(next_observations=[1, 2, 7, 8, 9], terminals=LAST, timeouts=THIRD)
+    assert "next_obs of 1 timeouts is the next episode's first" in str(read(rows)[1])
+    buffer, report = read(rows, keys={"next_obs": None})
+    assert (steps_of(buffer), "next episode" in str(report)) == (FINAL_OBS_LOST, False)
+
+
+def test_a_saved_batch_comes_back(tmp_path):
+    buffer, _ = read(five_rows(next_obs=OBS + 1, terminals=LAST, timeouts=THIRD))
+    np.savez(tmp_path / "a.npz", **buffer.get(buffer.ids(), gamma=0.9))
+    assert steps_of(read(tmp_path / "a.npz")[0]) == FINAL_OBS_KEPT
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "options"),
+    [
+        (ValueError, "a role in keys must be one of 'obs'", {"keys": {"state": "obs"}}),
+        (ValueError, "state: missing from the data", {"keys": {"obs": "state"}}),
+        (ValueError, "layout must be one of 'd4rl'", {"layout": "rlds"}),
+        (ValueError, "'lerobot' doesn't come as such a source", {"layout": "lerobot"}),
+        (TypeError, "keys must be a dict", {"keys": ["obs"]}),
+    ],
+)
+def test_a_bad_option_is_named(error, cause, options):
+    with pytest.raises(error, match=cause):
+        read(five_rows(terminals=LAST, timeouts=THIRD), **options)
