@@ -38,7 +38,7 @@ def from_text(folder, text, name="a.csv", **options):
         CSV.upper(),
         CSV.replace("True", "1").replace("False", "0.0"),
         CSV.replace("obs_0,obs_1", "Obs[0],Obs[1]"),
-        "\n" + HEADER + "\n" + "".join(LINES[:2]) + ",,,,,,\n" + "".join(LINES[2:]) + ",,,,,,\n",
+        "\n" + HEADER + "  \n" + "".join(LINES[:2]) + ",,,,,,\n" + "".join(LINES[2:]) + ",,,,,,\n",
         HEADER + "".join(reversed(LINES)),
         "," + HEADER + "".join(f"{number},{line}" for number, line in enumerate(LINES)),
         CSV.replace("\n0,", "\nrun 9,").replace("\n1,", "\nrun 10,"),
@@ -47,6 +47,11 @@ def from_text(folder, text, name="a.csv", **options):
 def test_each_way_to_save_a_csv_gives_the_same_steps(text, tmp_path):
     buffer = from_text(tmp_path, text)
     assert (steps_of(buffer), buffer.schema.fields["obs"].shape) == (STEPS, (2,))
+
+
+def test_a_named_column_is_found_in_any_case(tmp_path):
+    text = CSV.replace("terminated", "done").upper()
+    assert steps_of(from_text(tmp_path, text, keys={"terminated": "done"})) == STEPS
 
 
 def test_a_compressed_csv_and_one_without_its_suffix(tmp_path):
@@ -67,6 +72,10 @@ def test_a_compressed_csv_and_one_without_its_suffix(tmp_path):
         ("reward: row 3 is empty", CSV.replace("4,5,", "4,,")),
         ("obs_0: row 1 isn't a number or a vector: '-'", CSV.replace("7.5", "-")),
         ("terminated: expected bools", CSV.replace("False", "no").replace("True", "yes")),
+        (
+            r"reward: row 0 isn't a number or a vector: '\(1\)'",
+            CSV.replace("0,1,False", "0,(1),False"),
+        ),
         ("step: 2 columns have this name", CSV.replace("reward", "step")),
         ("obs: its columns are numbered 0, 2", CSV.replace("obs_1", "obs_2")),
         ("step: row 1 repeats a step of its episode", CSV.replace("\n1,", "\n0,")),

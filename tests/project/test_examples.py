@@ -101,6 +101,18 @@ def test_a_world_model_foresees_how_episodes_end(tmp_path):
     assert error < 20
 
 
+def test_only_the_agent_that_reads_the_mission_finds_the_door(tmp_path):
+    reading, blind = figures(r"(\d+)% success", run("minigrid_missions", tmp_path, "--steps", 700))
+    assert reading > 50  # a guess is right one time in four
+    assert blind < 35
+
+
+def test_an_agent_learns_from_a_log_and_goes_on_online(tmp_path):
+    printed = run("offline_to_online", tmp_path, "--updates", 700)
+    logged, offline, online = figures(r"(?:return is|reaches) (\d+)", printed)
+    assert min(offline, online) > 2 * logged
+
+
 def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
 

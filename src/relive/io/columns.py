@@ -62,7 +62,9 @@ class Columns:
         ):
             self._known.setdefault(plain(name), []).append(name)
         named = [name for names in options.keys.values() for name in _as_list(names)]
-        self._spoken_for = set(named)
+        self._spoken_for = {
+            found for name in named for found in ([name] if name in tree else self.usual("", name))
+        }
 
     def candidates(self, role: str, *usual: str) -> list[str]:
         """The columns that the caller has named for a role, or else those with a usual name."""
@@ -131,6 +133,8 @@ class Columns:
         if isinstance(self.tree.get(group), Mapping) and member in self.tree[group]:
             self.used.add(group)
             return _nest(name, self.tree[group][member])
+        if len(alike := self._known.get(plain(name), [])) == 1 and alike != [name]:
+            return self._find(alike[0])  # in another case
         raise SchemaError(f"{name}: missing from the data, which has {listed(self.names)}")
 
     def peek(self, name: str) -> Nest:

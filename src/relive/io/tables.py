@@ -61,7 +61,9 @@ def read_csv(path: Path) -> Table:
         header = file.read(1 << 16).lstrip().partition(b"\n")[0]
     separator = max(",;\t|", key=lambda sign: header.count(sign.encode()))
     try:
-        parsing = csv.ParseOptions(delimiter=separator, newlines_in_values=True)
+        parsing = csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, invalid_row_handler=_skip_if_blank
+        )
         table = csv.read_csv(path, parse_options=parsing)
         names = table.column_names
     except (pyarrow.ArrowException, UnicodeError) as error:
@@ -76,6 +78,10 @@ def read_csv(path: Path) -> Table:
         is_blank &= (compute.equal(column, "") if is_text else column.is_null()).to_numpy()
     table = table.filter(~is_blank)
     return Table(names, lambda at: of_arrow(names[at].strip(), table.column(at).combine_chunks()))
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 @contextmanager
@@ -153,7 +159,8 @@ def _parsed(name: str, row: int, cell: Any) -> Array:
         raise SchemaError(f"{name}: row {row} isn't text in UTF-8")
     if isinstance(cell, str):
         text = cell.strip()
-        is_vector = text[:1] + text[-1:] in ("[]", "()")
+        brackets = text[:1] + text[-1:]  # in a spreadsheet, (5) is a negative number
+        is_vector = brackets == "[]" or (brackets == "()" and ", " in text)
         words = (
             re.split(r"\s*,\s+|\s+" if " " in text else ",", text[1:-1].strip())
             if is_vector
