@@ -39,7 +39,8 @@ KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core
 
 test-memory: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS)
+	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS) \
+	  -k "not what_the_system_has_given"  # that one reads the resident size, which the sanitizer inflates
 
 test-races: .venv-thread/relive.stamp
 	$(call PRELOAD,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \

@@ -1,5 +1,7 @@
 """Text, sequences, graphs and missions, through `record` and Minari."""
 
+from contextlib import closing
+
 import gymnasium as gym
 import minigrid
 import numpy as np
@@ -101,6 +103,26 @@ def test_a_vector_env(mode):
         if mode is AutoresetMode.DISABLED and ended.any():
             envs.reset(options={"reset_mask": ended})
     assert_holds(buffer, inner.envs)
+
+
+def test_an_async_vector_env_needs_its_shared_memory_off_for_text():
+    def speaking():
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformObservation(
+            env, lambda obs: "ab"[int(obs[0] > 0)], spaces.Text(1)
+        )
+
+    with (
+        closing(gym.vector.AsyncVectorEnv([speaking])) as envs,
+        pytest.raises(ValueError, match="shared_memory=False"),
+    ):
+        record(envs, relive.Buffer(9))
+    envs = record(
+        gym.vector.AsyncVectorEnv([speaking], shared_memory=False), buffer := relive.Buffer(9)
+    )
+    with closing(envs):
+        envs.reset(seed=0)
+        assert envs.step([0])[0][0] == buffer.get(0).next_obs[0] == "b"
 
 
 def missions(count):

@@ -20,6 +20,28 @@ STARTS = [1, 0, 0, 1, 0]
         ({"Terminated": LAST, "time_outs": THIRD}, {}),
         ({"is_terminal": LAST, "TimeLimit.truncated": THIRD}, {}),
         ({"dones": BOTH, "timeouts": THIRD}, {}),
+        ({"term": LAST, "is_truncated": THIRD}, {}),
+        ({"terminateds": LAST, "eps_id": [4, 4, 4, 5, 5]}, {}),
+        ({"terminals": LAST, "dones": LAST}, {"max_episode_steps": 3}),
+        (
+            {
+                "terminals": LAST,
+                "timeouts": THIRD,
+                "step": NEVER,
+                "timeout": 1000,
+                "discrete_action": True,
+            },
+            {},
+        ),
+        (
+            {
+                "terminals": LAST,
+                "timeouts": THIRD,
+                "t": [0, 33, 67, 100, 133],
+                "episode_terminals": BOTH,
+            },
+            {},
+        ),
         ({"DONE": BOTH, "terminals": LAST}, {}),
         ({"dones": BOTH}, {"max_episode_steps": 3}),
         ({"terminals": LAST}, {"max_episode_steps": 3}),
@@ -68,6 +90,15 @@ def test_every_way_to_mark_the_same_ends(columns, options):
         ("resets looks as if .*keys={'start'", {"timeouts": NEVER, "resets": STARTS}),
         ("infos/timeout looks as if", {"timeouts": NEVER, "infos/timeout": THIRD}),
         ("all episodes have 2 steps, so terminals says", {"terminals": [0, 1, 0, 1, 0]}),
+        (
+            "keys={'truncated': 'info/TimeLimit.truncated'}",
+            {"terminals": BOTH, "info/TimeLimit.truncated": THIRD},
+        ),
+        ("keys={'terminated': 'has_terminated'}", {"timeouts": THIRD, "has_terminated": THIRD}),
+        ("episode_ends looks as if", {"timeouts": NEVER, "episode_ends": [3, 5]}),
+        ("dones looks as if", {"timeouts": NEVER, "dones": np.zeros((5, 2))}),
+        ("step_type looks as if", {"timeouts": NEVER, "step_type": [0, 1, 2, 0, 2]}),
+        ("game_over looks as if", {"timeouts": NEVER, "game_over": THIRD}),
         ("actions: row 1 is NaN", {"timeouts": NEVER, "actions": [0, np.nan, 0, 0, 0]}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -79,6 +110,30 @@ def test_read_refuses_where_from_d4rl_warns(cause, columns, tmp_path):
             read(source)
         with pytest.warns(relive.ReliveWarning, match=cause):
             assert len(from_d4rl(source)[0]) == 5
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"step": [0, 4, 9, 12, 99], "episodes": [[1], [2, 3]]},
+        {"episode": NEVER, "t": [0, 1, 2, 0, 1]},
+        {"valids": np.ones(5), "masks": [1, 1, 1, 1, 0]},
+    ],
+)
+def test_from_d4rl_reads_as_before_beside_keys_that_say_nothing_of_ends(others):
+    buffer, _ = from_d4rl(five_rows(terminals=LAST) | others, max_episode_steps=3)
+    assert steps_of(buffer) == FINAL_OBS_LOST
+
+
+def test_a_copy_of_terminals_does_not_show_that_nothing_timed_out():
+    with pytest.raises(ValueError, match="neither timeouts nor next_observations"):
+        read(five_rows(terminals=LAST, dones=LAST))
+    assert len(read(five_rows(done=LAST), keys={"terminated": "done"})[0]) == 5
+
+
+def test_data_is_not_taken_for_ogbench_s_for_want_of_the_reward_s_name():
+    with pytest.raises(relive.SchemaError, match="looks like OGBench's data, but r may be"):
+        read(five_rows(rewards=None, r=np.ones(5), terminals=BOTH))
 
 
 def test_terminals_that_all_come_at_the_limit_are_timeouts():

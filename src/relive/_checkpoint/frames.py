@@ -9,12 +9,12 @@ import numpy as np
 from relive import _kernel
 from relive._checkpoint.manifest import column_name
 from relive._checkpoint.zip_file import Column, ZipReader, require
-from relive._items import TEXT, decode_texts
+from relive._schema.fields import unit_bytes
+from relive._schema.items import TEXT, decode_texts
 from relive._storage.layout import FrameField, ItemField
 from relive._storage.protocol import SeparateFrames
 from relive._util.casting import INT64, UINT8, Array
 from relive.ragged import offsets_of
-from relive.schema import unit_bytes
 
 if TYPE_CHECKING:
     from relive._storage.codec import Codec

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel, samplers
-from relive._items import TEXT
+from relive._schema.fields import names_of, with_names
+from relive._schema.items import TEXT
 from relive._storage.layout import FrameField, ItemField, item_fields_of
 from relive._storage.settings import Settings
 from relive._storage.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
@@ -15,7 +16,7 @@ from relive._util import arguments
 from relive._util.nests import Nest, Path, encode_path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
-from relive.schema import STEP_KEYS, Field, Schema, names_of, with_names, with_ragged
+from relive.schema import STEP_KEYS, Field, Schema, with_ragged
 
 NAME = "manifest.json"
 FORMAT, VERSION = "relive checkpoint", 2

@@ -8,7 +8,7 @@ import numpy as np
 from relive._checkpoint.frames import Frames
 from relive._checkpoint.manifest import IS_CUT
 from relive._checkpoint.reading import Checkpoint, group_by_stream, with_path_in_errors
-from relive._items import TEXT, decode_texts
+from relive._schema.items import TEXT, decode_texts
 from relive._util.casting import Array
 from relive._util.progress import progress
 from relive.ragged import offsets_of

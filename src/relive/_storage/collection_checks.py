@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relive import _kernel
+from relive._schema.fields import match_fields
 from relive._storage.protocol import Output, OutputKind, RowSet, Storage
 from relive._util.casting import Array, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import NotStored, warn
-from relive.schema import match_fields
 
 FIRST_CHECK = 250  # a writer's steps are looked over after so many, and each time they double
 MIN_EXAMPLES, MAX_EXAMPLES, MIN_JUMPS = 8, 32, 4

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive._items import TEXT, decode_texts
+from relive._schema.fields import match_fields, names_of
+from relive._schema.items import TEXT, decode_texts
 from relive._storage.layout import Layout
 from relive._storage.protocol import Output, OutputKind, Read, SavedSteps, View
 from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.ragged import Ragged
-from relive.schema import STEP_KEYS, Field, match_fields, names_of
+from relive.schema import STEP_KEYS, Field
 
 _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.FRAME_DATA: UINT8,

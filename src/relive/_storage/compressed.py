@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relive import _kernel
+from relive._schema.fields import convert_step
 from relive._storage.codec import AdaptiveCodec
 from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._storage.footprint import warn_if_too_large
@@ -25,7 +26,7 @@ from relive._storage.protocol import (
 from relive._storage.settings import Settings
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
-from relive.schema import Schema, convert_step
+from relive.schema import Schema
 
 # How well frames compress is known only once some are stored.
 STEPS_BEFORE_SIZE_CHECK = 1000

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from relive import _kernel
+from relive._schema.fields import match_fields
 from relive._storage.columns import convert_columns, prepare_read, restore_columns
 from relive._storage.device_casts import cast_on_device, refuse_losses
 from relive._storage.device_rows import DeviceRows
@@ -30,7 +31,7 @@ from relive._storage.settings import Settings
 from relive._util.casting import Array, to_array, to_floats
 from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
 from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
-from relive.schema import Field, Schema, match_fields, refuse_ragged
+from relive.schema import Field, Schema, refuse_ragged
 
 # torch can't assign by index to the wider unsigned types, and their bits are the same.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

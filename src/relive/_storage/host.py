@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from relive import _kernel
+from relive._schema.fields import convert_step
 from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._storage.kernel_backed import KernelBacked, NumpyBatches
 from relive._storage.layout import Layout
 from relive._storage.protocol import Read, SavedSteps, StorageWriter
 from relive._util.casting import Array
 from relive._util.nests import Nest
-from relive.schema import convert_step
 
 
 class HostStorage(KernelBacked, NumpyBatches):

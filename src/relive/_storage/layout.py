@@ -5,11 +5,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from relive import _kernel
-from relive._items import as_bytes
+from relive._schema.fields import unit_bytes
+from relive._schema.items import as_bytes
 from relive._storage.settings import Settings
 from relive._storage.stacks import StackShape, choose_stacks
 from relive._util.nests import leaves
-from relive.schema import Field, Schema, unit_bytes
+from relive.schema import Field, Schema
 
 CACHE_LINE = 64
 

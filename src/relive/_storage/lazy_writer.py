@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from relive import _kernel
+from relive._schema.fields import convert_step
 from relive._storage.collection_checks import FIRST_CHECK, CollectionChecks
 from relive._storage.lazy import LazyStorage
 from relive._storage.protocol import FastPath, NoFastPath, Storage, StorageWriter
@@ -24,7 +25,7 @@ from relive._util.transfer import download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
 from relive.errors import SchemaError
 from relive.samplers.base import require_priorities
-from relive.schema import STEP_KEYS, convert_step, infer_schema
+from relive.schema import STEP_KEYS, infer_schema
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
 

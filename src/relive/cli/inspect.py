@@ -9,7 +9,7 @@ from typing import Any
 
 from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary, summarize_file
-from relive._items import TEXT
+from relive._schema.items import TEXT
 from relive._util.nests import leaves
 from relive.cli.sources import HELP, declare_reading, is_dataset, read_source
 from relive.cli.text import byte_size, printable

@@ -11,8 +11,9 @@ from typing import Any
 from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import with_path_in_errors
-from relive._items import is_text, to_texts
 from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
+from relive._schema.fields import convert_step, match_fields
+from relive._schema.items import is_text, to_texts
 from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
 from relive._storage.layout import Layout
@@ -32,7 +33,7 @@ from relive._util.shares import split_by_shares
 from relive.buffer import Buffer
 from relive.ragged import concatenate, spread, take_rows
 from relive.samplers.base import PrioritySampler, resolve_beta
-from relive.schema import STEP_KEYS, Schema, convert_step, match_fields
+from relive.schema import STEP_KEYS, Schema
 from relive.views.episodes import padded_length
 from relive.views.nstep import RewardTransform
 from relive.views.plans import field_names

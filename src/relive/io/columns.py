@@ -21,26 +21,27 @@ NAMES = {
     "reward": ("rewards", "reward", "rews", "rew"),
     "next_obs": ("nextobservations", "nextobs", "nextobservation", "obsnext", "newobs"),
     "terminated": (
-        "terminals",
-        "terminations",
-        "terminated",
-        "terminal",
-        "termination",
-        "isterminal",
+        *("terminals", "terminations", "terminated", "terminal", "termination", "terminateds"),
+        *("isterminal", "isterminated", "term"),
     ),
     "truncated": (
-        "timeouts",
-        "truncations",
-        "truncated",
-        "timeout",
-        "truncation",
-        "timelimittruncated",
+        *("timeouts", "truncations", "truncated", "timeout", "truncation", "truncateds"),
+        *("timelimittruncated", "istruncated", "trunc"),
     ),
-    "done": ("dones", "done", "isdone", "islast", "episodeends", "episodeend", "episodeterminals"),
+    "done": (
+        *("dones", "done", "isdone", "donesfloat", "islast"),
+        *("episodeends", "episodeend", "episodeterminals"),
+    ),
     "start": ("episodestarts", "episodestart", "isfirst"),
-    "episode": ("episode", "episodeid", "episodeindex", "episodes", "episodeids", "trajid"),
+    "episode": (
+        *("episode", "episodes", "episodeid", "episodeids", "episodeindex", "episodeidx"),
+        *("episodenum", "episodenumber", "ep", "epid", "epsid"),
+        *("traj", "trajid", "trajidx", "trajectory", "trajectoryid"),
+    ),
+    "env": ("env", "envid", "envindex", "envidx", "stream", "worker", "workerid", "actorid"),
     "step": ("step", "t", "timestep", "stepindex", "frameindex"),
 }
+D4RL_FLAGS = ("terminals", "timeouts", "terminations", "truncations")
 
 
 @lru_cache(4096)  # a dataset's groups all have the same few
@@ -100,6 +101,8 @@ class Columns:
     def flags(self, role: str, *usual: str) -> Array | None:
         """Columns that have the same role must agree."""
         names = self.candidates(role, *usual)
+        if not usual and role not in self.options.keys:  # `check_markers` judges the others
+            names = [name for name in names if name in D4RL_FLAGS or self._is_binary(name)]
         if not names:
             return None
         self.roles[role] = " + ".join(names)
@@ -145,6 +148,21 @@ class Columns:
 
     def unused(self) -> list[str]:
         return [name for name in self.names if name not in self.used]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """That of a group is (), as is that of a setting of the whole file."""
+        return tuple(getattr(self.peek(name), "shape", ()))
+
+    def is_per_row(self, name: str) -> bool:
+        """Whether a column has one value for each action."""
+        shape, actions = self.shape_of(name), self.candidates("action")
+        rows = self.shape_of(actions[0])[:1] if actions else ()
+        return bool(shape) and shape[1:] in ((), (1,)) and rows in ((), shape[:1])
+
+    def _is_binary(self, name: str) -> bool:
+        if isinstance(self.tree, Table):  # there any other value is a fault
+            return True
+        return self.is_per_row(name) and bool(np.isin(self.peek(name)[:], (0, 1)).all())
 
     def _vector(self, name: str) -> Array:
         numbered = self._vectors[name]
@@ -209,5 +227,8 @@ def _nest(name: str, node: Any) -> Nest:
         return to_array(name, node)
     if hasattr(node, "shape") and not hasattr(node, "iloc") and not isinstance(node, np.ndarray):
         return node
-    array = np.asarray(node)  # of a pandas column too, so that rows go by position
+    try:
+        array = np.asarray(node)  # of a pandas column too, so that rows go by position
+    except ValueError:  # its rows differ in length
+        array = np.fromiter(node, object, len(node))
     return of_cells(name, array) if array.dtype == object and array.ndim == 1 else array

@@ -3,20 +3,23 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
 from relive._util.casting import Array
 from relive.errors import SchemaError
-from relive.io.columns import Columns, per_row, plain
+from relive.io.columns import NAMES, Columns, plain
 from relive.io.options import Options
 
-_ENDS = re.compile(
-    r"done|terminal|terminat|truncat|timeout|timelimit|^(is|episode|ep)?(last|ends?|over)$"
-)
-_STARTS = re.compile(r"^(is|episode|ep|new)?(first|starts?|resets?|begins?)$|^newepisode$")
-_GOES_ON = re.compile(r"^(masks?|discounts?|valids?|cont|continues?|notdones?|no[nt]terminals?)$")
+# What an unknown column may be, by its name. The first match counts.
+_SUSPECTS = {
+    "continues": r"^(masks?|discounts?|valids?|cont|continues?|notdones?|no[nt]terminals?)$",
+    "start": r"^(is|episode|ep|new)?(first|starts?|resets?|begins?)$|^newepisode$|^firststep$",
+    "truncated": r"truncat|timeout|timelimit|^trunc$",
+    "terminated": r"terminal|terminat|^term$",
+    "done": r"done|^(is|episode|ep|game)?(last|ends?|over|finished)$|endofepisode|^laststep$",
+}
 
 
 def lengths_so_far(is_last: Array) -> Array:
@@ -56,26 +59,30 @@ def by_limit(name: str, options: Options) -> str:
     )
 
 
-def check_markers(columns: Columns, terminated: Array, is_last: Array) -> None:
+def check_markers(columns: Columns, terminated: Array, truncated: Array, is_last: Array) -> None:
     """An unused column that looks as if it marks episodes must tell nothing new."""
     options, ends = columns.options, terminated | is_last
     overridden = (name for role in options.keys for name in columns.usual(role))
     settled = {*options.extras, *columns.candidates("ignore"), *overridden}
-    for name, column in _suspects(columns, settled):
-        if tuple(column.shape) not in ((len(ends),), (len(ends), 1)):
-            continue
-        spelling, values = plain(name.rpartition("/")[2]), per_row(name, column)
-        if _GOES_ON.search(spelling):
-            stops, role = values == 0, "continues"
-            is_known = any((stops == known)[:-1].all() for known in (terminated, ends))
-            is_known = is_known and not (stops[-1] and not terminated[-1] and not stops[:-1].any())
-        elif not np.isin(values, (0, 1)).all():
-            continue
-        elif _STARTS.search(spelling):
-            is_known, role = not ((values != 0) & ~np.roll(ends, 1)).any(), "start"
-        else:
-            is_known, role = not ((values != 0) & ~ends).any(), "done"
-        if not is_known:
+    has_flags = bool(columns.roles.keys() & {"terminated", "done", "continues"})
+    may_be_set = {
+        "start": np.roll(ends, 1),
+        "truncated": truncated | (ends & ~terminated),
+        "terminated": terminated,
+        "done": ends if has_flags else terminated,  # or else it may hold the only terminations
+    }
+    for name, role in _suspects(columns, settled):
+        shape = columns.shape_of(name)
+        is_per_row = shape in ((len(ends),), (len(ends), 1))
+        values = np.ravel(columns.peek(name)[:]) if is_per_row else None
+        if values is not None and role == "continues":
+            all_are_steps = plain(name).startswith("valid") and bool(values.all())
+            agrees = all_are_steps or _stops_agree(values == 0, terminated, ends)
+        elif values is not None and np.isin(values, (0, 1)).all():
+            agrees = not ((values != 0) & ~may_be_set[role]).any()
+        else:  # it isn't a flag, and only a marker's very name makes it a suspect
+            agrees = not shape or plain(name) not in (*NAMES.get(role, ()), "steptype")
+        if not agrees:
             options.ambiguous(
                 f"{name} looks as if it marks episodes, and disagrees with the ends that were "
                 f"found. Give it a role, as in keys={{{role!r}: {name!r}}}, or leave it out with "
@@ -83,14 +90,22 @@ def check_markers(columns: Columns, terminated: Array, is_last: Array) -> None:
             )
 
 
-def _suspects(columns: Columns, settled: set[str]) -> Iterator[tuple[str, Any]]:
-    def is_suspect(name: Any) -> bool:
-        spelling = plain(str(name).rpartition("/")[2])
-        return any(pattern.search(spelling) for pattern in (_ENDS, _STARTS, _GOES_ON))
+def _stops_agree(stops: Array, terminated: Array, ends: Array) -> bool:
+    """It may be 0 at terminations, or at all ends. The data's last row may or may not be one."""
+    is_at_all_ends = stops[:-1].any() and (stops == ends)[:-1].all()
+    return bool(is_at_all_ends or (stops == terminated).all())
 
-    for name in (str(name) for name in columns.unused() if name not in settled):
-        if is_suspect(name) and not isinstance(column := columns.peek(name), dict):
-            yield name, column
-        elif plain(name) in ("infos", "info") and isinstance(group := columns.tree[name], Mapping):
-            paths = {f"{name}/{key}" for key in group if is_suspect(key)} - settled
-            yield from ((path, columns.peek(path)) for path in sorted(paths))
+
+@lru_cache(4096)
+def _role_by_name(name: str) -> str | None:
+    spelling = plain(name.rpartition("/")[2])
+    roles = (role for role, pattern in _SUSPECTS.items() if re.search(pattern, spelling))
+    return "done" if spelling == "steptype" else next(roles, None)
+
+
+def _suspects(columns: Columns, settled: set[str]) -> Iterator[tuple[str, str]]:
+    for name in map(str, columns.unused()):
+        is_info = plain(name) in ("infos", "info") and isinstance(columns.tree[name], Mapping)
+        for path in [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]:
+            if not settled & {name, path} and (role := _role_by_name(path)):
+                yield path, role

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from relive._items import TEXT
+from relive._schema.items import TEXT
 from relive._util.casting import is_tensor
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.progress import progress

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from relive._items import TEXT
+from relive._schema.items import TEXT
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError

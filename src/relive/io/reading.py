@@ -14,7 +14,7 @@ from relive.io.files import kind_of, opened, within
 from relive.io.layouts import d3rlpy, episode_files, flat, groups
 from relive.io.layouts.imitation import imitation
 from relive.io.layouts.lerobot import lerobot
-from relive.io.layouts.ogbench import ogbench
+from relive.io.layouts.ogbench import is_ogbench, ogbench
 from relive.io.minari import from_minari
 from relive.io.options import Options
 from relive.io.report import Report, listed
@@ -171,21 +171,15 @@ def _layout_of(tree: Mapping[str, Any], options: Options) -> str:
         raise ValueError("this is a part of a Minari dataset: pass the folder that holds `data`")
     if "acts" in tree and "indices" in tree:
         return "imitation"
-    if options.keys.keys() - {"obs", "action", "reward", "ignore"}:  # the caller explains the ends
-        return "d4rl"
-    if "episode_terminals" in tree or "discrete_action" in tree:
+    columns = Columns(tree, options)
+    has_d4rl_options = bool(columns.usual("truncated") or columns.usual("next_obs"))
+    if ("episode_terminals" in tree or "discrete_action" in tree) and not has_d4rl_options:
         is_old = "version" not in tree and ("discrete_action" in tree or "create_mask" in tree)
         return "d3rlpy-1.0" if is_old else "d3rlpy-1.1"
-    columns = Columns(tree, options)
     if "episode_starts" in tree and "obs" in tree:
         return "stable-baselines"
-    if "terminals" in tree and not columns.candidates("truncated"):
-        marks = [*columns.candidates("step", "valids"), *columns.candidates("continues", "masks")]
-        shapes = (getattr(columns.peek(name), "shape", ()) for name in marks)
-        if not columns.candidates("reward") or any(
-            shape[1:] in ((), (1,)) for shape in shapes if shape
-        ):
-            return "ogbench"
+    if is_ogbench(columns):
+        return "ogbench"
     if "action" in tree and _layout_of_an_episode(tree) and not columns.candidates("next_obs"):
         raise ValueError(
             "this may be one episode of Dreamer or DrQ-v2, whose rows hold the action that led to "

@@ -140,7 +140,7 @@ def _check(rows: Rows) -> None:
     require_rows(
         given | rows.extras, len(rows.is_last), "its episode" if rows.place else "the rest"
     )
-    check_markers(rows.columns, rows.terminated, rows.is_last)
+    check_markers(rows.columns, rows.terminated, rows.truncated, rows.is_last)
 
 
 def _runs(
@@ -170,14 +170,9 @@ def _read(rows: Rows, at: Array, options: Options) -> dict[str, Any]:
     first, end = int(at[0]), int(at[-1]) + 1
 
     def select(chosen: Array, block: Array) -> Array:
-        is_run = chosen[-1] - chosen[0] == len(chosen) - 1 and (
-            chosen is at or (np.diff(chosen) == 1).all()
-        )
-        return (
-            block[chosen[0] - first : chosen[-1] - first + 1]
-            if is_run
-            else block.take(chosen - first, 0)
-        )
+        if chosen is at and len(at) == end - first:  # no row is dropped, so no copy is needed
+            return block[: len(at)]
+        return block.take(chosen - first, 0)
 
     def read(nest: Nest) -> Nest:
         return map_leaves(lambda column: select(at, np.asarray(column[first:end])), nest)
@@ -218,13 +213,10 @@ def _rewards(rows: Rows, at: Array, read: Callable[[Nest], Nest]) -> Array:
 def _count_leaks(step: dict[str, Any], tally: _Tally) -> None:
     """`next_obs` may have been made by shifting `obs`, across the resets too."""
     ends = np.flatnonzero((step["truncated"] & ~step["terminated"])[:-1])
+    finals = map_leaves(lambda rows: rows[ends], step["next_obs"])
+    firsts = map_leaves(lambda rows: rows[ends + 1], step["obs"])
     tally.timeouts += len(ends)
-    tally.leaks += int(
-        follows(
-            map_leaves(lambda a: a[ends], step["next_obs"]),
-            map_leaves(lambda a: a[ends + 1], step["obs"]),
-        ).sum()
-    )
+    tally.leaks += int(follows(finals, firsts).sum())
 
 
 def follows(next_obs: Nest, obs: Nest) -> Array:

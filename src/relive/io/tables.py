@@ -143,7 +143,7 @@ def of_cells(name: str, cells: Array, first_row: int = 0) -> Array:
         return cells
     if isinstance(cells[0], str) and set(map(type, cells)) == {str}:
         words = [cell.strip().lower() for cell in cells]
-        if set(words) <= {"true", "false", "1", "0"}:
+        if {"true", "false"} & set(words) and set(words) <= {"true", "false", "1", "0"}:
             return np.isin(words, ["true", "1"])
         if not any(_LIKE_A_NUMBER.fullmatch(word) or word in ("true", "false") for word in words):
             return cells

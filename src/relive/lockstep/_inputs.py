@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relive._kernel import MAX_BATCH_BYTES
+from relive._schema.fields import match_fields
 from relive._util import arguments
 from relive._util.casting import (
     BOOL,
@@ -24,7 +25,7 @@ from relive.lockstep._priorities import MAX_ENTRIES
 from relive.lockstep._reads import SequenceShape
 from relive.lockstep._state import largest_id
 from relive.samplers.base import require_priorities, resolve_beta
-from relive.schema import Field, match_fields
+from relive.schema import Field
 from relive.views.plans import OTHER_BYTES_PER_STEP
 
 MAX_N_STEP = 1024  # a compiler unrolls the window

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import Buffer, SchemaError
-from relive.integrations._internal import Array, try_add_where
+from relive.integrations._internal import Array, leaves, try_add_where
 from relive.integrations.gymnasium import resets
 from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next
@@ -45,6 +45,12 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         self._never_resets = self._mode is AutoresetMode.DISABLED
         spaces = env.single_observation_space, env.single_action_space
         self._start(buffer, spaces, step_info, obs_info, (env.num_envs,))
+        has_text = any(field.dtype.kind == "O" for field in leaves(self._obs_fields))
+        if has_text and getattr(env.unwrapped, "shared_memory", False):
+            raise ValueError(
+                "an AsyncVectorEnv reads text from its shared memory only once, and then returns "
+                "the same string for ever: build it with shared_memory=False"
+            )
         self._running = self._everyone = np.ones(env.num_envs, bool)
 
     def reset(

@@ -5,9 +5,38 @@ from typing import Any
 
 import numpy as np
 
+from relive.errors import SchemaError
 from relive.io.columns import Columns, count_rows, per_row, require_rows
 from relive.io.options import Options
 from relive.io.steps import Dataset, Rows
+
+
+def is_ogbench(columns: Columns) -> bool:
+    """Whether it has one of that library's forms, and the caller hasn't explained the ends."""
+    explained = columns.options.keys.keys() & {
+        "terminated",
+        "truncated",
+        "done",
+        "start",
+        "episode",
+    }
+    if "terminals" not in columns.tree or explained or columns.usual("truncated"):
+        return False
+    valids, masks = (
+        list(filter(columns.is_per_row, columns.candidates(role, name)))
+        for role, name in (("step", "valids"), ("continues", "masks"))
+    )
+    if (valids and not np.all(columns.peek(valids[0])[:])) or (masks and columns.usual("next_obs")):
+        return True
+    if columns.candidates("reward"):
+        return False
+    known = {"observations", "actions", "terminals", "next_observations", *valids, *masks}
+    for name in filter(columns.is_per_row, sorted(set(map(str, columns.names)) - known)):
+        raise SchemaError(
+            f"with terminals and no rewards, this looks like OGBench's data, but {name} may be the "
+            f"rewards. Pass keys={{'reward': {name!r}}}, or layout='ogbench'"
+        )
+    return True
 
 
 def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
