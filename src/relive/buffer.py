@@ -5,17 +5,21 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, Literal, NoReturn, overload
 
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.atomic import replace_file
+from relive._checkpoint.container import Container
+from relive._checkpoint.export import Subject
 from relive._checkpoint.loading import Loader
-from relive._checkpoint.reading import with_path_in_errors
+from relive._checkpoint.reading import opened
+from relive._checkpoint.saver import Saver
 from relive._checkpoint.writing import write_checkpoint
+from relive._checkpoint.zip_file import ZipReader
 from relive._storage.lazy import LazyStorage
 from relive._storage.lazy_writer import LazyWriter
 from relive._storage.protocol import Storage
@@ -568,34 +572,60 @@ class Buffer:
 
     # Checkpoints
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint. `path` holds the old file or the new one, whatever happens.
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, wait: Literal[True] = True, incremental: bool = False
+    ) -> None: ...
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, wait: Literal[False], incremental: bool = False
+    ) -> Future[None]: ...
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, wait: bool, incremental: bool = False
+    ) -> Future[None] | None: ...
+    def save(
+        self, path: str | os.PathLike[str], *, wait: bool = True, incremental: bool = False
+    ) -> Future[None] | None:
+        """Writes the buffer as it is now. `path` holds the old save or the new, whatever happens.
 
-        Other threads' draws go on meanwhile, and their changes wait.
+        Adds, draws and updates go on meanwhile, except on a device. An earlier save ends first.
+
+        Args:
+            path: A file or, if `incremental`, a folder.
+            wait: If False, a thread writes, and a future of its end is returned. An exit waits for
+                it, and an error that nobody collects is logged.
+            incremental: Whether to write only what has changed since the last save to this folder.
         """
-        replace_file(path, self._write_to)
+        incremental = arguments.boolean("incremental", incremental)
+        if not arguments.boolean("wait", wait):
+            return self._saver.start(path, self._subject(), incremental)
+        self._saver.save(path, self._subject(), incremental)
+        return None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Buffer:
-        """Reads a checkpoint. The buffer then gives the batches that the saved one would have.
+        """Reads a file or folder. The buffer then gives the batches that the saved one would have.
 
         `overrides` are arguments of the constructor, such as `capacity` (the newest steps are
         kept), `sampler` or `seed`. Placement isn't saved: a load is in memory by default.
 
         Raises:
             CheckpointError: The file is damaged, foreign, or from a newer version.
+            FileNotFoundError: No save to this path has been completed.
         """
-        with open(os.path.expanduser(path), "rb") as file, with_path_in_errors(path):
-            return cls._read_from(file, overrides)
+        with opened(path) as container:
+            return cls._restore(container, overrides)
 
     # State
 
     def close(self) -> None:
-        """Frees the buffer's memory. Batches already drawn stay valid.
+        """Frees the buffer's memory, once any save has ended. Batches already drawn stay valid.
 
         A shared buffer lives on until the last process that has it has closed it or ended.
         """
-        self._lazy.close()
+        with self._saver.turn:
+            self._lazy.close()
 
     def stats(self) -> Stats:
         """The buffer's counters, all from one moment."""
@@ -668,7 +698,7 @@ class Buffer:
     # Private helpers
 
     def _set_storage(self, lazy: LazyStorage) -> None:
-        self._lazy, self._writer = lazy, LazyWriter(lazy)
+        self._lazy, self._writer, self._saver = lazy, LazyWriter(lazy), Saver()
         vars(self)["load"] = _refuse_to_load_in_place
         if lazy.settings.shared:
             from multiprocessing import reduction
@@ -721,15 +751,22 @@ class Buffer:
             raise error(f"id {ids.flat[0]} was never issued: nothing has been added yet")
         return storage
 
+    def _subject(self) -> Subject:
+        return Subject(self._lazy.settings, self._lazy.if_built(), self._writer.streams)
+
     def _write_to(self, file: BinaryIO) -> None:
-        write_checkpoint(file, self._lazy.settings, self._lazy.if_built(), self._writer.streams)
+        write_checkpoint(file, self._subject())
 
     @classmethod
     def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
-        loader = Loader(file, overrides)
+        return cls._restore(ZipReader(file), overrides)
+
+    @classmethod
+    def _restore(cls, container: Container, overrides: dict[str, Any]) -> Buffer:
+        loader = Loader(container, overrides)
         buffer = cls(**loader.options)
         if storage := buffer._lazy.storage:
-            buffer._writer.bind(storage, loader.restore(storage))
+            buffer._writer.bind(storage, loader.restore(storage, buffer._saver.bases))
         return buffer
 
     def _reduce_for_a_process(self) -> tuple[Any, ...]:

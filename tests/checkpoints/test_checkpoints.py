@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import relive
-from relive._checkpoint import reading, writing, zip_file
 from relive.cli import main
 from support.helpers import (
     add_run,
@@ -22,6 +21,7 @@ from support.helpers import (
     blank_then_patterned,
     filled,
     run_python,
+    use_small_pieces,
     varied_buffer,
 )
 from support.paths import DATA
@@ -109,8 +109,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(path, sampler, resized_befo
     [{}, {"capacity": 17}, {"compress": True}, {"compress": False}, {"frame_stack": None}],
 )
 def test_frames_survive_any_change_of_storage(path, monkeypatch, compress, overrides):
-    for module in (zip_file, reading, writing):  # many small pieces, as in a large file
-        monkeypatch.setattr(module, "CHUNK_BYTES", 3000)
+    use_small_pieces(monkeypatch, 3000)
     buffer = varied_buffer(compress=compress)
     loaded = reloaded(buffer, path, **overrides, scratch_dir=path.parent)
     assert loaded.ids().tolist() == buffer.ids()[-loaded.capacity :].tolist()

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import relive
 from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary
+from relive._checkpoint.zip_file import ZipReader
+from support.damage import DAMAGE, NONSENSE, spoil
 from support.helpers import assert_same, unless_refused, varied_buffer, varying_buffer
 from support.paths import DATA
 
@@ -111,15 +113,6 @@ def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
         relive.Buffer.load(path)
 
 
-DAMAGE = (
-    "the file (is (empty|cut short|damaged|inconsistent)|has been altered)|not a relive checkpoint"
-)
-NONSENSE = (
-    "the (file|manifest) is inconsistent: .|a compressed frame is damaged"
-    "|the file is damaged: .* is missing|the file has format version|not a relive checkpoint"
-)
-
-
 def test_the_column_of_cuts_is_checked_like_the_others():
     varied_buffer()._write_to(file := io.BytesIO())
     sound = members(file.getvalue())
@@ -145,24 +138,6 @@ def test_damage_is_noticed_or_harmless(sound, data):
         assert_same(loaded.sample_sequences(20, 5), twin.sample_sequences(20, 5))
 
 
-odd_numbers = st.sampled_from([-1, 0, 1, 2, 3, 29, 31, 2**31 - 1, 2**32, 2**63, 2**64, 0.5])
-odd_values = st.recursive(
-    odd_numbers | st.sampled_from([None, True, "", "uint8", "Uniform", float("nan")]),
-    lambda values: st.lists(values, max_size=4) | st.dictionaries(st.just("dict"), values),
-    max_leaves=4,
-)
-
-
-def spoil(node, data):
-    key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
-    if node[key] and isinstance(node[key], dict | list) and data.draw(st.integers(0, 5)):
-        spoil(node[key], data)
-    elif data.draw(st.integers(0, 5)):
-        node[key] = data.draw(odd_values)
-    else:
-        del node[key]
-
-
 @many
 @given(st.sampled_from([*SOUND, RAGGED]), st.data())
 def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
@@ -178,6 +153,6 @@ def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, data):
         loaded = load(zipped(contents))
         loaded.get(loaded.ids(), n_step=9, gamma=1)
         loaded.sample_sequences(20, 5, cross_episodes=True)
-        summary = Summary(Checkpoint(io.BytesIO(zipped(contents))))
+        summary = Summary(Checkpoint(ZipReader(io.BytesIO(zipped(contents)))))
     if summary is not None:
         assert summary.returns.count == loaded.num_episodes == len(loaded.episodes().length)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import relive
-from relive._checkpoint import reading, writing
 from relive.cli import main
-from support.helpers import varied_buffer, varying_buffer
+from support.helpers import use_small_pieces, varied_buffer, varying_buffer
 from support.paths import DATA
 
 GOLDEN = DATA / "version-2-ragged.relive"
@@ -38,8 +37,7 @@ def test_only_a_file_that_needs_version_2_has_it():
 
 @pytest.mark.parametrize("options", [{}, {"capacity": 5}, {"shared": True}])
 def test_items_cross_the_borders_of_chunks(options, tmp_path, monkeypatch):
-    for module in (reading, writing):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 96)
+    use_small_pieces(monkeypatch, 96)
     (buffer := varying_buffer()).save(tmp_path / "file")
     loaded = relive.Buffer.load(tmp_path / "file", **options)
     ids = buffer.ids()[-loaded.capacity :]

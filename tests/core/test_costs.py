@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relive
-from relive._checkpoint.zip_file import ZipReader
+from relive._checkpoint.pieces import Member
 from support.helpers import filled, run_python
 
 PRELUDE = """
@@ -150,8 +150,8 @@ def test_a_load_reads_frames_in_spans_however_many_streams_there_are(
     buffer = relive.Buffer(5000, frame_stack=4, compress=compress)
     buffer.add_batch(obs, rows, rows, next_obs, rows < 0, rows < 0, streams=rows % 1000)
     buffer.save(tmp_path / "a")
-    reads, read = [], ZipReader.read
-    monkeypatch.setattr(ZipReader, "read", lambda *call: reads.append(1) or read(*call))
+    reads, read = [], Member.read
+    monkeypatch.setattr(Member, "read", lambda *call: reads.append(1) or read(*call))
     assert relive.Buffer.load(tmp_path / "a").get(rows) == buffer.get(rows)
     assert len(reads) < 400  # the steps refer to 16,000 frames of earlier runs
 

@@ -31,6 +31,10 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
     return _kernel.Store({}, capacity, layout, sampler or _kernel.uniform(True), seed)
 
 
+def snapshot(own=None):
+    return _kernel.Snapshot(store(), own, [], 0, False, False)
+
+
 def write_frames(start=0, size=8, count=1):
     frames = np.zeros(8, np.uint8), np.int64([start] * count), np.int64([size] * count)
     arrays = np.float32([0]), frames, frames, np.bool_([0]), np.bool_([0])
@@ -149,7 +153,14 @@ def update(column, size, **layout):
         ("differ in length", lambda: restore(priorities=np.ones(2, np.int64))),
         ("has no priorities", lambda: restore(priorities=np.ones(1, np.int64))),
         ("stream .* is out of range", lambda: restore(kept=2**40)),
-        ("another store", lambda: _kernel.Snapshot(store()).kept_streams(_kernel.Streams(store()))),
+        ("another store", lambda: snapshot(_kernel.Streams(store()))),
+        ("left to read", lambda: snapshot().steps(0, 1, 9, [], None)),
+        ("left to read", lambda: snapshot().rows(np.int64([2**63 - 1]), [])),
+        ("left to read", lambda: snapshot().measure(-1, 0, _kernel.LogExporter())),
+        ("left to read", lambda: snapshot().release_before(1)),
+        ("has no priorities", lambda: snapshot().priorities(0, 0)),
+        ("there is no column 2", lambda: snapshot().steps(0, 0, 9, [2], None)),
+        ("contiguous array", lambda: _kernel.write_pieces(None, [(np.zeros(4)[::2], 0, 0)])),
         ("there is no column 2", lambda: reader(column=2)),
         ("an output's size is off", lambda: reader(shape=(3,))),
         ("an axis is out of range", lambda: reader(shape=(-2, -1))),

@@ -91,6 +91,21 @@ def run_python(code, *arguments, timeout=120):
     return done.stdout
 
 
+def use_small_pieces(monkeypatch, size):
+    """Makes a small checkpoint go in and out as a large one does, in many runs and files."""
+    for name in (
+        "pieces.CHUNK_BYTES",
+        "reading.CHUNK_BYTES",
+        "frames.CHUNK_BYTES",
+        "export.RUN_BYTES",
+    ):
+        monkeypatch.setattr(f"relive._checkpoint.{name}", size)
+    for name in ("export.RUNS_AHEAD", "writing.MEASURED_AT_ONCE", "folder.writing.SCANNED_AT_ONCE"):
+        monkeypatch.setattr(f"relive._checkpoint.{name}", 2)
+    for name in ("LARGE_ENOUGH_BYTES", "MERGED_ANYWAY_BYTES", "FEW_SEGMENTS"):
+        monkeypatch.setattr(f"relive._checkpoint.folder.plan.{name}", 2)
+
+
 def varied_buffer(**options):
     """A wrapped buffer with a bit of everything. The files in tests/data hold exactly this."""
     options = {"sampler": relive.Prioritized(), "frame_stack": {"pixels": 3}, "seed": 5, **options}
@@ -124,6 +139,19 @@ def varying_buffer(**options):
         t = step // 2 + 100 * (step % 2)
         tokens, note = np.arange(step % 3, dtype=np.int16), "\x1b[2J" * (step % 2)
         buffer.add(obs(t), tokens, step, obs(t + 1), t % 4 == 3, False, stream=step % 2, note=note)
+    return buffer
+
+
+def folder_history(folder, ragged):
+    """Saves a buffer several times as it changes. tests/data/folder-1-* hold what that leaves."""
+    buffer = varying_buffer() if ragged else varied_buffer(compress=True)
+    old = buffer.get(buffer.ids())
+    for start in range(0, 9, 3):
+        buffer.save(folder, incremental=True)
+        rows = old[start : start + 3]
+        buffer.add_batch(**{name: rows[name] for name in buffer.schema.fields}, streams=[0, 1, 4])
+        buffer.update(buffer.ids()[start], reward=old.reward[0] - 50)
+    buffer.save(folder, incremental=True)
     return buffer
 
 

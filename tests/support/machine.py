@@ -206,14 +206,17 @@ class BufferMachine(RuleBasedStateMachine):
             assert self.buffer.drop_before(id) == max(id - model.tail, 0)
             model.tail = max(id, model.tail)
 
+    def saved_and_loaded(self, placement):
+        with tempfile.TemporaryDirectory() as folder:
+            self.buffer.save(f"{folder}/file")
+            return relive.Buffer.load(f"{folder}/file", **placement)
+
     @rule(pickled=st.booleans())
     def resume_from_a_checkpoint(self, pickled):
         """The other writer is gone, and with `check_continuity` off so are all open episodes."""
         saved, old_writer = self.writers
-        with tempfile.TemporaryDirectory() as folder:
-            saved.save(f"{folder}/file")
-            placement = {k: v for k, v in self.storage_options().items() if k in PLACEMENT and v}
-            self.buffer = relive.Buffer.load(f"{folder}/file", **placement)
+        placement = {k: v for k, v in self.storage_options().items() if k in PLACEMENT and v}
+        self.buffer = self.saved_and_loaded(placement)
         if pickled and not placement:
             self.buffer = pickle.loads(pickle.dumps(saved))
         self.model.resume()

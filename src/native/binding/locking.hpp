@@ -15,7 +15,8 @@ namespace relive::binding {
 inline constexpr size_t kLongCopy = size_t{256} << 10;
 inline constexpr size_t kManyIds = 4096;
 
-enum class Gil { kKeep, kRelease };
+// The lock isn't fair. `kReleaseAndYield` lets others have it between the pieces of a long job.
+enum class Gil { kKeep, kRelease, kReleaseAndYield };
 
 inline Gil release_if(bool is_long) { return is_long ? Gil::kRelease : Gil::kKeep; }
 
@@ -76,16 +77,17 @@ auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_
   if (gil == Gil::kKeep && lock.try_lock()) return run();
   for (;; while_waiting()) {
     const WithoutGil released;
+    if (gil == Gil::kReleaseAndYield) platform::sleep_for(std::chrono::microseconds(50));
     if (lock.try_lock_patiently()) return run();
   }
 }
 
-// For work that changes the store and returns a value. It waits for a save to finish.
+// For work that changes the store and returns a value. It waits for as long as a save needs.
 template <class Work>
-auto with_lock_to_write(Store& store, Gil gil, Work work) {
+auto with_lock_to_write(Store& store, Gil gil, const Change& change, Work work) {
   for (;; check_interrupts()) {
     auto result = with_lock(store, gil, [&]() -> std::optional<decltype(work())> {
-      if (store.save_gate.must_wait()) return std::nullopt;
+      if (store.save_gate.must_wait(change)) return std::nullopt;
       return work();
     });
     if (result) return *std::move(result);

@@ -79,7 +79,9 @@ NB_MODULE(_kernel, module) {
   bind_add_method(module);
   bind_copies(module);
   bind_frames(module);
-  bind_checkpoint(module);
+  bind_restorer(module);
+  bind_snapshot(module);
+  bind_file_pieces(module);
   bind_mixing(module);
   bind_reader(module);
 }

@@ -106,14 +106,14 @@ size_t update(Store& store, nb::handle id_array,
     values.push_back({column, bytes_of(array, bytes)});
     total += bytes;
   }
-  return with_lock_to_write(store, release_if(total > kLongCopy),
+  return with_lock_to_write(store, release_if(total > kLongCopy), {.rows = ids.size()},
                             [&] { return update_steps(store, ids, values, terminated); });
 }
 
 size_t set_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
   const auto ids = read_integers(id_array);
   const auto errors = read_floats(error_array);
-  return with_lock_to_write(store, release_if(ids.size() > kManyIds),
+  return with_lock_to_write(store, release_if(ids.size() > kManyIds), {.priorities = ids.size()},
                             [&] { return update_priorities(store, ids, errors); });
 }
 
@@ -257,7 +257,11 @@ void bind_store(nb::module_& module) {
       .def("draw_episode_starts", draw_episode_starts)
       .def("episode_table", episode_table)
       .def("wait_for_save",
-           [](Store& store) { with_lock_to_write(store, Gil::kKeep, [] { return true; }); })
+           [](Store& store) { with_lock_to_write(store, Gil::kKeep, {}, [] { return true; }); })
+      .def("begin_epoch",
+           [](Store& store) {
+             return with_lock(store, Gil::kKeep, [&] { return store.rewrites.begin_epoch(); });
+           })
       .def("save_draw_state", save_draw_state)
       .def("restore_draw_state", restore_draw_state)
       .def("check_terminations", check_flags)
@@ -266,12 +270,13 @@ void bind_store(nb::module_& module) {
       .def("priorities", priorities)
       .def("drop_before",
            [](Store& store, Id id) {
-             return with_lock_to_write(store, Gil::kRelease,
+             return with_lock_to_write(store, Gil::kRelease, {.drops_before = id},
                                        [&] { return drop_before(store, id); });
            })
       .def("clear",
            [](Store& store) {
-             with_lock_to_write(store, Gil::kRelease, [&] { return clear(store); });
+             with_lock_to_write(store, Gil::kRelease, {.drops_before = kMaxId},
+                                [&] { return clear(store); });
            })
       .def("close", [](Store& store) {
         const WithoutGil released;

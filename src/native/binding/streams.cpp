@@ -17,7 +17,7 @@ void Streams::release(const std::function<void()>& while_waiting) {
 }
 
 void Streams::end_episodes(std::optional<size_t> number) {
-  with_lock_to_write(*store_, Gil::kKeep,
+  with_lock_to_write(*store_, Gil::kKeep, {},
                      [&] { return relive::end_episodes(*store_, table(), number), true; });
 }
 

@@ -15,7 +15,7 @@ namespace {
 Id append_to(Streams& streams, FrameCompressor* compressor, NewSteps& steps, size_t bytes) {
   Store& store = streams.store();
   const Id first = with_compressed_frames(compressor, store, &streams, steps, [&] {
-    return with_lock_to_write(store, release_if(bytes > kLongCopy), [&] {
+    return with_lock_to_write(store, release_if(bytes > kLongCopy), {.added = steps.count}, [&] {
       streams.require_open();
       return append(store, streams.table(), steps);
     });

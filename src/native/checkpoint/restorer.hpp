@@ -14,12 +14,6 @@ struct SavedSteps : Steps {
   std::vector<PrioritySampler::PackedPriority> priorities;  // for each step, or none
 };
 
-// A stream of the buffer's own writer, which goes on after the load.
-struct KeptStream {
-  size_t number, number_in_checkpoint;
-  bool mid_episode;
-};
-
 class Restorer {
  public:
   // The store must never have held a step. Its oldest will have this id and slot.
@@ -28,6 +22,8 @@ class Restorer {
   }
 
   void append(SavedSteps& steps);
+  // The episode index's number for each of the checkpoint's streams so far.
+  const StreamTable& streams() const { return table_; }
   // Returns the table of the streams that are kept, and cuts the others' episodes short.
   StreamTable take_streams(std::span<const KeptStream> kept);
   // An empty `sampler_state` and a `random` of zeros leave the store's own in place.

@@ -17,4 +17,10 @@ struct ResumeState {
   std::vector<int64_t> sampler_state;
 };
 
+// A stream of the buffer's own writer, which goes on after the load.
+struct KeptStream {
+  size_t number, number_in_checkpoint;
+  bool mid_episode;
+};
+
 }  // namespace relive

@@ -1,99 +1,210 @@
 #include "checkpoint/snapshot.hpp"
 
+#include <numeric>
+
 #include "memory/gather.hpp"
 
 namespace relive {
 namespace {
 
-void check(const Ring& ring, Range range) {
-  if (range.first > ring.size() || range.count > ring.size() - range.first) {
-    fail("the range is outside the stored steps");
-  }
+// How many journals' worth of old values the saver holds, before updates have to wait.
+constexpr size_t kRowJournalsHeld = 3, kPriorityJournalsHeld = 8;
+
+template <class T, class ValueAt>
+Snapshot::Member member_of(size_t count, ValueAt value_at) {
+  ResultMemory memory = allocate_result(count * sizeof(T));
+  T* values = reinterpret_cast<T*>(memory.get());
+  for (size_t index = 0; index < count; ++index) values[index] = value_at(index);
+  return {std::move(memory), count * sizeof(T)};
 }
 
-template <class T, class Read>
-std::vector<T> read_slots(const Ring& ring, Range range, Read read) {
-  check(ring, range);
-  std::vector<T> values(range.count);
-  Id id = ring.tail() + static_cast<Id>(range.first);
-  for (T& value : values) value = read(ring.slot(id++));
-  return values;
+Snapshot::Member member_of(const std::vector<int64_t>& values) {
+  return member_of<int64_t>(values.size(), [&](size_t index) { return values[index]; });
 }
 
 }  // namespace
 
-FrameExporter::Part FrameExporter::next(const Store& store, size_t steps) {
-  const Layout& layout = store.layout;
-  const auto as_stack = [](ItemField items) {
-    return FrameField{items.obs, items.next_obs, {1, 1, 1}};
-  };
-  const FrameField field =
-      has_items(store) ? as_stack(layout.item_fields.at(field_ - layout.frame_fields.size()))
-                       : layout.frame_fields[field_];
-  const Ring& ring = store.ring;
-  const auto rows = read_slots<const std::byte*>(ring, {steps_done_, steps},
-                                                 [&](Slot slot) { return ring.row_in(slot); });
-  steps_done_ += steps;
-  Part part;
-  for (const std::byte* row : rows) {
-    const uint32_t stream = header_of(row).stream;
-    newest_of_stream_.resize(std::max<size_t>(newest_of_stream_.size(), stream + size_t{1}));
-    auto& known = newest_of_stream_[stream];
-    for (const size_t column : {field.obs, field.next_obs}) {
-      for (const FrameRef frame : store.layout.frames_in(row, column)) {
-        const auto found = std::ranges::find(known, frame, &Numbered::frame);
-        const bool is_new = found == known.end();
-        if (is_new) part.new_frames.push_back(frame);
-        part.numbers.push_back(is_new ? frames_seen_++ : found->number);
-        known.push_back({frame, part.numbers.back()});
-      }
+Snapshot::Snapshot(Store& store, const StreamTable& own, StreamNames names, bool pauses)
+    : store_(store),
+      pauses_(pauses),
+      state_{.first_id = store.ring.tail(),
+             .first_slot = store.ring.slot(store.ring.tail()),
+             .steps = store.ring.size(),
+             .sampled = store.counters->sampled,
+             .breaks = store.counters->breaks,
+             .episodes = store.index.episodes_begun(),
+             .stale_updates = store.counters->stale_updates,
+             .random = store.draws.position().random.state(),
+             .sampler_state = store.sampler->state()},
+      unread_{store.ring.tail(), store.ring.head()},
+      names_(std::move(names)) {
+  for (size_t number = 0; number < own.size(); ++number) {
+    if (const uint32_t stream = own[number]) {
+      own_.push_back({number, stream, store.index.is_mid_episode(stream)});
     }
-    known.erase(known.begin(), known.end() - static_cast<ptrdiff_t>(field.stack.frames));
   }
-  return part;
+  for (const Id id : store.index.open_steps()) {
+    open_flags_.emplace_back(id, store.ring.header(id).flags);
+  }
+  std::ranges::sort(open_flags_);
 }
 
-ResumeState Snapshot::resume_state() const {
-  const Ring& ring = store_.ring;
-  return {.first_id = ring.tail(),
-          .first_slot = ring.slot(ring.tail()),
-          .steps = ring.size(),
-          .sampled = store_.counters->sampled,
-          .breaks = store_.counters->breaks,
-          .episodes = store_.index.episodes_begun(),
-          .stale_updates = store_.counters->stale_updates,
-          .random = store_.draws.position().random.state(),
-          .sampler_state = store_.sampler->state()};
+std::vector<Id> Snapshot::open_steps() const {
+  std::vector<Id> ids;
+  for (const auto& [id, flags] : open_flags_) ids.push_back(id);
+  return ids;
 }
 
-ResultMemory Snapshot::column(size_t column, Range range) const {
-  const Ring& ring = store_.ring;
-  const Column source = store_.layout.column_at(column);
-  const auto rows =
-      read_slots<const std::byte*>(ring, range, [&](Slot slot) { return ring.row_in(slot); });
-  ResultMemory values = allocate_result(rows.size() * source.bytes);
-  gather(rows, source, values.get());
-  return values;
+std::vector<KeptStream> Snapshot::kept_streams() const {
+  std::vector<KeptStream> kept = own_;
+  for (auto& [number, stream, mid_episode] : kept) {
+    stream = size_t{stream < names_.of_stream.size() ? names_.of_stream[stream] : 0} - 1;
+  }
+  return kept;
 }
 
-std::vector<uint8_t> Snapshot::flags(Range range) const {
-  return read_slots<uint8_t>(store_.ring, range, [&](Slot slot) {
-    return static_cast<uint8_t>(store_.ring.header_in(slot).flags);
-  });
+std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_bytes,
+                                                     std::span<const size_t> columns,
+                                                     LogExporter* exporter) {
+  check(range);
+  take_journals();
+  const Layout& layout = store_.layout;
+  LogExporter::Runs logs(exporter ? LogExporter::log_count(layout) : 0);
+  Rows rows;
+  for (size_t bytes = 0; range.first + std::ssize(rows) < range.end;) {
+    rows.push_back(row(range.first + std::ssize(rows)));
+    bytes += layout.row_bytes + (logs.empty() ? 0 : exporter->add(layout, rows.back(), &logs));
+    if (bytes >= max_bytes) break;
+  }
+  std::vector<Id> ids(rows.size());
+  std::iota(ids.begin(), ids.end(), range.first);
+
+  Members members;
+  members.push_back(member_of<uint32_t>(rows.size(), [&](size_t index) {
+    const uint32_t stream = header_of(rows[index]).stream;
+    if (stream >= names_.of_stream.size()) names_.of_stream.resize(stream + size_t{1});
+    uint32_t& name = names_.of_stream[stream];
+    return (name ? name : name = ++names_.count) - 1;
+  }));
+  add_flags_and_columns(ids, rows, columns, members);
+  for (size_t log = 0; log < logs.size(); ++log) {
+    const auto& [numbers, entries, ends] = logs[log];
+    members.push_back(member_of(numbers));
+    members.push_back(member_of(ends));
+    members.push_back(log < layout.frame_fields.size() ? store_.frames.copy_out(entries)
+                                                       : store_.items->log.copy_out(entries));
+  }
+  return {rows.size(), std::move(members)};
 }
 
-std::vector<uint64_t> Snapshot::packed_priorities(Range range) const {
+// No update rewrites a reference, so the ring's own rows will do.
+void Snapshot::measure(IdRange range, LogExporter& exporter) {
+  check(range);
+  take_journals();
+  for (Id id = range.first; id < range.end; ++id) {
+    exporter.add(store_.layout, store_.ring.row(id), nullptr);
+  }
+}
+
+Snapshot::Members Snapshot::rows(std::span<const Id> ids, std::span<const size_t> columns) {
+  take_journals();
+  Rows rows;
+  for (const Id id : ids) {
+    check({id, std::min(id, kMaxId) + 1});
+    rows.push_back(row(id));
+  }
+  Members members;
+  add_flags_and_columns(ids, rows, columns, members);
+  return members;
+}
+
+Snapshot::Members Snapshot::priorities(IdRange range) {
+  check(range);
+  take_journals();
   const PrioritySampler& sampler = store_.require_priorities();
-  return read_slots<uint64_t>(store_.ring, range, [&](Slot slot) { return sampler.packed(slot); });
+  std::vector<uint64_t> packed(static_cast<size_t>(range.end - range.first));
+  Id id = range.first;
+  for (uint64_t& priority : packed) priority = sampler.packed(store_.ring.slot(id++));
+  const auto end = old_priorities_.lower_bound(range.end);
+  for (auto old = old_priorities_.lower_bound(range.first); old != end; ++old) {
+    packed[static_cast<size_t>(old->first - range.first)] = old->second;
+  }
+  Members members;
+  members.push_back(member_of<double>(
+      packed.size(), [&](size_t index) { return PrioritySampler::unpack(packed[index]); }));
+  members.push_back(member_of<bool>(
+      packed.size(), [&](size_t index) { return PrioritySampler::is_explicit(packed[index]); }));
+  return members;
 }
 
-std::vector<uint32_t> Snapshot::streams(Range range) {
-  return read_slots<uint32_t>(store_.ring, range, [&](Slot slot) {
-    const uint32_t stream = store_.ring.header_in(slot).stream;
-    if (stream >= numbers_.size()) numbers_.resize(stream + size_t{1});
-    if (!numbers_[stream]) numbers_[stream] = ++streams_seen_;
-    return numbers_[stream] - 1;
+std::vector<Id> Snapshot::rewritten(IdRange range, Rewrites::Epoch since) {
+  check(range);
+  return store_.rewrites.since(since, range.first, range.end);
+}
+
+void Snapshot::release_before(Id id) {
+  check({id, id});
+  unread_.first = id;
+  if (pauses_) return;
+  store_.save_gate.release_before(id);
+  old_rows_.erase(old_rows_.begin(), old_rows_.lower_bound(id));
+  old_priorities_.erase(old_priorities_.begin(), old_priorities_.lower_bound(id));
+  take_journals();
+}
+
+void Snapshot::check(IdRange range) const {
+  if (range.first < unread_.first || range.first > range.end || range.end > unread_.end) {
+    fail("the range is outside the steps that are left to read");
+  }
+  // In the child of a fork, the gate has let go of them.
+  if (range.first < std::min(range.end, store_.ring.tail())) {
+    fail<std::runtime_error>("the save began before a fork");
+  }
+}
+
+// A step's first entry is the one from the snapshot's moment.
+void Snapshot::take_journals() {
+  if (pauses_) return;
+  const auto take = [&](Journal& journal, auto& held, size_t journals, auto convert) {
+    journal.for_each([&](Id id, Bytes value) {
+      if (id >= unread_.first && !held.contains(id)) held.emplace(id, convert(value));
+    });
+    const size_t most = journals * journal.max_entries();
+    journal.reset(most - std::min(most, held.size()));
+  };
+  take(store_.save_gate.old_rows, old_rows_, kRowJournalsHeld,
+       [](Bytes value) { return std::vector(value.begin(), value.end()); });
+  take(store_.save_gate.old_priorities, old_priorities_, kPriorityJournalsHeld, [](Bytes value) {
+    uint64_t packed;
+    std::memcpy(&packed, value.data(), sizeof packed);
+    return packed;
   });
+}
+
+const std::byte* Snapshot::row(Id id) const {
+  const auto old = old_rows_.find(id);
+  return old == old_rows_.end() ? store_.ring.row(id) : old->second.data();
+}
+
+void Snapshot::add_flags_and_columns(std::span<const Id> ids, const Rows& rows,
+                                     std::span<const size_t> columns, Members& members) const {
+  if (!std::ranges::is_sorted(ids)) fail("the ids must ascend");
+  std::vector<uint8_t> flags(rows.size());
+  auto open = std::ranges::lower_bound(open_flags_, std::pair(ids.empty() ? 0 : ids[0], 0u));
+  for (size_t index = 0; index < rows.size(); ++index) {
+    while (open != open_flags_.end() && open->first < ids[index]) ++open;
+    const bool was_open = open != open_flags_.end() && open->first == ids[index];
+    flags[index] = static_cast<uint8_t>(was_open ? open->second : header_of(rows[index]).flags);
+  }
+  for (const Flag flag : {kTerminated, kTruncated, kIsFirst, kIsLast, kCut}) {
+    members.push_back(member_of<bool>(
+        rows.size(), [bits = flags.data(), flag](size_t index) { return bits[index] & flag; }));
+  }
+  for (const size_t number : columns) {
+    const Column column = store_.layout.column_at(number);
+    const size_t bytes = rows.size() * column.bytes;
+    gather(rows, column, members.emplace_back(allocate_result(bytes), bytes).first.get());
+  }
 }
 
 }  // namespace relive

@@ -7,7 +7,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
-#define RELIVE_AVX2 [[gnu::target("avx2")]]  // marks a function that needs `has_avx2()`
+#define RELIVE_AVX2 [[gnu::target("avx2")]]         // marks a function that needs `has_avx2()`
+#define RELIVE_CARRYLESS [[gnu::target("pclmul")]]  // likewise, since every such processor has this
 #endif
 
 namespace relive {

@@ -1,10 +1,15 @@
-// An open file whose bytes can be mapped into memory.
+// Open files, whose bytes can be written at any place or mapped into memory.
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <system_error>
 
 namespace relive::platform {
+
+// Writes all of the bytes. It may move the file's own position.
+[[nodiscard]] std::error_code write_at(int descriptor, size_t offset,
+                                       std::span<const std::byte> bytes);
 
 class File {
  public:

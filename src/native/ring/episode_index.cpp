@@ -55,6 +55,14 @@ void EpisodeIndex::release_streams_of(std::span<const ProcessNumber> owners) {
   });
 }
 
+std::vector<Id> EpisodeIndex::open_steps() const {
+  std::vector<Id> ids;
+  streams_.for_each([&](uint32_t stream) {
+    if (const auto id = open_step(stream)) ids.push_back(*id);
+  });
+  return ids;
+}
+
 void EpisodeIndex::end_episode(uint32_t stream) {
   Stream& record = streams_[stream];
   if (!record.mid_episode) return;

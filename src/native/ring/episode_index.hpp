@@ -52,6 +52,8 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.episode ? std::optional(record.newest) : std::nullopt;
   }
+  // Those of all streams. They are the only steps whose flags can change without an update.
+  std::vector<Id> open_steps() const;
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
   void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }

@@ -43,6 +43,7 @@ class PrioritySampler : public Sampler {
   using PackedPriority = uint64_t;
   PackedPriority packed(Slot slot) const { return priorities_.leaf(slot); }
   static double unpack(PackedPriority packed) { return std::bit_cast<double>(packed & ~kExplicit); }
+  static bool is_explicit(PackedPriority packed) { return packed & kExplicit; }
   PackedPriority pack_error(double error) const {
     return std::bit_cast<PackedPriority>(from_error(error)) | kExplicit;
   }

@@ -1,56 +1,99 @@
-// Holds changes back while a save reads the store, so that the checkpoint is of one moment.
+// Keeps the steps that a save has yet to read as they were when it began.
+//
+// The save reads from the oldest step on. An eviction waits until it has passed. An update leaves
+// the old value in a journal, and waits only if that is full.
 #pragma once
 
 #include "processes/processes.hpp"
+#include "store/journal.hpp"
 
 namespace relive {
 
+// The most that a call will do to the stored steps.
+struct Change {
+  size_t added = 0;
+  Id drops_before = 0;
+  size_t rows = 0, priorities = 0;  // that it rewrites
+};
+
 class SaveGate {
  public:
-  SaveGate(Allocator& allocator, const Processes& processes)
-      : processes_(processes), state_(allocator, "saver") {}
+  SaveGate(Allocator& allocator, const Processes& processes, const Ring& ring)
+      : old_rows(allocator, "old rows", ring.row_bytes(),
+                 std::max<size_t>(kRowJournalBytes / (ring.row_bytes() + kEntryOverhead), 1)),
+        old_priorities(allocator, "old priorities", sizeof(uint64_t), kPriorityJournalEntries),
+        processes_(processes),
+        ring_(ring),
+        state_(allocator, "saver") {}
 
-  // Returns false if another thread is saving. The saver itself may begin again, as when a signal
-  // handler saves.
-  bool try_begin_save() {
-    const ThreadKey caller = processes_.this_thread();
-    if (is_saving() && saver() != caller) return false;
-    state_->depth = is_saving() ? state_->depth + 1 : 1;
-    state_->thread = caller.thread;
-    state_->process = caller.process;
-    return true;
+  bool is_saving() const { return state_->process != 0; }
+  // False if another thread is saving. The saver itself may begin again, as a signal handler does.
+  bool may_begin() const { return !is_saving() || saver() == processes_.this_thread(); }
+  // A save that `pauses` holds back every change. One that begins within another must.
+  void begin(bool pauses) {
+    if (!is_saving()) {
+      state_->thread = processes_.this_thread().thread;
+      state_->saves = state_->pauses = 0;
+      state_->next = ring_.tail();
+      state_->end = ring_.head();
+      old_rows.reset(SIZE_MAX), old_priorities.reset(SIZE_MAX);
+    }
+    ++state_->saves;
+    state_->pauses += pauses;
+    state_->process = processes_.this_process();
   }
   // It needs only `Lock::lock_threads`, so that a stopped process can't keep a save from ending.
-  void end_save() {
-    if (is_saving() && state_->process == processes_.this_process() && --state_->depth == 0) {
-      state_->process = 0;
-    }
+  void end(bool paused) {
+    if (!is_saving() || state_->process != processes_.this_process()) return;
+    state_->pauses -= paused;
+    if (--state_->saves == 0) state_->process = 0;
   }
   // For a saver that no longer exists.
   void cancel_save_of(ProcessNumber process) {
     if (state_->process == process) state_->process = 0;
   }
-  bool is_saving() const { return state_->process != 0; }
+
+  void release_before(Id id) { state_->next = id; }
+  // Whether a change of this step must go to a journal first.
+  bool guards(Id id) const { return id >= state_->next && id < state_->end; }
+  bool guards_any() const { return is_saving() && state_->next < state_->end; }
 
   // Throws if the caller would be waiting for itself.
-  bool must_wait() const {
-    if (!is_saving()) return false;
+  bool must_wait(const Change& change) const {
+    if (!is_saving() || admits(change)) [[likely]]
+      return false;
     if (saver() == processes_.this_thread()) {
       fail<std::runtime_error>("the buffer can't be changed by the thread that is saving it");
     }
     return true;
   }
 
+  Journal old_rows, old_priorities;
+
  private:
+  static constexpr size_t kRowJournalBytes = size_t{16} << 20;
+  static constexpr size_t kEntryOverhead = 96;  // in the saver's own table
+  static constexpr size_t kPriorityJournalEntries = size_t{1} << 16;
+
   struct State {
     std::atomic<ProcessNumber> process;
     uintptr_t thread;
-    size_t depth;
+    std::atomic<size_t> saves, pauses;
+    Id next, end;  // the steps that are yet to be read
   };
 
   ThreadKey saver() const { return {state_->process, state_->thread}; }
+  bool admits(const Change& change) const {
+    if (state_->pauses > 0) return false;
+    const Id overwrites_before =
+        ring_.head() + static_cast<Id>(change.added) - static_cast<Id>(ring_.capacity());
+    return !guards_any() ||
+           (std::max(overwrites_before, change.drops_before) <= state_->next &&
+            change.rows <= old_rows.room() && change.priorities <= old_priorities.room());
+  }
 
   const Processes& processes_;
+  const Ring& ring_;
   Record<State> state_;
 };
 

@@ -9,9 +9,10 @@ Store::Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
       allocator(files),
       processes(allocator),
       counters(allocator, "counters"),
-      save_gate(allocator, processes),
       draws(allocator, seed, processes, *counters),
       ring(allocator, capacity, layout.row_bytes),
+      save_gate(allocator, processes, ring),
+      rewrites(allocator, ring),
       index(allocator, ring),
       frames(allocator, layout, capacity),
       frame_writer(layout, frames),
@@ -35,7 +36,7 @@ void Store::evict_oldest() {
 }
 
 size_t Store::nbytes() const {
-  return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes() +
+  return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes() + rewrites.nbytes() +
          (items ? items->log.nbytes() : 0);
 }
 
@@ -53,8 +54,8 @@ void Store::handle_process_events() {
     if (allocator.uses_files()) {
       fail("a buffer with scratch_dir can't be used after a fork, unless it has shared=True");
     }
-    save_gate.cancel_save_of(
-        processes.this_process());  // the thread that was saving doesn't exist here
+    // The thread that was saving doesn't exist here.
+    save_gate.cancel_save_of(processes.this_process());
     processes.forked = false;
     return;
   }
@@ -92,8 +93,7 @@ void Store::reap_dead_processes() {
   if (!processes.table) return;
   const std::vector<ProcessNumber> dead = processes.table->find_dead();
   for (const ProcessNumber process : dead) save_gate.cancel_save_of(process);
-  // A living saver's checkpoint must be of one moment, so the episodes end after it.
-  if (dead.empty() || save_gate.is_saving()) return;
+  if (dead.empty()) return;
   index.release_streams_of(dead);
   compiler_barrier();
   for (const ProcessNumber process : dead) processes.table->remove(process);
@@ -112,10 +112,10 @@ void Store::repair() {
   processes.lock.mark_repaired();
 }
 
-void Store::end_save() {
+void Store::end_save(bool paused) {
   const auto guard = processes.lock.lock_threads();
   // After a fork, the save was the parent's.
-  if (!closed_ && (processes.table || !processes.forked)) save_gate.end_save();
+  if (!closed_ && (processes.table || !processes.forked)) save_gate.end(paused);
 }
 
 void Store::close() {

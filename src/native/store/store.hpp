@@ -13,6 +13,7 @@
 #include "samplers/priority_sampler.hpp"
 #include "store/draw_state.hpp"
 #include "store/rate_limiter.hpp"
+#include "store/rewrites.hpp"
 #include "store/save_gate.hpp"
 
 namespace relive {
@@ -33,7 +34,7 @@ class Store {
   void reap_dead_processes();
   // These two are called without the lock, and wait for no other process.
   void close();
-  void end_save();
+  void end_save(bool paused);
 
   // All that draws change, so that those of a failed read can be taken back.
   struct SavedDrawState {
@@ -53,9 +54,10 @@ class Store {
   Allocator allocator;
   Processes processes;
   Record<Counters> counters;
-  SaveGate save_gate;
   DrawState draws;
   Ring ring;
+  SaveGate save_gate;
+  Rewrites rewrites;
   EpisodeIndex index;
   FrameLog frames;
   FrameWriter frame_writer;

@@ -54,6 +54,16 @@ std::vector<bool> plan_terminations(const Store& store, std::span<const Id> ids,
   return terminates;
 }
 
+// Journals the old values that a save still needs. `value_in` gives the address of a slot's.
+template <class ValueIn>
+void keep_for_save(Store& store, Journal& journal, std::span<const Id> ids, ValueIn value_in) {
+  if (!store.save_gate.guards_any()) return;
+  journal.reserve(ids.size());
+  for (const Id id : ids) {
+    if (store.save_gate.guards(id)) journal.append(id, value_in(store.ring.slot(id)));
+  }
+}
+
 }  // namespace
 
 void check_terminations(const Store& store, std::span<const Id> ids,
@@ -69,8 +79,12 @@ size_t update_steps(Store& store, std::span<const Id> ids, std::span<const Colum
     if (!store.layout.is_inline(column)) fail("items and frames can't be rewritten");
     if (column == 0) check_rewards(store.layout, data, ids.size());
   }
+  store.rewrites.reserve();
+  keep_for_save(store, store.save_gate.old_rows, ids,
+                [&](Slot slot) { return store.ring.row_in(slot); });
   const std::vector<size_t> entries = entries_to_apply(store, ids);
   for (const size_t entry : entries) {
+    store.rewrites.note(ids[entry]);
     if (store.undo_log) store.undo_log->begin(ids[entry]);
     for (const auto [column, data] : values) {
       const auto [offset, bytes] = store.layout.column_at(column);
@@ -87,6 +101,9 @@ size_t update_priorities(Store& store, std::span<const Id> ids, std::span<const 
   PrioritySampler& sampler = store.require_priorities();
   require_issued(store.ring, ids);
   sampler.check(errors, "errors");
+  PrioritySampler::PackedPriority old;
+  keep_for_save(store, store.save_gate.old_priorities, ids,
+                [&](Slot slot) { return &(old = sampler.packed(slot)); });
   const std::vector<size_t> entries = entries_to_apply(store, ids);
   std::vector<Slot> slots(entries.size());
   std::vector<PrioritySampler::PackedPriority> updated(entries.size());

@@ -1,4 +1,4 @@
-// Changes to the steps that are stored.
+// Changes to the steps that are stored. The save gate must have admitted them.
 #pragma once
 
 #include "store/store.hpp"

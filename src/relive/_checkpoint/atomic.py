@@ -20,7 +20,10 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
     if target.exists() and not target.is_file():
-        raise OSError(errno.EINVAL, "a checkpoint can replace only a regular file", str(path))
+        hint = ", unless it is saved with incremental=True" if target.is_dir() else ""
+        raise OSError(
+            errno.EINVAL, f"a checkpoint can replace only a regular file{hint}", str(path)
+        )
     _remove_leftovers(target.parent)
     while True:
         partial = os.path.join(target.parent, f".{secrets.token_hex(8)}{SUFFIX}")
@@ -35,7 +38,7 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
                     shutil.copymode(target, partial)
                 write(file)
                 file.flush()
-                _sync(file.fileno())
+                sync_file(file.fileno())
                 os.replace(partial, target)
             break
         except BaseException as error:
@@ -51,12 +54,12 @@ def sync_folder(path: Path) -> None:
     """Makes a rename in it survive a power cut."""
     folder = os.open(path, os.O_RDONLY)
     try:
-        _sync(folder)
+        sync_file(folder)
     finally:
         os.close(folder)
 
 
-def _sync(descriptor: int) -> None:
+def sync_file(descriptor: int) -> None:
     os.fsync(descriptor)
     # On macOS that leaves the data in the drive's cache.
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.manifest import column_name
-from relive._checkpoint.zip_file import Column, ZipReader, require
+from relive._checkpoint.container import Container
+from relive._checkpoint.members import dictionary_name, log_name
+from relive._checkpoint.pieces import CHUNK_BYTES, require
 from relive._schema.fields import unit_bytes
 from relive._schema.items import TEXT, decode_texts
 from relive._storage.layout import FrameField, ItemField
@@ -41,16 +42,17 @@ class LogReader:
     """Numbered entries that steps refer to: frames, or the items of a ragged field."""
 
     def __init__(
-        self, archive: ZipReader, name: str, steps: int, depth: int, size: int | range
+        self, container: Container, name: str, steps: int, depth: int, size: int | range
     ) -> None:
         """`size` is that of every entry, or the sizes that one may have."""
-        self._references = Column(archive, f"{name}/references", INT64, steps, (2, depth))
+        self._evicted, rows = container.evicted, container.evicted + steps
+        self._references = container.column(f"{name}/references", INT64, rows, (2, depth))
         self._ends, self._size = None, size
         if isinstance(size, range):
-            self._ends = Column(archive, f"{name}/ends", INT64, None)
-            self._data = Column(archive, f"{name}/data", UINT8, None)
+            self._ends = container.column(f"{name}/ends", INT64, None)
+            self._data = container.column(f"{name}/data", UINT8, None)
         else:
-            self._data = Column(archive, f"{name}/data", UINT8, None, (size,))
+            self._data = container.column(f"{name}/data", UINT8, None, (size,))
         self._frames_read = self._bytes_read = 0
 
     @property
@@ -83,6 +85,14 @@ class LogReader:
 
     def read(self, steps: int, with_older: bool = True) -> Frames:
         """Without `with_older`, only the frames that these steps bring in, and no `numbers`."""
+        while self._evicted:  # stored steps may share their frames
+            at_once = CHUNK_BYTES * self._references.rows // (self.nbytes + 1)
+            count = min(max(at_once, 1), 1 << 14, self._evicted)
+            self._read(count, with_older=False)
+            self._evicted -= count
+        return self._read(steps, with_older)
+
+    def _read(self, steps: int, with_older: bool) -> Frames:
         numbers, first = self._references.read(steps), self._frames_read
         count = max(int(numbers.max()) + 1 - first, 0)
         self._frames_read += count
@@ -119,9 +129,9 @@ class LogReader:
 
 
 class ItemReader(LogReader):
-    def __init__(self, archive: ZipReader, items: ItemField, steps: int) -> None:
+    def __init__(self, container: Container, items: ItemField, steps: int) -> None:
         sizes = range(0, _kernel.MAX_ITEM_BYTES + 1, unit_bytes(items.obs))
-        super().__init__(archive, f"items/{column_name(items.obs)}", steps, 1, sizes)
+        super().__init__(container, log_name(items), steps, 1, sizes)
         self.items = items
 
     def read(self, steps: int, with_older: bool = True) -> Frames:
@@ -136,16 +146,16 @@ class ItemReader(LogReader):
 
 class FrameReader(LogReader):
     def __init__(
-        self, archive: ZipReader, framed: FrameField, steps: int, compressed: bool
+        self, container: Container, framed: FrameField, steps: int, compressed: bool
     ) -> None:
-        name, size = f"frames/{column_name(framed.obs)}", framed.stack.frame_bytes
+        name, size = log_name(framed), framed.stack.frame_bytes
         sizes = range(1, size + size // 256 + 65) if compressed else size
-        super().__init__(archive, name, steps, framed.stack.frames, sizes)
+        super().__init__(container, name, steps, framed.stack.frames, sizes)
         self.framed = framed
         self._codec: Codec | None = None
         self.dictionary: list[bytes] = []
         if compressed:
-            stored = Column(archive, f"{name}/dictionary", UINT8, None)
+            stored = container.column(dictionary_name(framed), UINT8, None)
             frames, rest = divmod(stored.rows, size)
             fits = bool(steps) <= frames <= _kernel.MAX_DICTIONARY_FRAMES and not rest
             require(fits, f"{stored.name} has the wrong size")

@@ -1,13 +1,17 @@
 """Restores a storage from a checkpoint."""
 
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from relive import _kernel
+from relive._checkpoint.container import Container
+from relive._checkpoint.folder.manifest import Base, Bases
+from relive._checkpoint.folder.reading import FolderReader
 from relive._checkpoint.frames import FrameReader
-from relive._checkpoint.manifest import COUNTERS, IS_CUT
+from relive._checkpoint.manifest import COUNTERS
+from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._storage.protocol import SavedSteps, Storage
 from relive._storage.settings import Settings
@@ -22,8 +26,8 @@ from relive.schema import Field, with_ragged
 class Loader:
     """`options` are the arguments of the buffer to build, and `restore` fills that."""
 
-    def __init__(self, file: BinaryIO, overrides: dict[str, Any]) -> None:
-        self.checkpoint = Checkpoint(file)
+    def __init__(self, container: Container, overrides: dict[str, Any]) -> None:
+        self.checkpoint = Checkpoint(container)
         self.manifest = manifest = self.checkpoint.manifest
         self.reseeded = "seed" in overrides
         self.options: dict[str, Any] = manifest.options | {"schema": manifest.schema} | overrides
@@ -42,8 +46,8 @@ class Loader:
             )
         self.options["schema"] = manifest.schema or self.options["schema"]
 
-    def restore(self, storage: Storage) -> _kernel.Streams:
-        """Returns the buffer's own streams, as they were."""
+    def restore(self, storage: Storage, bases: Bases) -> _kernel.Streams:
+        """Returns the buffer's own streams. `bases` learns of a folder that saves can add to."""
         manifest, settings = self.manifest, storage.settings
         if not manifest.schema:
             return storage.new_streams()
@@ -72,6 +76,9 @@ class Loader:
                 storage.restore(restorer, steps)
                 advance(len(steps.streams))
 
+        if as_stored and isinstance(folder := self.checkpoint.container, FolderReader):
+            in_kernel = np.append(restorer.streams(), 0)[renumbered[:-1]]
+            bases.add(folder.save, Base(storage.begin_epoch(), folder.names_for(in_kernel)))
         own = self.checkpoint.writer.tolist()
         kept = [(number, int(renumbered[at]), bool(is_open)) for number, at, is_open in own]
         try:

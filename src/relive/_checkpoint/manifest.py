@@ -1,6 +1,8 @@
 """The manifest: all that a checkpoint holds beside its columns, and the names of those."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,18 +18,20 @@ from relive._util import arguments
 from relive._util.nests import Nest, Path, encode_path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
+from relive.samplers.base import PrioritySampler
 from relive.schema import STEP_KEYS, Field, Schema, with_ragged
 
 NAME = "manifest.json"
 FORMAT, VERSION = "relive checkpoint", 2
 MAX_BYTES = 16 << 20
 
-# The bits of the kernel's flags, and the column that each becomes.
-FLAGS = {"terminated": 1, "truncated": 2, "is_first": 4, "is_last": 8}
-IS_CUT, CUT_BIT = "is_cut", 16  # a column that only files whose manifest says so have
 COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
 SAVED_OPTIONS = ("capacity", "seed", "check_continuity", "stack_axis", "compress")
 DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIlLefd"}
+
+
+class NewerFormat(CheckpointError):
+    """Unlike a damaged checkpoint, a later release's is nothing that a save may clean up."""
 
 
 def column_name(field: Field) -> str:
@@ -62,20 +66,28 @@ class Manifest:
         """The fields that are columns of their own values."""
         framed = {field for framed in self.frame_fields for field in (framed.obs, framed.next_obs)}
         fields = leaves(self.schema.fields if self.schema else ())
-        return [f for f in fields if not (f in framed or f.ragged or f.path[0] in FLAGS)]
+        return [
+            f
+            for f in fields
+            if not (f in framed or f.ragged or f.path[0] in ("terminated", "truncated"))
+        ]
 
     @property
     def item_fields(self) -> list[ItemField]:
         return item_fields_of(self.schema) if self.schema else []
 
-    def to_json(self, has_long_dictionary: bool = False) -> str:
+    @property
+    def has_priorities(self) -> bool:
+        return isinstance(self.options["sampler"], PrioritySampler)
+
+    def to_document(self, has_long_dictionary: bool = False) -> dict[str, Any]:
         """A file that needs nothing of version 2 stays at 1, for older readers."""
         ragged = {"ragged": self.options["ragged"]} if self.options["ragged"] else {}
         version = 2 if has_long_dictionary or ragged or self.item_fields else 1
         sampler, state = self.options["sampler"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
-        document = {
+        return {
             "format": FORMAT,
             "version": version,
             **{name: self.options[name] for name in SAVED_OPTIONS},
@@ -87,33 +99,48 @@ class Manifest:
             **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
             "has_cut_column": self.has_cut_column,
         }
-        return json.dumps(document, indent=1)
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Manifest":
-        try:
-            document = json.loads(text)
-        except (ValueError, RecursionError):
-            document = None
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise CheckpointError("this is not a relive checkpoint")
-        if type(version := document.get("version")) is int and version > VERSION:
-            raise CheckpointError(
-                f"the file has format version {version}, and this relive reads up to {VERSION}: "
-                "install a newer one"
-            )
-        try:
+    def from_document(cls, document: Any) -> "Manifest":
+        check_format(document, FORMAT, VERSION)
+        with naming_inconsistencies():
             return _parse(document)
-        except (
-            KeyError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-        ) as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise CheckpointError(f"the manifest is inconsistent: {reason}") from error
+
+
+def parse_json(text: bytes) -> Any:
+    """None if it isn't JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def check_format(document: Any, name: str, newest: int) -> None:
+    if not isinstance(document, dict) or document.get("format") != name:
+        raise CheckpointError("this is not a relive checkpoint")
+    if type(version := document.get("version")) is int and version > newest:
+        raise NewerFormat(
+            f"the file has format version {version}, and this relive reads up to {newest}: "
+            "install a newer one"
+        )
+
+
+@contextmanager
+def naming_inconsistencies() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (
+        KeyError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"the manifest is inconsistent: {reason}") from error
 
 
 def _parse(document: dict[str, Any]) -> Manifest:

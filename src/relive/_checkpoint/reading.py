@@ -2,25 +2,34 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from relive import _kernel
+from relive._checkpoint.container import Container
+from relive._checkpoint.folder.reading import open_folder
 from relive._checkpoint.frames import FrameReader, ItemReader
-from relive._checkpoint.manifest import FLAGS, IS_CUT, MAX_BYTES, NAME, Manifest, column_name
-from relive._checkpoint.zip_file import CHUNK_BYTES, Column, ZipReader, require
-from relive._util.casting import BOOL, FLOAT64, INT64, UINT32, Array
+from relive._checkpoint.manifest import column_name
+from relive._checkpoint.members import IS_CUT, LINKS, PRIORITIES
+from relive._checkpoint.pieces import CHUNK_BYTES, Column, require
+from relive._checkpoint.zip_file import ZipReader
+from relive._util.casting import BOOL, INT64, Array
 from relive.errors import CheckpointError
-from relive.samplers.base import PrioritySampler
 from relive.schema import Field
 
 
 @contextmanager
-def with_path_in_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+def opened(path: str | os.PathLike[str]) -> Iterator[Container]:
+    """A checkpoint's file or folder. A `CheckpointError` in the block gets the path in front."""
+    place = Path(path).expanduser()
     try:
-        yield
+        with ExitStack() as files:
+            if place.is_dir():
+                yield open_folder(place, files)
+            else:
+                yield ZipReader(files.enter_context(place.open("rb")))
     except CheckpointError as error:
         raise CheckpointError(f"{os.fspath(path)}: {error}") from error.__cause__
 
@@ -32,18 +41,9 @@ class Checkpoint:
     byte for each stream.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.archive = archive = ZipReader(file)
-        if NAME not in archive.entries:
-            foreign = "stream.npy" not in archive.entries
-            reason = "this is not a relive checkpoint" if foreign else "the file is damaged"
-            raise CheckpointError(f"{reason}: it has no {NAME}")
-        start, entry = archive.locate(NAME)
-        require(entry.file_size <= MAX_BYTES, "the manifest is absurdly large")
-        archive.check(NAME)
-        self.manifest = Manifest.from_json(archive.read(start, entry.file_size).tobytes())
-        self.steps = self.manifest.state.steps
-        self.has_priorities = isinstance(self.manifest.options["sampler"], PrioritySampler)
+    def __init__(self, container: Container) -> None:
+        self.container, self.manifest = container, container.manifest
+        self.steps, self.has_priorities = self.manifest.state.steps, self.manifest.has_priorities
         self.stream_count = 0
         if self.manifest.schema:
             self.columns()  # opening a column checks its shape and size
@@ -54,17 +54,15 @@ class Checkpoint:
 
     def link_columns(self) -> dict[str, Column]:
         """The columns that aren't fields: the streams, the flags and the priorities."""
-        dtypes = {"stream": UINT32, **dict.fromkeys(FLAGS, BOOL)}
-        if self.manifest.has_cut_column:
-            dtypes[IS_CUT] = BOOL
-        if self.has_priorities:
-            dtypes |= {"priority": FLOAT64, "priority_is_explicit": BOOL}
+        dtypes = LINKS | (PRIORITIES if self.has_priorities else {})
+        if not self.manifest.has_cut_column:
+            del dtypes[IS_CUT]
         return {
-            name: Column(self.archive, name, dtype, self.steps) for name, dtype in dtypes.items()
+            name: self.container.column(name, dtype, self.steps) for name, dtype in dtypes.items()
         }
 
     def column(self, field: Field) -> Column:
-        return Column(self.archive, column_name(field), field.dtype, self.steps, field.shape)
+        return self.container.column(column_name(field), field.dtype, self.steps, field.shape)
 
     def columns(self) -> dict[Field, Column]:
         return {field: self.column(field) for field in self.manifest.plain_fields}
@@ -72,12 +70,14 @@ class Checkpoint:
     def frame_readers(self) -> list[FrameReader]:
         manifest = self.manifest
         return [
-            FrameReader(self.archive, c, self.steps, manifest.compressed)
+            FrameReader(self.container, c, self.steps, manifest.compressed)
             for c in manifest.frame_fields
         ]
 
     def item_readers(self) -> list[ItemReader]:
-        return [ItemReader(self.archive, items, self.steps) for items in self.manifest.item_fields]
+        return [
+            ItemReader(self.container, items, self.steps) for items in self.manifest.item_fields
+        ]
 
     def runs(self) -> Iterator[tuple[int, int]]:
         """Splits the steps into runs `(first, count)` that take little memory."""
@@ -91,9 +91,9 @@ class Checkpoint:
     def _check_links(self) -> Array:
         """Returns the default writer's table of streams."""
         columns = self.link_columns()
-        names = ("stream", *FLAGS, *columns.keys() & {IS_CUT})
+        names = [name for name in LINKS if name in columns]
         for name in names:
-            self.archive.check(columns[name].name)
+            columns[name].check()
         # For each stream: whether its last step so far ended an episode.
         ended = np.zeros(0, BOOL)
         size = CHUNK_BYTES // 32
@@ -117,7 +117,7 @@ class Checkpoint:
             ended[heads] = is_last[np.append(starts[1:], count) - 1]
         self.stream_count = len(ended)
 
-        column = Column(self.archive, "writer", INT64, None, (3,))
+        column = self.container.column("writer", INT64, None, (3,))
         column.require(column.rows <= _kernel.MAX_STREAMS, "has too many streams")
         table = column.read(column.rows)
         limits = _kernel.MAX_STREAMS, self.stream_count, 2

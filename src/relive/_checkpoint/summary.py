@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relive._checkpoint.frames import Frames
-from relive._checkpoint.manifest import IS_CUT
-from relive._checkpoint.reading import Checkpoint, group_by_stream, with_path_in_errors
+from relive._checkpoint.members import IS_CUT
+from relive._checkpoint.reading import Checkpoint, group_by_stream, opened
 from relive._schema.items import TEXT, decode_texts
 from relive._util.casting import Array
 from relive._util.progress import progress
@@ -149,5 +149,5 @@ class Summary:
 
 
 def summarize_file(path: str) -> Summary:
-    with open(path, "rb") as file, with_path_in_errors(path):
-        return Summary(Checkpoint(file))
+    with opened(path) as container:
+        return Summary(Checkpoint(container))

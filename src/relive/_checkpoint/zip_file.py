@@ -1,52 +1,100 @@
-"""A zip of uncompressed `.npy` members, written and read in chunks."""
+"""A zip of a manifest and uncompressed `.npy` members, written and read in pieces."""
 
 import io
 import math
 import struct
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping
+from dataclasses import dataclass
 from tokenize import TokenError
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy
 
 from relive import _kernel
-from relive._util.casting import Array
+from relive._checkpoint.manifest import MAX_BYTES, NAME, Manifest, parse_json
+from relive._checkpoint.pieces import Column, Member, Piece, require, write_pieces
+from relive._util.casting import UINT8, Array
 from relive.errors import CheckpointError
 
-CHUNK_BYTES = 4 << 20
+Shapes: TypeAlias = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the sizes of the name and the extra
+ZIP64, FIRST_DAY, IN_THE_EXTRA = (
+    45,
+    33,
+    0xFFFFFFFF,
+)  # a version, a date and a size, in a zip's terms
 
 
-def write_zip(file: BinaryIO, write: Callable[[zipfile.ZipFile], None]) -> None:
-    archive = zipfile.ZipFile(file, "w")
-    try:
-        write(archive)
-        archive.close()
-    finally:
-        archive.fp = None  # closing one that was cut off would raise, and hide the reason
+@dataclass
+class _Entry:
+    name: bytes
+    offset: int
+    start: bytes  # what the member has before its rows
+    size: int
+    checksum: int
+    position: int = 0  # of its next bytes
+
+    def header(self, is_local: bool) -> bytes:
+        """The one in front of the member, or the one in the table of contents."""
+        large = (self.size, self.size) if is_local else (self.size, self.size, self.offset)
+        extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large)
+        sizes = IN_THE_EXTRA, IN_THE_EXTRA, len(self.name), len(extra)
+        common = struct.pack("<5H3L2H", ZIP64, 0, 0, 0, FIRST_DAY, self.checksum, *sizes)
+        if is_local:
+            return b"PK\3\4" + common + self.name + extra
+        place = struct.pack("<10xL", IN_THE_EXTRA)
+        return b"PK\1\2" + struct.pack("<H", ZIP64) + common + place + self.name + extra
 
 
-def write_member(
-    archive: zipfile.ZipFile,
-    name: str,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    chunks: Iterable[Array],
-) -> None:
-    """`chunks` are contiguous, and together have the member's bytes."""
-    with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-        npy.write_array_header_1_0(member, header)
-        for chunk in chunks:
-            member.write(chunk.reshape(-1).view(np.uint8).data)
+class ZipWriter:
+    """Fills all the members side by side, which `zipfile` can't."""
+
+    def __init__(self, file: BinaryIO, manifest: str, shapes: Shapes) -> None:
+        self._file, self.size = file, 0
+        self._entries = {NAME: self._place(NAME, manifest.encode(), 0)}
+        for name, (dtype, shape) in shapes.items():
+            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(start := io.BytesIO(), header)
+            row_bytes = math.prod(shape) * dtype.itemsize
+            self._entries[name] = self._place(f"{name}.npy", start.getvalue(), row_bytes)
+
+    def _place(self, name: str, start: bytes, rest: int) -> _Entry:
+        checksum = _kernel.crc32(np.frombuffer(start, UINT8))
+        entry = _Entry(name.encode(), self.size, start, len(start) + rest, checksum)
+        entry.position = self.size + len(entry.header(True)) + len(start)
+        self.size = entry.position + rest
+        return entry
+
+    def append(self, arrays: Mapping[str, Array]) -> int:
+        """Takes the next bytes of those that are members, and returns how many that was."""
+        given = [(entry, arrays[name]) for name, entry in self._entries.items() if name in arrays]
+        pieces = [(array, entry.position, entry.checksum) for entry, array in given]
+        for (entry, array), checksum in zip(given, write_pieces(self._file, pieces), strict=True):
+            entry.position, entry.checksum = entry.position + array.nbytes, checksum
+        return sum(array.nbytes for _, array in given)
+
+    def finish(self) -> None:
+        entries = list(self._entries.values())
+        ends = [*(entry.offset for entry in entries[1:]), self.size]
+        assert [entry.position for entry in entries] == ends, "a member's size was misjudged"
+        table, count = b"".join(entry.header(False) for entry in entries), len(entries)
+        where = count, count, len(table), self.size
+        end = struct.pack("<4sQ2H8x4Q", b"PK\6\6", 44, ZIP64, ZIP64, *where)
+        end += struct.pack("<4s4xQL", b"PK\6\7", self.size + len(table), 1)
+        end += b"PK\5\6" + bytes(4) + b"\xff" * 12 + bytes(2)
+        texts = {entry.offset: entry.header(True) + entry.start for entry in entries}
+        texts[self.size] = table + end
+        write_pieces(self._file, [(np.frombuffer(t, UINT8), at, 0) for at, t in texts.items()])
 
 
 class ZipReader:
+    evicted = 0
+
     def __init__(self, file: BinaryIO) -> None:
-        self.file = file
+        self._file = file
         self.size = file.seek(0, io.SEEK_END)
         if self.size == 0:
             raise CheckpointError("the file is empty")
@@ -54,108 +102,53 @@ class ZipReader:
         if not b"PK\3\4".startswith(file.read(4)):
             raise CheckpointError("this is not a relive checkpoint")
         try:
-            self.entries = {entry.filename: entry for entry in zipfile.ZipFile(file).infolist()}
+            self._entries = {entry.filename: entry for entry in zipfile.ZipFile(file).infolist()}
         except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError) as error:
             raise CheckpointError(
                 "the file is cut short, or the table of contents at its end is damaged"
             ) from error
+        if NAME not in self._entries:
+            foreign = "stream.npy" not in self._entries
+            reason = "this is not a relive checkpoint" if foreign else "the file is damaged"
+            raise CheckpointError(f"{reason}: it has no {NAME}")
+        self.manifest = Manifest.from_document(parse_json(self.text(NAME)))
 
-    def locate(self, name: str) -> tuple[int, zipfile.ZipInfo]:
-        """Where a member's bytes start, all of which lie within the file."""
-        entry = self.entries.get(name)
+    def text(self, name: str) -> bytes:
+        member = Member(name, [self._locate(name)])
+        require(member.size <= MAX_BYTES, f"{name} is absurdly large")
+        member.check()
+        return member.read(0, member.size).tobytes()
+
+    def column(
+        self, name: str, dtype: np.dtype[Any], rows: int | None, shape: tuple[int, ...] = ()
+    ) -> Column:
+        whole = self._locate(name := f"{name}.npy")
+        start = Member(name, [whole]).read(0, min(whole.size, 1024))
+        try:
+            npy.read_magic(prefix := io.BytesIO(start.data))
+            found = npy.read_array_header_1_0(prefix)
+        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError):
+            found = (), False, dtype
+        rows = found[0][0] if rows is None and found[0] else rows or 0
+        header = prefix.tell()
+        before = _kernel.crc32(start[:header])
+        piece = Piece(self._file, whole.start + header, whole.size - header, whole.checksum, before)
+        column = Column(Member(name, [piece]), dtype, rows, shape)
+        column.require(found == ((rows, *shape), False, dtype), f"isn't {dtype}{[rows, *shape]}")
+        return column
+
+    def _locate(self, name: str) -> Piece:
+        """A member's bytes, all of which lie within the file."""
+        entry = self._entries.get(name)
         if entry is None:
             raise CheckpointError(f"the file is damaged: {name} is missing")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise CheckpointError(f"{name} is compressed: the file is damaged, or was zipped anew")
-        signature, *sizes = LOCAL_HEADER.unpack(
-            self.read(entry.header_offset, LOCAL_HEADER.size).data
-        )
+        if not 0 <= entry.header_offset <= self.size - LOCAL_HEADER.size:
+            raise CheckpointError("the file is cut short, or its table of contents is damaged")
+        self._file.seek(entry.header_offset)
+        signature, *sizes = LOCAL_HEADER.unpack(self._file.read(LOCAL_HEADER.size))
         start = entry.header_offset + LOCAL_HEADER.size + sum(sizes)
         if signature != b"PK\3\4" or start + entry.file_size > self.size:
             raise CheckpointError(f"the file is damaged: {name} is not where it should be")
-        return start, entry
-
-    def read(self, start: int, count: int) -> Array:
-        if not 0 <= start <= start + count <= self.size:
-            raise CheckpointError("the file is cut short, or its table of contents is damaged")
-        data = _kernel.empty_bytes(count)
-        self.file.seek(start)
-        if self.file.readinto(data) != count:  # type: ignore[attr-defined]
-            raise CheckpointError("the file was cut short while it was being read")
-        return data
-
-    def check(self, name: str) -> None:
-        """Verifies a whole member's checksum."""
-        start, entry = self.locate(name)
-        checksum, end = 0, start + entry.file_size
-        for at in range(start, end, CHUNK_BYTES):
-            checksum = zlib.crc32(self.read(at, min(CHUNK_BYTES, end - at)).data, checksum)
-        if checksum != entry.CRC:
-            raise checksum_error(name)
-
-
-def checksum_error(name: str) -> CheckpointError:
-    return CheckpointError(f"the file has been altered: the checksum of {name} doesn't match")
-
-
-def require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise CheckpointError(f"the file is inconsistent: {problem}")
-
-
-class Column:
-    """A member's rows. Reading all of them in order verifies the checksum."""
-
-    def __init__(
-        self,
-        archive: ZipReader,
-        name: str,
-        dtype: np.dtype[Any],
-        rows: int | None,
-        shape: tuple[int, ...] = (),
-    ) -> None:
-        """The member must have this dtype and the shape `(rows, *shape)`. None is any number."""
-        self.name, self.dtype, self.shape = f"{name}.npy", dtype, shape
-        self._archive, self._row_bytes = archive, math.prod(shape) * dtype.itemsize
-        start, self._entry = archive.locate(self.name)
-        prefix = io.BytesIO(archive.read(start, min(self._entry.file_size, 1024)).data)
-        try:
-            npy.read_magic(prefix)
-            found_shape, fortran_order, found_dtype = npy.read_array_header_1_0(prefix)
-        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError):
-            found_shape, fortran_order, found_dtype = (), False, dtype
-        self.rows = found_shape[0] if rows is None and found_shape else rows or 0
-        self._start = start + prefix.tell()
-        data_bytes = self._entry.file_size - prefix.tell()
-        found = found_shape, fortran_order, found_dtype, data_bytes
-        expected = (self.rows, *shape), False, dtype, self.rows * self._row_bytes
-        self.require(found == expected, f"isn't {dtype}{[self.rows, *shape]}")
-        self._next_row, self._checksum = 0, zlib.crc32(prefix.getbuffer()[: prefix.tell()])
-        if not self.rows:
-            self.read(0)
-
-    def require(self, condition: Any, problem: str) -> None:
-        """A problem is put down to damage if the checksum is wrong too."""
-        if not condition:
-            self._archive.check(self.name)
-            require(False, f"{self.name} {problem}")
-
-    def chunks(self) -> Iterator[Array]:
-        size = max(CHUNK_BYTES // max(self._row_bytes, 1), 1)
-        while self._next_row < self.rows:
-            yield self.read(min(size, self.rows - self._next_row))
-
-    def read(self, count: int) -> Array:
-        """The next rows."""
-        rows = self.peek(self._next_row, count)
-        self._next_row += count
-        self._checksum = zlib.crc32(rows.reshape(-1).view(np.uint8).data, self._checksum)
-        if self._next_row == self.rows and self._checksum != self._entry.CRC:
-            raise checksum_error(self.name)
-        return rows
-
-    def peek(self, first: int, count: int) -> Array:
-        """Any rows, unverified."""
-        self.require(0 <= first <= first + count <= self.rows, "has too few rows")
-        data = self._archive.read(self._start + first * self._row_bytes, count * self._row_bytes)
-        return np.ndarray((count, *self.shape), self.dtype, data)
+        return Piece(self._file, start, entry.file_size, entry.CRC)

@@ -3,7 +3,7 @@ tensors keep the other fields. A draw makes one upload, and a write waits once.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from relive._storage.protocol import (
     RowSet,
     SavedSteps,
     StorageWriter,
+    StreamNames,
     View,
 )
 from relive._storage.settings import Settings
@@ -111,17 +112,18 @@ class DeviceStorage(KernelBacked):
             self._rows.tensors.clear()
             self._rows.unfinished = None
 
-    def snapshot(self) -> _kernel.Snapshot:
+    def snapshot(
+        self, own: _kernel.Streams | None, names: StreamNames | None = None, pauses: bool = False
+    ) -> _kernel.Snapshot:
         with self._rows.lock:  # no change is then half done
             self._rows.catch_up()
-            return super().snapshot()
+            return super().snapshot(own, names, pauses=True)  # nothing keeps a tensor's old values
 
-    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
+    def export(self, fields: Sequence[Field], ids: range | Array) -> list[Array]:
         rows = self._rows
-        if field not in rows.tensors:
-            return super().export(snapshot, field, first, count)
-        ids = snapshot.resume_state().first_id + first + np.arange(count)
-        return rows.tensors[field][upload([rows.slots(ids)], rows.device)[0]].numpy(force=True)
+        ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+        (slots,) = upload([rows.slots(ids)], rows.device)
+        return [rows.tensors[field][slots].numpy(force=True) for field in fields]
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         count, first = len(steps.streams), self._next_id()

@@ -5,7 +5,7 @@ concerns those alone goes straight to it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from relive import _kernel
 from relive._storage.layout import Layout
 from relive._storage.memory import Files
-from relive._storage.protocol import Dictionaries, Read, View
+from relive._storage.protocol import Dictionaries, Read, StreamNames, View
 from relive._storage.settings import Settings
 from relive._util.casting import Array
 from relive._util.nests import Nest
@@ -66,11 +66,19 @@ class KernelBacked(ABC):
     def close(self) -> None:
         self._store.close()
 
-    def snapshot(self) -> _kernel.Snapshot:
-        return _kernel.Snapshot(self._store)
+    def snapshot(
+        self, own: _kernel.Streams | None, names: StreamNames | None = None, pauses: bool = False
+    ) -> _kernel.Snapshot:
+        return _kernel.Snapshot(self._store, own, *names or StreamNames(), pauses, bool(names))
 
-    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
-        return snapshot.column(self._layout.column_of[field], first, count)
+    def kernel_column(self, field: Field) -> int | None:
+        return self._layout.column_of.get(field)
+
+    def export(self, fields: Sequence[Field], ids: range | Array) -> list[Array]:
+        return []
+
+    def begin_epoch(self) -> int:
+        return self._store.begin_epoch()
 
     def frame_bytes(self) -> int:
         return self._store.frame_bytes()

@@ -1,6 +1,6 @@
 """What the rest of the library may ask of a storage, wherever it keeps its bytes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -52,6 +52,13 @@ class SavedSteps(NamedTuple):
     is_last: Array
     is_cut: Array
     priorities: Array | None  # int64: the bits of each, with the sign set if it is explicit
+
+
+class StreamNames(NamedTuple):
+    """The numbers that streams have in a checkpoint's folder, which outlast each save."""
+
+    of_stream: Sequence[int] = ()  # plus one, by the kernel's number, and 0 for none yet
+    issued: int = 0
 
 
 class FastPath(Protocol):
@@ -133,11 +140,23 @@ class Storage(Protocol):
 
     # Checkpoints.
 
-    def snapshot(self) -> _kernel.Snapshot:
-        """Holds changes back until it is closed."""
+    def snapshot(
+        self, own: _kernel.Streams | None, names: StreamNames | None = None, pauses: bool = False
+    ) -> _kernel.Snapshot:
+        """The steps as they are now, until it is closed. `own` are the buffer's own streams.
 
-    def export(self, snapshot: _kernel.Snapshot, field: Field, first: int, count: int) -> Array:
-        """The bytes of a field that isn't in the frame log, for steps counted from the oldest."""
+        With `names` it is for an incremental save, and begins an epoch. If it `pauses`, every
+        change waits, so that plain reads see the same moment.
+        """
+
+    def kernel_column(self, field: Field) -> int | None:
+        """The number by which a snapshot reads a field, or None if only `export` can."""
+
+    def export(self, fields: Sequence[Field], ids: range | Array) -> list[Array]:
+        """The bytes of fields that the kernel doesn't hold, while a snapshot is open."""
+
+    def begin_epoch(self) -> int:
+        """From now on, a snapshot can tell which steps have been rewritten since."""
 
     def frame_bytes(self) -> int: ...
     def item_bytes(self) -> int: ...

@@ -1,6 +1,7 @@
 """A progress bar for long work in a terminal. Anywhere else, and for short work, it is silent."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ WIDTH = 30
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that advances the bar. The bar is erased at the end."""
-    visible = sys.stderr is not None and sys.stderr.isatty()
+    is_in_front = threading.current_thread() is threading.main_thread()
+    visible = is_in_front and sys.stderr is not None and sys.stderr.isatty()
     done, due, shown = 0, time.monotonic() + DELAY, False
 
     def advance(amount: int) -> None:

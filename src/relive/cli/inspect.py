@@ -9,6 +9,7 @@ from typing import Any
 
 from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary, summarize_file
+from relive._checkpoint.zip_file import ZipReader
 from relive._schema.items import TEXT
 from relive._util.nests import leaves
 from relive.cli.sources import HELP, declare_reading, is_dataset, read_source
@@ -49,7 +50,7 @@ def _summarize(options: argparse.Namespace) -> tuple[Summary, Report | None]:
         buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
         with buffer:
             buffer._write_to(file)
-        return Summary(Checkpoint(file)), report
+        return Summary(Checkpoint(ZipReader(file))), report
 
 
 def describe(summary: Summary) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def describe(summary: Summary) -> dict[str, Any]:
     manifest, state = checkpoint.manifest, checkpoint.manifest.state
     fields = leaves(manifest.schema.fields if manifest.schema else ())
     return {
-        "file_bytes": checkpoint.archive.size,
+        "file_bytes": checkpoint.container.size,
         "capacity": manifest.options["capacity"],
         "steps": state.steps,
         "added": state.first_id + state.steps,

@@ -40,7 +40,7 @@ def is_dataset(source: str, flags: argparse.Namespace) -> bool:
     """Anything else is left to the reader of checkpoints, which says what is wrong with it."""
     if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
         return True
-    if source.startswith("minari:") or Path(source).is_dir():
+    if source.startswith("minari:"):
         return True
     return kind_of(Path(source)) not in ("checkpoint", "pickle", None)
 

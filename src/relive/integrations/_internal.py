@@ -10,7 +10,7 @@ from typing import Any
 
 from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
-from relive._checkpoint.reading import with_path_in_errors
+from relive._checkpoint.reading import opened
 from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
 from relive._schema.fields import convert_step, match_fields
 from relive._schema.items import is_text, to_texts
@@ -18,6 +18,7 @@ from relive._storage.collection_checks import ALIASED, RESET_ROWS
 from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
 from relive._storage.layout import Layout
 from relive._util import arguments
+from relive._util.background import in_background
 from relive._util.casting import (
     Array,
     natural_dtype,
@@ -54,6 +55,7 @@ __all__ = [
     "draw_ahead",
     "field_names",
     "format_path",
+    "in_background",
     "is_text",
     "leaves",
     "map_leaves",
@@ -90,8 +92,8 @@ def options_of(buffer: Buffer) -> dict[str, Any]:
 
 def options_of_checkpoint(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """The constructor's arguments for the buffer that `Buffer.load` would give."""
-    with path.open("rb") as file, with_path_in_errors(path):
-        return Loader(file, overrides).options
+    with opened(path) as container:
+        return Loader(container, overrides).options
 
 
 def bytes_when_full(options: dict[str, Any]) -> int:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from relive._checkpoint.folder.manifest import NAME as FOLDER_MANIFEST
 from relive._checkpoint.manifest import NAME
 from relive._checkpoint.zip_file import LOCAL_HEADER
 from relive.errors import SchemaError, needs
@@ -20,6 +21,8 @@ CSV_SUFFIXES = {".csv", ".tsv"}
 
 def kind_of(path: Path) -> str | None:
     """By the first bytes, which even a file that was cut short has."""
+    if path.is_dir():
+        return "checkpoint" if (path / FOLDER_MANIFEST).exists() else "folder"
     with path.open("rb") as file:
         start = file.read(1024)
     if start[: LOCAL_HEADER.size + len(NAME)].endswith(NAME.encode()):

@@ -96,7 +96,7 @@ def read_with(
     if isinstance(source, str) and source.startswith(MINARI):
         return _read_minari(source.removeprefix(MINARI), options, settings)
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if path and path.is_file() and (layout or kind_of(path)) == "checkpoint":
+    if path and path.exists() and (layout or kind_of(path)) == "checkpoint":
         return _read_checkpoint(path, options, settings)
 
     with within(path), ExitStack() as files:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relive._checkpoint.manifest import CUT_BIT, FLAGS
+from relive._checkpoint.members import LINKS
 from relive._util.casting import FLOAT32, FLOAT64, INT64, Array, cast
 from relive._util.nests import leaves
 from relive._util.transfer import download_nest
@@ -51,17 +51,19 @@ def layout_for(
 
 
 def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
-    with buffer._lazy.require().snapshot() as snapshot:
+    with buffer._lazy.require().snapshot(buffer._writer.streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
         size = min(saved.steps, layout.capacity)
-        kept, added = (saved.steps - size, size), saved.first_id + saved.steps
+        added = saved.first_id + saved.steps
         first_slot = saved.first_slot if layout.capacity == buffer.capacity else 0
         slots = (first_slot + np.arange(size)) % layout.capacity
         columns = _read_columns(xp, layout, buffer, np.arange(added - size, added), slots)
-        streams, flags = snapshot.streams(*kept), snapshot.flags(*kept)
-        own = snapshot.kept_streams(buffer._writer.streams) if buffer._writer.streams else []
-        has_priorities = isinstance(buffer.sampler, PrioritySampler)
-        signed = snapshot.packed_priorities(*kept).view(FLOAT64) if has_priorities else None
+        _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
+        marks = {name: a.view(LINKS[name]) for name, a in zip(LINKS, arrays, strict=True)}
+        own = snapshot.kept_streams().reshape(-1, 3).tolist()
+        values, is_explicit = np.ones(size), np.zeros(size, bool)
+        if isinstance(buffer.sampler, PrioritySampler):
+            values, is_explicit = snapshot.priorities(added - size, added)
 
     def on_device(values: Array | list[int] | int) -> Tensor:
         return xp.from_host(np.array(values, xp.held_as(INT64)))
@@ -73,11 +75,11 @@ def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
 
     priorities = None
     if isinstance(sampler := layout.sampler, Prioritized):
-        packed = xp.from_host(_pack(sampler, np.ones(size) if signed is None else signed))
+        packed = xp.from_host(_pack(sampler, values.view(FLOAT64), is_explicit.view(bool)))
         empty = new_priorities(xp, layout, sampler)
         priorities = with_packed(xp, sampler, empty, on_device(slots), packed)
 
-    links = _link(layout, streams, flags, own)
+    links = _link(layout, marks, own)
     head = (first_slot + size) % layout.capacity
     newest = on_device((head - 1 - links.newest_age) % layout.capacity)
     ended = saved.episodes - np.count_nonzero(links.newest_flags & IS_LAST == 0)
@@ -112,15 +114,13 @@ def _read_columns(
     return tuple(map(xp.from_host, rings))
 
 
-def _link(layout: Layout, streams: Array, flags: Array, own: list[tuple[int, int, bool]]) -> _Links:
+def _link(layout: Layout, marks: dict[str, Array], own: list[list[int]]) -> _Links:
     """The buffer's own stream e goes on as env e. The open episodes of all others are cut."""
+    streams, has = marks["stream"], marks.__getitem__
     order = np.argsort(streams, kind="stable")
     distances = np.diff(order) * (np.diff(streams[order]) == 0)
     ahead, behind = np.zeros((2, len(order)), INT64)
     ahead[order[:-1]] = behind[order[1:]] = distances
-
-    def has(name: str) -> Array:
-        return (flags & FLAGS[name]).astype(bool)
 
     ends = has("terminated") * TERMINATED | has("truncated") * TRUNCATED | has("is_last") * IS_LAST
     is_cut = (ahead == 0) & ~has("is_last")
@@ -134,17 +134,17 @@ def _link(layout: Layout, streams: Array, flags: Array, own: list[tuple[int, int
             newest_age[env], newest_flags[env], is_cut[row] = len(order) - 1 - row, ends[row], False
         elif is_open:
             newest_flags[env] = 0
-    starts = has("is_first") * IS_FIRST | (is_cut | (flags & CUT_BIT != 0)) * IS_CUT
+    starts = has("is_first") * IS_FIRST | (is_cut | has("is_cut")) * IS_CUT
     forward = ahead << FORWARD_SHIFT | ends | is_cut * IS_LAST
     return _Links(forward, behind << BACKWARD_SHIFT | starts, newest_age, newest_flags)
 
 
-def _pack(sampler: Prioritized, signed: Array) -> Array:
-    """In the kernel the sign marks the explicit ones, and here the inherited."""
-    priorities, largest = np.abs(signed), largest_priority(sampler)
+def _pack(sampler: Prioritized, priorities: Array, is_explicit: Array) -> Array:
+    """The sign marks the inherited ones."""
+    largest = largest_priority(sampler)
     if (priorities > largest).any():
         raise ValueError(
             f"a priority of {priorities.max():g} is past a lockstep buffer's limit of {largest:g}"
         )
-    packed: Array = np.where(np.signbit(signed), np.maximum(priorities, sampler.floor), -priorities)
+    packed: Array = np.where(is_explicit, np.maximum(priorities, sampler.floor), -priorities)
     return packed.astype(FLOAT32).view(np.int32)

@@ -5,9 +5,22 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "platform/posix/error.hpp"
 
 namespace relive::platform {
+
+std::error_code write_at(int descriptor, size_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const size_t count = std::min(bytes.size(), size_t{1} << 30);  // macOS refuses 2 GiB
+    const ssize_t written = pwrite(descriptor, bytes.data(), count, static_cast<off_t>(offset));
+    if (written < 0 && errno != EINTR) return error_code();
+    const size_t done = written < 0 ? 0 : static_cast<size_t>(written);
+    bytes = bytes.subspan(done), offset += done;
+  }
+  return {};
+}
 
 File::File(int descriptor) : descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) {
   if (descriptor_ < 0) throw std::system_error(error_code(), "can't keep the buffer's file open");

@@ -1,0 +1,55 @@
+// When each step was last rewritten, so that an incremental save can find those that changed.
+//
+// Time counts in epochs, of which each such save begins one. Before the first, nothing is kept.
+#pragma once
+
+#include "memory/block_array.hpp"
+#include "ring/ring.hpp"
+
+namespace relive {
+
+class Rewrites {
+ public:
+  using Epoch = uint32_t;
+
+  Rewrites(Allocator& allocator, const Ring& ring)
+      : ring_(ring), state_(allocator, "epoch"), epochs_(allocator, "epochs", ring.capacity()) {}
+
+  Epoch begin_epoch() { return ++state_->epoch; }
+
+  // After this, `note` can't fail.
+  void reserve() {
+    if (!state_->epoch) return;
+    epochs_.commit(ring_.slots_used());
+    state_->slots = ring_.slots_used();
+  }
+  void note(Id id) {
+    if (state_->epoch) epochs_[ring_.slot(id)] = state_->epoch;
+  }
+
+  // Among the stored steps from `first` to `end`.
+  std::vector<Id> since(Epoch epoch, Id first, Id end) {
+    std::vector<Id> ids;
+    const size_t slots = state_->slots;
+    epochs_.commit(slots);  // another process may have
+    for (Id id = first; slots > 0 && id < end; ++id) {
+      if (const Slot slot = ring_.slot(id); slot < slots && epochs_[slot] >= epoch) {
+        ids.push_back(id);
+      }
+    }
+    return ids;
+  }
+  size_t nbytes() const { return state_->slots * sizeof(Epoch); }
+
+ private:
+  struct State {
+    Epoch epoch;
+    size_t slots;  // that have memory
+  };
+
+  const Ring& ring_;
+  Record<State> state_;
+  PagedArray<Epoch> epochs_;
+};
+
+}  // namespace relive

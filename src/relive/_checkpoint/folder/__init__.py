@@ -1,0 +1,1 @@
+"""A checkpoint as a folder of files that never change, to which a save adds only what is new."""

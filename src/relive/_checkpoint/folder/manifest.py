@@ -1,0 +1,100 @@
+"""The one file of a folder that is replaced. It lists the others."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from relive._checkpoint.manifest import check_format, naming_inconsistencies, parse_json
+from relive._storage.protocol import StreamNames
+from relive._util import arguments
+from relive.errors import CheckpointError
+
+NAME = "relive-manifest.json"
+FORMAT, VERSION = "relive checkpoint folder", 1
+# A save's files begin with its token. Nothing else in a folder is ever touched.
+PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.relive-(steps|patch|state)")
+CLAIM_NAME = re.compile(r"[0-9a-f]{16}\.relive-claim")
+MAX_PARTS, MAX_STREAM_NAMES = 1000, 1 << 28
+REMEMBERED_SAVES = 16
+
+
+class Part(NamedTuple):
+    """A file, with values of some or all of the steps from `first` to `end`."""
+
+    name: str
+    first: int
+    end: int
+    runs: int
+    size: int
+    checksum: int  # of its table
+
+
+@dataclass
+class FolderManifest:
+    save: str  # a random token
+    buffer: Any  # the manifest that a single file would have
+    streams: int  # how many numbers they have been given
+    segments: list[Part]  # the steps, in order
+    patches: list[Part]  # what was rewritten after a step was first saved, oldest first
+    state: Part | None  # the rest, unless the buffer has no schema yet
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.segments, *self.patches, *([self.state] if self.state else [])]
+
+    def to_json(self) -> bytes:
+        document = {"format": FORMAT, "version": VERSION, **vars(self)}
+        return json.dumps(document | {"checksum": checksum_of(document)}).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "FolderManifest":
+        if (document := parse_json(text)) is None:
+            raise CheckpointError(f"the file is damaged: {NAME} is cut short, or isn't JSON")
+        check_format(document, FORMAT, VERSION)
+        with naming_inconsistencies():
+            if document.pop("checksum") != checksum_of(document):
+                raise CheckpointError(
+                    f"the file has been altered: the checksum of {NAME} doesn't match"
+                )
+            arguments.integer("version", document["version"])
+            manifest = cls(
+                str(document["save"]),
+                document["buffer"],
+                arguments.integer("streams", document["streams"], 0, MAX_STREAM_NAMES),
+                [_part(*entry) for entry in document["segments"]],
+                [_part(*entry) for entry in document["patches"]],
+                None if document["state"] is None else _part(*document["state"]),
+            )
+            arguments.integer("the number of files", len(manifest.parts), 0, MAX_PARTS)
+        return manifest
+
+
+def checksum_of(document: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(document, sort_keys=True).encode())
+
+
+def _part(name: str, *numbers: int) -> Part:
+    if not PART_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is no name for a checkpoint's file")
+    return Part(name, *(arguments.integer(name, number, 0, 2**62) for number in numbers))
+
+
+class Base(NamedTuple):
+    """What a buffer needs to know of a save, to add to it."""
+
+    epoch: int  # rewrites from this one on aren't in it
+    names: StreamNames
+
+
+class Bases(dict[str, Base]):
+    """The latest saves that a buffer has made or was loaded from, by their tokens.
+
+    A save with any other token is another buffer's, or from another future of this one.
+    """
+
+    def add(self, token: str, base: Base) -> None:
+        self[token] = base
+        for oldest in list(self)[:-REMEMBERED_SAVES]:
+            self.pop(oldest, None)

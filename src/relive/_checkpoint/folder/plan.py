@@ -1,0 +1,84 @@
+"""Which of a folder's files a save keeps, and which steps it writes."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from relive._checkpoint.folder.manifest import MAX_STREAM_NAMES, Base, Bases, FolderManifest, Part
+from relive._checkpoint.folder.parts import patch_members, read_pieces, state_members
+from relive._checkpoint.folder.reading import read_ids
+from relive._checkpoint.manifest import Manifest
+from relive._storage.protocol import StreamNames
+from relive._util.casting import INT64, Array
+from relive.errors import CheckpointError
+
+# A segment goes only when all its steps are evicted, so none may hold much of the buffer.
+LARGEST_SHARE, LARGE_ENOUGH_BYTES = 1 / 16, 1 << 20
+# Past so many segments, a save writes two small neighbours again as one. So there are at most
+# about 2 / MERGED_SHARE, and a save writes at most that share more than it must.
+FEW_SEGMENTS, MERGED_SHARE, MERGED_ANYWAY_BYTES = 16, 0.015, 32 << 10
+
+
+def _no_ids() -> Array:
+    return np.empty(0, INT64)
+
+
+@dataclass
+class Past:
+    """What a folder has of this buffer. By default that is nothing."""
+
+    base: Base = field(default_factory=lambda: Base(0, StreamNames()))
+    end: int = 0  # the first id that it lacks
+    segments: list[Part] = field(default_factory=list)
+    patches: list[Part] = field(default_factory=list)  # those that stay
+    merged_ids: Array = field(default_factory=_no_ids)  # of the others, which go into the new one
+    open_ids: Array = field(default_factory=_no_ids)  # steps whose episodes may have ended since
+
+
+def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
+    """If a file has gone or is damaged, the save starts afresh."""
+    if listing is None or listing.state is None or listing.save not in bases:
+        return Past()
+    if listing.streams > MAX_STREAM_NAMES // 2:  # each load leaves some unused for good
+        return Past()
+    manifest = Manifest.from_document(listing.buffer)
+
+    def ids_in(part: Part, members: list[str], name: str) -> Array:
+        with (folder / part.name).open("rb") as file:
+            return read_ids(name, read_pieces(file, part, members)[name])
+
+    kept = _patches_to_keep(listing.patches)
+    try:
+        if any((folder / part.name).stat().st_size != part.size for part in listing.parts):
+            return Past()
+        merged = [ids_in(part, patch_members(manifest), "id") for part in listing.patches[kept:]]
+        open_ids = ids_in(listing.state, state_members(manifest), "open_steps")
+    except (FileNotFoundError, CheckpointError):
+        return Past()
+    merged_ids = np.unique(np.concatenate([_no_ids(), *merged]))
+    base, patches = bases[listing.save], listing.patches[:kept]
+    return Past(base, listing.state.end, listing.segments, patches, merged_ids, open_ids)
+
+
+def _patches_to_keep(patches: list[Part]) -> int:
+    """Those that stay each have over twice the size of the next, so they are few."""
+    for count in range(len(patches) - 1):
+        if patches[count].size <= 2 * sum(part.size for part in patches[count + 1 :]):
+            return count
+    return len(patches)
+
+
+def plan_segments(past: Past, stored: range, step_bytes: int) -> tuple[list[Part], list[range]]:
+    """The segments that stay, and the ids of each new one."""
+    kept, new = [part for part in past.segments if part.end > stored.start], []
+    if len(kept) > FEW_SEGMENTS:
+        pairs = [range(max(one.first, stored.start), other.end) for one, other in pairwise(kept)]
+        smallest = min(pairs, key=len)
+        if len(smallest) <= max(MERGED_SHARE * len(stored), MERGED_ANYWAY_BYTES // step_bytes, 2):
+            at = pairs.index(smallest)
+            kept, new = kept[:at] + kept[at + 2 :], [smallest]
+    most = max(int(LARGEST_SHARE * len(stored)) + 1, LARGE_ENOUGH_BYTES // step_bytes)
+    firsts = range(max(past.end, stored.start), stored.stop, most)
+    return kept, new + [range(first, min(first + most, stored.stop)) for first in firsts]

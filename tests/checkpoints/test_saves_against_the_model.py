@@ -1,0 +1,100 @@
+"""A save is the buffer at the call, whatever is done while it runs and whatever came before."""
+
+import copy
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import rule, run_state_machine_as_test
+
+import relive
+from relive._checkpoint.export import Export
+from support.helpers import use_small_pieces
+from support.machine import PLACEMENT, BufferMachine, has_priorities
+from support.storage_machines import FrameMachine, OnDevice, WithItems
+
+
+class Saving(BufferMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+
+    def teardown(self):
+        super().teardown()
+        self.folder.cleanup()
+
+    def saved_and_loaded(self, placement):
+        self.buffer.save(path := Path(self.folder.name, "a"), incremental=True)
+        return relive.Buffer.load(path, **placement)
+
+    def change_at_random(self):
+        rng, stream = self.rng, int(self.rng.integers(3))
+        writer, event = int(rng.integers(2)), rng.choice(["go"] * 6 + ["jump", "terminated"])
+        changes = [lambda: self.add(writer, stream, event, None, False)] * 4
+        changes += [lambda: self.end_episode(writer, stream), lambda: self.replace_writer(True)]
+        if self.model.stored:
+            changes += [lambda: self.update(rng.choice(["cost", "reward"]))] * 3
+            changes += [lambda: self.terminate(stream, True), lambda: self.drop(1, False)]
+            if has_priorities(self):
+                changes += [lambda: self.update_priorities(rng.integers(1, 9, 5).tolist())] * 2
+        changes[rng.integers(len(changes))]()
+
+    @rule(
+        names=st.lists(st.sampled_from(["file", "a", "a", "a", "b"]), min_size=1, max_size=4),
+        changes=st.sampled_from([0, 3, 10, 40]),
+    )
+    def save_while_changing(self, names, changes):
+        for target in names:
+            path, then = Path(self.folder.name, target), copy.deepcopy(self.model)
+            future = self.buffer.save(path, wait=False, incremental=target != "file")
+            for _ in range(changes):
+                self.change_at_random()
+            future.result()
+            then.resume()
+            then.end_episodes(lambda name, then=then: name[0] == 1 or not then.check_continuity)
+            placement = {k: v for k, v in self.storage_options().items() if k in PLACEMENT and v}
+            with relive.Buffer.load(path, **placement) as loaded:
+                check = copy.copy(self)
+                check.buffer, check.model = loaded, then
+                check.holds_what_the_model_holds()
+                check.lists_the_whole_episodes()
+
+
+class Plain(Saving):
+    pass
+
+
+class Frames(Saving, FrameMachine):
+    pass
+
+
+class SharedCompressedOnDisk(Saving, FrameMachine):
+    compress = on_disk = shared = True
+
+
+class Items(Saving, WithItems):
+    pass
+
+
+class Device(Saving, OnDevice):
+    pass
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [Plain]
+    + [
+        pytest.param(m, marks=pytest.mark.slow)
+        for m in (Frames, SharedCompressedOnDisk, Items, Device)
+    ],
+)
+def test_saves_hold_what_the_model_held(machine, monkeypatch):
+    use_small_pieces(monkeypatch, 400)
+    priorities = Export.priorities  # every run asks for them, so the changes get ahead of it
+    monkeypatch.setattr(Export, "priorities", lambda *call: time.sleep(3e-4) or priorities(*call))
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    examples = settings.default.max_examples // 4
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples))
