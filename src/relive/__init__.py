@@ -1,5 +1,6 @@
 """Fast, exact experience replay for reinforcement learning."""
 
+from relive.archive import Archive
 from relive.batch import Batch
 from relive.buffer import Buffer, Stats
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
@@ -16,6 +17,7 @@ from relive.writer import Writer
 __version__ = "0.1.0"
 
 __all__ = [
+    "Archive",
     "Batch",
     "Buffer",
     "CheckpointError",

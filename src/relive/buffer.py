@@ -40,7 +40,7 @@ from relive._util.prefetch import Batches, draw_ahead
 from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive._util.waiting import wait_for_rate_limit
 from relive.batch import Batch
-from relive.errors import NotEnoughData, NotStored, RateLimited, SchemaError, warn
+from relive.errors import CheckpointError, NotEnoughData, NotStored, RateLimited, SchemaError, warn
 from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
 from relive.samplers.base import require_priorities, resolve_beta
@@ -615,6 +615,8 @@ class Buffer:
             FileNotFoundError: No save to this path has been completed.
         """
         with opened(path) as container:
+            if container.manifest.is_archive:
+                raise CheckpointError("this is an archive's file: use relive.Archive.load")
             return cls._restore(container, overrides)
 
     # State

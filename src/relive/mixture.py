@@ -14,11 +14,13 @@ from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
 from relive._util.transfer import download, is_on_accelerator, upload
+from relive.archive import Archive
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError
 from relive.ragged import concatenate, spread, take_rows
 from relive.samplers.base import PrioritySampler
+from relive.samplers.kept import Kept
 from relive.schema import Field
 from relive.views.hindsight import Hindsight
 from relive.views.nstep import RewardTransform, WindowOptions
@@ -39,20 +41,25 @@ class Mixture:
     is a `probability` only if all members have priorities.
 
     Args:
-        members: For each name, a buffer and its share. Shares count relative to their sum. The
-            buffers must have the same schema, and be on the same device.
+        members: For each name, a buffer or an archive, and its share. Shares count relative to
+            their sum. All must have the same schema, and be on the same device.
         seed: For the rounding and the order. Each member draws with its own seed.
+        skip_empty: Whether the share of a member that is empty goes to the others.
     """
 
     # These also serve pickles that lack them.
     _first_id = 0
-    _has_items = False
+    _has_items = _skip_empty = False
     _known_to_fit = 0  # steps in a batch
     _branch_key = 0
     _unused_numbers: tuple[float, int] | None = None  # the random ones of a draw that failed
 
     def __init__(
-        self, members: Mapping[str, tuple[Buffer, float]], seed: int | None = None
+        self,
+        members: Mapping[str, tuple[Buffer | Archive, float]],
+        seed: int | None = None,
+        *,
+        skip_empty: bool = False,
     ) -> None:
         if not isinstance(members, Mapping):
             raise TypeError('members must be a dict, such as {"demos": (demos, 0.5), ...}')
@@ -60,18 +67,20 @@ class Mixture:
             if not (
                 isinstance(member, tuple | list)
                 and len(member) == 2
-                and isinstance(member[0], Buffer)
+                and isinstance(member[0], Buffer | Archive)
             ):
                 raise TypeError(f"member {name!r} must be a buffer and its share, got {member!r}")
         self._names, self._first_id = list(members), FIRST_ID
-        self._buffers = [buffer for buffer, _ in members.values()]
+        self._buffers = [
+            m._shelf.ring if isinstance(m, Archive) else m for m, _ in members.values()
+        ]
+        self._skip_empty = arguments.boolean("skip_empty", skip_empty)
         shares = [
             arguments.number(f"the share of {n!r}", m[1], most=1e300) for n, m in members.items()
         ]
         if not any(shares):
             raise ValueError("a mixture needs a member whose share is more than 0")
-        totals = list(accumulate(shares, initial=0.0))
-        self._bounds = [total / totals[-1] for total in totals]
+        self._bounds = _bounds_of(shares)
         self._drawn = [source for source, share in enumerate(shares) if share]
         self._prioritized = [isinstance(b.sampler, PrioritySampler) for b in self._buffers]
         self._rng = random.Random(
@@ -93,7 +102,7 @@ class Mixture:
         """As `Buffer.sample`. `beta` goes to the members that have priorities.
 
         Raises:
-            NotEnoughData: A member whose share isn't 0 is empty.
+            NotEnoughData: A member whose share isn't 0 is empty or, with `skip_empty`, all are.
         """
         names = field_names(fields)
 
@@ -168,6 +177,8 @@ class Mixture:
         self._checked = self._checked or self._check_members()
         routes = self._route(ids)
         for buffer, local in routes if "terminated" in values else ():
+            if isinstance(buffer.sampler, Kept) and (local >= 0).any():
+                raise ValueError("terminated: an archive's episodes have ended, and can't change")
             if storage := buffer._lazy.if_built():  # only a member can tell if its steps may end
                 flags = to_flags("terminated", values["terminated"], local.shape)
                 storage.check_terminations(local, flags)
@@ -211,8 +222,15 @@ class Mixture:
         if beta is not None:
             self._require_priorities("beta=")
         self._checked = self._checked or self._check_members()
-        saved = []
-        for source in self._drawn:
+        saved, drawn, bounds = [], self._drawn, self._bounds
+        if self._skip_empty and 0 < len(
+            filled := [s for s in drawn if len(self._buffers[s])]
+        ) < len(drawn):
+            shares = (
+                (end - start) * (s in filled) for s, (start, end) in enumerate(pairwise(bounds))
+            )
+            drawn, bounds = filled, _bounds_of(shares)
+        for source in drawn:
             lazy = self._buffers[source]._lazy
             storage = lazy.if_built()
             if not (storage and storage.size()) and not lazy.settings.limit:  # which makes it wait
@@ -231,7 +249,7 @@ class Mixture:
         numbers = self._unused_numbers or (self._rng.random(), self._rng.getrandbits(64))
         self._unused_numbers = None
         try:
-            return self._draw_and_mix(size, beta, draw, *numbers)
+            return self._draw_and_mix(size, bounds, beta, draw, *numbers)
         except BaseException:
             self._unused_numbers = numbers
             for storage, state in reversed(saved):
@@ -241,13 +259,14 @@ class Mixture:
     def _draw_and_mix(
         self,
         size: int,
+        bounds: list[float],
         beta: float | None,
         draw: Callable[[Buffer, int, Any], Batch],
         fraction: float,
         seed: int,
     ) -> Batch:
         parts, counts, sources = [], [], []
-        for source, count in enumerate(split_by_shares(size, self._bounds, fraction)):
+        for source, count in enumerate(split_by_shares(size, bounds, fraction)):
             if count:
                 own_beta = beta if self._prioritized[source] else None
                 try:
@@ -314,6 +333,12 @@ class Mixture:
             f"{name!r}: {share:.0%}" for name, share in zip(self._names, shares, strict=True)
         )
         return f"<Mixture of {', '.join(members)}>"
+
+
+def _bounds_of(shares: Iterable[float]) -> list[float]:
+    """Where each member's part of a batch begins and ends, from 0 to 1."""
+    totals = list(accumulate(shares, initial=0.0))
+    return [total / totals[-1] for total in totals]
 
 
 def _all_names(fields: Mapping[str, Field]) -> set[str | None]:

@@ -16,7 +16,7 @@ import relive
 from relive._checkpoint.folder import parts
 from relive._checkpoint.folder.manifest import NAME, checksum_of
 from relive._checkpoint.manifest import Manifest
-from relive._checkpoint.summary import summarize_file
+from relive.cli.checkpoints import summarize_file
 from support.damage import DAMAGE, NONSENSE, spoil
 from support.helpers import assert_same, unless_refused
 from support.paths import DATA
@@ -97,7 +97,7 @@ def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, in_manifest,
             loaded = relive.Buffer.load(folder)
             loaded.get(loaded.ids(), n_step=9, gamma=1)
             loaded.sample_sequences(20, 5, cross_episodes=True)
-            summary = summarize_file(str(folder))
+            summary, _ = summarize_file(str(folder))
         if summary is not None:
             assert summary.returns.count == loaded.num_episodes
             loaded.save(folder, incremental=True)

@@ -140,7 +140,7 @@ def test_a_save_mends_a_folder_that_has_lost_a_file(folder, pattern, spoil):
     buffer.update(3, reward=-1)
     save(buffer, folder)
     spoil(next(folder.glob(pattern)))
-    with pytest.raises((relive.CheckpointError, FileNotFoundError), match="missing|short|no save"):
+    with pytest.raises((relive.CheckpointError, FileNotFoundError), match=r"missing|short|no save"):
         relive.Buffer.load(folder)
     save(buffer, folder)
     assert len(sizes(folder)) == 3
@@ -209,7 +209,7 @@ def test_the_command_line_and_read_take_a_folder(folder, tmp_path, capsys, monke
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_version_1_folders_open_whole_and_can_be_added_to(folder, tmp_path, ragged):
-    """These folders were written by the first release that had them, and must never be rewritten."""
+    """The first release that had folders wrote these, which must never be rewritten."""
     shutil.copytree(DATA / f"folder-1-{'ragged' if ragged else 'frames'}", folder)
     loaded, expected = relive.Buffer.load(folder), folder_history(tmp_path / "twin", ragged)
     assert_same(everything(loaded), everything(expected))

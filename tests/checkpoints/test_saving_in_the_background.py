@@ -86,7 +86,8 @@ def test_past_the_bound_a_change_waits(tmp_path, monkeypatch, change):
     buffer, twin = (filled(100, sampler=relive.Prioritized()) for _ in range(2))
     with ThreadPoolExecutor() as pool:
         with stuck_save(buffer, tmp_path / "a", monkeypatch) as future:
-            assert wait([changing := pool.submit(change, buffer)], timeout=0.1).not_done
+            changing = pool.submit(change, buffer)
+            assert wait([changing], timeout=0.1).not_done
         changing.result(), future.result()
     assert_same(everything(relive.Buffer.load(tmp_path / "a")), everything(twin))
 

@@ -31,6 +31,10 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
     return _kernel.Store({}, capacity, layout, sampler or _kernel.uniform(True), seed)
 
 
+def catalogue(firsts, lengths, evicted=0):
+    _kernel.Catalogue().replace_lowest(evicted, np.zeros(2), np.int64(firsts), np.int64(lengths))
+
+
 def snapshot(own=None):
     return _kernel.Snapshot(store(), own, [], 0, False, False)
 
@@ -154,6 +158,11 @@ def update(column, size, **layout):
         ("has no priorities", lambda: restore(priorities=np.ones(1, np.int64))),
         ("stream .* is out of range", lambda: restore(kept=2**40)),
         ("another store", lambda: snapshot(_kernel.Streams(store()))),
+        ("two pieces overlap", lambda: catalogue([0, 1], [2, 1])),
+        ("place or length is out of range", lambda: catalogue([0, 2**63 - 1], [1, 1])),
+        ("differ in length", lambda: catalogue([0], [1, 1])),
+        ("there aren't 1 pieces", lambda: catalogue([0, 1], [1, 1], evicted=1)),
+        ("can't move there", lambda: _kernel.Catalogue().move_oldest(1, 0)),
         ("left to read", lambda: snapshot().steps(0, 1, 9, [], None)),
         ("left to read", lambda: snapshot().rows(np.int64([2**63 - 1]), [])),
         ("left to read", lambda: snapshot().measure(-1, 0, _kernel.LogExporter())),

@@ -581,3 +581,21 @@ def test_ctrl_c_just_after_an_add_leaves_each_step_with_its_own_info():
     sys.settrace(None)
     assert [info["at"] for info in buffer.infos.flat] == buffer.rewards.ravel().tolist()
     assert len(filled(buffer, range(8, 30))._infos) <= 6 + 2
+
+
+@pytest.mark.parametrize("steps", [4, 23])
+def test_an_incremental_save_in_the_background_is_restored(tmp_path, steps):
+    saved, restored = (ReplayBuffer(30, LINE, CHOICE, n_envs=3) for _ in range(2))
+    filled(saved, range(2)).save(tmp_path, incremental=True)
+    filled(saved, range(2, steps)).save(tmp_path, wait=False, incremental=True).result()
+    filled(restored, [50]).restore(tmp_path)
+    for buffer in (saved, restored):
+        filled(buffer, [steps])
+    assert (restored.pos, restored.full) == (saved.pos, saved.full)
+    assert all(np.array_equal(getattr(restored, name), getattr(saved, name)) for name in ARRAYS)
+    assert torch.equal(restored.sample(40).observations, saved.sample(40).observations)
+
+    with pytest.raises(relive.SchemaError, match="the checkpoint has Schema"):
+        ReplayBuffer(30, GRID, CHOICE).restore(tmp_path)
+    with pytest.raises(ValueError, match="can't hold the objects that copy_info_dict keeps"):
+        HerReplayBuffer(30, GOALS, CHOICE, None, copy_info_dict=True).save(tmp_path)

@@ -82,6 +82,7 @@ NB_MODULE(_kernel, module) {
   bind_restorer(module);
   bind_snapshot(module);
   bind_file_pieces(module);
+  bind_catalogue(module);
   bind_mixing(module);
   bind_reader(module);
 }

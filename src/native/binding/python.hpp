@@ -40,6 +40,7 @@ void bind_add_method(nb::module_& module);
 void bind_copies(nb::module_& module);
 void bind_frames(nb::module_& module);
 void bind_restorer(nb::module_& module);
+void bind_catalogue(nb::module_& module);
 void bind_snapshot(nb::module_& module);
 void bind_file_pieces(nb::module_& module);
 void bind_mixing(nb::module_& module);

@@ -4,6 +4,7 @@
 
 #include "binding/python.hpp"
 #include "samplers/descent.hpp"
+#include "samplers/kept.hpp"
 #include "samplers/per_episode.hpp"
 #include "samplers/proportional.hpp"
 #include "samplers/rank_based.hpp"
@@ -70,6 +71,12 @@ void bind_samplers(nb::module_& module) {
   module.def("shuffled", []() -> SamplerFactory {
     return [](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
       return std::make_unique<Shuffled>(allocator, ring);
+    };
+  });
+
+  module.def("kept", []() -> SamplerFactory {
+    return [](Allocator&, const Ring& ring, const EpisodeIndex& index) {
+      return std::make_unique<Kept>(ring, index);
     };
   });
 

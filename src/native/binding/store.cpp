@@ -197,6 +197,27 @@ nb::tuple episode_table(Store& store) {
                         to_array(table.returns, NPY_DOUBLE));
 }
 
+// Also returns the two arguments with which the next call finds those that end from now on.
+nb::tuple ended_episodes(Store& store, nb::handle open_array, Id from) {
+  const auto was_open = read_integers(open_array);
+  const auto [starts, open, head] = with_lock_to_report(store, Gil::kKeep, [&] {
+    return std::tuple(find_ended_episodes(store.ring, store.index, was_open, from),
+                      store.index.open_steps(), store.ring.head());
+  });
+  return nb::make_tuple(to_array(starts, NPY_INT64), to_array(open, NPY_INT64), head);
+}
+
+// Nothing keeps the old flags for a save, so it waits for all of one, as `clear` does.
+void cut_episodes(Store& store, nb::handle id_array) {
+  const auto ids = read_integers(id_array);
+  with_lock_to_write(store, Gil::kKeep, {.drops_before = kMaxId}, [&] {
+    for (const Id id : ids) {
+      if (store.ring.holds(id)) store.index.cut_short(id);
+    }
+    return true;
+  });
+}
+
 }  // namespace
 
 void bind_store(nb::module_& module) {
@@ -255,6 +276,8 @@ void bind_store(nb::module_& module) {
       .def("episode_ids", episode_ids)
       .def("draw_episode_ids", draw_episode_ids)
       .def("draw_episode_starts", draw_episode_starts)
+      .def("ended_episodes", ended_episodes)
+      .def("cut_episodes", cut_episodes)
       .def("episode_table", episode_table)
       .def("wait_for_save",
            [](Store& store) { with_lock_to_write(store, Gil::kKeep, {}, [] { return true; }); })

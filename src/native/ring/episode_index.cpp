@@ -99,6 +99,15 @@ void EpisodeIndex::terminate_at(Id id) {
   }
 }
 
+void EpisodeIndex::cut_short(Id id) {
+  const Header& step = ring_.header(id);
+  if (!is_whole(step)) return;
+  Episode& episode = episodes_[step.episode];
+  ring_.header_in(slot_at({step.stream, episode.stored.end - 1})).flags |= kCut;
+  episode.intact = false;
+  whole_.erase(episode.start);
+}
+
 int64_t EpisodeIndex::episodes_begun() const {
   int64_t count = counts_->ended;
   streams_.for_each([&](uint32_t stream) { count += streams_[stream].mid_episode; });

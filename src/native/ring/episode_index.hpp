@@ -66,6 +66,8 @@ class EpisodeIndex {
   bool can_end_at(Id id) const { return !ring_.header(id).to_next; }
   // Makes such a step a termination. An episode that a load had cut short there is then complete.
   void terminate_at(Id id);
+  // Makes the whole episode of a stored step count as cut short. Any other is left as it is.
+  void cut_short(Id id);
 
   // Fills in the header of the step about to be published, and appends it to its stream.
   void link_head(uint32_t stream, uint32_t flags);

@@ -20,6 +20,9 @@ class Sampler {
   // The same, given that each step anchors a sequence with no padding.
   virtual void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
 
+  // False for a step that is still stored, but counts as gone. `draw` throws if all do.
+  virtual bool counts(Id /*id*/) const { return true; }
+
   // Commits the memory for so many more steps, after which the next two can't fail.
   virtual void reserve(size_t /*steps*/) {}
   // `error` is the step's own `priority=`, which is given as a TD error is, or null.

@@ -25,6 +25,21 @@ EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
   return steps;
 }
 
+std::vector<Id> find_ended_episodes(const Ring& ring, const EpisodeIndex& index,
+                                    std::span<const Id> ids, Id from) {
+  std::vector<Id> starts;
+  const auto look_at = [&](Id id) {
+    const Header& step = ring.header(id);
+    if (!(step.flags & kIsLast) || !index.is_whole(step)) return;
+    starts.push_back(ring.id_in(index.slot_at({step.stream, index.episode_range(step).first})));
+  };
+  for (const Id id : ids) {
+    if (ring.holds(id)) look_at(id);
+  }
+  for (Id id = std::max(from, ring.tail()); id < ring.head(); ++id) look_at(id);
+  return starts;
+}
+
 EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size_t reward_width) {
   EpisodeTable table;
   table.returns.resize(index.whole_count() * reward_width);

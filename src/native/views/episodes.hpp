@@ -15,6 +15,10 @@ struct EpisodeSteps {
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
                                 std::span<const Id> ids, size_t max_steps);
 
+// The first steps of the whole episodes whose last step is one of `ids`, or is `from` or later.
+std::vector<Id> find_ended_episodes(const Ring& ring, const EpisodeIndex& index,
+                                    std::span<const Id> ids, Id from);
+
 struct EpisodeTable {
   std::vector<Id> first_ids;
   std::vector<int64_t> lengths;

@@ -3,14 +3,19 @@
 namespace relive {
 
 std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
-                                       const GoalRule& rule, Random& random,
+                                       const Sampler& sampler, const GoalRule& rule, Random& random,
                                        std::span<const Id> steps) {
   std::vector<StreamPosition> positions(steps.size());
   for (const Id id : steps) index.prefetch_episode(ring.header(id));
+  const auto any_step = [&] {
+    while (true) {
+      const Id id = ring.tail() + static_cast<Id>(random.below(ring.size()));
+      if (sampler.counts(id) || index.whole_count() == 0) return id;
+    }
+  };
   for (size_t row = 0; row < steps.size(); ++row) {
     const bool anywhere = rule.strategy == GoalStrategy::kRandom;
-    const Header& step = ring.header(
-        anywhere ? ring.tail() + static_cast<Id>(random.below(ring.size())) : steps[row]);
+    const Header& step = ring.header(anywhere ? any_step() : steps[row]);
     PositionRange range =
         anywhere ? PositionRange{step.position, step.position + 1} : index.episode_range(step);
     if (rule.strategy == GoalStrategy::kFuture) range.first = step.position;

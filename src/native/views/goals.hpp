@@ -1,8 +1,7 @@
 // Hindsight goals: which step's outcome becomes the goal of each row.
 #pragma once
 
-#include "base/random.hpp"
-#include "ring/episode_index.hpp"
+#include "samplers/sampler.hpp"
 
 namespace relive {
 
@@ -16,7 +15,7 @@ struct GoalRule {
 // For each step, the position of the step whose outcome becomes its goal, or padding if it keeps
 // its own.
 std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
-                                       const GoalRule& rule, Random& random,
+                                       const Sampler& sampler, const GoalRule& rule, Random& random,
                                        std::span<const Id> steps);
 
 }  // namespace relive

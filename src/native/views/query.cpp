@@ -216,7 +216,8 @@ void Query::fill_fronts() {
 void Query::add_goals(const Request& request, Random& random) {
   std::vector<StreamPosition> positions;
   if (request.goals) {
-    positions = draw_goals(store_->ring, store_->index, *request.goals, random, scratch_.first);
+    positions = draw_goals(store_->ring, store_->index, *store_->sampler, *request.goals, random,
+                           scratch_.first);
   }
   const RowCopier& of_goals = plan_of(RowSet::kGoal).copier;
   for (const StreamPosition at : positions) {

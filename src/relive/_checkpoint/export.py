@@ -1,8 +1,8 @@
 """One moment of a storage as the members of a checkpoint, a run of steps at a time."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -38,6 +38,7 @@ class Subject:
     storage: Storage | None
     streams: _kernel.Streams | None  # the buffer's own, which a loaded buffer goes on with
     on_begin: Callable[[], object] = lambda: None
+    attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
 
     def empty_manifest(self) -> dict[str, Any]:
         """For a buffer that has no schema yet."""
@@ -91,12 +92,12 @@ class Export:
 
 class _Fields:
     def __init__(self, storage: Storage, fields: list[Field]) -> None:
-        columns = {field: storage.kernel_column(field) for field in fields}
+        columns = {f: storage.kernel_column(f) for f in fields}
         self._storage = storage
-        self._outside = [field for field, column in columns.items() if column is None]
+        self._outside = [f for f, column in columns.items() if column is None]
         self.names = [column_name(f) for f, column in columns.items() if column is not None]
         self.columns = [column for column in columns.values() if column is not None]
-        self.step_bytes = 16 + sum(field.nbytes for field in fields)
+        self.step_bytes = 16 + sum(f.nbytes for f in fields)
         self.steps_in_a_run = max(RUN_BYTES // max(self.step_bytes, 128), 1)
 
     def outside_the_kernel(self, ids: range | Array) -> Run:

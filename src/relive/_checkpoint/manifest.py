@@ -19,6 +19,7 @@ from relive._util.nests import Nest, Path, encode_path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
 from relive.samplers.base import PrioritySampler
+from relive.samplers.kept import Kept
 from relive.schema import STEP_KEYS, Field, Schema, with_ragged
 
 NAME = "manifest.json"
@@ -80,10 +81,14 @@ class Manifest:
     def has_priorities(self) -> bool:
         return isinstance(self.options["sampler"], PrioritySampler)
 
+    @property
+    def is_archive(self) -> bool:
+        return isinstance(self.options["sampler"], Kept)
+
     def to_document(self, has_long_dictionary: bool = False) -> dict[str, Any]:
         """A file that needs nothing of version 2 stays at 1, for older readers."""
         ragged = {"ragged": self.options["ragged"]} if self.options["ragged"] else {}
-        version = 2 if has_long_dictionary or ragged or self.item_fields else 1
+        version = 2 if has_long_dictionary or ragged or self.item_fields or self.is_archive else 1
         sampler, state = self.options["sampler"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
@@ -185,6 +190,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
 
 def _sampler(name: str, **options: Any) -> Sampler:
+    if name == Kept.__name__:
+        return Kept(**options)
     sampler: Sampler = getattr(samplers, arguments.choice("sampler", name, samplers.__all__))(
         **options
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from relive._checkpoint.frames import Frames
 from relive._checkpoint.members import IS_CUT
-from relive._checkpoint.reading import Checkpoint, group_by_stream, opened
+from relive._checkpoint.reading import Checkpoint, group_by_stream
 from relive._schema.items import TEXT, decode_texts
 from relive._util.casting import Array
 from relive._util.progress import progress
@@ -146,8 +146,3 @@ class Summary:
         masses = priorities[priorities > 0] ** self.checkpoint.manifest.options["sampler"].alpha
         self._total_mass += float(masses.sum())
         self._top_masses = np.sort(np.concatenate([self._top_masses, masses]))[-self.top_count :]
-
-
-def summarize_file(path: str) -> Summary:
-    with opened(path) as container:
-        return Summary(Checkpoint(container))

@@ -20,22 +20,27 @@ MEASURED_AT_ONCE = 1 << 15  # steps
 
 
 def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
+    attached: Shapes = {name: (a.dtype, a.shape) for name, a in subject.attachments.items()}
     if subject.storage is None:
-        ZipWriter(file, json.dumps(subject.empty_manifest(), indent=1), {}).finish()
-        return
-    with subject.storage.snapshot(subject.streams) as snapshot:
-        subject.on_begin()
-        export = Export(subject.storage, snapshot)
-        reader = _StepReader(export)
-        runs = read_early(reader.runs())
-        shapes = _shapes(export, reader.log_totals())
-        archive = ZipWriter(file, json.dumps(export.document, indent=1), shapes)
-        with progress("saving", archive.size) as advance:
-            for run in runs:
-                advance(archive.append(run))
-        rest = {"writer": snapshot.kept_streams(), **export.dictionaries}
-    archive.append(rest)
-    archive.finish()
+        zipped = ZipWriter(file, json.dumps(subject.empty_manifest(), indent=1), attached)
+    else:
+        with subject.storage.snapshot(subject.streams) as snapshot:
+            subject.on_begin()
+            zipped = _write_steps(file, Export(subject.storage, snapshot), attached)
+    zipped.append(subject.attachments)
+    zipped.finish()
+
+
+def _write_steps(file: BinaryIO, export: Export, attached: Shapes) -> ZipWriter:
+    reader = _StepReader(export)
+    runs = read_early(reader.runs())
+    shapes = _shapes(export, reader.log_totals()) | attached
+    zipped = ZipWriter(file, json.dumps(export.document, indent=1), shapes)
+    with progress("saving", zipped.size) as advance:
+        for run in runs:
+            advance(zipped.append(run))
+    zipped.append({"writer": export.snapshot.kept_streams(), **export.dictionaries})
+    return zipped
 
 
 class _StepReader:

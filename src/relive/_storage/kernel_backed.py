@@ -137,6 +137,12 @@ class KernelBacked(ABC):
         first_ids, lengths, returns = self._store.episode_table()
         return first_ids, lengths, returns.reshape(-1, *self.fields["reward"].shape)
 
+    def ended_episodes(self, was_open: Array, since: int) -> tuple[Array, Array, int]:
+        return self._store.ended_episodes(was_open, since)
+
+    def cut_episodes(self, ids: Array) -> None:
+        self._store.cut_episodes(ids)
+
     def save_draw_state(self) -> _kernel.SavedDrawState:
         return self._store.save_draw_state()
 

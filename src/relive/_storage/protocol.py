@@ -195,6 +195,15 @@ class Storage(Protocol):
     def episode_table(self) -> tuple[Array, Array, Array]:
         """The first id, the length and the return of each whole episode."""
 
+    def ended_episodes(self, was_open: Array, since: int) -> tuple[Array, Array, int]:
+        """The first ids of the whole episodes that end at one of `was_open`, or from `since` on.
+
+        After those come the arguments with which the next call finds the ones that end later.
+        """
+
+    def cut_episodes(self, ids: Array) -> None:
+        """Makes the episodes of these steps count as cut short, and so as no longer whole."""
+
     def save_draw_state(self) -> _kernel.SavedDrawState: ...
     def restore_draw_state(self, saved: _kernel.SavedDrawState) -> None:
         """Takes back the draws since, unless another thread has drawn meanwhile."""

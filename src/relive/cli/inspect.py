@@ -8,10 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from relive._checkpoint.reading import Checkpoint
-from relive._checkpoint.summary import Summary, summarize_file
+from relive._checkpoint.summary import Summary
 from relive._checkpoint.zip_file import ZipReader
 from relive._schema.items import TEXT
 from relive._util.nests import leaves
+from relive.cli.checkpoints import summarize_file
 from relive.cli.sources import HELP, declare_reading, is_dataset, read_source
 from relive.cli.text import byte_size, printable
 from relive.io import Report
@@ -30,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    summary, report = _summarize(options)
+    summary, kept, report = _summarize(options)
     if options.plot:
         from relive.cli.plot import draw
 
@@ -39,18 +40,21 @@ def run(options: argparse.Namespace) -> None:
     lines = [*str(report).split("\n"), ""] if report else []
     if report:  # the rest describes a checkpoint that nobody asked for
         facts |= {"report": asdict(report) | {"columns": dict(report.columns)}, "file_bytes": None}
+    if kept is not None:
+        facts["kept_steps"] = kept
+        lines += [f"An archive that keeps {kept:,} steps. Its ring also holds evicted ones:", ""]
     lines += _lines(facts)
     print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, lines)))
 
 
-def _summarize(options: argparse.Namespace) -> tuple[Summary, Report | None]:
+def _summarize(options: argparse.Namespace) -> tuple[Summary, int | None, Report | None]:
     if not is_dataset(options.file, options):
-        return summarize_file(options.file), None
+        return *summarize_file(options.file), None
     with tempfile.TemporaryFile() as file:  # on the disk, since it may be larger than memory
         buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
         with buffer:
             buffer._write_to(file)
-        return Summary(Checkpoint(ZipReader(file))), report
+        return Summary(Checkpoint(ZipReader(file))), None, report
 
 
 def describe(summary: Summary) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from relive._checkpoint.summary import summarize_file
+from relive.cli.checkpoints import summarize_file
 from relive.cli.text import printable
 
 
@@ -11,5 +11,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    steps = summarize_file(options.file).checkpoint.steps
+    summary, kept = summarize_file(options.file)
+    steps = summary.checkpoint.steps if kept is None else kept
     print(f"{printable(options.file)}: sound, {steps:,} steps")

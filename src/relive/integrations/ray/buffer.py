@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial, wraps
@@ -34,6 +35,7 @@ from relive.integrations._internal import (
     convert_step,
     draw_ahead,
     field_names,
+    in_background,
     leaves,
     map_leaves,
     options_of_checkpoint,
@@ -302,13 +304,22 @@ class RemoteBuffer(RemoteWriting):
         self._cluster.require_issued(ids)
         return self._cluster.update(method, ids, values)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, wait: bool = True, incremental: bool = False
+    ) -> Future[None] | None:
         """Saves every shard into a folder that all nodes share. It holds the old save or the new.
 
-        From then on, a shard that dies comes back from there.
+        The shards go on serving meanwhile. From then on, one that dies comes back from there. The
+        options are those of `Buffer.save`.
         """
+        save = partial(
+            saves.save, self._cluster, path, arguments.boolean("incremental", incremental)
+        )
         self.flush()
-        saves.save(self._cluster, path)
+        if not arguments.boolean("wait", wait):
+            return in_background(save, f"the save to {path}", saves.turn)
+        save()
+        return None
 
     @classmethod
     def load(
@@ -330,7 +341,8 @@ class RemoteBuffer(RemoteWriting):
     def close(self) -> None:
         """Flushes and lets go of this copy. The creator's copy also ends the actors."""
         try:
-            self._finish()
+            with saves.turn:  # a save in the background ends first
+                self._finish()
             if self._cluster.is_usable and not self._is_creator:
                 with suppress(ValueError):  # the creator's copy was closed first
                     self._cluster.results(self._cluster.report_use())
@@ -391,7 +403,8 @@ def _sizes_of_a_shard(checkpoint: str | None, per_shard: list[dict[str, Any]]) -
     files = [shard_file(checkpoint, number) for number in range(len(per_shard))]
     full = bytes_when_full(options_of_checkpoint(files[-1], options))
     # A save opens wherever its steps fit, even if its capacity doesn't.
-    return [full, min(full, max(file.stat().st_size for file in files))]
+    sizes = (sum(part.stat().st_size for part in (file, *file.glob("*"))) for file in files)
+    return [full, min(full, max(sizes))]
 
 
 def _find(name: str) -> Cluster:

@@ -55,11 +55,11 @@ class ShardedSampler:
 
     def episodes(self, count: int, options: dict[str, Any], finish: Callable[[Any], T]) -> T:
         """`finish` gets each episode's values. If it fails, the draw is taken back."""
+        nbytes = self._checked_bytes(count, options)  # each has a step at least
         with self._drawing() as id:
             if len(self.cluster.shards) == 1:
                 call = "draw", id, "sample_episodes", count, options
                 return finish(self.cluster.call_shards(*call)[0])
-            nbytes = self._checked_bytes(count, options)  # each has a step at least
             request = Request("sample_episodes", count, 1, not options["replace"], options, nbytes)
             return finish(Draw(self, id, request).episodes())
 

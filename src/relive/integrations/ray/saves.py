@@ -4,6 +4,8 @@ import os
 import secrets
 import shutil
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from relive import CheckpointError
@@ -12,33 +14,52 @@ from relive.integrations.ray.cluster import Cluster
 
 WHOLE, PARTIAL = "save-" + "[0-9]" * 9 + "-*-shards", "save-*.relive-partial"
 
-_lock = threading.RLock()  # a signal handler may save during a save
+LONGEST_SLEEP = 0.05  # seconds, between two questions to the shards
+
+turn = threading.RLock()  # a signal handler may save during a save
 _in_progress: set[Path] = set()
 
 
-def save(cluster: Cluster, path: str | os.PathLike[str]) -> None:
+def save(
+    cluster: Cluster,
+    path: str | os.PathLike[str],
+    incremental: bool,
+    on_begin: Callable[[], None] = lambda: None,
+) -> None:
+    """`on_begin` is called once every shard has settled the moment that it saves."""
     folder = Path(path).expanduser().absolute()
     folder.mkdir(exist_ok=True)
     partial = folder / PARTIAL.replace("*", secrets.token_hex(8))
-    with _lock:
+    with turn:
         # A shard may still be writing to the folder of a save that Ctrl-C stopped.
         for leftover in set(folder.glob(PARTIAL)) - _in_progress:
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             _in_progress.add(partial)
             partial.mkdir()
-            _fill(cluster, partial)
+            _begin(cluster, partial, incremental)
+            on_begin()
+            _wait(cluster, partial)
             _commit(cluster, partial)
         finally:
             _in_progress.discard(partial)
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _fill(cluster: Cluster, partial: Path) -> None:
-    for missing in filter(None, cluster.call_shards("save", str(partial))):
+def _begin(cluster: Cluster, partial: Path, incremental: bool) -> None:
+    previous = max(map(str, partial.parent.glob(WHOLE)), default=None)
+    for missing in filter(
+        None, cluster.call_shards("begin_save", str(partial), incremental, previous)
+    ):
         raise FileNotFoundError(
             f"every node must see {partial.parent} as the same folder: {missing}"
         )
+
+
+def _wait(cluster: Cluster, partial: Path) -> None:
+    start = time.monotonic()
+    while not all(cluster.call_shards("has_saved", str(partial))):
+        time.sleep(min(time.monotonic() - start, LONGEST_SLEEP))
 
 
 def _commit(cluster: Cluster, partial: Path) -> None:

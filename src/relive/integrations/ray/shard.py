@@ -1,10 +1,13 @@
 """The actor that holds a part of the steps."""
 
+import os
 import pickle
+import shutil
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -43,6 +46,8 @@ from relive.integrations.ray.messages import (
     split_ids,
 )
 
+SAVES_AT_ONCE = 8  # as when a signal handler saves during a save
+
 
 def shard_file(folder: str | Path, number: int) -> Path:
     return Path(folder, f"shard-{number}.relive")
@@ -58,6 +63,7 @@ class Shard:
         self._writers: dict[int, Writer] = {}
         self._refusals: dict[int, tuple[int, Exception]] = {}  # of each open writer's last chunk
         self._updates = Recent()
+        self._saves: dict[str, Future[None]] = {}
         self._last_draw: tuple[int | None, Callable[[], None]] = None, lambda: None
         self._warnings: list[str] = []
         self._failure: Exception | None = None
@@ -87,15 +93,31 @@ class Shard:
         stale = stats.stale_updates + self._ledger.stale
         return replace(stats, sampled=self._ledger.sampled, stale_updates=stale), self._restarts
 
-    def save(self, folder: str) -> str | None:
+    def begin_save(self, folder: str, incremental: bool, previous: str | None) -> str | None:
         """Says if the folder is missing. Ray would log that as an error, after Ctrl-C too."""
+        if folder in self._saves:
+            return None
         file = shard_file(folder, self._number)
         try:
             self._ledger.save(file.with_suffix(".json"))
-            self._buffer.save(file)  # which also syncs the folder
+            if incremental and previous:
+                # Its files never change, so links will do. Without them the save is a full one.
+                with suppress(OSError):
+                    shutil.copytree(shard_file(previous, self._number), file, copy_function=os.link)
+            future = self._buffer.save(file, wait=False, incremental=incremental)
         except FileNotFoundError as error:
             return str(error)
+        future.add_done_callback(Future.exception)  # a caller that has given up needs no report
+        self._saves = dict([*self._saves.items(), (folder, future)][-SAVES_AT_ONCE:])
         return None
+
+    def has_saved(self, folder: str) -> bool:
+        """It doesn't wait, so that writes and draws are served meanwhile."""
+        if folder not in self._saves:
+            raise RuntimeError(f"shard {self._number} died during the save, which is given up")
+        if has_ended := self._saves[folder].done():
+            self._saves[folder].result()
+        return has_ended
 
     def receive(self, chunks: list[Chunk]) -> None:
         """All of a writer's chunks that await a reply, so that none can overtake another."""

@@ -1,6 +1,8 @@
 """SB3's replay buffer interface, over a relive buffer."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +15,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
-from relive.integrations._internal import STEP_KEYS, arguments
+from relive.integrations._internal import STEP_KEYS, arguments, options_of
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
 from relive.integrations.sb3.options import check_names
@@ -190,6 +192,33 @@ class ReplayBuffer(StockArrays):
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
+
+    def save(
+        self, path: str | os.PathLike[str], *, wait: bool = True, incremental: bool = False
+    ) -> Future[None] | None:
+        """Saves the steps as `relive.Buffer.save` does, without SB3's pickle. See `restore`."""
+        self._refuse_infos()
+        return self.buffer.save(path, wait=wait, incremental=incremental)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the steps and the random state by those saved. This buffer's options stay.
+
+        Raises:
+            SchemaError: They are from other spaces. Nothing has changed.
+        """
+        self._refuse_infos()
+        options = options_of(self.buffer) | {"schema": self.buffer.schema}
+        del options["seed"]
+        self.buffer = relive.Buffer.load(path, **options)
+        self._first_id = 0 if self.full else self.buffer.stats().added - len(self.buffer)
+        self._cut_ids = ()
+
+    def _refuse_infos(self) -> None:
+        if self._extras():
+            raise ValueError(
+                "a checkpoint can't hold the objects that copy_info_dict keeps: use the model's "
+                "save_replay_buffer and load_replay_buffer"
+            )
 
     def extend_from(self, other: stock.ReplayBuffer) -> None:
         """Copies in the contents of one of SB3's own buffers, or of one of these, oldest first.

@@ -1,0 +1,35 @@
+// Every step of a whole episode alike. An archive marks the episodes that it evicts as cut.
+#pragma once
+
+#include "samplers/sampler.hpp"
+
+namespace relive {
+
+class Kept final : public Sampler {
+ public:
+  Kept(const Ring& ring, const EpisodeIndex& index) : Sampler(ring), index_(index) {}
+
+  // By rejection, since the archive sees to it that most steps are kept.
+  void draw(Random& random, std::span<Id> ids) override {
+    if (index_.whole_count() == 0) fail<NotEnoughData>("the archive is empty");
+    const Ring::Rows rows = ring_.rows();
+    while (!ids.empty()) {
+      for (Id& id : ids)
+        prefetch(rows[id = ring_.tail() + static_cast<Id>(random.below(ring_.size()))]);
+      size_t kept = 0;
+      for (const Id id : ids) ids[kept] = id, kept += index_.is_whole(header_of(rows[id]));
+      ids = ids.subspan(kept);
+    }
+  }
+
+  bool counts(Id id) const override { return index_.is_whole(ring_.header(id)); }
+
+ private:
+  void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
+    std::ranges::transform(ids, out.begin(), [&](Id id) { return counts(id); });
+  }
+
+  const EpisodeIndex& index_;
+};
+
+}  // namespace relive

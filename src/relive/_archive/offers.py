@@ -1,0 +1,61 @@
+"""Makes sure that what is offered is one episode, before anything changes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from relive._schema.fields import convert_step
+from relive._storage.settings import Settings
+from relive._util.casting import to_array
+from relive._util.nests import Nest, leaves, map_leaves
+from relive._util.transfer import download_nest
+from relive.batch import BATCH_KEYS, Batch
+from relive.errors import SchemaError
+from relive.schema import STEP_KEYS, Schema, infer_schema
+
+
+def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> dict[str, Nest]:
+    """The episode's fields, as a buffer's own `get` would give them on the host."""
+    if not isinstance(episode, Mapping):
+        raise TypeError(f"an episode is a Batch, or a dict of arrays, got {type(episode).__name__}")
+    for name in (name for name in STEP_KEYS if name not in episode):
+        raise SchemaError(f"{name}: the episode lacks it. Read episodes without fields=")
+    if "valid" in episode:
+        raise SchemaError("this is a batch of sequences. An episode has a row for each step")
+    values = download_nest(dict(episode))
+    if (to_array("steps", values.get("steps", 1)) > 1).any():
+        raise SchemaError(
+            "steps: the rows are windows of several steps. Read episodes without n_step"
+        )
+    shape = to_array("terminated", values["terminated"]).shape
+    if not shape or not shape[0]:
+        raise SchemaError(f"terminated: expected a row for each of some steps, got shape {shape}")
+
+    extras = [name for name in values if name not in BATCH_KEYS]
+    if schema is None:
+        examples = {name: values[name] for name in (*STEP_KEYS[:3], *extras)}
+        schema = infer_schema(examples, True, settings.ragged)
+    given = {name: values[name] for name in (*STEP_KEYS, *extras)}
+    steps: dict[str, Nest] = map_leaves(
+        convert_step(schema.fields, given, shape[:1]).__getitem__, schema.fields
+    )
+    if not np.isfinite(steps["reward"]).all():
+        raise SchemaError("reward: expected finite values")
+    for row in np.flatnonzero((steps["terminated"] | steps["truncated"])[:-1])[:1]:
+        raise SchemaError(f"the episode ends at row {row} of {shape[0]}. Offer one at a time")
+    for field, obs, next_obs in zip(
+        *map(leaves, (schema.fields["obs"], steps["obs"], steps["next_obs"])), strict=True
+    ):
+        if settings.check_continuity and not _same(obs[1:], next_obs[:-1]):
+            raise SchemaError(
+                f"{field.name}: the rows aren't consecutive steps, since one's obs isn't the "
+                "next_obs of the one before. If that is meant, pass check_continuity=False"
+            )
+    return steps
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray) and one.dtype != object:  # by bytes, as a buffer compares
+        return bool(one.tobytes() == other.tobytes())
+    return Batch({"obs": one}) == Batch({"obs": other})

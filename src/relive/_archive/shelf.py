@@ -1,0 +1,117 @@
+"""Keeps pieces of episodes by rank, in a ring that knows nothing of ranks.
+
+An evicted piece is only marked, as cut short, and the ring's sampler passes over it. When such
+steps have become many, the oldest pieces are written again at the head, and the tail moves on.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from relive import _kernel
+from relive._storage.collection_checks import ALIASED, RESET_ROWS
+from relive._util.casting import Array
+from relive._util.nests import Nest, leaves, map_leaves
+from relive.buffer import Buffer
+from relive.ragged import offsets_of, take_rows
+
+# Evicted steps stay under this share of the kept ones. So a kept step is moved at most twice for
+# each step evicted, and a draw rejects at most a third of its tries.
+EVICTED_SHARE = 0.5
+MOVED_AT_ONCE = 4 << 20  # bytes
+
+
+class Pieces(NamedTuple):
+    scores: Array
+    firsts: Array  # ids in the ring, or rows of an episode
+    lengths: Array
+
+    def steps(self) -> Array:
+        """The ids or rows of all their steps."""
+        shifts: Array = (self.firsts - self.offsets()).repeat(self.lengths)
+        return np.add(shifts, np.arange(len(shifts)), out=shifts)
+
+    def offsets(self) -> Array:
+        """Where each would begin if they lay end to end."""
+        return offsets_of(self.lengths)[:-1]
+
+
+class Shelf:
+    def __init__(self, ring: Buffer, kept: Pieces | None = None) -> None:
+        """The ring has twice the capacity. `kept` are the pieces that it has, lowest first."""
+        self.ring, self.capacity = ring, ring.capacity // 2
+        ring._lazy.warnings |= {ALIASED, RESET_ROWS}  # the source has looked the steps over
+        self.catalogue = _kernel.Catalogue()
+        if kept is not None:
+            self.catalogue.replace_lowest(0, *kept)
+            self._reconcile()
+
+    def pieces(self) -> Pieces:
+        """Lowest first."""
+        return Pieces(*self.catalogue.list())
+
+    def offer(self, steps: Nest, offered: Pieces) -> bool:
+        """Returns whether any of these pieces of `steps` is kept."""
+        positions, evicted = self.catalogue.plan(*offered, self.capacity)
+        if not len(positions):
+            return False
+        admitted = Pieces(*(column[positions] for column in offered))
+        if len(positions) < len(offered.scores):
+            steps = map_leaves(partial(take_rows, rows=admitted.steps()), steps)
+        try:
+            self._compact(room=int(admitted.lengths.sum()))
+            firsts = self._write(steps, admitted.lengths) + admitted.offsets()
+            _, gone, _ = self.catalogue.replace_lowest(evicted, *admitted._replace(firsts=firsts))
+            self.ring._lazy.require().cut_episodes(gone)
+            self._compact(room=0)
+        except BaseException:
+            self._reconcile()
+            raise
+        return True
+
+    def _write(self, steps: Nest, lengths: Array) -> int:
+        """Each piece has a stream of its own, so no window or sequence leads to another."""
+        first, streams = self.ring.stats().added, np.arange(len(lengths)).repeat(lengths)
+        starts = streams.searchsorted(np.arange(0, len(lengths), _kernel.MAX_STREAMS)).tolist()
+        for start, end in zip(starts, [*starts[1:], len(streams)], strict=True):
+            rows = slice(start, end)
+            part = steps if len(starts) == 1 else map_leaves(lambda x, at=rows: x[at], steps)
+            with self.ring.writer() as writer:
+                writer.add_batch(**part, streams=streams[rows] - streams[start])
+        return first
+
+    def _compact(self, room: int) -> None:
+        ring, catalogue = self.ring, self.catalogue
+        most = min((1 + EVICTED_SHARE) * catalogue.steps, ring.capacity - room)
+        if len(ring) <= most or ring.schema is None:
+            return
+        fields = ring.schema.fields
+        step_bytes = ring.nbytes // len(ring) + sum(field.nbytes for field in leaves(fields))
+        while self._drop_evicted() > most:
+            # Their old places stay whole until the new ones are, unless a piece is very long.
+            limit = min(MOVED_AT_ONCE // step_bytes, ring.capacity - len(ring))
+            oldest = Pieces(*catalogue.oldest(limit))
+            rows = ring.get(oldest.steps())
+            first = self._write({name: rows[name] for name in fields}, oldest.lengths)
+            catalogue.move_oldest(len(oldest.lengths), first)
+
+    def _drop_evicted(self) -> int:
+        """Moves the tail to the oldest kept piece, and returns the steps that the ring then has."""
+        _, firsts, _ = self.catalogue.oldest(0)
+        self.ring.drop_before(int(firsts[0]) if len(firsts) else self.ring.stats().added)
+        return len(self.ring)
+
+    def _reconcile(self) -> None:
+        """After Ctrl-C or a failed write, only pieces that both sides know of are kept."""
+        storage = self.ring._lazy.if_built()
+        pieces, whole = self.pieces(), self.ring.episodes()
+        length_at = np.append(whole.length, 0)[whole.first_id.searchsorted(pieces.firsts)]
+        is_there = np.isin(pieces.firsts, whole.first_id) & (length_at == pieces.lengths)
+        catalogue = _kernel.Catalogue()
+        catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
+        self.catalogue = catalogue
+        if storage:
+            storage.cut_episodes(np.setdiff1d(whole.first_id, pieces.firsts[is_there]))
+            if not catalogue.size:
+                self.ring.clear()

@@ -1,0 +1,13 @@
+"""Reads all of a checkpoint, for `inspect` and `verify`."""
+
+from relive._archive.files import read_attachments
+from relive._checkpoint.reading import Checkpoint, opened
+from relive._checkpoint.summary import Summary
+
+
+def summarize_file(path: str) -> tuple[Summary, int | None]:
+    """For an archive it also gives the steps that are kept, since the ring holds others too."""
+    with opened(path) as container:
+        is_archive = container.manifest.is_archive
+        kept = int(read_attachments(container)[0].lengths.sum()) if is_archive else None
+        return Summary(Checkpoint(container)), kept
