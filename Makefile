@@ -9,6 +9,7 @@ BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.
 
 .DELETE_ON_ERROR:
 .PHONY: install host-packages quick test test-hosts test-inductor test-memory test-races
+.PHONY: cross-compile test-windows test-arm
 .PHONY: lint format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
@@ -31,6 +32,9 @@ test-host-%: .venv-%/relive.stamp
 
 test-inductor: install
 	COMPILE_BACKEND=inductor $(BIN)/pytest tests/lockstep/test_never_waits.py -k compiles
+
+cross-compile test-windows test-arm: .venv/packages.stamp
+	$(MAKE) --no-print-directory --jobs=2 --file=tests/platforms/Makefile $@
 
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"

@@ -19,6 +19,7 @@ nav:
       - agents.md
       - jax.md
       - hindsight.md
+      - archive.md
       - images.md
       - varying-sizes.md
       - combinations.md
@@ -40,6 +41,7 @@ nav:
       - api.md
       - performance.md
       - installing.md
+      - formats.md
       - architecture.md
 
 plugins:

@@ -1,9 +1,9 @@
 """DQN on a combination lock, whose ring turns over many times between two successes.
 
-python examples/rare_success.py [--seeds 5]
+python examples/rare_success.py [--capacity 300] [--seeds 5]
 
 Only ten right digits in a row pay, which chance finds once in 10,240 steps. All three agents have
-room for 1,000 steps, and one gives a tenth of that to an `Archive` of its best episodes.
+the same room for steps, and one gives a tenth of that to an `Archive` of its best episodes.
 """
 
 import argparse
@@ -18,8 +18,7 @@ from tqdm import tqdm
 import relive
 
 AGENTS = ("uniform", "prioritized", "archive")
-CAPACITY, GAMMA, TEMPERATURE, BATCH_SIZE = 1000, 0.95, 0.1, 64
-UPDATES_PER_EPISODE, EPISODES_PER_TARGET = 1, 10
+GAMMA, TEMPERATURE, BATCH_SIZE, EPISODES_PER_TARGET = 0.95, 0.1, 64, 10
 
 
 def play(values: np.ndarray, code: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -39,7 +38,7 @@ def play(values: np.ndarray, code: np.ndarray, rng: np.random.Generator) -> dict
     }
 
 
-def train(agent: str, seed: int, digits: int, episodes: int) -> np.ndarray:
+def train(agent: str, seed: int, capacity: int, digits: int, episodes: int) -> np.ndarray:
     """Whether each episode opened the lock."""
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
@@ -50,8 +49,8 @@ def train(agent: str, seed: int, digits: int, episodes: int) -> np.ndarray:
     target, optimizer = copy.deepcopy(network), torch.optim.Adam(network.parameters(), 2e-3)
 
     sampler = relive.Prioritized() if agent == "prioritized" else relive.Uniform()
-    in_archive = CAPACITY // 10 if agent == "archive" else 0
-    source = buffer = relive.Buffer(CAPACITY - in_archive, sampler=sampler, seed=seed)
+    in_archive = capacity // 10 if agent == "archive" else 0
+    source = buffer = relive.Buffer(capacity - in_archive, sampler=sampler, seed=seed)
     if in_archive:
         archive = relive.Archive(in_archive, score=lambda episode: episode.reward.sum(), seed=seed)
         source = relive.Mixture({"recent": (buffer, 0.75), "best": (archive, 0.25)}, seed=seed)
@@ -63,16 +62,15 @@ def train(agent: str, seed: int, digits: int, episodes: int) -> np.ndarray:
         buffer.extend(**episode)
         if in_archive:
             archive.collect(buffer)
-        for _ in range(UPDATES_PER_EPISODE):
-            batch = source.sample(BATCH_SIZE, gamma=GAMMA).to_torch()
-            with torch.no_grad():
-                wanted = relive.td_target(batch, target(all_states).amax(1)[batch.next_obs])
-            errors = network(all_states)[batch.obs, batch.action] - wanted
-            optimizer.zero_grad()
-            (batch.weight * errors**2).mean().backward()
-            optimizer.step()
-            if agent == "prioritized":
-                buffer.update_priorities(batch.id, errors)
+        batch = source.sample(BATCH_SIZE, gamma=GAMMA).to_torch()
+        with torch.no_grad():
+            wanted = relive.td_target(batch, target(all_states).amax(1)[batch.next_obs])
+        errors = network(all_states)[batch.obs, batch.action] - wanted
+        optimizer.zero_grad()
+        (batch.weight * errors**2).mean().backward()
+        optimizer.step()
+        if agent == "prioritized":
+            buffer.update_priorities(batch.id, errors)
         if number % EPISODES_PER_TARGET == 0:
             target.load_state_dict(network.state_dict())
     return successes
@@ -94,6 +92,7 @@ def main() -> None:
         description="Compare an archive with plain and prioritized replay."
     )
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--capacity", type=int, default=300)
     parser.add_argument("--digits", type=int, default=10)
     parser.add_argument("--hundreds", type=int, default=50, help="of episodes, for each run")
     parser.add_argument("--plot", default="rare_success.png")
@@ -102,14 +101,17 @@ def main() -> None:
 
     runs = list(itertools.product(AGENTS, range(options.seeds)))
     results = [
-        train(*run, options.digits, 100 * options.hundreds) for run in tqdm(runs, disable=None)
+        train(*run, options.capacity, options.digits, 100 * options.hundreds)
+        for run in tqdm(runs, disable=None)
     ]
     by_hundred = np.reshape(results, (len(AGENTS), options.seeds, -1, 100)).mean(-1)
     rates = dict(zip(AGENTS, by_hundred, strict=True))
-    plot(rates, 100 * options.digits * np.arange(1, options.hundreds + 1), options.plot)
+    steps = 100 * options.digits * np.arange(1, options.hundreds + 1)
+    plot(rates, steps, options.plot)
     for agent, by_seed in rates.items():
-        print(f"{agent:<12}" + "".join(f"{rate:>6.0%}" for rate in by_seed[:, -5:].mean(1)))
-    print(f"Successes in the last 500 episodes, by seed. The plot is in {options.plot}.")
+        solved = (steps[seed >= 0.9] for seed in by_seed)
+        print(f"{agent:<12}" + "".join(f"{at[0]:>9,}" if len(at) else "    never" for at in solved))
+    print(f"Steps until 90% of episodes succeed, by seed. The plot is in {options.plot}.")
 
 
 if __name__ == "__main__":

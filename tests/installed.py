@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -15,8 +17,10 @@ ROOT = Path(__file__).resolve().parent.parent
 
 if __name__ == "__main__":
     assert ROOT / "src" not in Path(relive.__file__).parents
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    command = Path(sys.executable).with_name("relive")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[
+        1
+    ]
+    command = shutil.which("relive", path=sysconfig.get_path("scripts"))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         exec(example, names := {})
@@ -25,5 +29,6 @@ if __name__ == "__main__":
             [command, "record", "CartPole-v1", "--steps", "500", "--output", "a"]
         )
         assert "500" in subprocess.check_output([command, "inspect", "a"], text=True)
+        os.chdir(ROOT)  # Windows can't remove the working folder
     assert len(relive.Buffer.load(ROOT / "tests/data/version-1.relive")) == 30
     print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}: it works")

@@ -28,12 +28,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - run: pipx run build --sdist
       - run: pipx run cibuildwheel dist/*.tar.gz
+        shell: bash # which expands the pattern on Windows too
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.os }}

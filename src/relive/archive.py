@@ -237,7 +237,7 @@ class Archive:
         if score is not None:
             score = _checked_score(score)
         length = len(steps["reward"])
-        firsts = np.arange(0, length, self._piece or length)
+        firsts = np.arange(0, length, self._piece or length, dtype=np.int64)
         lengths = np.minimum(length - firsts, self._piece or length)
         with self._lock:
             self._shelf.ring._lazy.if_built()

@@ -48,7 +48,7 @@ class Ragged:
         if is_tensor(lengths):
             return _torch().repeat_interleave(lengths, output_size=items)
         if isinstance(lengths, np.ndarray):
-            return np.arange(len(lengths)).repeat(lengths)
+            return np.arange(len(lengths), dtype=np.int64).repeat(lengths)
         jnp = lengths.__array_namespace__()
         return jnp.repeat(jnp.arange(len(lengths)), lengths, total_repeat_length=items)
 

@@ -116,10 +116,11 @@ def test_a_reservoir_is_a_fair_sample_of_all_that_was_offered(piece, length, off
     assert_frequencies(list(counts.elements()), dict.fromkeys(starts, 1))
 
 
-def test_more_pieces_than_a_writer_has_streams():
-    archive = relive.Archive(70_000, piece=1)
-    assert archive.offer(episode(0, 70_001), 0)
-    assert (archive.num_episodes, archive.sample(99, n_step=2, gamma=1).steps.max()) == (70_000, 1)
+def test_more_pieces_than_a_writer_has_streams(monkeypatch):
+    monkeypatch.setattr(relive._kernel, "MAX_STREAMS", 3)
+    archive = relive.Archive(19, piece=2)
+    assert archive.offer(episode(0, 21), 0)
+    assert kept(archive) == [[t, t + 1] for t in range(2, 20, 2)] + [[20]]
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode", "random"])

@@ -121,3 +121,9 @@ def test_too_small_a_buffer_learns_worse(tmp_path):
     printed = run("capacity", tmp_path, "--seeds", 3, "--capacities", 300, 30_000)
     small, ample = figures(r"(\d+)% of the best", printed)
     assert ample > small + 15
+
+
+def test_an_archive_opens_the_lock(tmp_path):
+    printed = run("rare_success", tmp_path, "--seeds", 1, "--digits", 8, "--hundreds", 8)
+    assert re.search(r"archive +[\d,]+\n", printed)
+    assert (tmp_path / "rare_success.png").stat().st_size > 0

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/errors.hpp"
-#include "platform/cpu.hpp"
+#include "platform/uint128.hpp"
 
 namespace relive {
 
@@ -53,9 +53,9 @@ class Random {
   // Exactly uniform in [0, bound), by Lemire's multiply-and-reject. `bound` is positive.
   uint64_t below(uint64_t bound) {
     while (true) {
-      const Uint128 product = Uint128{bits()} * bound;
-      const auto low = static_cast<uint64_t>(product);
-      if (low >= bound || low >= -bound % bound) return static_cast<uint64_t>(product >> 64);
+      const Uint128 product = full_product(bits(), bound);
+      const uint64_t low = low_half(product);
+      if (low >= bound || low >= -bound % bound) return high_half(product);
     }
   }
 

@@ -1,10 +1,21 @@
-# Each system has a folder that implements this folder's headers.
-file(GLOB sources CONFIGURE_DEPENDS posix/*.cpp)
+# Each system has folders that implement this folder's headers.
+if(WIN32)
+  file(GLOB sources CONFIGURE_DEPENDS windows/*.cpp no_sharing.cpp)
+elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  file(GLOB sources CONFIGURE_DEPENDS posix/*.cpp linux/*.cpp)
+else()
+  file(GLOB sources CONFIGURE_DEPENDS posix/*.cpp no_sharing.cpp)
+endif()
 find_package(Threads REQUIRED)
 target_sources(_kernel PRIVATE ${sources})
 target_link_libraries(_kernel PRIVATE Threads::Threads)
 
-# Fused multiply-adds would make returns and draws differ between processors.
+# Fused multiply-adds would make returns and draws differ between processors. MSVC makes none unless
+# it is asked to. It ignores the hints for other compilers (5030), which cost only speed.
+if(MSVC)
+  target_compile_options(_kernel PRIVATE /permissive- /utf-8 /wd5030 /wd4146)
+  return()
+endif()
 target_compile_options(_kernel PRIVATE -ffp-contract=off -Wall -Wextra -Wconversion -Wshadow)
 if(RELIVE_WERROR)
   target_compile_options(_kernel PRIVATE -Werror)

@@ -9,7 +9,7 @@ namespace relive::platform {
 inline constexpr size_t kPageMultiple = size_t{64} << 10;  // of every page size in use
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
-// The addresses start on a huge page, and can't be touched yet.
+// The addresses start on a huge page, if the system gives those, and can't be touched yet.
 [[nodiscard]] std::error_code reserve_addresses(size_t bytes, std::byte*& start);
 // Makes reserved addresses read as zeros.
 [[nodiscard]] std::error_code commit_memory(std::byte* start, size_t bytes);

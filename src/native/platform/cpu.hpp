@@ -5,7 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifdef __x86_64__
+#if defined(_M_X64) && !defined(__GNUC__) && !defined(__clang__)
+#include <immintrin.h>
+#define RELIVE_AVX2  // MSVC takes any instruction anywhere
+#define RELIVE_CARRYLESS
+#elif defined(__x86_64__)
 #include <immintrin.h>
 #define RELIVE_AVX2 [[gnu::target("avx2")]]         // marks a function that needs `has_avx2()`
 #define RELIVE_CARRYLESS [[gnu::target("pclmul")]]  // likewise, since every such processor has this
@@ -17,11 +21,15 @@ inline constexpr size_t kCacheLine = 64;
 // Past this many bytes in a row, the processor prefetches by itself.
 inline constexpr size_t kMaxPrefetched = 8 * kCacheLine;
 
-__extension__ using Uint128 = unsigned __int128;
-
 // Into the second cache. It can wait for several times as many lines at once as the first, which
 // halves the time of a draw.
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void prefetch([[maybe_unused]] const void* address) {
+#if defined(__GNUC__) || defined(__clang__)
+  __builtin_prefetch(address, 0, 2);
+#elif defined(_M_X64)
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
 
 inline void prefetch(const std::byte* first, size_t bytes) {
   const std::byte* const end = first + bytes;
@@ -33,7 +41,9 @@ inline void prefetch(const std::byte* first, size_t bytes) {
 // Keeps the compiler from moving writes across, so that a killed process has made them in order.
 inline void compiler_barrier() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
-#ifdef RELIVE_AVX2
+#if defined(RELIVE_AVX2) && defined(_WIN32)
+bool has_avx2();
+#elif defined(RELIVE_AVX2)
 inline bool has_avx2() { return __builtin_cpu_supports("avx2"); }
 #endif
 

@@ -21,11 +21,13 @@ class File {
 
   int descriptor() const { return descriptor_; }
 
-  // Takes room on the disk for bytes [from, to), and keeps what they already hold.
+  // Takes room on the disk for bytes [from, to), and keeps what other processes have put
+  // there. Without such processes they must be unused.
   [[nodiscard]] std::error_code allocate(size_t from, size_t to) const;
   // Gives that room back, where the system can. It must be allocated again before it is touched.
   void deallocate(size_t from, size_t to) const;
-  // Maps bytes for every process to see. `start` is a reserved address, or null to be given one.
+  // Maps bytes for every process to see. `start` is null, or reserved addresses, which the
+  // mapping replaces: in place, where the system can.
   [[nodiscard]] std::error_code map(size_t offset, size_t bytes, std::byte*& start) const;
 
  private:

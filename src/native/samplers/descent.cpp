@@ -30,16 +30,18 @@ RELIVE_AVX2 size_t step_by_fours(const WideTree<Sum>& tree, size_t level, std::s
       const __m256d ac = _mm256_loadu2_m128d(c + pair, a + pair),
                     bd = _mm256_loadu2_m128d(d + pair, b + pair);
       for (int second = 0; second < 2; ++second) {
-        total += second ? _mm256_unpackhi_pd(ac, bd) : _mm256_unpacklo_pd(ac, bd);
+        total =
+            _mm256_add_pd(total, second ? _mm256_unpackhi_pd(ac, bd) : _mm256_unpacklo_pd(ac, bd));
         passed = _mm256_cmp_pd(total, point, _CMP_LE_OQ);
-        child -= _mm256_castpd_si256(passed);  // true is -1
+        child = _mm256_sub_epi64(child, _mm256_castpd_si256(passed));  // true is -1
         before = _mm256_blendv_pd(before, total, passed);
       }
     }
     if (_mm256_movemask_pd(passed)) break;  // rounding has put a point past the end
     auto* four = reinterpret_cast<__m256i*>(&nodes[row]);
-    _mm256_storeu_si256(four, _mm256_slli_epi64(_mm256_loadu_si256(four), 3) + child);
-    _mm256_storeu_pd(&points[row], point - before);
+    _mm256_storeu_si256(four,
+                        _mm256_add_epi64(_mm256_slli_epi64(_mm256_loadu_si256(four), 3), child));
+    _mm256_storeu_pd(&points[row], _mm256_sub_pd(point, before));
     for (size_t lane = 0; lane < 4; ++lane) below.prefetch_group(nodes[row + lane]);
   }
   return row;

@@ -37,7 +37,7 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
   drawn_at_ = *changes_;
   drawn_.resize(ids.size());
   for (size_t row = 0; row < ids.size(); ++row)
-    drawn_[row] = {static_cast<Id>(~keys[row]), ranks[row]};
+    drawn_[row] = {static_cast<Id>(~low_half(keys[row])), ranks[row]};
   random.shuffle(std::span(drawn_));
   for (size_t row = 0; row < ids.size(); ++row) {
     ids[row] = drawn_[row].first;

@@ -51,7 +51,7 @@ class RankBased final : public PrioritySampler {
   using Key = SortedKeys::Key;
 
   static Key key(PackedPriority priority, Id id) {
-    return ~(Key{std::bit_cast<uint64_t>(unpack(priority))} << 64 | static_cast<uint64_t>(id));
+    return from_halves(~std::bit_cast<uint64_t>(unpack(priority)), ~static_cast<uint64_t>(id));
   }
 
   PowerLaw law_;

@@ -55,7 +55,7 @@ void SortedKeys::reserve(size_t keys) {
   bounds_.commit(pages), numbers_.commit(pages), counts_.commit(pages);
   if (*length_ > 0) return;
   *length_ = 1;
-  bounds_[0] = counts_[0] = 0;
+  bounds_[0] = {}, counts_[0] = 0;
   numbers_[0] = pages_.allocate();
   page_at(0).length = 1;
   page_at(0).numbers[0] = chunks_.allocate();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "memory/pool.hpp"
+#include "platform/uint128.hpp"
 
 namespace relive {
 

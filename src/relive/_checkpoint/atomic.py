@@ -1,7 +1,6 @@
 """Replaces a file so that a crash at any moment leaves the old one or the new one."""
 
 import errno
-import fcntl
 import os
 import secrets
 import shutil
@@ -9,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from relive._util.system import create_held, remove_if_abandoned, replace, sync_file, sync_folder
 
 SUFFIX = ".relive-partial"
 
@@ -24,22 +25,20 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
         raise OSError(
             errno.EINVAL, f"a checkpoint can replace only a regular file{hint}", str(path)
         )
-    _remove_leftovers(target.parent)
+    for leftover in target.parent.glob(f".*{SUFFIX}"):
+        remove_if_abandoned(leftover)
     while True:
         partial = os.path.join(target.parent, f".{secrets.token_hex(8)}{SUFFIX}")
         try:
-            with open(partial, "xb") as file:
-                # The lock shows that the save is alive. The system lifts it if the process dies.
-                with suppress(OSError):  # where files can't be locked, nobody removes leftovers
-                    fcntl.flock(file, fcntl.LOCK_EX)
+            with create_held(partial) as file:
                 if not os.path.exists(partial):
-                    continue  # another save took it for a leftover before it was locked
+                    continue  # another save took it for a leftover before it was held
                 if target.exists():
                     shutil.copymode(target, partial)
                 write(file)
                 file.flush()
                 sync_file(file.fileno())
-                os.replace(partial, target)
+                replace(partial, target)
             break
         except BaseException as error:
             with suppress(OSError):
@@ -48,27 +47,3 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
                 raise OSError(error.errno, error.strerror, str(path)) from None
             raise
     sync_folder(target.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Makes a rename in it survive a power cut."""
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        sync_file(folder)
-    finally:
-        os.close(folder)
-
-
-def sync_file(descriptor: int) -> None:
-    os.fsync(descriptor)
-    # On macOS that leaves the data in the drive's cache.
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):  # which network file systems refuse
-            fcntl.fcntl(descriptor, full_sync)
-
-
-def _remove_leftovers(folder: Path) -> None:
-    for partial in folder.glob(f".*{SUFFIX}"):
-        with suppress(OSError), partial.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()

@@ -28,7 +28,10 @@ MAX_BYTES = 16 << 20
 
 COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
 SAVED_OPTIONS = ("capacity", "seed", "check_continuity", "stack_axis", "compress")
-DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIlLefd"}
+DTYPES = {
+    np.dtype(code).name: np.dtype(code)
+    for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
+}
 
 
 class NewerFormat(CheckpointError):

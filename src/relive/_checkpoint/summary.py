@@ -69,7 +69,7 @@ class Summary:
         self._top_masses, self._total_mass = np.empty(0), 0.0
         # For each stream, its episode so far. A length of -1 means that the start isn't stored.
         self._open_return = np.zeros(checkpoint.stream_count)
-        self._open_length = np.full(checkpoint.stream_count, -1)
+        self._open_length = np.full(checkpoint.stream_count, -1, np.int64)
         if checkpoint.manifest.schema:
             self._read_everything()
 
@@ -84,7 +84,7 @@ class Summary:
         readers, item_readers = checkpoint.frame_readers(), checkpoint.item_readers()
         with progress("reading", checkpoint.steps) as advance:
             for first, count in checkpoint.runs():
-                ids = checkpoint.manifest.state.first_id + first + np.arange(count)
+                ids = checkpoint.manifest.state.first_id + first + np.arange(count, dtype=np.int64)
                 links = {name: column.read(count) for name, column in link_columns.items()}
                 for leaf, column in columns.items():
                     self._count_nans(leaf.name, values := column.read(count))

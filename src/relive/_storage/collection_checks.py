@@ -82,7 +82,7 @@ class CollectionChecks:
             return any(_content(leaf).tobytes() != old.tobytes() for leaf, old in watched) or None
         if not storage.settings.check_continuity:
             return False
-        steps = _read_examples(storage, np.array(newest[-MAX_EXAMPLES:]))
+        steps = _read_examples(storage, np.array(newest[-MAX_EXAMPLES:], np.int64))
         if steps is None:
             return False
         rows = steps.valid[:, 0] & ~steps.flagged[:, 0] & ~steps.flagged[:, 1]
@@ -144,7 +144,7 @@ def _middle_stands_out(distances: Array) -> bool:
 def _episode_starts(storage: Storage, newest: range) -> Array:
     read, found = storage.reader(_plan_of_starts), np.empty(0, np.int64)
     for end in range(newest.stop, newest.start, -SCAN_STEPS):
-        ids = np.arange(max(end - SCAN_STEPS, newest.start), end)
+        ids = np.arange(max(end - SCAN_STEPS, newest.start), end, dtype=np.int64)
         found = np.concatenate([ids[read(ids, 1, 0.0, 0.0, None)], found])
         if len(found) >= 2 * MAX_EXAMPLES:
             break

@@ -121,7 +121,7 @@ class DeviceStorage(KernelBacked):
 
     def export(self, fields: Sequence[Field], ids: range | Array) -> list[Array]:
         rows = self._rows
-        ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+        ids = np.arange(ids.start, ids.stop, dtype=np.int64) if isinstance(ids, range) else ids
         (slots,) = upload([rows.slots(ids)], rows.device)
         return [rows.tensors[field][slots].numpy(force=True) for field in fields]
 

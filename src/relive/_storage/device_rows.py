@@ -1,6 +1,5 @@
 """The tensors of a storage on a device, in which step i lies in row i mod capacity."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from relive._util.casting import Array
+from relive._util.system import on_fork
 from relive._util.transfer import from_bytes, torch_dtype
 from relive.errors import SchemaError
 from relive.schema import Field
@@ -111,4 +111,4 @@ def _unlock_all() -> None:
         lock.release()
 
 
-os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)
+on_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)

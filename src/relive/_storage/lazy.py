@@ -11,6 +11,7 @@ from relive._storage.memory import Files, new_files
 from relive._storage.protocol import Storage
 from relive._storage.settings import Settings
 from relive._storage.stacks import LARGE_LEAF
+from relive._util.system import on_fork
 from relive.errors import NotEnoughData, RateLimited, warn
 from relive.schema import Schema
 
@@ -84,4 +85,4 @@ def open_storage(schema: Schema, settings: Settings, layout: Layout, files: File
 
 
 # The thread that held the lock doesn't exist in a forked child.
-os.register_at_fork(after_in_child=lambda: setattr(LazyStorage, "setup_lock", threading.RLock()))
+on_fork(after_in_child=lambda: setattr(LazyStorage, "setup_lock", threading.RLock()))

@@ -81,7 +81,7 @@ class LazyWriter:
 
         def write_with(writer: StorageWriter) -> Array:
             first = writer.write(step, rows, streams, priority)
-            return np.arange(first, first + count)
+            return np.arange(first, first + count, dtype=INT64)
 
         if (writer := self._writer) is None:
             with lazy.setup_lock:

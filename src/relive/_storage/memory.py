@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
+from relive._util.system import physical_memory
+
 Files: TypeAlias = dict[str, int]  # an array's name, or "shared" for all the rest, and a descriptor
 
 
@@ -40,7 +42,7 @@ def available_bytes(scratch_dir: Path | None) -> tuple[int, str]:
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The machine's memory, or the least limit of the control groups that this process is in."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [physical_memory()]
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         # Version 2 names no controller, and version 1 has a tree for each.

@@ -101,9 +101,14 @@ def _check_integers(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -
 
 
 def natural_dtype(value: Any, array: Array) -> np.dtype[Any]:
-    """The dtype in which `value` is stored: its own, or float32 for Python's floats."""
+    """The dtype in which `value` is stored: its own, or float32 for Python's floats.
+
+    Python's integers are int64, also on Windows, where NumPy 1 would make them int32.
+    """
     if array.dtype == FLOAT64 and all(map(_is_python_number, _items(value))):
         return FLOAT32
+    if array.dtype == np.int32 and all(map(_is_python_number, _items(value))):
+        return INT64
     return np.dtype(array.dtype.name)
 
 

@@ -1,6 +1,5 @@
 """What keeps the adapters of AgileRL and DI-engine right under threads and forks."""
 
-import os
 import threading
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -8,6 +7,8 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+
+from relive.integrations._internal import on_fork
 
 # One lock for all buffers: a fork can then wait for it, and no pickle has to leave it out.
 LOCK = threading.RLock()
@@ -62,6 +63,4 @@ def _in_the_child() -> None:
         drawer._part_from_the_parent(_children)
 
 
-os.register_at_fork(
-    before=_before_a_fork, after_in_parent=LOCK.release, after_in_child=_in_the_child
-)
+on_fork(before=_before_a_fork, after_in_parent=LOCK.release, after_in_child=_in_the_child)

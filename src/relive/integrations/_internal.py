@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from relive._checkpoint.atomic import sync_folder
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
 from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
@@ -31,6 +30,7 @@ from relive._util.casting import (
 from relive._util.nests import format_path, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
+from relive._util.system import on_fork, sync_folder
 from relive.buffer import Buffer
 from relive.ragged import concatenate, spread, take_rows
 from relive.samplers.base import PrioritySampler, resolve_beta
@@ -63,6 +63,7 @@ __all__ = [
     "match_fields",
     "natural_dtype",
     "neither",
+    "on_fork",
     "options_of",
     "options_of_checkpoint",
     "padded_length",

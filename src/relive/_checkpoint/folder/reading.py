@@ -119,8 +119,8 @@ class FolderReader:
         entry_bytes = self._logs[log].entry_bytes
         entries = [size // (entry_bytes or 8) for size in sizes("data" if entry_bytes else "ends")]
         rows, shifts = (self._steps, entries) if part == "references" else (entries, sizes("data"))
-        bounds = np.array(list(accumulate(rows, initial=0)))
-        offsets = np.array(list(accumulate(shifts, initial=0)))[:-1]
+        bounds = np.array(list(accumulate(rows, initial=0)), INT64)
+        offsets = np.array(list(accumulate(shifts, initial=0)), INT64)[:-1]
 
         def shift(first: int, values: Array) -> None:
             counts = np.diff(bounds.clip(first, first + len(values)))

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from relive._checkpoint.atomic import sync_file, sync_folder
 from relive._checkpoint.export import Subject
 from relive._checkpoint.folder.manifest import (
     CLAIM_NAME,
@@ -24,6 +23,7 @@ from relive._checkpoint.folder.plan import past_in
 from relive._checkpoint.folder.reading import read_manifest
 from relive._checkpoint.folder.writing import write_parts
 from relive._checkpoint.manifest import NewerFormat
+from relive._util.system import replace, sync_file, sync_folder
 from relive.errors import CheckpointError
 
 
@@ -52,7 +52,7 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
             sync_file(file.fileno())
         sync_folder(folder)
         may_count = True
-        os.replace(claim, folder / NAME)
+        replace(claim, folder / NAME)
     except BaseException as error:
         is_overtaken = isinstance(error, FileNotFoundError) and not claim.exists()
         # Ctrl-C may come just after the rename, and then the files must stay.

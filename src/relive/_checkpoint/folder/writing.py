@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.atomic import sync_file
 from relive._checkpoint.export import Export, Run, Subject, read_early
 from relive._checkpoint.folder.manifest import Base, Bases, FolderManifest, Part
 from relive._checkpoint.folder.parts import (
@@ -21,6 +20,7 @@ from relive._checkpoint.members import FLAGS
 from relive._storage.protocol import StreamNames
 from relive._util.casting import BOOL, Array
 from relive._util.progress import progress
+from relive._util.system import sync_file
 
 SCANNED_AT_ONCE = 1 << 17  # steps, for their priorities and rewrites
 

@@ -15,7 +15,7 @@ from ray.exceptions import ActorDiedError, GetTimeoutError, RayTaskError
 
 from relive import Schema
 from relive.errors import warn
-from relive.integrations._internal import Array
+from relive.integrations._internal import Array, on_fork
 from relive.integrations.ray.messages import Reply, ShardStatus, split_ids
 
 # A shard that is starting already holds its memory, and so looks like one that waits for some.
@@ -26,7 +26,7 @@ class _Process:
     id = os.getpid()  # asking the system would slow every add
 
 
-os.register_at_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
+on_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
 
 
 def new_call_id() -> int:

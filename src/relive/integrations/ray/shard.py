@@ -107,7 +107,8 @@ class Shard:
             future = self._buffer.save(file, wait=False, incremental=incremental)
         except FileNotFoundError as error:
             return str(error)
-        future.add_done_callback(Future.exception)  # a caller that has given up needs no report
+        # A caller that has given up has removed the folder, and needs no report of that.
+        future.add_done_callback(lambda done: done.exception())
         self._saves = dict([*self._saves.items(), (folder, future)][-SAVES_AT_ONCE:])
         return None
 

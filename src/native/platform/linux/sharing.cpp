@@ -12,8 +12,6 @@
 
 namespace relive::platform {
 
-#ifdef __linux__
-
 const bool kCanShare = true;
 
 namespace {
@@ -86,19 +84,5 @@ bool ByteLock::is_free(const File& file, size_t byte) {
   struct flock lock = lock_on(byte);
   return fcntl(file.descriptor(), F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
-
-#else
-
-const bool kCanShare = false;
-
-void RobustMutex::initialize() { throw std::invalid_argument("shared memory needs Linux"); }
-RobustMutex::Result RobustMutex::try_lock() { return Result::kBusy; }
-RobustMutex::Result RobustMutex::try_lock_patiently() { return Result::kBusy; }
-void RobustMutex::unlock() {}
-std::error_code ByteLock::acquire(const File&, size_t) { return error_code(ENOTSUP); }
-void ByteLock::release() { descriptor_ = -1; }
-bool ByteLock::is_free(const File&, size_t) { return false; }
-
-#endif
 
 }  // namespace relive::platform

@@ -1,0 +1,86 @@
+# The kernel for other systems, built here by Zig's compiler, and their tests under an emulator.
+# The root's Makefile calls this. It needs micromamba, and Debian's packages that CONTRIBUTING.md names.
+OUT := $(CURDIR)/build/platforms
+ZIG := $(OUT)/zig/ziglang/zig
+PIP := .venv/bin/pip install --quiet --only-binary=:all: --upgrade
+NANOBIND := $(shell .venv/bin/python -c 'import nanobind; print(nanobind.__path__[0])')
+NUMPY := $(shell .venv/bin/python -c 'import numpy; print(numpy.get_include())')
+HEADERS := $(shell find src/native -name '*.hpp')
+COMMON := $(shell find src/native -name '*.cpp' -not -path '*/platform/*')
+PLATFORM := src/native/platform
+TESTS := tests/core tests/samplers tests/views tests/checkpoints tests/archive
+LEAST := hypothesis psutil pytest pytest-xdist scipy zstandard
+
+windows_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/windows/*.cpp) $(PLATFORM)/no_sharing.cpp
+windows_TARGET := x86_64-windows-gnu
+windows_CONDA := win-64
+windows_INCLUDE := include
+windows_LINK := $(OUT)/windows/python/libs/python312.lib
+
+macos_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/posix/*.cpp) $(PLATFORM)/no_sharing.cpp
+macos_TARGET := aarch64-macos.13.3
+macos_CONDA := osx-arm64
+macos_INCLUDE := include/python3.12
+macos_LINK := -undefined dynamic_lookup
+
+arm_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/posix/*.cpp $(PLATFORM)/linux/*.cpp)
+arm_TARGET := aarch64-linux-gnu.2.28
+arm_CONDA := linux-aarch64
+arm_INCLUDE := include/python3.12
+
+.DELETE_ON_ERROR:
+.PHONY: cross-compile test-windows test-arm
+
+$(ZIG):
+	$(PIP) --target $(OUT)/zig ziglang==0.14.1
+
+define system
+$(1)_CXX = $(ZIG) c++ -target $($(1)_TARGET) -std=c++20 -O2 -g0 -fvisibility=hidden -ffp-contract=off \
+  -isystem $(OUT)/$(1)/python/$($(1)_INCLUDE) -isystem $(NUMPY) -isystem $(NANOBIND)/include
+
+$(OUT)/$(1)/python:
+	CONDA_OVERRIDE_OSX=13.3 CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
+	  --prefix $$@ --platform $($(1)_CONDA) --channel conda-forge --no-pyc python=3.12
+
+$(OUT)/$(1)/%.o: %.cpp $(HEADERS) | $(ZIG) $(OUT)/$(1)/python
+	@mkdir -p $$(@D)
+	@$$($(1)_CXX) -Wall -Wextra -Wconversion -Wshadow -Werror -Isrc/native -c $$< -o $$@
+
+$(OUT)/$(1)/nanobind.o: | $(ZIG) $(OUT)/$(1)/python
+	@$$($(1)_CXX) -fno-strict-aliasing -isystem $(NANOBIND)/ext/robin_map/include \
+	  -c $(NANOBIND)/src/nb_combined.cpp -o $$@
+
+$(OUT)/$(1)/kernel: $($(1)_SOURCES:%.cpp=$(OUT)/$(1)/%.o) $(OUT)/$(1)/nanobind.o
+	@$$($(1)_CXX) -w -shared $$^ $($(1)_LINK) -o $$@
+endef
+$(foreach name,windows macos arm,$(eval $(call system,$(name))))
+
+cross-compile: $(foreach name,windows macos arm,$(OUT)/$(name)/kernel)
+
+# Copies the package to $(1), with the kernel of $(2) under the name $(3).
+install = rm -rf $(1)/relive && cp -r src/relive $(1)/relive && cp $(OUT)/$(2)/kernel $(1)/relive/$(3)
+
+WINDOWS_SITE := $(OUT)/windows/python/Lib/site-packages
+WINE := WINEPREFIX=$(OUT)/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" wine $(OUT)/windows/python/python.exe
+
+# pip reads conditions on the system as they hold here, so colorama has to be named.
+$(OUT)/windows/packages.stamp: | $(OUT)/windows/python
+	$(PIP) --target $(WINDOWS_SITE) --platform win_amd64 --python-version 3.12 --no-compile \
+	  numpy==1.26.4 colorama gymnasium matplotlib h5py torch==2.13.0 $(LEAST)
+	touch $@
+
+test-windows: $(OUT)/windows/kernel $(OUT)/windows/packages.stamp
+	$(call install,$(WINDOWS_SITE),windows,_kernel.pyd)
+	$(WINE) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS) tests/cli) < /dev/null | cat
+
+ARM_SITE := $(OUT)/arm/python/lib/python3.12/site-packages
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/arm/python/bin/python
+
+$(OUT)/arm/packages.stamp: | $(OUT)/arm/python
+	$(PIP) --target $(ARM_SITE) --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+	  --python-version 3.12 --no-compile numpy $(LEAST)
+	touch $@
+
+test-arm: $(OUT)/arm/kernel $(OUT)/arm/packages.stamp
+	$(call install,$(ARM_SITE),arm,_kernel.so)
+	$(QEMU) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS))
