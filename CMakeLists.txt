@@ -15,6 +15,15 @@ list(FILTER sources EXCLUDE REGEX "/src/native/platform/")
 nanobind_add_module(_kernel NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_kernel PRIVATE src/native)
 target_include_directories(_kernel SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+
+# Reading the headers takes far longer than compiling, so the files are compiled in two large units.
+# The names in their anonymous namespaces must therefore differ.
+set_target_properties(_kernel PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
+file(GLOB binding src/native/binding/*.cpp)
+set_source_files_properties(${binding} PROPERTIES UNITY_GROUP binding)
+set_source_files_properties(src/native/binding/module.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_subdirectory(src/native/platform)  # the system's sources, and the compiler's flags
 
 install(TARGETS _kernel LIBRARY DESTINATION relive)

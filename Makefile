@@ -66,8 +66,10 @@ format: install
 docs: install
 	$(BIN)/mkdocs build --strict
 
-demo: install
-	$(BIN)/python examples/dqn_cartpole.py
+# The kernel is built while the packages are installed.
+demo:
+	@$(MAKE) --no-print-directory --jobs=2 .venv-demo/relive.stamp
+	.venv-demo/bin/python examples/dqn_cartpole.py
 
 bench: .venv-bench/relive.stamp $(if $(SUITES),,bench-hosts)
 	.venv-bench/bin/python -m benchmarks $(SUITES)
@@ -90,6 +92,24 @@ endef
 .venv/packages.stamp: requirements-dev.txt
 	$(create_environment)
 	$(@D)/bin/pip install --quiet --no-deps flax==0.12.8 gymnax==1.1.0
+
+.venv-demo/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+# Most of their modules are never imported, so none is compiled ahead.
+.venv-demo/packages.stamp: .venv-demo/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH)
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH) gymnasium matplotlib tqdm
+	touch $@
+
+.venv-demo/wheel.stamp: .venv-demo/pyvenv.cfg $(SOURCES) $(shell find src/relive -name '*.py')
+	rm -rf $(@D)/wheel
+	$(@D)/bin/pip wheel --quiet --no-deps --wheel-dir $(@D)/wheel .
+	touch $@
+
+.venv-demo/relive.stamp: .venv-demo/wheel.stamp .venv-demo/packages.stamp
+	$(@D)/bin/pip install --quiet --no-deps --force-reinstall $(@D)/wheel/*.whl
+	touch $@
 
 .venv-bench/packages.stamp: benchmarks/requirements.txt requirements-dev.txt
 	$(create_environment)

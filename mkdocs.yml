@@ -9,38 +9,42 @@ validation:
 
 nav:
   - index.md
-  - Using it:
+  - Get started:
+      - installing.md
+      - tutorial.md
       - concepts.md
+  - Switch to it:
+      - single-file.md
+      - from-a-deque.md
+      - sb3.md
+      - agilerl.md
+      - ding.md
+  - Put steps in:
       - gymnasium.md
+      - agents.md
+      - datasets.md
+      - images.md
+      - varying-sizes.md
+  - Draw batches:
       - samplers.md
       - sequences.md
       - episodes.md
       - world-models.md
-      - agents.md
-      - jax.md
       - hindsight.md
-      - archive.md
-      - images.md
-      - varying-sizes.md
-      - combinations.md
-  - Files:
+      - jax.md
+  - Keep them:
       - checkpoints.md
-      - datasets.md
+      - archive.md
       - command-line.md
-  - Scaling:
+  - Scale up:
       - scaling.md
       - ray.md
       - devices.md
       - lockstep.md
-  - Switching:
-      - sb3.md
-      - agilerl.md
-      - ding.md
-      - from-a-deque.md
-  - Reference:
+  - Look up:
       - api.md
+      - combinations.md
       - performance.md
-      - installing.md
       - formats.md
       - architecture.md
 

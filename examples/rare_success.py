@@ -1,6 +1,6 @@
 """DQN on a combination lock, whose ring turns over many times between two successes.
 
-python examples/rare_success.py [--capacity 300] [--seeds 5]
+python examples/rare_success.py [--capacity 1000] [--seeds 5]
 
 Only ten right digits in a row pay, which chance finds once in 10,240 steps. All three agents have
 the same room for steps, and one gives a tenth of that to an `Archive` of its best episodes.
@@ -92,9 +92,9 @@ def main() -> None:
         description="Compare an archive with plain and prioritized replay."
     )
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--capacity", type=int, default=300)
+    parser.add_argument("--capacity", type=int, default=1000)
     parser.add_argument("--digits", type=int, default=10)
-    parser.add_argument("--hundreds", type=int, default=50, help="of episodes, for each run")
+    parser.add_argument("--hundreds", type=int, default=25, help="of episodes, for each run")
     parser.add_argument("--plot", default="rare_success.png")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -52,7 +52,6 @@ class Archive:
     """
 
     _shelf: Shelf
-    _lock: threading.RLock
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class Archive:
         capacity = arguments.integer("capacity", capacity, most=_kernel.MAX_CAPACITY // 2)
         _refuse_options(buffer_options)
         ring = Buffer(2 * capacity, sampler=Kept(), seed=seed, **buffer_options)
-        self._set_up(Shelf(ring), score, {"piece": piece, "has_score": False, "bookmarks": []})
+        self._set_up(Shelf(ring), score, {"piece": piece, "has_score": False, "bookmarks": {}})
 
     def offer(self, episode: Batch | Mapping[str, Any], score: float | None = None) -> bool:
         """Returns whether the episode is kept, or with `piece` some of it.
@@ -91,11 +90,12 @@ class Archive:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"collect takes a relive.Buffer, got {type(buffer).__name__}")
         with self._lock:
-            return sum(map(self.offer, self._collector.new_episodes(buffer)))
+            return self._collector.offer_new(buffer, self.offer)
 
     def scores(self) -> Array:
         """The score of each kept episode or piece, lowest first."""
-        return self._shelf.pieces().scores
+        with self._lock:
+            return self._shelf.pieces().scores
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """As `Buffer.sample`."""
@@ -146,7 +146,7 @@ class Archive:
         _refuse_options(overrides)
         if "capacity" in overrides:
             raise TypeError("a load keeps an archive's capacity: offer its episodes to a new one")
-        if score is not None:
+        if score is not None:  # or it would pass for a fault of the file
             arguments.function("score", score)
         archive = cls.__new__(cls)
         with opened(path) as container:
@@ -199,11 +199,17 @@ class Archive:
 
     def __getstate__(self) -> tuple[Any, ...]:
         with self._lock:
-            return self._shelf.ring, tuple(self._shelf.pieces()), self._score, self._settings()
+            pieces = tuple(self._shelf.pieces())
+            return self._shelf.ring.__reduce__(), pieces, self._score, self._settings()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        ring, pieces, score, settings = state
-        self._set_up(Shelf(ring, Pieces(*pieces)), score, settings)
+        (rebuild, checkpoint), pieces, score, settings = state
+        self._set_up(Shelf(rebuild(*checkpoint), Pieces(*pieces)), score, settings)
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """Offers take turns with saves. A signal handler may still save during one."""
+        return self._shelf.ring._saver.turn
 
     def _set_up(self, shelf: Shelf, score: Any, settings: dict[str, Any]) -> None:
         if score is not None:
@@ -217,7 +223,6 @@ class Archive:
         self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[1]))
         if settings.get("random"):
             self._rng.bit_generator.state = settings["random"]
-        self._lock = threading.RLock()  # a signal handler may save during an offer
         vars(self)["load"] = _refuse_to_load_in_place
 
     def _settings(self) -> dict[str, Any]:

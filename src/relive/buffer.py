@@ -754,10 +754,12 @@ class Buffer:
         return storage
 
     def _subject(self) -> Subject:
-        return Subject(self._lazy.settings, self._lazy.if_built(), self._writer.streams)
+        lazy = self._lazy
+        return Subject(lazy.settings, lazy.if_built(), self._writer.streams, lazy.lineage)
 
     def _write_to(self, file: BinaryIO) -> None:
-        write_checkpoint(file, self._subject())
+        with self._saver.turn:
+            write_checkpoint(file, self._subject())
 
     @classmethod
     def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
@@ -769,6 +771,8 @@ class Buffer:
         buffer = cls(**loader.options)
         if storage := buffer._lazy.storage:
             buffer._writer.bind(storage, loader.restore(storage, buffer._saver.bases))
+            buffer._lazy.lineage = container.manifest.lineage
+            buffer._lazy.loaded_at = buffer.stats().added
         return buffer
 
     def _reduce_for_a_process(self) -> tuple[Any, ...]:

@@ -71,9 +71,7 @@ class Mixture:
             ):
                 raise TypeError(f"member {name!r} must be a buffer and its share, got {member!r}")
         self._names, self._first_id = list(members), FIRST_ID
-        self._buffers = [
-            m._shelf.ring if isinstance(m, Archive) else m for m, _ in members.values()
-        ]
+        self._set_members([member for member, _ in members.values()])
         self._skip_empty = arguments.boolean("skip_empty", skip_empty)
         shares = [
             arguments.number(f"the share of {n!r}", m[1], most=1e300) for n, m in members.items()
@@ -191,6 +189,17 @@ class Mixture:
             ids, errors = download([ids, errors])
         routes = zip(self._route(ids), self._prioritized, strict=True)
         return sum(b.update_priorities(local, errors) for (b, local), has in routes if has)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_buffers": self._members}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_members(state["_buffers"])
+
+    def _set_members(self, members: list[Buffer | Archive]) -> None:
+        self._members = members
+        self._buffers = [m._shelf.ring if isinstance(m, Archive) else m for m in members]
 
     def _route(self, ids: Any) -> list[tuple[Buffer, Array]]:
         """Each member gets all the entries, with padding for the others' ids.

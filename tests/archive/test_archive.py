@@ -275,6 +275,38 @@ def test_after_a_load_another_buffer_is_collected_from_its_start():
     assert (loaded.collect(other), loaded.collect(one)) == (1, 0)
 
 
+def test_a_bookmark_outlasts_its_buffer_and_fits_an_older_save_of_it():
+    archive, buffer = relive.Archive(99), relive.Buffer(9)
+    add_run(buffer, [1, 1], end="terminated")
+    archive.collect(buffer)
+    older = pickle.dumps(buffer)
+    add_run(buffer, [2, 2], end="terminated")
+    archive.collect(buffer), buffer.close()
+    archive, buffer = copy.copy(archive), pickle.loads(older)
+    add_run(buffer, [3], end="terminated")
+    assert (archive.collect(buffer), len(archive)) == (1, 5)
+
+
+def test_ctrl_c_in_collect_leaves_the_episode_for_the_next_call():
+    interrupts, buffer = [KeyboardInterrupt], relive.Buffer(9)
+
+    def score(one):
+        if interrupts:
+            raise interrupts.pop()
+        return 0
+
+    add_run(buffer, [1], end="terminated")
+    with pytest.raises(KeyboardInterrupt, match=r"^$"):
+        (archive := relive.Archive(9, score=score)).collect(buffer)
+    assert archive.collect(buffer) == 1
+
+
+def test_a_shallow_copy_is_independent():
+    before = kept(archive := turned_over())
+    assert copy.copy(archive).offer(episode(9000, 60), 999)
+    assert kept(archive) == before
+
+
 def test_the_first_releases_file_opens_whole(capsys):
     loaded, expected = relive.Archive.load(DATA / "archive-2.relive"), golden_archive()
     assert (kept(loaded), loaded.scores().tolist()) == (kept(expected), expected.scores().tolist())
@@ -338,7 +370,8 @@ def test_draws_beside_offers_see_only_whole_pieces():
 
 
 @pytest.mark.parametrize("handler", ["ctrl_c", "save"])
-def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler, is_long):
     def trace(frame, event, argument):
         nonlocal left, copied
         if frame.f_code.co_filename != Shelf.offer.__code__.co_filename:
@@ -351,7 +384,11 @@ def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler):
             raise KeyboardInterrupt
         return trace
 
-    original = turned_over()
+    original, best = turned_over(), {300, 2300, 4300, 4900}
+    if is_long:  # a move then overwrites the piece that it moves
+        original, best = relive.Archive(100), {0}
+        original.offer(episode(0, 70, terminates=False), 99)
+        original.offer(episode(100, 30), 1), original.offer(episode(200, 30), 2)
     for line in range(1, 1000):
         archive, left, copied = copy.deepcopy(original), line, None
         sys.settrace(trace)
@@ -364,7 +401,7 @@ def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler):
         archive = pickle.loads(copied) if copied else archive
         episodes = kept(archive)
         assert archive._shelf.ring.num_episodes == archive.num_episodes == len(archive.scores())
-        assert {300, 2300, 4300, 4900} <= {steps[0] for steps in episodes}
+        assert best <= {steps[0] for steps in episodes}
         if left > 0:
             break
     assert 40 < line < 999

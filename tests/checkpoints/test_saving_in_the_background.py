@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -170,8 +171,14 @@ FAILING = """
             "[t.join() for t in threading.enumerate()[1:]]; logging.disable()",
             1,
         ),
+        (
+            "import multiprocessing; kept = []; "
+            "save = lambda: kept.append(buffer.save(sys.argv[1], wait=False)); "
+            "multiprocessing.get_context('fork').Process(target=save).start()",
+            1,
+        ),
     ],
-    ids=["kept until the exit", "collected", "dropped"],
+    ids=["kept until the exit", "collected", "dropped", "kept in a forked child"],
 )
 def test_an_error_that_nobody_collects_is_reported(tmp_path, then, reports):
     printed = run_python(f"{FAILING}    {then}", tmp_path / "a")
@@ -201,6 +208,20 @@ def test_an_exit_waits_for_the_save(tmp_path, start):
     """
     run_python(code, tmp_path / "a")
     assert len(relive.Buffer.load(tmp_path / "a")) == 1
+
+
+@pytest.mark.parametrize("outer", ["save", "pickle"])
+def test_a_handlers_save_is_not_undone_by_what_it_interrupted(tmp_path, monkeypatch, outer):
+    def handler(export, *call):
+        monkeypatch.undo()
+        add_run(buffer, [7])
+        buffer.save(tmp_path / "a", wait=False).result()
+        return export.steps(*call)
+
+    buffer = filled(5, 9)
+    monkeypatch.setattr(Export, "steps", handler)
+    buffer.save(tmp_path / "a") if outer == "save" else pickle.dumps(buffer)
+    assert (len(relive.Buffer.load(tmp_path / "a")), os.listdir(tmp_path)) == (6, ["a"])
 
 
 def turn_over_and_save(buffer, path):

@@ -2,29 +2,36 @@
 # The root's Makefile calls this. It needs micromamba, and Debian's packages that CONTRIBUTING.md names.
 OUT := $(CURDIR)/build/platforms
 ZIG := $(OUT)/zig/ziglang/zig
-PIP := .venv/bin/pip install --quiet --only-binary=:all: --upgrade
+PIP := .venv/bin/pip install --quiet --no-warn-conflicts --only-binary=:all: --no-compile --python-version 3.12
 NANOBIND := $(shell .venv/bin/python -c 'import nanobind; print(nanobind.__path__[0])')
-NUMPY := $(shell .venv/bin/python -c 'import numpy; print(numpy.get_include())')
-HEADERS := $(shell find src/native -name '*.hpp')
-COMMON := $(shell find src/native -name '*.cpp' -not -path '*/platform/*')
+NATIVE := $(shell find src/native -name '*.?pp')
 PLATFORM := src/native/platform
 TESTS := tests/core tests/samplers tests/views tests/checkpoints tests/archive
-LEAST := hypothesis psutil pytest pytest-xdist scipy zstandard
+FOR_TORCH := filelock fsspec jinja2 networkx sympy typing-extensions
+LEAST := gymnasium h5py hypothesis matplotlib psutil pytest pytest-xdist scipy zstandard
 
-windows_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/windows/*.cpp) $(PLATFORM)/no_sharing.cpp
+# The same units as in CMakeLists.txt, and one for the system's own files.
+module_SOURCES := src/native/binding/module.cpp
+binding_SOURCES := $(filter-out $(module_SOURCES),$(wildcard src/native/binding/*.cpp))
+core_SOURCES := $(filter-out src/native/binding/% $(PLATFORM)/%,$(filter %.cpp,$(NATIVE)))
+
+windows_SOURCES := $(wildcard $(PLATFORM)/windows/*.cpp) $(PLATFORM)/no_sharing.cpp
 windows_TARGET := x86_64-windows-gnu
+windows_WHEELS := --platform win_amd64
 windows_CONDA := win-64
 windows_INCLUDE := include
 windows_LINK := $(OUT)/windows/python/libs/python312.lib
 
-macos_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/posix/*.cpp) $(PLATFORM)/no_sharing.cpp
+macos_SOURCES := $(wildcard $(PLATFORM)/posix/*.cpp) $(PLATFORM)/no_sharing.cpp
 macos_TARGET := aarch64-macos.13.3
+macos_WHEELS := --platform macosx_13_0_arm64
 macos_CONDA := osx-arm64
 macos_INCLUDE := include/python3.12
 macos_LINK := -undefined dynamic_lookup
 
-arm_SOURCES := $(COMMON) $(wildcard $(PLATFORM)/posix/*.cpp $(PLATFORM)/linux/*.cpp)
+arm_SOURCES := $(wildcard $(PLATFORM)/posix/*.cpp $(PLATFORM)/linux/*.cpp)
 arm_TARGET := aarch64-linux-gnu.2.28
+arm_WHEELS := --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
 arm_CONDA := linux-aarch64
 arm_INCLUDE := include/python3.12
 
@@ -36,21 +43,26 @@ $(ZIG):
 
 define system
 $(1)_CXX = $(ZIG) c++ -target $($(1)_TARGET) -std=c++20 -O2 -g0 -fvisibility=hidden -ffp-contract=off \
-  -isystem $(OUT)/$(1)/python/$($(1)_INCLUDE) -isystem $(NUMPY) -isystem $(NANOBIND)/include
+  -isystem $(OUT)/$(1)/python/$($(1)_INCLUDE) -isystem $(OUT)/$(1)/numpy/numpy/_core/include \
+  -isystem $(NANOBIND)/include
 
 $(OUT)/$(1)/python:
 	CONDA_OVERRIDE_OSX=13.3 CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
 	  --prefix $$@ --platform $($(1)_CONDA) --channel conda-forge --no-pyc python=3.12
 
-$(OUT)/$(1)/%.o: %.cpp $(HEADERS) | $(ZIG) $(OUT)/$(1)/python
-	@mkdir -p $$(@D)
-	@$$($(1)_CXX) -Wall -Wextra -Wconversion -Wshadow -Werror -Isrc/native -c $$< -o $$@
+$(OUT)/$(1)/numpy:
+	$(PIP) --target $$@ $($(1)_WHEELS) "numpy>=2"
+
+$(OUT)/$(1)/%.o: $(NATIVE) | $(ZIG) $(OUT)/$(1)/python $(OUT)/$(1)/numpy
+	@printf '#include "$(CURDIR)/%s"\n' $$($$*_SOURCES) > $$(@:.o=.cpp)
+	@$$($(1)_CXX) -Wall -Wextra -Wconversion -Wshadow -Wno-bitwise-instead-of-logical -Werror \
+	  -Isrc/native -c $$(@:.o=.cpp) -o $$@
 
 $(OUT)/$(1)/nanobind.o: | $(ZIG) $(OUT)/$(1)/python
 	@$$($(1)_CXX) -fno-strict-aliasing -isystem $(NANOBIND)/ext/robin_map/include \
 	  -c $(NANOBIND)/src/nb_combined.cpp -o $$@
 
-$(OUT)/$(1)/kernel: $($(1)_SOURCES:%.cpp=$(OUT)/$(1)/%.o) $(OUT)/$(1)/nanobind.o
+$(OUT)/$(1)/kernel: $(foreach unit,binding core module $(1) nanobind,$(OUT)/$(1)/$(unit).o)
 	@$$($(1)_CXX) -w -shared $$^ $($(1)_LINK) -o $$@
 endef
 $(foreach name,windows macos arm,$(eval $(call system,$(name))))
@@ -63,10 +75,11 @@ install = rm -rf $(1)/relive && cp -r src/relive $(1)/relive && cp $(OUT)/$(2)/k
 WINDOWS_SITE := $(OUT)/windows/python/Lib/site-packages
 WINE := WINEPREFIX=$(OUT)/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" wine $(OUT)/windows/python/python.exe
 
-# pip reads conditions on the system as they hold here, so colorama has to be named.
+# pip reads conditions on the system as they hold here, so colorama has to be named, and so do the
+# packages that torch needs there.
 $(OUT)/windows/packages.stamp: | $(OUT)/windows/python
-	$(PIP) --target $(WINDOWS_SITE) --platform win_amd64 --python-version 3.12 --no-compile \
-	  numpy==1.26.4 colorama gymnasium matplotlib h5py torch==2.13.0 $(LEAST)
+	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) numpy==1.26.4 colorama $(LEAST) $(FOR_TORCH)
+	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) --no-deps torch==2.13.0
 	touch $@
 
 test-windows: $(OUT)/windows/kernel $(OUT)/windows/packages.stamp
@@ -77,8 +90,7 @@ ARM_SITE := $(OUT)/arm/python/lib/python3.12/site-packages
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/arm/python/bin/python
 
 $(OUT)/arm/packages.stamp: | $(OUT)/arm/python
-	$(PIP) --target $(ARM_SITE) --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-	  --python-version 3.12 --no-compile numpy $(LEAST)
+	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) numpy $(LEAST)
 	touch $@
 
 test-arm: $(OUT)/arm/kernel $(OUT)/arm/packages.stamp

@@ -94,7 +94,8 @@ std::vector<Catalogue::Piece> Catalogue::oldest(int64_t max_steps) const {
 }
 
 void Catalogue::move_oldest(size_t count, Id first) {
-  if (count > size() || first < end_ || first > kMaxId) fail("the pieces can't move there");
+  if (count > size() || first > kMaxId) fail("the pieces can't move there");
+  if (first < end_) return;
   for (end_ = first; count > 0; --count, forget_evicted()) {
     const Ranked::iterator entry = in_ring_.front().second;
     in_ring_.emplace_back(end_, entry);

@@ -41,7 +41,7 @@ class Catalogue {
 
   // The first in the ring, while they come to at most `max_steps`, but at least one.
   std::vector<Piece> oldest(int64_t max_steps) const;
-  // Records that so many of those now lie end to end from `first` on.
+  // Records that so many of those now lie end to end from `first` on. A second call does nothing.
   void move_oldest(size_t count, Id first);
   // Lowest first.
   std::vector<Piece> list() const;

@@ -17,6 +17,8 @@ if(MSVC)
   return()
 endif()
 target_compile_options(_kernel PRIVATE -ffp-contract=off -Wall -Wextra -Wconversion -Wshadow)
+# Conditions are joined by & on purpose, where a branch couldn't be predicted.
+target_compile_options(_kernel PRIVATE $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-bitwise-instead-of-logical>)
 if(RELIVE_WERROR)
   target_compile_options(_kernel PRIVATE -Werror)
 endif()

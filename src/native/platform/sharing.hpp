@@ -24,7 +24,7 @@ class RobustMutex {
   void unlock();
 
  private:
-  alignas(16) std::byte state_[64];
+  [[maybe_unused]] alignas(16) std::byte state_[64];
 };
 
 // A lock on one byte of a file, which shows other processes that this one is alive.

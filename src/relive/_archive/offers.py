@@ -50,7 +50,8 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> di
         if settings.check_continuity and not _same(obs[1:], next_obs[:-1]):
             raise SchemaError(
                 f"{field.name}: the rows aren't consecutive steps, since one's obs isn't the "
-                "next_obs of the one before. If that is meant, pass check_continuity=False"
+                "next_obs of the one before. If that is meant, give the archive "
+                "check_continuity=False"
             )
     return steps
 

@@ -15,6 +15,7 @@ from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.buffer import Buffer
 from relive.ragged import offsets_of, take_rows
+from relive.writer import Writer
 
 # Evicted steps stay under this share of the kept ones. So a kept step is moved at most twice for
 # each step evicted, and a draw rejects at most a third of its tries.
@@ -43,12 +44,14 @@ class Shelf:
         self.ring, self.capacity = ring, ring.capacity // 2
         ring._lazy.warnings |= {ALIASED, RESET_ROWS}  # the source has looked the steps over
         self.catalogue = _kernel.Catalogue()
+        self._move: tuple[Writer, int, int] | None = None  # so many pieces, to this id
         if kept is not None:
             self.catalogue.replace_lowest(0, *kept)
             self._reconcile()
 
     def pieces(self) -> Pieces:
-        """Lowest first."""
+        """Lowest first. It may be asked in the middle of an offer, by a signal handler."""
+        self._record_move()
         return Pieces(*self.catalogue.list())
 
     def offer(self, steps: Nest, offered: Pieces) -> bool:
@@ -89,12 +92,24 @@ class Shelf:
         fields = ring.schema.fields
         step_bytes = ring.nbytes // len(ring) + sum(field.nbytes for field in leaves(fields))
         while self._drop_evicted() > most:
-            # Their old places stay whole until the new ones are, unless a piece is very long.
+            # With room to spare, a draw in another thread never finds the archive empty.
             limit = min(MOVED_AT_ONCE // step_bytes, ring.capacity - len(ring))
             oldest = Pieces(*catalogue.oldest(limit))
-            rows = ring.get(oldest.steps())
-            first = self._write({name: rows[name] for name in fields}, oldest.lengths)
-            catalogue.move_oldest(len(oldest.lengths), first)
+            rows, count = ring.get(oldest.steps()), len(oldest.lengths)
+            with ring.writer() as writer:
+                self._move = writer, count, ring.stats().added
+                streams = np.arange(count).repeat(oldest.lengths)
+                writer.add_batch(**{name: rows[name] for name in fields}, streams=streams)
+            self._record_move()
+            self._move = None
+
+    def _record_move(self) -> None:
+        """The write may have evicted the old copies, so once it is made the move must count."""
+        if self._move:
+            writer, count, first = self._move
+            if self.ring.stats().added > first:
+                writer.close()
+                self.catalogue.move_oldest(count, first)
 
     def _drop_evicted(self) -> int:
         """Moves the tail to the oldest kept piece, and returns the steps that the ring then has."""
@@ -106,6 +121,7 @@ class Shelf:
         """After Ctrl-C or a failed write, only pieces that both sides know of are kept."""
         storage = self.ring._lazy.if_built()
         pieces, whole = self.pieces(), self.ring.episodes()
+        self._move = None
         length_at = np.append(whole.length, 0)[whole.first_id.searchsorted(pieces.firsts)]
         is_there = np.isin(pieces.firsts, whole.first_id) & (length_at == pieces.lengths)
         catalogue = _kernel.Catalogue()

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from typing import BinaryIO
 from relive._util.system import create_held, remove_if_abandoned, replace, sync_file, sync_folder
 
 SUFFIX = ".relive-partial"
+
+# A signal handler may save to the path that its thread is saving to. The older save then gives way.
+_unfinished: dict[tuple[int, Path], str] = {}
 
 
 def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
@@ -27,9 +31,12 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
         )
     for leftover in target.parent.glob(f".*{SUFFIX}"):
         remove_if_abandoned(leftover)
+    key = threading.get_ident(), target
+    interrupted = _unfinished.get(key)
     while True:
         partial = os.path.join(target.parent, f".{secrets.token_hex(8)}{SUFFIX}")
         try:
+            _unfinished[key] = partial
             with create_held(partial) as file:
                 if not os.path.exists(partial):
                     continue  # another save took it for a leftover before it was held
@@ -43,7 +50,14 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
         except BaseException as error:
             with suppress(OSError):
                 os.unlink(partial)
+            if isinstance(error, FileNotFoundError) and _unfinished.get(key) != partial:
+                return
+            _unfinished.pop(key, None)
+            _unfinished.update({key: interrupted} if interrupted else {})
             if isinstance(error, OSError) and error.filename == partial:
                 raise OSError(error.errno, error.strerror, str(path)) from None
             raise
+    _unfinished.pop(key, None)
+    if interrupted:
+        Path(interrupted).unlink(missing_ok=True)
     sync_folder(target.parent)

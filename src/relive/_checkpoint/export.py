@@ -37,6 +37,7 @@ class Subject:
     settings: Settings
     storage: Storage | None
     streams: _kernel.Streams | None  # the buffer's own, which a loaded buffer goes on with
+    lineage: str | None
     on_begin: Callable[[], object] = lambda: None
     attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
 
@@ -49,12 +50,12 @@ class Subject:
 class Export:
     """It reads the ids from `first` to `end`, in ascending order."""
 
-    def __init__(self, storage: Storage, snapshot: _kernel.Snapshot) -> None:
+    def __init__(self, storage: Storage, snapshot: _kernel.Snapshot, lineage: str | None) -> None:
         self.snapshot, self._storage = snapshot, storage
         state = snapshot.resume_state()
         self.first, self.end = state.first_id, state.first_id + state.steps
         self.manifest = Manifest.of(storage.settings, storage.schema, storage.frame_fields, state)
-        dictionaries = storage.dictionaries()
+        self.manifest.lineage, dictionaries = lineage, storage.dictionaries()
         self.document = self.manifest.to_document(any(len(d) > 1 for d in dictionaries.values()))
         self.dictionaries = {
             dictionary_name(framed): np.frombuffer(b"".join(frames), UINT8)

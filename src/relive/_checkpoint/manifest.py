@@ -49,6 +49,7 @@ class Manifest:
     frame_fields: list[FrameField]
     state: _kernel.ResumeState
     has_cut_column: bool = True
+    lineage: str | None = None
 
     @classmethod
     def of(
@@ -106,6 +107,7 @@ class Manifest:
             "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
             **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
             "has_cut_column": self.has_cut_column,
+            **({"lineage": self.lineage} if self.lineage else {}),
         }
 
     @classmethod
@@ -189,7 +191,10 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if frames * framed.stack.frame_bytes != framed.obs.nbytes or not whole_items:
             raise ValueError(f"the stack of {name} doesn't match its shape")
         frame_fields.append(framed)
-    return Manifest(options, schema, frame_fields, state, bool(document.get("has_cut_column")))
+    has_cut_column, lineage = bool(document.get("has_cut_column")), document.get("lineage")
+    return Manifest(
+        options, schema, frame_fields, state, has_cut_column, str(lineage or "") or None
+    )
 
 
 def _sampler(name: str, **options: Any) -> Sampler:

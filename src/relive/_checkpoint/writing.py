@@ -26,7 +26,9 @@ def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
     else:
         with subject.storage.snapshot(subject.streams) as snapshot:
             subject.on_begin()
-            zipped = _write_steps(file, Export(subject.storage, snapshot), attached)
+            zipped = _write_steps(
+                file, Export(subject.storage, snapshot, subject.lineage), attached
+            )
     zipped.append(subject.attachments)
     zipped.finish()
 

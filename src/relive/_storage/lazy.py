@@ -33,6 +33,10 @@ class LazyStorage:
         self.closed = False
         self.process = os.getpid()
         self.warnings: set[str] = set()  # those that have been given, and aren't repeated
+        self.lineage: str | None = (
+            None  # from an archive, which knows it again by this after a load
+        )
+        self.loaded_at = 0  # the next id at that load
         if settings.compress:  # so that a missing codec shows now, and not at the first add
             import_module("relive._storage.codec")
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -51,15 +52,23 @@ def in_background(work: Work, name: str, turn: "threading.RLock") -> Future[None
 
     def run(holder: list[_ReportingFuture]) -> None:
         """No frame keeps the future, since its own error would then keep it from being dropped."""
+        report = None
         try:
             work(begin)
         except BaseException as error:
             text = f"{name} failed:\n{''.join(format_exception(error)).rstrip()}"
-            holder[0].report = weakref.finalize(holder[0], logging.getLogger("relive").error, text)
+            holder[0].report = report = weakref.finalize(
+                holder[0], logging.getLogger("relive").error, text
+            )
             holder.pop().set_exception(error)
         else:
             holder.pop().set_result(None)
         may_return.set()
+        # A forked process runs nothing at exit, but it does wait for this thread.
+        while report and report.alive and threading.main_thread().is_alive():
+            time.sleep(0.05)
+        if report:
+            report()
 
     threading.Thread(target=run, args=([future],), name="relive-save", daemon=False).start()
     may_return.wait()

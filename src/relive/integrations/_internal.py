@@ -83,6 +83,7 @@ __all__ = [
     "to_ids",
     "to_texts",
     "try_add_where",
+    "wait_for_saves",
 ]
 
 
@@ -143,6 +144,11 @@ def check_terminations(buffer: Buffer, ids: Array, terminated: Array) -> None:
     """Raises if `buffer.update` would refuse these flags, one for each id."""
     if storage := buffer._lazy.if_built():
         storage.check_terminations(ids, terminated)
+
+
+def wait_for_saves(buffer: Buffer) -> None:
+    with buffer._saver.turn:
+        pass
 
 
 def mark_draws(buffer: Buffer) -> Callable[[], None]:

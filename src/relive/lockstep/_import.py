@@ -51,7 +51,8 @@ def layout_for(
 
 
 def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
-    with buffer._lazy.require().snapshot(buffer._writer.streams, pauses=True) as snapshot:
+    storage = buffer._lazy.require()
+    with buffer._saver.turn, storage.snapshot(buffer._writer.streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
         size = min(saved.steps, layout.capacity)
         added = saved.first_id + saved.steps

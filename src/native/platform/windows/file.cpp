@@ -11,6 +11,11 @@
 // It needs the types of windows.h.
 #include <winioctl.h>
 
+#ifdef __MINGW32__  // whose headers leave it out
+extern "C" _invalid_parameter_handler _set_thread_local_invalid_parameter_handler(
+    _invalid_parameter_handler);
+#endif
+
 namespace relive::platform {
 namespace {
 

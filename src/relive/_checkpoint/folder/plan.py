@@ -38,7 +38,7 @@ class Past:
 
 
 def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
-    """If a file has gone or is damaged, the save starts afresh."""
+    """If a file has gone or has the wrong size, the save starts afresh."""
     if listing is None or listing.state is None or listing.save not in bases:
         return Past()
     if listing.streams > MAX_STREAM_NAMES // 2:  # each load leaves some unused for good

@@ -34,7 +34,7 @@ def write_parts(
     with ExitStack() as files:
         with subject.storage.snapshot(subject.streams, past.base.names) as snapshot:
             subject.on_begin()
-            export = Export(subject.storage, snapshot)
+            export = Export(subject.storage, snapshot, subject.lineage)
             stored = range(export.first, export.end)
             kept, new = plan_segments(past, stored, export.step_bytes)
             sweep = _Sweep(export, past, _Parts(folder, token, files))

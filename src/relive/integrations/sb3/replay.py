@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
-from relive.integrations._internal import STEP_KEYS, arguments, options_of
+from relive.integrations._internal import STEP_KEYS, arguments, options_of, wait_for_saves
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
 from relive.integrations.sb3.options import check_names
@@ -209,6 +209,7 @@ class ReplayBuffer(StockArrays):
         self._refuse_infos()
         options = options_of(self.buffer) | {"schema": self.buffer.schema}
         del options["seed"]
+        wait_for_saves(self.buffer)
         self.buffer = relive.Buffer.load(path, **options)
         self._first_id = 0 if self.full else self.buffer.stats().added - len(self.buffer)
         self._cut_ids = ()
