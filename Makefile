@@ -33,13 +33,14 @@ test-host-%: .venv-%/relive.stamp
 test-inductor: install
 	COMPILE_BACKEND=inductor $(BIN)/pytest tests/lockstep/test_never_waits.py -k compiles
 
-cross-compile test-windows test-arm: .venv/packages.stamp
+cross-compile test-windows test-arm: install
 	$(MAKE) --no-print-directory --jobs=2 --file=tests/platforms/Makefile $@
 
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
 KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core/test_buffer.py \
-                  core/test_fast_path.py samplers views processes storage/test_frames.py storage/test_ragged.py)
+                  core/test_fast_path.py samplers views processes storage/test_frames.py storage/test_ragged.py \
+                  archive checkpoints/test_saves_against_the_model.py checkpoints/test_damaged_folders.py)
 
 test-memory: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

@@ -17,9 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 if __name__ == "__main__":
     assert ROOT / "src" not in Path(relive.__file__).parents
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[
-        1
-    ]
+    readme = (ROOT / "README.md").read_text("utf-8")
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
     command = shutil.which("relive", path=sysconfig.get_path("scripts"))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -25,6 +25,7 @@ from support.helpers import (
     varied_buffer,
 )
 from support.paths import DATA
+from support.systems import PEAK, needs_limits, needs_posix
 
 
 @pytest.fixture
@@ -226,6 +227,7 @@ def test_a_killed_save_leaves_a_whole_file_and_no_pile_of_leftovers(path):
     assert sorted(os.listdir(path.parent)) == ["another", path.name]
 
 
+@needs_limits
 def test_a_full_disk_leaves_the_old_file_and_a_usable_buffer(path):
     filled(3).save(path)
     code = """
@@ -245,26 +247,30 @@ def test_a_full_disk_leaves_the_old_file_and_a_usable_buffer(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_a_save_keeps_links_and_permissions_and_refuses_odd_targets(path, tmp_path):
+@needs_posix
+def test_a_save_keeps_links_and_permissions(path, tmp_path):
     filled(1).save(path)
     path.chmod(0o640)
     (link := tmp_path / "latest").symlink_to(path)
     filled(2).save(link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
     assert len(relive.Buffer.load(path)) == 2
+
+
+def test_a_save_refuses_odd_targets(tmp_path):
     with pytest.raises(OSError, match="can replace only a regular file"):
         filled(1).save(tmp_path)
-    with pytest.raises(FileNotFoundError, match=r"No such file or directory: .*missing/file"):
+    with pytest.raises(FileNotFoundError, match=r"No such file or directory: .*missing\W+file"):
         filled(1).save(tmp_path / "missing" / "file")
 
 
 @pytest.mark.slow
 def test_a_file_past_4_gib_needs_little_memory(path):
     """The frames are one member, so its size and the later offsets both need 64 bits."""
-    code = """
-        import resource, sys, numpy as np, relive
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        obs = lambda t: {"large": np.full(125_000, t), "last": np.full(200, t)}
+    code = f"""
+        import sys, numpy as np, relive
+        peak = lambda: {PEAK}
+        obs = lambda t: dict(large=np.full(125_000, t, np.int64), last=np.full(200, t))
         with relive.Buffer(4400) as buffer:
             for t in range(4400):
                 buffer.add(obs(t), 0, t, obs(t + 1), False, False)
@@ -279,9 +285,11 @@ def test_a_file_past_4_gib_needs_little_memory(path):
         assert last == [4400, 4400]
         assert extra < 128e6
         limited = """
-            import resource, sys
+            import sys
             from relive.cli import main
-            resource.setrlimit(resource.RLIMIT_DATA, (400_000_000, 400_000_000))
+            if sys.platform == "linux":
+                import resource
+                resource.setrlimit(resource.RLIMIT_DATA, (400_000_000, 400_000_000))
             sys.exit(main(["verify", sys.argv[1]]) or main(["inspect", sys.argv[1]]))
         """
         assert "4,400 of 4,400" in run_python(limited, path, timeout=400)

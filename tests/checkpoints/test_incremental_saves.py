@@ -19,6 +19,7 @@ from support.helpers import (
     varied_buffer,
 )
 from support.paths import DATA
+from support.systems import needs_fork
 
 MANIFEST = "relive-manifest.json"
 
@@ -221,7 +222,7 @@ def test_version_1_folders_open_whole_and_can_be_added_to(folder, tmp_path, ragg
 
 # Round r adds steps and rewrites the reward of some older ones, so a save shows which it ended.
 ROUNDS = """
-    import errno, json, os, random, resource, signal, sys, time, numpy as np, relive
+    import errno, json, os, random, signal, sys, time, numpy as np, relive
     from relive._checkpoint.folder import plan
     plan.LARGE_ENOUGH_BYTES, plan.FEW_SEGMENTS, plan.MERGED_SHARE = 1, 4, 0.2
     folder, SIZE, STEPS = sys.argv[1], 300, 20
@@ -253,8 +254,10 @@ ROUNDS = """
 
 
 @pytest.mark.slow
+@needs_fork
 def test_200_kills_and_full_disks_never_cost_a_completed_save(folder):
     code = """
+    import resource
     rng, untidy, full = random.Random(0), 0, 0
     for kill in range(200):
         (reader, writer), delay = os.pipe(), rng.uniform(0, 0.03)

@@ -10,6 +10,7 @@ import pytest
 import relive
 from support.pages import program
 from support.paths import ROOT
+from support.systems import needs_posix
 
 RECIPE = program(ROOT / "docs/checkpoints.md").split("\ntrain(")[0]
 
@@ -29,6 +30,7 @@ def saved_steps(folder):
 
 
 @pytest.mark.slow
+@needs_posix
 def test_a_job_that_is_stopped_three_times_ends_as_an_unbroken_one(tmp_path):
     folder = tmp_path / "broken"
     for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM):

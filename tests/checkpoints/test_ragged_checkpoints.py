@@ -9,6 +9,7 @@ import relive
 from relive.cli import main
 from support.helpers import use_small_pieces, varied_buffer, varying_buffer
 from support.paths import DATA
+from support.systems import shared
 
 GOLDEN = DATA / "version-2-ragged.relive"
 
@@ -35,7 +36,7 @@ def test_only_a_file_that_needs_version_2_has_it():
     assert loaded.get(0).next_obs.lengths.tolist() == [2]
 
 
-@pytest.mark.parametrize("options", [{}, {"capacity": 5}, {"shared": True}])
+@pytest.mark.parametrize("options", [{}, {"capacity": 5}, shared({"shared": True})])
 def test_items_cross_the_borders_of_chunks(options, tmp_path, monkeypatch):
     use_small_pieces(monkeypatch, 96)
     (buffer := varying_buffer()).save(tmp_path / "file")

@@ -15,6 +15,7 @@ from relive._checkpoint.export import Export
 from support.helpers import use_small_pieces
 from support.machine import PLACEMENT, BufferMachine, has_priorities
 from support.storage_machines import FrameMachine, OnDevice, WithItems
+from support.systems import CAN_SHARE
 
 
 class Saving(BufferMachine):
@@ -72,7 +73,7 @@ class Frames(Saving, FrameMachine):
 
 
 class SharedCompressedOnDisk(Saving, FrameMachine):
-    compress = on_disk = shared = True
+    compress, on_disk, shared = True, True, CAN_SHARE
 
 
 class Items(Saving, WithItems):

@@ -14,6 +14,7 @@ import relive
 from relive import _kernel
 from relive._checkpoint.export import Export
 from support.helpers import add_run, assert_same, filled, run_python, use_small_pieces
+from support.systems import PEAK, needs_fork, needs_limits, needs_sharing, shared
 
 both_kinds = pytest.mark.parametrize("incremental", [False, True])
 
@@ -54,7 +55,7 @@ def change_everything(buffer):
 
 
 @both_kinds
-@pytest.mark.parametrize("elsewhere", ["thread", "process"])
+@pytest.mark.parametrize("elsewhere", ["thread", shared("process")])
 def test_changes_go_on_and_stay_out_of_the_save(tmp_path, monkeypatch, incremental, elsewhere):
     buffer, twin = (
         filled(320, sampler=relive.Prioritized(), shared=elsewhere == "process") for _ in range(2)
@@ -95,10 +96,10 @@ def test_past_the_bound_a_change_waits(tmp_path, monkeypatch, change):
 
 def test_old_values_take_bounded_memory(tmp_path):
     """Each of 2,000 rows of 200 kB is rewritten, newest first, while the save crawls."""
-    code = """
-        import resource, sys, time, numpy as np, relive
+    code = f"""
+        import sys, time, numpy as np, relive
         from relive._checkpoint.export import Export
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = lambda: {PEAK}
         buffer, state = relive.Buffer(2000), np.ones(50_000, np.float32)
         for t in range(2000):
             buffer.add(t, 0, 0, t + 1, False, False, state=state)
@@ -180,6 +181,7 @@ FAILING = """
     ],
     ids=["kept until the exit", "collected", "dropped", "kept in a forked child"],
 )
+@needs_limits
 def test_an_error_that_nobody_collects_is_reported(tmp_path, then, reports):
     printed = run_python(f"{FAILING}    {then}", tmp_path / "a")
     assert printed.count(f"the save to {tmp_path / 'a'} failed") == reports
@@ -229,6 +231,7 @@ def turn_over_and_save(buffer, path):
     buffer.save(path)
 
 
+@needs_fork
 def test_a_child_forked_during_a_save_is_not_held_by_it(tmp_path, monkeypatch):
     with stuck_save(buffer := filled(100), tmp_path / "a", monkeypatch):
         monkeypatch.undo()
@@ -244,6 +247,7 @@ def save_for_ever(buffer, path, begun):
     buffer.save(path)
 
 
+@needs_sharing
 def test_a_killed_saver_holds_no_other_process_back(tmp_path):
     buffer, context = filled(100, shared=True), multiprocessing.get_context("fork")
     begun = context.Event()

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from relive.cli import main
 from support.d4rl_files import flat, write
 from support.helpers import add_run, filled, varied_buffer
 from support.paths import DATA
+from support.systems import needs_posix
 
 
 @pytest.fixture(autouse=True)
@@ -140,11 +140,12 @@ def test_a_failure_is_one_clear_line(run, command, status, message):
     assert {name for name in os.listdir() if name != "minari"} == {"good", *files}
 
 
+@needs_posix
 def test_a_progress_bar_shows_in_a_terminal_only():
     script = Path(sys.executable).with_name("relive")
     command = [script, "record", "CartPole-v1", "--steps", "150000", "--output", "file"]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
     os.set_blocking(screen, False)
     assert b"recording [#" in os.read(screen, 9999)

@@ -10,8 +10,9 @@ import torch
 
 import relive
 from support.devices import DEVICE
+from support.systems import shared
 
-PLACES = [{}, {"shared": True}, {"device": DEVICE}]
+PLACES = [{}, shared({"shared": True}), {"device": DEVICE}]
 PRECISE = [0.1, 1e9 + 1]
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import relive
 from support.devices import DEVICE
+from support.systems import shared
 
 RESETS, ALIASED = "steps that only reset an env", "one array, which the env overwrites"
 
@@ -83,7 +84,9 @@ def test_streams_that_look_alike_give_no_warning(stream):
     assert len(buffer) == 1500
 
 
-@pytest.mark.parametrize("options", [{}, {"compress": True}, {"device": DEVICE}, {"shared": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"compress": True}, {"device": DEVICE}, shared({"shared": True})]
+)
 @pytest.mark.parametrize("nest", [lambda state, t: state, lambda state, t: {"t": t, "x": state}])
 def test_an_array_that_the_env_overwrites_is_noticed(options, nest):
     buffer, state = relive.Buffer(100, **options), np.zeros(300, np.float32)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import relive
 from relive._checkpoint.pieces import Member
 from support.helpers import filled, run_python
+from support.systems import needs_posix, shared
 
 PRELUDE = """
 import itertools, json, numpy as np, psutil, relive
@@ -33,7 +34,7 @@ def megabytes_grown(kind, code):
     return json.loads(run_python(program)) / MB
 
 
-@pytest.mark.parametrize("options", ["", "shared=True", "scratch_dir='.'"])
+@pytest.mark.parametrize("options", ["", shared("shared=True"), "scratch_dir='.'"])
 def test_ten_million_compressed_steps_reserve_little_more_than_their_rows(options):
     code = f"""
         buffer = relive.Buffer(10**7, frame_stack=4, compress=True, {options})
@@ -109,10 +110,11 @@ def stacks_of(streams, steps, frame_bytes):
     return (part.reshape(-1, 4, frame_bytes) for part in (stacks[:-1], stacks[1:]))
 
 
-@pytest.mark.parametrize("place", ["shared", "scratch_dir"])
+@pytest.mark.parametrize("place", [shared("shared"), "scratch_dir"])
 @pytest.mark.parametrize(
     ("streams", "capacity", "most"), [(1, 3000, 1.5), (8, 3000, 1.5), (1, 600, 3)]
 )
+@needs_posix
 def test_a_large_write_commits_the_room_that_its_frames_need(
     place, streams, capacity, most, tmp_path
 ):

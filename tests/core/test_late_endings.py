@@ -10,6 +10,7 @@ import torch
 import relive
 from support.goals import relabel, walk
 from support.helpers import add_run
+from support.systems import needs_sharing
 
 
 def open_game(**options):
@@ -60,6 +61,7 @@ def end_the_game(buffer):
     buffer.update(5, terminated=True)
 
 
+@needs_sharing
 def test_another_process_can_end_an_episode():
     with open_game(shared=True) as buffer:
         process = multiprocessing.get_context("fork").Process(target=end_the_game, args=[buffer])

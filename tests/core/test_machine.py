@@ -2,6 +2,7 @@ import pytest
 
 from support.machine import BufferMachine
 from support.storage_machines import FrameMachine, OnDevice, WithItems
+from support.systems import CAN_SHARE, needs_sharing
 
 pytestmark = pytest.mark.filterwarnings("ignore:most steps begin a new episode")
 
@@ -19,7 +20,7 @@ class CompressedOnDisk(FrameMachine):
 
 
 class SharedCompressedOnDisk(FrameMachine):
-    compress = on_disk = shared = True
+    compress, on_disk, shared = True, True, CAN_SHARE
 
 
 class Shared(BufferMachine):
@@ -38,5 +39,5 @@ TestOnDevice = pytest.mark.slow(OnDevice.TestCase)
 TestChannelsLastOnDisk = pytest.mark.slow(ChannelsLastOnDisk.TestCase)
 TestCompressed = pytest.mark.slow(Compressed.TestCase)
 TestCompressedOnDisk = pytest.mark.slow(CompressedOnDisk.TestCase)
-TestShared = pytest.mark.slow(Shared.TestCase)
+TestShared = pytest.mark.slow(needs_sharing(Shared.TestCase))
 TestItemsSharedCompressedOnDisk = pytest.mark.slow(ItemsSharedCompressedOnDisk.TestCase)

@@ -9,6 +9,7 @@ import pytest
 import relive
 from relive._storage import memory
 from support.helpers import run_python
+from support.systems import needs_fork, needs_limits
 
 
 @pytest.fixture
@@ -123,6 +124,7 @@ def test_an_unwritable_folder_is_refused_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "compress"), [(500, False), (20_000, False), (20_000, True)])
+@needs_limits
 def test_a_full_disk_is_an_exception_and_loses_nothing(tmp_path, width, compress):
     code = """
         import resource, sys, numpy as np, relive
@@ -145,6 +147,7 @@ def test_a_full_disk_is_an_exception_and_loses_nothing(tmp_path, width, compress
     assert int(stored) > 100
 
 
+@needs_fork
 def test_a_forked_child_cannot_spoil_scratch_files(tmp_path):
     code = """
         import os, sys, relive

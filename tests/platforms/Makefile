@@ -1,5 +1,7 @@
 # The kernel for other systems, built here by Zig's compiler, and their tests under an emulator.
 # The root's Makefile calls this. It needs micromamba, and Debian's packages that CONTRIBUTING.md names.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 OUT := $(CURDIR)/build/platforms
 ZIG := $(OUT)/zig/ziglang/zig
 PIP := .venv/bin/pip install --quiet --no-warn-conflicts --only-binary=:all: --no-compile --python-version 3.12
@@ -7,8 +9,12 @@ NANOBIND := $(shell .venv/bin/python -c 'import nanobind; print(nanobind.__path_
 NATIVE := $(shell find src/native -name '*.?pp')
 PLATFORM := src/native/platform
 TESTS := tests/core tests/samplers tests/views tests/checkpoints tests/archive
-FOR_TORCH := filelock fsspec jinja2 networkx sympy typing-extensions
-LEAST := gymnasium h5py hypothesis matplotlib psutil pytest pytest-xdist scipy zstandard
+# pip reads conditions on the system as they hold here. So torch, and what needs it, come without
+# their dependencies, which are named instead.
+FOR_TORCH := filelock fsspec jinja2 networkx sympy typing-extensions importlib-metadata orjson pyvers
+OVER_TORCH := stable-baselines3 tensordict
+PACKAGES := gymnasium-robotics h5py hypothesis jax matplotlib minari mujoco==3.11.0 pandas psutil \
+            pyarrow pytest pytest-xdist scipy tqdm zstandard $(FOR_TORCH)
 
 # The same units as in CMakeLists.txt, and one for the system's own files.
 module_SOURCES := src/native/binding/module.cpp
@@ -68,31 +74,52 @@ endef
 $(foreach name,windows macos arm,$(eval $(call system,$(name))))
 
 cross-compile: $(foreach name,windows macos arm,$(OUT)/$(name)/kernel)
+	.venv/bin/mypy --platform win32 --cache-dir $(OUT)/windows/mypy
+	.venv/bin/mypy --platform darwin --cache-dir $(OUT)/macos/mypy
 
 # Copies the package to $(1), with the kernel of $(2) under the name $(3).
 install = rm -rf $(1)/relive && cp -r src/relive $(1)/relive && cp $(OUT)/$(2)/kernel $(1)/relive/$(3)
 
-WINDOWS_SITE := $(OUT)/windows/python/Lib/site-packages
-WINE := WINEPREFIX=$(OUT)/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" wine $(OUT)/windows/python/python.exe
+# Checkpoints go both ways between this system and the one whose Python is $(1).
+CROSSING = tests/platforms/crossing.py $(1) build/platforms/$@
+define cross
+.venv/bin/python $(call CROSSING,write)
+$(1) $(call CROSSING,check) $(2)
+$(1) $(call CROSSING,write) $(2)
+.venv/bin/python $(call CROSSING,check)
+endef
 
-# pip reads conditions on the system as they hold here, so colorama has to be named, and so do the
-# packages that torch needs there.
+WINDOWS_TESTS := tests/cli tests/platforms/test_windows.py
+WINDOWS_SITE := $(OUT)/windows/python/Lib/site-packages
+# Wine's own C runtime lacks what NumPy 2 and JAX call, so they get Microsoft's, which Python brings.
+# torch's OpenMP asks for a NUMA function that Wine lacks, unless it leaves threads unpinned.
+RUNTIME := ucrtbase,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1
+WINE := WINEPREFIX=$(OUT)/wine WINEDEBUG=-all KMP_AFFINITY=disabled wine
+WINDOWS_PYTHON := WINEDLLOVERRIDES="$(RUNTIME)=n,b" $(WINE) $(OUT)/windows/python/python.exe
+
 $(OUT)/windows/packages.stamp: | $(OUT)/windows/python
-	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) numpy==1.26.4 colorama $(LEAST) $(FOR_TORCH)
-	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) --no-deps torch==2.13.0
+	WINEDLLOVERRIDES="mscoree,mshtml=" $(WINE) winecfg -v win10
+	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) $(PACKAGES) colorama tzdata
+	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) --no-deps torch==2.13.0 $(OVER_TORCH)
+	rm -f $(OUT)/windows/python/DLLs/_wmi.pyd  # aborts under Wine 8, and `platform` can do without it
 	touch $@
 
+# Python under Wine starts only if its output is a pipe or a terminal.
+PIPED := < /dev/null 2>&1 | cat
 test-windows: $(OUT)/windows/kernel $(OUT)/windows/packages.stamp
 	$(call install,$(WINDOWS_SITE),windows,_kernel.pyd)
-	$(WINE) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS) tests/cli) < /dev/null | cat
+	$(call cross,$(WINDOWS_PYTHON),$(PIPED))
+	$(WINDOWS_PYTHON) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS) $(WINDOWS_TESTS)) $(PIPED)
 
 ARM_SITE := $(OUT)/arm/python/lib/python3.12/site-packages
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/arm/python/bin/python
 
 $(OUT)/arm/packages.stamp: | $(OUT)/arm/python
-	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) numpy $(LEAST)
+	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) $(PACKAGES)
+	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) --no-deps torch==2.9.1 $(OVER_TORCH)  # later ones need CUDA
 	touch $@
 
 test-arm: $(OUT)/arm/kernel $(OUT)/arm/packages.stamp
 	$(call install,$(ARM_SITE),arm,_kernel.so)
+	$(call cross,$(QEMU))
 	$(QEMU) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS))

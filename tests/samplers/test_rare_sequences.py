@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import relive
 from support.helpers import assert_frequencies, filled
+from support.systems import CAN_SHARE
 
 
 def anchors_of(buffer, burn_in, length, cross_episodes, align):
@@ -34,7 +35,9 @@ def test_the_anchors_masses_stay_exact_through_adds_evictions_and_updates(
 ):
     """A copy builds them afresh, and must draw the same."""
     rng, at = np.random.default_rng(seed), [0, 0, 0]
-    buffer = relive.Buffer(40, sampler=relive.Prioritized(1, eps=0), seed=0, shared=shared)
+    buffer = relive.Buffer(
+        40, sampler=relive.Prioritized(1, eps=0), seed=0, shared=shared and CAN_SHARE
+    )
     options = dict(
         zip(("burn_in", "length", "cross_episodes", "align"), shape, strict=True), pad=False
     )

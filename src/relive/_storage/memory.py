@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ def new_files(scratch_dir: Path | None, shared: bool) -> Iterator[Files]:
     files = {}
     with ExitStack() as opened:
         if shared:
+            assert sys.platform == "linux"  # `Settings` has refused any other
             files["shared"] = os.memfd_create("relive")
             opened.callback(os.close, files["shared"])
         for name in ("rows", "frames", "items") if scratch_dir else ():  # indexes are always hot

@@ -1,8 +1,10 @@
 """Hands a shared storage to another process, through `multiprocessing`."""
 
 import os
+import sys
 from contextlib import ExitStack
 from multiprocessing import reduction
+from typing import Any
 
 from relive._storage.layout import Layout
 from relive._storage.lazy import NEEDS_SCHEMA, LazyStorage, open_storage
@@ -16,7 +18,9 @@ class SharedHandle:
         if storage is None:
             raise ValueError(NEEDS_SCHEMA)
         self.settings, self.schema = storage.settings, storage.schema
-        self.files = {name: reduction.DupFd(file) for name, file in storage.files().items()}
+        self.files: dict[str, Any] = {}
+        if sys.platform == "linux":  # `Settings` has refused any other
+            self.files = {name: reduction.DupFd(file) for name, file in storage.files().items()}
 
     def attach(self) -> LazyStorage:
         with ExitStack() as opened:

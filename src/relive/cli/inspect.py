@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from relive._checkpoint.reading import Checkpoint
 from relive._checkpoint.summary import Summary
@@ -50,7 +50,8 @@ def run(options: argparse.Namespace) -> None:
 def _summarize(options: argparse.Namespace) -> tuple[Summary, int | None, Report | None]:
     if not is_dataset(options.file, options):
         return *summarize_file(options.file), None
-    with tempfile.TemporaryFile() as file:  # on the disk, since it may be larger than memory
+    # On the disk, since it may be larger than memory.
+    with cast(BinaryIO, tempfile.TemporaryFile()) as file:
         buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
         with buffer:
             buffer._write_to(file)
