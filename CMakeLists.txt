@@ -12,7 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/native/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/native/platform/")
-nanobind_add_module(_kernel NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${sources})
+# In a domain of its own, since its translation of exceptions would reach other extensions.
+nanobind_add_module(_kernel NB_DOMAIN relive NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_kernel PRIVATE src/native)
 target_include_directories(_kernel SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 

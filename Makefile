@@ -8,7 +8,7 @@ HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
-.PHONY: install host-packages quick test test-hosts test-inductor test-memory test-races
+.PHONY: install host-packages quick test test-hosts test-learning test-inductor test-memory test-races
 .PHONY: cross-compile test-windows test-arm
 .PHONY: lint format docs demo bench bench-hosts clean
 
@@ -29,6 +29,9 @@ test-hosts: test-host-agilerl test-host-ding
 
 test-host-%: .venv-%/relive.stamp
 	.venv-$*/bin/pytest --confcutdir=tests/hosts -o cache_dir=.venv-$*/cache tests/hosts/test_$*.py
+
+test-learning: install
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal tests/learning
 
 test-inductor: install
 	COMPILE_BACKEND=inductor $(BIN)/pytest tests/lockstep/test_never_waits.py -k compiles

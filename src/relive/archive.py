@@ -257,7 +257,7 @@ class Archive:
 
 def _checked_score(score: Any) -> float:
     array = to_array("score", score)
-    if array.size != 1 or array.dtype.kind not in "biuf":
+    if array.size != 1:
         raise TypeError(f"a score must be one number, got {score!r}")
     if not np.isfinite(array).all():
         raise ValueError(f"a score must be finite, got {array.item()}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import _kernel
-from relive._util.casting import cast, is_tensor, to_array
+from relive._util.casting import cast, equal_or_nan, is_tensor, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.pytrees import register_node
 from relive._util.transfer import download, upload
@@ -243,7 +243,7 @@ def _equal(a: Nest, b: Nest) -> bool:
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
-    return _layout(a) == _layout(b) and bool(((a == b) | ((a != a) & (b != b))).all())
+    return _layout(a) == _layout(b) and bool(equal_or_nan(a, b).all())
 
 
 def _with_string_keys(nest: Nest) -> Nest:

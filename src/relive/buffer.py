@@ -743,8 +743,9 @@ class Buffer:
             warn(
                 "most steps begin a new episode, because their obs isn't the next_obs of their "
                 "stream's last step, so windows hold a single step. Give each environment its own "
-                "stream or, if observations change between steps on purpose, pass "
-                "check_continuity=False to trust the flags alone"
+                "stream. In a game, next_obs is what the player sees at its next turn. If "
+                "observations change between steps on purpose, pass check_continuity=False to "
+                "trust the flags alone"
             )
 
     def _require_storage_for(self, ids: Array, error: type[Exception]) -> Storage | None:
@@ -762,8 +763,8 @@ class Buffer:
             write_checkpoint(file, self._subject())
 
     @classmethod
-    def _read_from(cls, file: BinaryIO, overrides: dict[str, Any]) -> Buffer:
-        return cls._restore(ZipReader(file), overrides)
+    def _read_from(cls, file: BinaryIO) -> Buffer:
+        return cls._restore(ZipReader(file), {})
 
     @classmethod
     def _restore(cls, container: Container, overrides: dict[str, Any]) -> Buffer:
@@ -795,7 +796,7 @@ def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:
 
 def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:
     """Pickles refer to this function by name, so it must stay here."""
-    return cls._read_from(io.BytesIO(checkpoint), {})
+    return cls._read_from(io.BytesIO(checkpoint))
 
 
 def _unpickle_in_child(cls: type[Buffer], checkpoint: bytes, number: int) -> Buffer:

@@ -24,7 +24,7 @@ from relive.samplers.kept import Kept
 from relive.schema import Field
 from relive.views.hindsight import Hindsight
 from relive.views.nstep import RewardTransform, WindowOptions
-from relive.views.plans import Names, field_names, max_batch_steps
+from relive.views.plans import Names, bytes_per_step, check_batch_size, field_names, max_batch_steps
 from relive.views.sequences import SequenceOptions
 
 # A mixture's ids start here, so that neither it nor a member takes the other's for its own. They
@@ -248,8 +248,7 @@ class Mixture:
                 saved.append((storage, storage.save_draw_state()))
         if saved and size * width > self._known_to_fit:
             self._known_to_fit = max_batch_steps(saved[0][0], None)
-            if size * width > max_batch_steps(saved[0][0], names):
-                raise ValueError(f"a batch of {size * width} steps is past the limit of 16 GiB")
+            check_batch_size(size * width, bytes_per_step(saved[0][0], names))
 
         if saved and (key := saved[0][1].branch_key) not in (0, self._branch_key):
             # The members are in a new process, and have parted from the other copies. So must this.

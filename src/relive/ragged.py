@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relive._util import arguments
-from relive._util.casting import INT64, Array, is_tensor, to_array
+from relive._util.casting import INT64, Array, equal_or_nan, is_tensor, to_array
 from relive._util.pytrees import register_node
 
 
@@ -112,9 +112,8 @@ class Ragged:
         """Whether both have the same rows, in one dtype. NaN equals NaN."""
         if not isinstance(other, Ragged) or repr(self) != repr(other):
             return False
-        a, b = self.values, other.values
         return bool(
-            (self.offsets == other.offsets).all() and ((a == b) | (a != a) & (b != b)).all()
+            (self.offsets == other.offsets).all() and equal_or_nan(self.values, other.values).all()
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -104,4 +104,7 @@ class Writer:
         self.close()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a Writer can't be copied or pickled: take a new one from its buffer")
+        raise TypeError(
+            "a Writer can't be copied or pickled, nor can an env that `record` has wrapped. Take a "
+            "new one from the buffer, or copy `env.env` and record that"
+        )

@@ -13,7 +13,14 @@ import relive
 from relive._archive.shelf import Shelf
 from relive.cli import main
 from support.archives import episode, golden_archive, kept, total_reward
-from support.helpers import add_run, assert_frequencies, assert_same, varied_buffer, varying_buffer
+from support.helpers import (
+    add_run,
+    assert_frequencies,
+    assert_same,
+    filled,
+    varied_buffer,
+    varying_buffer,
+)
 from support.paths import DATA
 
 
@@ -285,6 +292,23 @@ def test_a_bookmark_outlasts_its_buffer_and_fits_an_older_save_of_it():
     archive, buffer = copy.copy(archive), pickle.loads(older)
     add_run(buffer, [3], end="terminated")
     assert (archive.collect(buffer), len(archive)) == (1, 5)
+
+
+def test_a_bookmark_fits_a_save_from_before_the_first_step():
+    archive, buffer = relive.Archive(99), relive.Buffer(9, schema=filled(1).schema)
+    archive.collect(buffer)
+    older = pickle.dumps(buffer)
+    for one in (buffer, pickle.loads(older)):
+        add_run(one, [1, 1], end="terminated")
+        assert archive.collect(one) == 1
+
+
+def test_a_reloaded_archive_takes_nothing_twice_from_a_buffer_that_was_once_loaded():
+    archive, buffer = relive.Archive(99), relive.Buffer(9)
+    add_run(buffer, [1, 1], end="terminated")
+    archive.collect(buffer)
+    add_run(buffer := copy.copy(buffer), [2, 2], end="terminated")
+    assert (archive.collect(buffer), copy.copy(archive).collect(buffer)) == (1, 0)
 
 
 def test_ctrl_c_in_collect_leaves_the_episode_for_the_next_call():

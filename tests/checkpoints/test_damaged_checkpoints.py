@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::relive.ReliveWarning")
 
 
 def load(data):
-    return relive.Buffer._read_from(io.BytesIO(data), {})
+    return relive.Buffer._read_from(io.BytesIO(data))
 
 
 def members(data):

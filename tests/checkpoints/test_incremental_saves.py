@@ -257,7 +257,7 @@ ROUNDS = """
 @needs_fork
 def test_200_kills_and_full_disks_never_cost_a_completed_save(folder):
     code = """
-    import resource
+    import resource, select
     rng, untidy, full = random.Random(0), 0, 0
     for kill in range(200):
         (reader, writer), delay = os.pipe(), rng.uniform(0, 0.03)
@@ -272,6 +272,8 @@ def test_200_kills_and_full_disks_never_cost_a_completed_save(folder):
                     os.write(writer, b"%d " % buffer.stats().added)
                 except OSError as error:
                     os.write(writer, b"full " if error.errno == errno.EFBIG else b"other ")
+        if kill % 5 == 0:  # however busy the machine is, these get as far as a result
+            select.select([reader], [], [], 60)
         time.sleep(delay)
         os.kill(child, signal.SIGKILL), os.close(writer)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL

@@ -160,3 +160,17 @@ def test_a_reader_that_has_seen_enough_is_no_error():
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_path_from_the_home_folder(run, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    np.savez("a.npz", obs=[0, 1], action=[0, 0], terminated=[0, 1], truncated=[0, 0])
+    assert "2 steps in 1 episodes" in run("inspect ~/a.npz")
+    assert "the target is the source" in run("convert ~/a.npz ~/a.npz", 2)
+
+
+def test_a_name_that_the_output_cannot_encode(monkeypatch):
+    relive.Buffer(5).save("模型")
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert rb"\u6a21" in subprocess.check_output([sys.executable, "-m", "relive", "verify", "模型"])

@@ -21,6 +21,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 import relive
 from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, PrioritizedSAC, ReplayBuffer
+from relive.integrations.sb3.placement import Placed
 
 LINE, CHOICE, GRID = spaces.Box(0, 999, (3,)), spaces.Discrete(999), spaces.Box(0, 999, (2, 2))
 GOALS = spaces.Dict(observation=LINE, achieved_goal=CHOICE, desired_goal=CHOICE)
@@ -483,6 +484,20 @@ def test_a_model_needs_its_scratch_dir_only_to_learn(algorithm, tmp_path):
         loaded.learn(8)
     folder.mkdir()
     assert loaded.learn(8).replay_buffer.size() == 8
+
+
+def test_a_buffer_whose_scratch_dir_came_late_restores_a_save(tmp_path):
+    (folder := tmp_path / "scratch").mkdir()
+    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"scratch_dir": folder}}
+    model = sb3.DQN("MlpPolicy", "CartPole-v1", **options, **small()).learn(8)
+    model.save(tmp_path / "model"), model.replay_buffer.save(tmp_path / "steps")
+    # A pickled Path opens only on its own kind of system.
+    assert b"pathlib" not in pickle.dumps(Placed(model.replay_buffer.buffer))
+    folder.rmdir()
+    loaded = sb3.DQN.load(tmp_path / "model")
+    folder.mkdir()
+    loaded.replay_buffer.restore(tmp_path / "steps")
+    assert loaded.replay_buffer.size() == 8
 
 
 # The prioritized algorithms

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 import torch
 
 import relive
+from relive.lockstep import jax as in_jax
 from relive.lockstep.torch import LockstepBuffer
 from support.helpers import assert_same, filled, run_python
 from support.lockstep import SCALARS, InJax, InTorch, both_fronts, counted_up, counting_step
@@ -224,3 +226,14 @@ def test_a_torch_buffer_keeps_no_graph_and_works_in_and_out_of_inference_mode():
 def test_neither_front_imports_the_other_library(front, other):
     code = f"import sys, relive.lockstep.{front}; print({other!r} in sys.modules)"
     assert run_python(code) == "False\n"
+
+
+def test_leaves_of_another_capacity_and_a_wait_under_jit_are_named():
+    small, large = (in_jax.LockstepBuffer(capacity, 3, SCALARS) for capacity in (9, 12))
+    mixed = jax.tree.unflatten(jax.tree.structure(large), jax.tree.leaves(small))
+    for call in (lambda: mixed.sample(jax.random.key(0), 4), mixed.end_episode):
+        with pytest.raises(ValueError, match="another capacity or number of envs"):
+            call()
+    for call in (lambda one: one.check(), lambda one: one.to_buffer()):
+        with pytest.raises(TypeError, match="make it outside jit"):
+            jax.jit(call)(small)

@@ -49,6 +49,12 @@ def test_each_way_to_save_a_csv_gives_the_same_steps(text, tmp_path):
     assert (steps_of(buffer), buffer.schema.fields["obs"].shape) == (STEPS, (2,))
 
 
+def test_a_first_column_that_begins_as_a_zip_does(tmp_path):
+    rows = ["PK," + HEADER, *(f"{number},{line}" for number, line in enumerate(LINES))]
+    (tmp_path / "a.csv").write_text("".join(rows))
+    assert steps_of(read(tmp_path / "a.csv", keys={"terminated": "terminated"})[0]) == STEPS
+
+
 def test_a_named_column_is_found_in_any_case(tmp_path):
     text = CSV.replace("terminated", "done").upper()
     assert steps_of(from_text(tmp_path, text, keys={"terminated": "done"})) == STEPS

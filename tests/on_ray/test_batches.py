@@ -110,7 +110,7 @@ def test_a_call_fetches_what_the_consumer_takes_in_a_moment(buffer, monkeypatch)
         now[0] += 5
         return wait(*call)
 
-    monkeypatch.setattr(stock, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(stock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(stock, "SECONDS_PER_CALL", 0.05)
     monkeypatch.setattr(stock, "MAX_AGE", 0.5)
     monkeypatch.setattr(buffer._cluster, "wait", slow_wait)
@@ -121,6 +121,12 @@ def test_a_call_fetches_what_the_consumer_takes_in_a_moment(buffer, monkeypatch)
                 now[0] += seconds_per_batch
                 held.take("sample", 8, 1, {})
         assert sizes_of(calls)[-1] == batches_per_call
+
+
+def test_a_choice_of_fields_still_comes_many_batches_to_a_call(buffer):
+    with spying(buffer) as calls:
+        assert all("next_obs" not in batch for batch in take(buffer, 40, 8, fields=["obs"]))
+    assert max(sizes_of(calls)) > 4
 
 
 def test_large_batches_come_few_to_a_call_and_an_error_ends_them(buffer, monkeypatch):

@@ -328,7 +328,7 @@ def test_an_oversized_draw_reaches_no_shard(buffer):
             lambda: buffer.sample_sequences(10**4, 10**4, burn_in=10**4),
             lambda: buffer.sample_episodes(2 * 10**8, replace=True),
         ):
-            with pytest.raises(ValueError, match=r"200,000,000 steps .* past the limit of 16 GiB"):
+            with pytest.raises(ValueError, match=r"200,000,000 steps is past the limit of 16 GiB"):
                 draw()
     assert not calls
 

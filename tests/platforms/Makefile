@@ -50,7 +50,7 @@ $(ZIG):
 define system
 $(1)_CXX = $(ZIG) c++ -target $($(1)_TARGET) -std=c++20 -O2 -g0 -fvisibility=hidden -ffp-contract=off \
   -isystem $(OUT)/$(1)/python/$($(1)_INCLUDE) -isystem $(OUT)/$(1)/numpy/numpy/_core/include \
-  -isystem $(NANOBIND)/include
+  -isystem $(NANOBIND)/include -DNB_DOMAIN=relive
 
 $(OUT)/$(1)/python:
 	CONDA_OVERRIDE_OSX=13.3 CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
@@ -97,11 +97,13 @@ RUNTIME := ucrtbase,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntim
 WINE := WINEPREFIX=$(OUT)/wine WINEDEBUG=-all KMP_AFFINITY=disabled wine
 WINDOWS_PYTHON := WINEDLLOVERRIDES="$(RUNTIME)=n,b" $(WINE) $(OUT)/windows/python/python.exe
 
+# Python's `_wmi` and `CopyFile2` abort under Wine 8, and its library can do without both.
 $(OUT)/windows/packages.stamp: | $(OUT)/windows/python
 	WINEDLLOVERRIDES="mscoree,mshtml=" $(WINE) winecfg -v win10
 	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) $(PACKAGES) colorama tzdata
 	$(PIP) --target $(WINDOWS_SITE) $(windows_WHEELS) --no-deps torch==2.13.0 $(OVER_TORCH)
-	rm -f $(OUT)/windows/python/DLLs/_wmi.pyd  # aborts under Wine 8, and `platform` can do without it
+	rm -f $(OUT)/windows/python/DLLs/_wmi.pyd
+	echo 'import _winapi; del _winapi.CopyFile2' > $(WINDOWS_SITE)/wine.pth
 	touch $@
 
 # Python under Wine starts only if its output is a pipe or a terminal.

@@ -89,6 +89,24 @@ def test_the_interpreter_exits_cleanly_around_busy_daemon_threads():
         assert run_python(BUSY_BUFFER + code) == "8\n"
 
 
+def test_so_it_does_around_threads_that_are_compressing():
+    code = """
+    import threading, time, numpy as np, relive
+    buffer, rng = relive.Buffer(8, compress=True), np.random.default_rng(0)
+    frames = rng.integers(0, 4, (3, 400_000), np.uint8)
+    def work():
+        while True:
+            buffer.add(frames[0], 0, 1, frames[1], True, False)
+    for _ in range(3):
+        threading.Thread(target=work, daemon=True).start()
+    while len(buffer) < 8:
+        time.sleep(0.01)
+    print(len(buffer))
+    """
+    for _ in range(8):
+        assert run_python(code) == "8\n"
+
+
 def test_closing_under_a_busy_thread_is_an_error_for_that_thread():
     buffer, row = relive.Buffer(8), np.ones(200_000, np.float32)
     started = threading.Event()

@@ -1,60 +1,50 @@
-"""Runs each example as a user would, at a size that takes seconds."""
+"""Each example runs to its end, in seconds. tests/learning shows that it learns."""
 
-import re
-import subprocess
+import runpy
 import sys
 
 import pytest
 
-from support.paths import ROOT
+from support.examples import EXAMPLES, figures, run
 
-EXAMPLES = ROOT / "examples"
+BRIEFLY = {
+    "blind_cliffwalk": ("--largest 4 --seeds 2", r"([\d.]+)x"),
+    "capacity": ("--seeds 1 --capacities 300", r"(\d+)% of the best"),
+    "dqn_cartpole": ("--max-steps 3000", r"Mean return ([\d.]+)"),
+    "her_bit_flipping": ("--bits 4 --cycles 3", r"(\d+)% success"),
+    "lockstep_dqn": ("--steps 100", r"return (\d+\.\d)"),
+    "lockstep_td3": ("--steps 40", r"Mean return (-[\d.]+)"),
+    "minigrid_missions": ("--steps 150", r"(\d+)% success"),
+    "offline_to_online": ("--updates 30", r"reaches (\d+)"),
+    "population": ("--seeds 1 --steps 50", r"(\d+)% of the agents"),
+    "rare_success": ("--seeds 1 --digits 2 --hundreds 3", r"archive +([\d,]+)\n"),
+    "recurrent_dqn": ("--rounds 5", r"(\d+)% right"),
+    "sb3_dqn": ("--steps 1500", r"Mean return ([\d.]+)"),
+    "self_play": ("--games 100 --tests 10", r"loses ([\d.]+)%"),
+    "vdn_spread": ("--episodes 40 --tests 2", r"(-\d+\.\d)"),
+    "world_model": ("--updates 5", r"([\d.]+)%"),
+}
+ELSEWHERE = {"agilerl_rainbow", "ding_bit_flip", "local_ray"}  # in tests/hosts and tests/on_ray
 
 
-def run(name, folder, *arguments):
-    command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def test_none_is_forgotten():
+    names = {path.stem for path in EXAMPLES.glob("*.py")}
+    assert names == {*BRIEFLY, *ELSEWHERE, "apex", "atari_replay", "from_a_deque"}
 
 
-def figures(pattern, text):
-    return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
-
-
-def test_dqn_learns_cartpole(tmp_path):
-    printed = run("dqn_cartpole", tmp_path, "--max-steps", 20_000)
-    assert figures(r"Mean return ([\d.]+)", printed)[0] > 100  # random play gets about 22
-    assert (tmp_path / "dqn_cartpole.png").stat().st_size > 0
+@pytest.mark.parametrize("name", BRIEFLY)
+def test_it_runs_and_reports(name, tmp_path, monkeypatch, capsys):
+    """In this process, since importing torch again would take longer than the run."""
+    arguments, pattern = BRIEFLY[name]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert figures(pattern, capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["shared", "ray"])
-def test_apex_learns_cartpole(flags, tmp_path):
-    printed = run("apex", tmp_path, "--max-updates", 2000, *flags)
-    assert max(figures(r"updates: (\d+)", printed)) > 100  # random play gets about 22
-
-
-def test_priorities_speed_up_blind_cliffwalk(tmp_path):
-    printed = run("blind_cliffwalk", tmp_path, "--largest", 8, "--seeds", 5)
-    longest_chain = printed.splitlines()[-2]
-    _, proportional, rank_based = figures(r"([\d.]+)x", longest_chain)
-    assert proportional > 2
-    assert rank_based > 2
-    assert (tmp_path / "blind_cliffwalk.png").stat().st_size > 0
-
-
-def test_hindsight_solves_what_plain_dqn_cannot(tmp_path):
-    printed = run("her_bit_flipping", tmp_path, "--bits", 15, "--cycles", 150)
-    with_hindsight, without = figures(r"(\d+)% success", printed)
-    assert with_hindsight >= 80
-    assert without <= 10
-    assert (tmp_path / "her_bit_flipping.png").stat().st_size > 0
-
-
-def test_only_the_agent_with_memory_learns_to_recall(tmp_path):
-    with_memory, without = figures(r"(\d+)% right", run("recurrent_dqn", tmp_path))
-    assert with_memory >= 95
-    assert without <= 60
+def test_apex_runs(flags, tmp_path):
+    assert figures(r"updates: (\d+)", run("apex", tmp_path, "--max-updates", 100, *flags))
 
 
 def test_atari_replay_fits_in_little_memory(tmp_path):
@@ -62,68 +52,5 @@ def test_atari_replay_fits_in_little_memory(tmp_path):
     assert figures(r"([\d,]+) bytes a step", printed)[0] < 700
 
 
-def test_the_sb3_example_trains(tmp_path):
-    assert figures(r"Mean return ([\d.]+)", run("sb3_dqn", tmp_path, "--steps", 6000))[0] > 40
-
-
-def test_a_population_learns_sooner_from_one_buffer(tmp_path):
-    shared, alone = figures(r"(\d+)% of the agents", run("population", tmp_path))
-    assert shared > alone + 30
-
-
-def test_td3_learns_pendulum_from_a_lockstep_buffer(tmp_path):
-    printed = run("lockstep_td3", tmp_path, "--steps", 1000)
-    assert figures(r"Mean return (-[\d.]+)", printed)[0] > -400  # random play gets about -1,200
-
-
-def test_dqn_learns_breakout_in_one_scan(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
-    printed = run("lockstep_dqn", tmp_path, "--steps", 1500)
-    learned, at_random = figures(r"(?:return|gets) (\d+\.\d)", printed)
-    assert learned > 4 * at_random
-
-
-def test_self_play_learns_not_to_lose(tmp_path):
-    printed = run("self_play", tmp_path, "--games", 1000, "--tests", 100)
-    assert figures(r"loses ([\d.]+)%", printed)[0] < 15  # a random player loses 44%
-
-
-def test_vdn_beats_random_play(tmp_path):
-    printed = run("vdn_spread", tmp_path, "--episodes", 300, "--tests", 30)
-    learned, at_random = figures(r"(-\d+\.\d)", printed)
-    assert learned > at_random + 2
-
-
-def test_a_world_model_foresees_how_episodes_end(tmp_path):
-    printed = run("world_model", tmp_path, "--updates", 200)
-    foreseen, true_alarms, error = figures(r"([\d.]+)%", printed)
-    assert min(foreseen, true_alarms) > 80
-    assert error < 20
-
-
-def test_only_the_agent_that_reads_the_mission_finds_the_door(tmp_path):
-    reading, blind = figures(r"(\d+)% success", run("minigrid_missions", tmp_path, "--steps", 700))
-    assert reading > 50  # a guess is right one time in four
-    assert blind < 35
-
-
-def test_an_agent_learns_from_a_log_and_goes_on_online(tmp_path):
-    printed = run("offline_to_online", tmp_path, "--updates", 700)
-    logged, offline, online = figures(r"(?:return is|reaches) (\d+)", printed)
-    assert min(offline, online) > 2 * logged
-
-
 def test_the_deque_example_gives_the_same_rows(tmp_path):
     assert "the same 100 steps" in run("from_a_deque", tmp_path)
-
-
-def test_too_small_a_buffer_learns_worse(tmp_path):
-    printed = run("capacity", tmp_path, "--seeds", 3, "--capacities", 300, 30_000)
-    small, ample = figures(r"(\d+)% of the best", printed)
-    assert ample > small + 15
-
-
-def test_an_archive_opens_the_lock(tmp_path):
-    printed = run("rare_success", tmp_path, "--seeds", 1, "--digits", 8, "--hundreds", 8)
-    assert re.search(r"archive +[\d,]+\n", printed)
-    assert (tmp_path / "rare_success.png").stat().st_size > 0

@@ -50,7 +50,7 @@ def test_the_anchors_masses_stay_exact_through_adds_evictions_and_updates(
             at[stream] += 1 + 1000 * ends
         anchors = anchors_of(buffer, *shape)
         others = np.setdiff1d(buffer.ids(), anchors)
-        buffer.update_priorities(others[-1:], [1e6])
+        buffer.update_priorities(others[-1:], [1e6] * len(others[-1:]))
         buffer.update_priorities(anchors[::3], np.full(len(anchors[::3]), 2e-9))
         if not anchors:
             continue

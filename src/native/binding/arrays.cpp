@@ -84,7 +84,7 @@ nb::object new_vector(size_t count, int type_number) {
 
 nb::object id_range(Id first, size_t count) {
   nb::object array = new_vector(count, NPY_INT64);
-  auto* ids = static_cast<Id*>(PyArray_DATA(plain_array(array)));
+  auto* ids = data_of<Id>(array);
   std::iota(ids, ids + count, first);
   return array;
 }

@@ -41,6 +41,12 @@ inline PyArrayObject* plain_array(nb::handle value) {
   return PyArray_ISCARRAY_RO(array) ? array : nullptr;
 }
 
+// Of an array that the kernel has made itself.
+template <class T = std::byte>
+T* data_of(nb::handle array) {
+  return static_cast<T*>(PyArray_DATA(plain_array(array)));
+}
+
 // The data of a plain array, which must have exactly so many bytes.
 const std::byte* bytes_of(nb::handle value, size_t bytes);
 
@@ -59,7 +65,7 @@ nb::object id_range(Id first, size_t count);
 template <class T>
 nb::object to_array(const std::vector<T>& values, int type_number) {
   nb::object array = new_vector(values.size(), type_number);
-  std::copy(values.begin(), values.end(), static_cast<T*>(PyArray_DATA(plain_array(array))));
+  std::copy(values.begin(), values.end(), data_of<T>(array));
   return array;
 }
 

@@ -5,10 +5,6 @@
 namespace relive::binding {
 namespace {
 
-std::byte* data_of(nb::handle array) {
-  return static_cast<std::byte*>(PyArray_DATA(plain_array(array)));
-}
-
 nb::object new_array(std::span<const npy_intp> shape, Number number) {
   // In the order of `Number`.
   constexpr int kTypes[] = {NPY_BOOL,   NPY_UINT8, NPY_UINT16, NPY_UINT32, NPY_UINT64,

@@ -8,7 +8,7 @@ namespace relive::dlpack {
 inline constexpr uint32_t kMajorVersion = 1;
 inline constexpr int32_t kCpu = 1, kPinnedCpu = 3;
 
-enum TypeCode : uint8_t { kInt = 0, kUint = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
+enum TypeCode : uint8_t { kBfloat = 4, kBool = 6 };
 
 // A capsule named "dltensor" begins with one of these.
 struct Tensor {

@@ -1,16 +1,10 @@
 #include "binding/frame_compressor.hpp"
 
+#include "binding/locking.hpp"
 #include "store/rows.hpp"
 
 namespace relive::binding {
 namespace {
-
-// How far back an equal frame is looked for. It bounds the comparisons in a very deep stack.
-constexpr size_t kMaxCandidates = 16;
-
-Bytes view_of(const nb::bytes& bytes) {
-  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
-}
 
 // An earlier frame that equals `frames[index]`, or `index` if none is found. `frames` has the
 // stream's last `next_obs`, which may be empty, then `obs`, and then `next_obs`.
@@ -124,7 +118,9 @@ void FrameCompressor::remember(Write write) {
 }
 
 nb::bytes FrameCompressor::call(const nb::object& function, size_t field, Bytes bytes) const {
-  const nb::object result = function(field, nb::bytes(bytes.data(), bytes.size()));
+  const nb::object result =
+      call_unless_exiting(function, nb::int_(field), nb::bytes(bytes.data(), bytes.size()));
+  if (!result.is_valid()) throw nb::python_error();
   if (!nb::isinstance<nb::bytes>(result)) fail("the codec must return bytes");
   // A copy, since zstandard's result keeps the room of a whole raw frame.
   const auto frame = nb::borrow<nb::bytes>(result);

@@ -31,17 +31,13 @@ nb::object join(nb::handle frames, size_t frame_count, nb::handle number_array, 
   }
   const size_t count = numbers.size() / depth;
   nb::object values = empty_bytes(count * stack.bytes());
-  auto* out = static_cast<std::byte*>(PyArray_DATA(plain_array(values)));
-  const auto join_all = [&] {
+  auto* out = data_of(values);
+  {
+    std::optional<WithoutGil> released;
+    if (count * stack.bytes() > kLongCopy) released.emplace();
     for (size_t index = 0; index < count; ++index) {
       join_frames(stack, &pieces[index * depth], out + index * stack.bytes());
     }
-  };
-  if (count * stack.bytes() > kLongCopy) {
-    const WithoutGil released;
-    join_all();
-  } else {
-    join_all();
   }
   return values;
 }

@@ -5,10 +5,6 @@
 namespace relive::binding {
 namespace {
 
-bool is_list(nb::handle value) {
-  return PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr());
-}
-
 bool has_shape(std::span<const npy_intp> shape, const Wanted& wanted) {
   if (shape.size() != wanted.entry.size() + wanted.rows.has_value()) return false;
   auto length = shape.begin();

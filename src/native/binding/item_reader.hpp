@@ -37,7 +37,7 @@ inline bool read_items(InputReader& input, nb::handle value, const ArrayType* el
                        std::optional<size_t> rows, std::vector<Bytes>& items) {
   items.clear();
   if (!rows) return read_item(input, value, element, items);
-  if (!PyList_CheckExact(value.ptr()) && !PyTuple_CheckExact(value.ptr())) return false;
+  if (!is_list(value)) return false;
   const nb::tuple values(value);  // a copy, since a cast may let another thread change a list
   return values.size() == *rows && std::all_of(values.begin(), values.end(), [&](nb::handle one) {
            return read_item(input, one, element, items);

@@ -35,9 +35,12 @@ template <class Work>
 }
 
 // Calls a function that may give up the GIL. Null means that it has set an error.
-inline nb::object call_unless_exiting(nb::handle function, nb::handle argument) {
+template <class... Handles>
+nb::object call_unless_exiting(nb::handle function, const Handles&... arguments) {
+  PyObject* const all[] = {arguments.ptr()..., nullptr};
   PyObject* result;
-  parking_at_exit([&] { result = PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  parking_at_exit(
+      [&] { result = PyObject_Vectorcall(function.ptr(), all, sizeof...(Handles), nullptr); });
   return nb::steal(result);
 }
 
@@ -56,7 +59,8 @@ class WithoutGil {
 // Ends a wait for Ctrl-C or, in a prefetching thread, once its batches are no longer wanted.
 inline void check_interrupts() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  nb::module_::import_("relive._util.waiting").attr("raise_if_cancelled")();
+  const nb::object check = nb::module_::import_("relive._util.waiting").attr("raise_if_cancelled");
+  if (!call_unless_exiting(check).is_valid()) throw nb::python_error();
 }
 
 inline void sleep_a_moment() {

@@ -4,6 +4,7 @@
 
 #include "binding/python.hpp"
 #include "platform/sharing.hpp"
+#include "platform/thread.hpp"
 #include "ring/dictionary.hpp"
 #include "ring/layout.hpp"
 
@@ -23,6 +24,7 @@ void set_system_error(const std::system_error& error) {
 }  // namespace
 
 void set_python_error(const std::exception_ptr& exception) noexcept {
+  if (!exception) platform::sleep_forever();  // no C++ exception: see `parking_at_exit`
   try {
     std::rethrow_exception(exception);
   } catch (nb::python_error& error) {

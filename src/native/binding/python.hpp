@@ -4,6 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <structmember.h>
 
+#include <span>
+
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL relive_numpy_api
 #ifndef RELIVE_IMPORTS_NUMPY
@@ -45,5 +47,13 @@ void bind_snapshot(nb::module_& module);
 void bind_file_pieces(nb::module_& module);
 void bind_mixing(nb::module_& module);
 void bind_reader(nb::module_& module);
+
+inline bool is_list(nb::handle value) {
+  return PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr());
+}
+
+inline std::span<const std::byte> view_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
 
 }  // namespace relive::binding

@@ -67,7 +67,7 @@ size_t dictionary_frames(Store& store, size_t field) {
 }
 
 void prepend_to_dictionary(Store& store, size_t field, nb::bytes frame) {
-  const Bytes bytes(static_cast<const std::byte*>(frame.data()), frame.size());
+  const Bytes bytes = view_of(frame);
   with_lock(store, Gil::kKeep, [&] { dictionary_of(store, field).prepend(bytes); });
 }
 
@@ -158,35 +158,35 @@ nb::object episode_ids(Store& store, Id id) {
   return to_array(steps.ids, NPY_INT64);
 }
 
-nb::tuple draw_episode_ids(Store& store, size_t count, bool replace, size_t max_steps) {
+// `list` makes the result from the first ids of the episodes that are drawn.
+template <class List>
+nb::tuple draw_and_list(Store& store, size_t count, bool replace, size_t max_steps, List list) {
   const EpisodeSteps steps = with_lock_to_report(store, release_if(count > kManyIds), [&] {
     if (store.limiter) store.limiter->check_draw();
     check_id_count(count, max_steps);
     DrawState::Position draws = store.begin_draws().position;
-    const auto starts = draw_episodes(store.index, draws.random, count, replace);
-    EpisodeSteps listed = list_episode_steps(store.ring, store.index, starts, max_steps);
-    draws.steps += std::ssize(listed.ids);
+    EpisodeSteps listed = list(draw_episodes(store.index, draws.random, count, replace));
+    for (const int64_t length : listed.lengths) draws.steps += length;
     store.draws.move_to(draws);
     return listed;
   });
   return nb::make_tuple(to_array(steps.ids, NPY_INT64), to_array(steps.lengths, NPY_INT64));
 }
 
-nb::tuple draw_episode_starts(Store& store, size_t count, bool replace, size_t max_steps) {
-  std::vector<int64_t> lengths;
-  const auto starts = with_lock_to_report(store, release_if(count > kManyIds), [&] {
-    if (store.limiter) store.limiter->check_draw();
-    check_id_count(count, max_steps);
-    DrawState::Position draws = store.begin_draws().position;
-    auto ids = draw_episodes(store.index, draws.random, count, replace);
-    for (const Id id : ids) {
-      lengths.push_back(store.index.episode_range(store.ring.header(id)).length());
-      draws.steps += lengths.back();
-    }
-    store.draws.move_to(draws);
-    return ids;
+nb::tuple draw_episode_ids(Store& store, size_t count, bool replace, size_t max_steps) {
+  return draw_and_list(store, count, replace, max_steps, [&](const std::vector<Id>& starts) {
+    return list_episode_steps(store.ring, store.index, starts, max_steps);
   });
-  return nb::make_tuple(to_array(starts, NPY_INT64), to_array(lengths, NPY_INT64));
+}
+
+nb::tuple draw_episode_starts(Store& store, size_t count, bool replace, size_t max_steps) {
+  return draw_and_list(store, count, replace, max_steps, [&](const std::vector<Id>& starts) {
+    EpisodeSteps listed{.ids = starts, .lengths = {}};
+    for (const Id id : starts) {
+      listed.lengths.push_back(store.index.episode_range(store.ring.header(id)).length());
+    }
+    return listed;
+  });
 }
 
 nb::tuple episode_table(Store& store) {

@@ -68,12 +68,10 @@ inline void copy_field(std::byte* to, const std::byte* from, size_t bytes) {
   with_copier(bytes, [&](auto copy) { copy(to, from, bytes); });
 }
 
-// A null row is padding, and gives zeros.
 inline void gather(std::span<const std::byte* const> rows, Column column, std::byte* out) {
   const size_t offset = column.offset, bytes = column.bytes;
   with_copier(bytes, [=]<class Copy>(Copy copy) {
     for (size_t index = 0; index < rows.size(); ++index) {
-      // A batch overflows the first cache, so what was fetched for it has moved on to the next.
       if (const std::byte* coming = index + 12 < rows.size() ? rows[index + 12] : nullptr) {
         prefetch(coming + offset), prefetch(coming + offset + bytes - 1);
         if constexpr (std::is_same_v<Copy, MemcpyCopier>) {
@@ -81,11 +79,7 @@ inline void gather(std::span<const std::byte* const> rows, Column column, std::b
             prefetch(coming + offset + at);
         }
       }
-      if (const std::byte* row = rows[index]) {
-        copy(out + index * bytes, row + offset, bytes);
-      } else {
-        std::memset(out + index * bytes, 0, bytes);
-      }
+      copy(out + index * bytes, rows[index] + offset, bytes);
     }
   });
 }

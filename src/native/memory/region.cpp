@@ -47,7 +47,8 @@ Region::Region(size_t size, Placement placement)
       may_shrink_(placement.may_shrink) {
   // A mapping costs system calls, and a process may have only so many.
   if (!file_ && size <= kMaxOnHeap) {
-    data_ = new (kHeapAlignment) std::byte[size]();
+    data_ = static_cast<std::byte*>(operator new[](size, kHeapAlignment));
+    std::fill_n(data_, size, std::byte{0});
     size_ = committed_ = size;
     on_heap_ = true;
     return;

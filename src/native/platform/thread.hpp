@@ -15,7 +15,7 @@ size_t usable_processors();
 void sleep_for(std::chrono::microseconds time);
 [[noreturn]] void sleep_forever();
 
-// A monotonic clock that all processes share. It is cheap, and good to a few milliseconds.
+// A monotonic clock that all processes share. It is cheap, and good to about 16 ms.
 std::chrono::milliseconds coarse_time();
 
 // Has these called around every fork of this process from now on.

@@ -52,7 +52,8 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.episode ? std::optional(record.newest) : std::nullopt;
   }
-  // Those of all streams. They are the only steps whose flags can change without an update.
+  // Those of all streams. They are the only steps whose flags can change without an update
+  // or `cut_short`.
   std::vector<Id> open_steps() const;
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
@@ -98,7 +99,7 @@ class EpisodeIndex {
     return ring_.row_in(bucket(at.stream, at.position));
   }
 
-  // A whole episode has ended, and has lost no step to an eviction or a load.
+  // A whole episode has ended, and has lost no step to an eviction or a cut.
   bool is_whole(const Header& step) const {
     return episodes_[step.episode].ended && episodes_[step.episode].intact;
   }
@@ -124,7 +125,7 @@ class EpisodeIndex {
     PositionRange stored;
     Slot start;      // of its first step
     bool has_start;  // that step is still stored
-    bool intact;     // likewise, and no load has cut the episode short
+    bool intact;     // likewise, and the episode hasn't been cut short
     bool ended;
   };
   struct Counts {

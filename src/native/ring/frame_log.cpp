@@ -5,9 +5,6 @@
 namespace relive {
 namespace {
 
-// How far back a frame is looked for. It bounds the comparisons in a very deep stack.
-constexpr size_t kMaxCandidates = 16;
-
 size_t max_frame_bytes(const Layout& layout) {
   size_t longest = 1;
   for (const FrameField& field : layout.frame_fields) {

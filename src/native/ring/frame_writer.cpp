@@ -51,8 +51,9 @@ size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
   if (2 * last_rows.size() > steps.count) return SIZE_MAX;  // too little is shared to be worth it
 
   std::vector<size_t> totals(steps.count + 1);
-  for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
-    const size_t depth = stack.frames;
+  for (const FrameField& field : layout_.frame_fields) {
+    const StackShape& stack = field.stack;  // Xcode 15 can't capture a structured binding
+    const size_t obs = field.obs, next_obs = field.next_obs, depth = stack.frames;
     std::vector<Bytes> frames(3 * depth);  // the last `next_obs`, `obs` and `next_obs`
     std::vector<std::byte> spare(stack.outer > 1 ? 3 * stack.bytes() : 0);
     const auto find = [&](size_t part, size_t column, size_t row) {

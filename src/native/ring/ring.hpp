@@ -18,8 +18,7 @@ enum Flag : uint32_t {
   kTruncated = 2,
   kIsFirst = 4,  // of its episode
   kIsLast = 8,   // of its episode, whatever ended that
-  kCut =
-      16,  // with kIsLast: the episode was open in a checkpoint, and never went on after the load
+  kCut = 16,     // with kIsLast: the episode was cut short, by a load or by an archive
 };
 
 // The start of every row. The reward follows it, and then the other columns.

@@ -10,6 +10,9 @@ namespace relive {
 // A frame's bytes, as they are or compressed.
 using Bytes = std::span<const std::byte>;
 
+// How far back an equal frame is looked for. It bounds the comparisons in a very deep stack.
+inline constexpr size_t kMaxCandidates = 16;
+
 inline bool same_bytes(Bytes a, Bytes b) {
   return a.size() == b.size() &&
          (a.data() == b.data() || !std::memcmp(a.data(), b.data(), a.size()));

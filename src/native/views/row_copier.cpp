@@ -70,7 +70,6 @@ void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
 }
 
 void RowCopier::copy_rows(const Ring& ring, std::span<const Id> ids) const {
-  if (empty()) return;
   for_each_part(ids.size(), bytes_per_row_, [&](size_t begin, size_t end) {
     copy_and_visit(ring.rows(), ids.data(), begin, end, [](size_t, const std::byte*) {});
   });

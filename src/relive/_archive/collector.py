@@ -23,6 +23,7 @@ class Bookmark:
     next_id: int
     open_ids: list[int]  # where episodes may yet end
     waiting: deque[int]  # the first ids of those that are found, and not yet offered
+    instance: str | None = None  # of the buffer that it was last used with
 
     def before(self, end: int) -> "Bookmark":
         """For a buffer that shares only the steps before `end`."""
@@ -38,8 +39,10 @@ class Collector:
     def __init__(self, saved: dict[str, Any]) -> None:
         self._of_buffer: WeakKeyDictionary[Buffer, Bookmark] = WeakKeyDictionary()
         self._of_lineage = {
-            lineage: Bookmark(_ids([next_id])[0], _ids(open_ids), deque(_ids(waiting)))
-            for lineage, (next_id, open_ids, waiting) in saved.items()
+            lineage: Bookmark(
+                _ids([next_id])[0], _ids(open_ids), deque(_ids(waiting)), *map(str, rest[:1])
+            )
+            for lineage, (next_id, open_ids, waiting, *rest) in saved.items()
         }
 
     def offer_new(self, buffer: Buffer, offer: Callable[[Batch], bool]) -> int:
@@ -63,13 +66,21 @@ class Collector:
 
     def to_document(self) -> dict[str, Any]:
         marks = self._of_lineage.items()
-        return {name: [mark.next_id, mark.open_ids, list(mark.waiting)] for name, mark in marks}
+        return {
+            name: [mark.next_id, mark.open_ids, list(mark.waiting), mark.instance]
+            for name, mark in marks
+        }
 
     def _new_bookmark(self, buffer: Buffer) -> Bookmark:
         lazy = buffer._lazy
         lazy.lineage = lazy.lineage or secrets.token_hex(8)
         known = self._of_lineage.pop(lazy.lineage, Bookmark(0, [], deque()))
-        mark = known.before(lazy.loaded_at or known.next_id)
+        lazy.instance = lazy.instance or secrets.token_hex(8)
+        if lazy.loaded_at is None or known.instance == lazy.instance:
+            mark = known.before(known.next_id)
+        else:
+            mark = known.before(lazy.loaded_at)
+        mark.instance = lazy.instance
         self._of_buffer[buffer] = self._of_lineage[lazy.lineage] = mark
         for oldest in list(self._of_lineage)[:-REMEMBERED_LINEAGES]:
             del self._of_lineage[oldest]

@@ -1,1 +1,1 @@
-"""Checkpoints: a zip of logical columns. docs/checkpoints.md describes the format."""
+"""Checkpoints: logical columns, in a zip or a folder. docs/formats.md describes both."""

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,7 +41,8 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
             with create_held(partial) as file:
                 if not os.path.exists(partial):
                     continue  # another save took it for a leftover before it was held
-                if target.exists():
+                # Windows can neither replace nor remove a read-only file, and has no other mode.
+                if target.exists() and sys.platform != "win32":
                     shutil.copymode(target, partial)
                 write(file)
                 file.flush()

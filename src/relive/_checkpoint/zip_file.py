@@ -21,11 +21,8 @@ from relive.errors import CheckpointError
 Shapes: TypeAlias = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the sizes of the name and the extra
-ZIP64, FIRST_DAY, IN_THE_EXTRA = (
-    45,
-    33,
-    0xFFFFFFFF,
-)  # a version, a date and a size, in a zip's terms
+# A version, a date and a size, in a zip's terms.
+ZIP64, FIRST_DAY, IN_THE_EXTRA = 45, 33, 0xFFFFFFFF
 
 
 @dataclass

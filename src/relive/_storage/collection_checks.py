@@ -13,7 +13,7 @@ import numpy as np
 from relive import _kernel
 from relive._schema.fields import match_fields
 from relive._storage.protocol import Output, OutputKind, RowSet, Storage
-from relive._util.casting import Array, to_array
+from relive._util.casting import Array, equal_or_nan, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import NotStored, warn
 
@@ -172,7 +172,7 @@ def _read_examples(storage: Storage, ids: Array) -> _Examples | None:
 
 
 def _equal(a: Array, b: Array) -> Any:
-    return ((a == b) | ((a != a) & (b != b))).all(axis=1)
+    return equal_or_nan(a, b).all(axis=1)
 
 
 def _plan_of_starts(storage: Storage) -> Nest:

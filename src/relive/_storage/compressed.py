@@ -7,7 +7,7 @@ from typing import Any
 from relive import _kernel
 from relive._schema.fields import convert_step
 from relive._storage.codec import AdaptiveCodec
-from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
+from relive._storage.columns import fast_writer, prepare_read, restore_columns
 from relive._storage.footprint import warn_if_too_large
 from relive._storage.kernel_backed import KernelBacked, NumpyBatches, undoing_on_error
 from relive._storage.layout import Layout
@@ -43,9 +43,6 @@ class CompressedStorage(KernelBacked, NumpyBatches):
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _CompressingWriter(self, streams)
-
-    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
-        return self._store.update(ids, convert_columns(self._layout, ids, values), terminated)
 
     def dictionaries(self) -> Dictionaries:
         found = {}

@@ -19,6 +19,11 @@ MAX_GUESSED_FRAMES = 16
 Example = Mapping[Field, Array]  # the first steps, if they are known
 
 
+def index_bytes(settings: Settings) -> int:
+    """What a step takes in memory, wherever its row is."""
+    return INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
+
+
 def check_size(layout: Layout, settings: Settings, example: Example | None) -> None:
     """Expects one new frame for each step, unless the example shows that the data isn't a stack."""
     if settings.device is not None:
@@ -49,7 +54,7 @@ def warn_if_too_large(
     """`frame_bytes` is what each step adds to the frame log."""
     per_step = layout.row_bytes + frame_bytes
     if settings.scratch_dir is None:
-        per_step += INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
+        per_step += index_bytes(settings)
     needed, (room, where) = (
         settings.capacity * per_step,
         memory.available_bytes(settings.scratch_dir),

@@ -6,7 +6,7 @@ from typing import Any
 
 from relive import _kernel
 from relive._schema.fields import convert_step
-from relive._storage.columns import convert_columns, fast_writer, prepare_read, restore_columns
+from relive._storage.columns import fast_writer, prepare_read, restore_columns
 from relive._storage.kernel_backed import KernelBacked, NumpyBatches
 from relive._storage.layout import Layout
 from relive._storage.protocol import Read, SavedSteps, StorageWriter
@@ -17,9 +17,6 @@ from relive._util.nests import Nest
 class HostStorage(KernelBacked, NumpyBatches):
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _HostWriter(self._layout, streams)
-
-    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
-        return self._store.update(ids, convert_columns(self._layout, ids, values), terminated)
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         restore_columns(restorer, self._layout, steps)

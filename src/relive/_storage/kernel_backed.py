@@ -5,12 +5,13 @@ concerns those alone goes straight to it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from relive import _kernel
+from relive._storage.columns import convert_columns
 from relive._storage.layout import Layout
 from relive._storage.memory import Files
 from relive._storage.protocol import Dictionaries, Read, StreamNames, View
@@ -129,6 +130,9 @@ class KernelBacked(ABC):
 
     def draw_episode_starts(self, count: int, replace: bool, max_steps: int) -> tuple[Array, Array]:
         return self._store.draw_episode_starts(count, replace, max_steps)
+
+    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
+        return self._store.update(ids, convert_columns(self._layout, ids, values), terminated)
 
     def check_terminations(self, ids: Array, terminated: Array) -> None:
         self._store.check_terminations(ids, terminated)

@@ -24,7 +24,7 @@ NEEDS_SCHEMA = (
 class LazyStorage:
     """The storage is built once the schema is known, which may be at the first add."""
 
-    # Held only for a writer's first add. From then on the kernel's lock does everything.
+    # Held only for a writer's first add, and to close. The kernel's lock does all else.
     setup_lock = threading.RLock()
 
     def __init__(self, settings: Settings) -> None:
@@ -33,10 +33,10 @@ class LazyStorage:
         self.closed = False
         self.process = os.getpid()
         self.warnings: set[str] = set()  # those that have been given, and aren't repeated
-        self.lineage: str | None = (
-            None  # from an archive, which knows it again by this after a load
-        )
-        self.loaded_at = 0  # the next id at that load
+        # An archive gives these two. Checkpoints keep the first, and a load is a new instance.
+        self.lineage: str | None = None
+        self.instance: str | None = None
+        self.loaded_at: int | None = None  # the next id at that load
         if settings.compress:  # so that a missing codec shows now, and not at the first add
             import_module("relive._storage.codec")
 

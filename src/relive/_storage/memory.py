@@ -22,8 +22,7 @@ def new_files(scratch_dir: Path | None, shared: bool) -> Iterator[Files]:
     """
     files = {}
     with ExitStack() as opened:
-        if shared:
-            assert sys.platform == "linux"  # `Settings` has refused any other
+        if sys.platform == "linux" and shared:  # `Settings` has refused any other
             files["shared"] = os.memfd_create("relive")
             opened.callback(os.close, files["shared"])
         for name in ("rows", "frames", "items") if scratch_dir else ():  # indexes are always hot

@@ -15,7 +15,7 @@ from relive.schema import Field, Schema
 RowSet: TypeAlias = _kernel.RowSet
 OutputKind: TypeAlias = _kernel.OutputKind
 View: TypeAlias = _kernel.SequenceShape | _kernel.GoalRule | None
-Dictionaries: TypeAlias = dict[FrameField, list[bytes]]  # the frames of each compressed field's
+Dictionaries: TypeAlias = dict[FrameField, list[bytes]]  # each as its frames
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,10 @@ def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
         else:
             # The comparison catches a changed sign, and the round trip a rounded integer.
             lost = (result != array) | (result.astype(array.dtype) != array)
+            real, whole = (array, result) if array.dtype.kind == "f" else (result, array)
+            if real.dtype.kind == "f" and whole.dtype.kind in "iu":
+                # On ARM a cast past the integers' range saturates, and so survives the round trip.
+                lost |= real.astype(FLOAT64) >= np.iinfo(whole.dtype).max + 1.0
     if lost.any():
         expected = "0 or 1" if dtype == BOOL else f"values that {dtype} can hold"
         raise SchemaError(f"{name}: expected {expected}, got {array[lost][0]} ({array.dtype})")
@@ -181,6 +185,11 @@ def rows_for_ids(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The leading axes of a read of such ids. One id, or a column of them, counts as a list."""
     size = math.prod(shape)
     return (size,) if same_but_for_unit_axes(shape, (size,)) else shape
+
+
+def equal_or_nan(a: Any, b: Any) -> Any:
+    """For each element of two arrays or tensors."""
+    return (a == b) | ((a != a) & (b != b))
 
 
 def same_but_for_unit_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:

@@ -1,6 +1,8 @@
 """The `relive` command."""
 
 import argparse
+import errno
+import io
 import os
 import sys
 import warnings
@@ -27,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+
     def show_warning(message: Any, *details: Any) -> None:
         print(f"relive: warning: {one_line(str(message))}", file=sys.stderr)
 
@@ -37,9 +42,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:  # an env or a dataset's library may raise anything
+        if _is_closed_pipe(error):  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         print(f"relive: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
         return BAD_CHECKPOINT if isinstance(error, CheckpointError) else FAILED
     return 0
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and type(error) is OSError:
+        return (error.errno, error.filename) == (errno.EINVAL, None)
+    return isinstance(error, BrokenPipeError)

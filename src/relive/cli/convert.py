@@ -24,7 +24,8 @@ def run(options: argparse.Namespace) -> None:
     source, target = options.source, options.target
     if Path(target).suffix in (".h5", ".hdf5"):
         raise ValueError("flat arrays are only read: the target is a checkpoint, or minari:ID")
-    if Path(target).exists() and Path(source).exists() and Path(target).samefile(source):
+    paths = Path(source).expanduser(), Path(target).expanduser()
+    if all(map(Path.exists, paths)) and Path.samefile(*paths):
         raise ValueError("the target is the source, which would be lost")
     images: dict[str, Any] = {"compress": True} if options.compress else {}
     images |= {"frame_stack": options.frame_stack} if options.frame_stack is not None else {}

@@ -10,7 +10,7 @@ from relive.buffer import Buffer
 from relive.io import Report
 from relive.io.files import kind_of
 from relive.io.options import Options
-from relive.io.reading import LAYOUTS, read_with
+from relive.io.reading import LAYOUTS, MINARI, read_with
 
 HELP = "a checkpoint, a dataset's file or folder, or minari:ID"
 
@@ -40,14 +40,14 @@ def is_dataset(source: str, flags: argparse.Namespace) -> bool:
     """Anything else is left to the reader of checkpoints, which says what is wrong with it."""
     if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
         return True
-    if source.startswith("minari:"):
+    if source.startswith(MINARI):
         return True
-    return kind_of(Path(source)) not in ("checkpoint", "pickle", None)
+    return kind_of(Path(source).expanduser()) not in ("checkpoint", "pickle", None)
 
 
 def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tuple[Buffer, Report]:
     options = Options.of(dict(flags.keys), flags.max_episode_steps, flags.extras)
-    is_plain = not (flags.keys or flags.layout)  # as `convert` has always been called
+    is_plain = not (flags.keys or flags.layout)  # then it reads as `from_d4rl` does
     return read_with(source, flags.layout, replace(options, lenient=is_plain), settings)
 
 

@@ -8,19 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from relive._checkpoint.atomic import replace_file
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
-from relive._kernel import MAX_BATCH_BYTES, copy_array, neither, replace_rows
+from relive._kernel import CAN_SHARE, copy_array, neither, replace_rows
 from relive._schema.fields import convert_step, match_fields
 from relive._schema.items import is_text, to_texts
 from relive._storage.collection_checks import ALIASED, RESET_ROWS
-from relive._storage.footprint import INDEX_BYTES, PRIORITY_BYTES
+from relive._storage.footprint import index_bytes
 from relive._storage.layout import Layout
 from relive._util import arguments
 from relive._util.background import in_background
 from relive._util.casting import (
     Array,
     natural_dtype,
+    same_but_for_unit_axes,
     to_array,
     to_dtype,
     to_flags,
@@ -30,24 +32,25 @@ from relive._util.casting import (
 from relive._util.nests import format_path, leaves, map_leaves
 from relive._util.prefetch import Batches, draw_ahead
 from relive._util.shares import split_by_shares
-from relive._util.system import on_fork, sync_folder
+from relive._util.system import on_fork, sync_file, sync_folder
 from relive.buffer import Buffer
 from relive.ragged import concatenate, spread, take_rows
-from relive.samplers.base import PrioritySampler, resolve_beta
+from relive.samplers.base import resolve_beta
 from relive.schema import STEP_KEYS, Schema
 from relive.views.episodes import padded_length
 from relive.views.nstep import RewardTransform
-from relive.views.plans import field_names
+from relive.views.plans import check_batch_size, field_names
 from relive.writer import Writer
 
 __all__ = [
-    "MAX_BATCH_BYTES",
+    "CAN_SHARE",
     "STEP_KEYS",
     "Array",
     "Batches",
     "RewardTransform",
     "arguments",
     "bytes_when_full",
+    "check_batch_size",
     "check_terminations",
     "concatenate",
     "convert_step",
@@ -67,13 +70,16 @@ __all__ = [
     "options_of",
     "options_of_checkpoint",
     "padded_length",
+    "replace_file",
     "replace_rows",
     "resolve_beta",
+    "same_but_for_unit_axes",
     "settle_schema",
     "skip_check_for_reset_rows",
     "skip_collection_checks",
     "split_by_shares",
     "spread",
+    "sync_file",
     "sync_folder",
     "take_rows",
     "to_array",
@@ -110,8 +116,7 @@ def bytes_when_full(options: dict[str, Any]) -> int:
     settings = Buffer(**unbuilt)._lazy.settings
     layout = Layout(schema, settings)
     frames = 0 if options.get("compress") else sum(f.stack.frame_bytes for f in layout.frame_fields)
-    index = INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
-    return settings.capacity * (layout.row_bytes + frames + index)
+    return settings.capacity * (layout.row_bytes + frames + index_bytes(settings))
 
 
 def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:

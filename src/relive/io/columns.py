@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from relive._util.casting import BOOL, Array, cast, is_tensor, to_array
 from relive._util.nests import Nest, leaves
 from relive.errors import SchemaError
+from relive.io.lazy import Texts, decode, is_encoded_text
 from relive.io.options import Options
 from relive.io.report import listed
 from relive.io.tables import Table, of_cells
@@ -42,6 +43,7 @@ NAMES = {
     "step": ("step", "t", "timestep", "stepindex", "frameindex"),
 }
 D4RL_FLAGS = ("terminals", "timeouts", "terminations", "truncations")
+TASK = "task"  # a column of instructions, which layouts that keep those elsewhere are given
 
 
 @lru_cache(4096)  # a dataset's groups all have the same few
@@ -55,6 +57,7 @@ class Columns:
         self.tree, self.options, self.names = tree, options, list(tree)
         self.roles: dict[str, str] = {}
         self.used: set[str] = set()
+        self.settled: set[str] = set()  # markers that need not agree with the ends
         self.select: Callable[[Nest], Nest] = lambda nest: nest  # puts the rows in order
         self._vectors = _numbered(self.names) if isinstance(tree, Table) else {}
         self._known: dict[str, list[str]] = {}
@@ -78,7 +81,7 @@ class Columns:
         return [name for spelling in spellings for name in self._known.get(spelling, ())]
 
     def pick(self, role: str, *usual: str, required: bool = False) -> Nest | None:
-        """A list of names in `keys` gives a dict."""
+        """A list or a dict of names in `keys` gives a dict."""
         names = self.candidates(role, *usual)
         if not names:
             if required:
@@ -89,8 +92,8 @@ class Columns:
                     * isinstance(self.tree, Table)
                 )
             return None
-        if isinstance(self.options.keys.get(role), list):
-            return self.take_all(role, {name: name for name in names})
+        if isinstance(named := self.options.keys.get(role), dict):
+            return self.take_all(role, named)
         self.roles[role] = names[0]
         return self.take(names[0])
 
@@ -207,8 +210,8 @@ def require_rows(columns: Mapping[str, Nest], count: int, reason: str) -> None:
                 )
 
 
-def _as_list(names: str | list[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []
+def _as_list(names: str | dict[str, str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list((names or {}).values())
 
 
 def _numbered(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
@@ -225,6 +228,8 @@ def _nest(name: str, node: Any) -> Nest:
         return {key: _nest(f"{name}/{key}", node[key]) for key in node}
     if is_tensor(node):
         return to_array(name, node)
+    if is_encoded_text(node):
+        return Texts(node, partial(decode, name))
     if hasattr(node, "shape") and not hasattr(node, "iloc") and not isinstance(node, np.ndarray):
         return node
     try:

@@ -63,7 +63,7 @@ def check_markers(columns: Columns, terminated: Array, truncated: Array, is_last
     """An unused column that looks as if it marks episodes must tell nothing new."""
     options, ends = columns.options, terminated | is_last
     overridden = (name for role in options.keys for name in columns.usual(role))
-    settled = {*options.extras, *columns.candidates("ignore"), *overridden}
+    settled = {*options.extras, *columns.settled, *columns.candidates("ignore"), *overridden}
     has_flags = bool(columns.roles.keys() & {"terminated", "done", "continues"})
     may_be_set = {
         "start": np.roll(ends, 1),

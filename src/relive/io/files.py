@@ -27,7 +27,13 @@ def kind_of(path: Path) -> str | None:
         start = file.read(1024)
     if start[: LOCAL_HEADER.size + len(NAME)].endswith(NAME.encode()):
         return "checkpoint"
-    signs = {b"PK": "npz", b"PAR1": "parquet", b"\x80": "pickle", b"version https://git-lfs": "LFS"}
+    signs = {
+        b"PK\3\4": "npz",
+        b"PK\5\6": "npz",
+        b"PAR1": "parquet",
+        b"\x80": "pickle",
+        b"version https://git-lfs": "LFS",
+    }
     for sign, kind in signs.items():
         if start.startswith(sign):
             return kind

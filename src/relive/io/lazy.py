@@ -55,6 +55,33 @@ def window(nest: Nest, start: int, stop: int | None = None) -> Nest:
     return map_leaves(lambda column: Window(column, start, stop), nest)
 
 
+class Texts:
+    """A text for each row of another column."""
+
+    def __init__(self, column: Any, text_of: Callable[[Any], str]) -> None:
+        self._column, self._text_of = column, text_of
+        self.shape, self.dtype = column.shape[:1], np.dtype(object)
+
+    def __getitem__(self, rows: slice) -> Array:
+        return np.array([self._text_of(row) for row in np.ravel(self._column[rows])], self.dtype)
+
+
+def is_encoded_text(column: Any) -> bool:
+    """HDF5 gives its strings as bytes, whether their length is fixed or not."""
+    dtype = getattr(column, "dtype", None)
+    if not isinstance(dtype, np.dtype) or not column.shape or column.shape[1:] not in ((), (1,)):
+        return False
+    details: dict[str, Any] = dict(dtype.metadata or {})
+    return dtype.kind == "S" or details.get("vlen") in (str, bytes)
+
+
+def decode(name: str, text: bytes | str) -> str:
+    try:
+        return text if isinstance(text, str) else text.decode()
+    except UnicodeError:
+        raise ValueError(f"{name}: {text[:60]!r} isn't text in UTF-8") from None
+
+
 def npy_member(archive: zipfile.ZipFile, name: str) -> Any:
     """An array of an .npz file. One of Python objects has its shape, and can't be read."""
 

@@ -31,7 +31,7 @@ from relive.io.minari_infos import (
     to_infos,
     with_lists,
 )
-from relive.io.report import Report, overflow, report
+from relive.io.report import Report, episodes_in, overflow, report
 from relive.schema import Schema
 
 COLUMNS = (
@@ -122,7 +122,7 @@ def from_minari(
         },
     }
     dropped = overflow(total, buffer.capacity)
-    found = report(len(buffer), buffer.stats().episodes, dropped, notes)
+    found = report(len(buffer), episodes_in(buffer), dropped, notes)
     return buffer, replace(found, layout="minari", columns=COLUMNS, ends="as its flags say")
 
 

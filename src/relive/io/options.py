@@ -16,10 +16,10 @@ ROLES = (
 
 @dataclass(frozen=True)
 class Options:
-    keys: dict[str, str | list[str] | None]
+    keys: dict[str, str | dict[str, str] | None]  # in a dict, each column is under its new name
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
-    lenient: bool = False  # for data that `from_d4rl` has always accepted
+    lenient: bool = False  # an ambiguity is a warning, and not an error
 
     @classmethod
     def of(cls, keys: Mapping[str, Any] | None, limit: Any, extras: Iterable[str]) -> "Options":
@@ -29,7 +29,9 @@ class Options:
             arguments.choice("a role in keys", role, ROLES): names
             for role, names in (keys or {}).items()
         }
-        named = {r: n if isinstance(n, str | None) else list(n) for r, n in named.items()}
+        for role, names in named.items():
+            if not isinstance(names, str | None):
+                named[role] = dict(names) if isinstance(names, Mapping) else {n: n for n in names}
         if limit is not None and limit != math.inf:
             limit = arguments.integer("max_episode_steps", limit)
         return cls(named, limit, (extras,) if isinstance(extras, str) else tuple(extras))

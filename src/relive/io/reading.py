@@ -62,7 +62,8 @@ def read(
         source: A file, a folder, `"minari:ID"`, a `MinariDataset`, a dict of arrays or a frame.
         layout: One of those in the manual's table. By default the keys tell.
         keys: For each role, the column that has it, as in `{"obs": "state", "terminated": "done"}`.
-            A list of names makes a dict observation, and None says that there is no such column.
+            A list of names makes a dict observation, as does a dict from new names to columns.
+            None says that there is no such column.
         max_episode_steps: The env's time limit, or `math.inf`, for data that doesn't tell its
             timeouts from its terminations.
         extras: Other columns or groups to keep, such as `"infos/qpos"`.
@@ -117,7 +118,9 @@ def read_with(
         if layout in OF_FOLDERS and path:
             return fill(OF_FOLDERS[layout](path, options), options, settings)
         if layout not in OF_COLUMNS or (isinstance(source, Path) and layout != "imitation"):
-            raise ValueError(f"the layout {layout!r} doesn't come as such a source")
+            wanted = "the path of a folder" if layout in OF_FOLDERS else "a file or arrays"
+            wanted = "a path" if layout in ("minari", "checkpoint") else wanted
+            raise ValueError(f"the layout {layout!r} doesn't come as such a source: give {wanted}")
         return fill(OF_COLUMNS[layout](source, options), options, settings)
 
 
@@ -138,7 +141,7 @@ def _layout_of_folder(folder: Path) -> str:
         return "lerobot"
     if (folder / "data/metadata.json").exists() or (folder / "metadata.json").exists():
         return "minari"
-    if any(folder.glob("*.arrow")):
+    if any(folder.glob("[!.]*.arrow")):
         return "imitation"
     for file in episode_files.files_in(folder)[:1]:
         with within(file.name), opened(file) as tree:

@@ -2,6 +2,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
+from relive.buffer import Buffer
+
+MOST_LISTED = 12
+
 
 @dataclass(frozen=True)
 class Report:
@@ -46,10 +50,19 @@ def report(
     )
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def listed(names: Iterable[object]) -> str:
     """For a message, which a file of 100,000 groups mustn't fill."""
-    shown = [repr(name)[:60] for name in islice(names, most + 1)]
-    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "nothing"
+    shown = [repr(name)[:60] for name in islice(names, MOST_LISTED + 1)]
+    return ", ".join(shown[:MOST_LISTED] + ["..."] * (len(shown) > MOST_LISTED)) or "nothing"
+
+
+def episodes_in(buffer: Buffer) -> int:
+    """The buffer was filled an episode at a time, so only the oldest can lack its start."""
+    stats = buffer.stats()
+    if stats.added == len(buffer):
+        return stats.episodes
+    oldest = buffer.get_sequences([stats.added - len(buffer)], 1, fields=())
+    return buffer.num_episodes + (not oldest.is_first.any())
 
 
 def overflow(steps: int, capacity: int) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relive._util.casting import FLOAT32, Array, cast, to_array
+from relive._util.casting import FLOAT32, Array, cast, equal_or_nan, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
@@ -19,7 +19,7 @@ from relive.io.columns import Columns, require_rows
 from relive.io.ends import check_markers
 from relive.io.files import within
 from relive.io.options import Options
-from relive.io.report import Report, listed, overflow, report
+from relive.io.report import Report, episodes_in, listed, overflow, report
 
 RUN_BYTES = 4 << 20
 
@@ -83,7 +83,7 @@ def fill(dataset: Dataset, options: Options, settings: dict[str, Any]) -> tuple[
     stats = buffer.stats()
     found = report(
         len(buffer),
-        stats.episodes,
+        episodes_in(buffer),
         tally.dropped | overflow(total, buffer.capacity),
         tally.notes(stats.breaks),
     )
@@ -225,6 +225,6 @@ def follows(next_obs: Nest, obs: Nest) -> Array:
     def equal(a: Array, b: Array) -> Any:
         if a.dtype == object or a.shape != b.shape:
             return np.array([np.array_equal(x, y) for x, y in zip(a, b, strict=True)], bool)
-        return ((a == b) | (a != a) & (b != b)).all(axis=tuple(range(1, a.ndim)))
+        return equal_or_nan(a, b).all(axis=tuple(range(1, a.ndim)))
 
     return np.asarray(np.all(list(leaves(map_leaves(equal, next_obs, obs))), axis=0))

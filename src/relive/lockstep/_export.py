@@ -64,7 +64,7 @@ def _number_streams(distances: Array) -> Array:
     reached = np.arange(len(distances)) + distances
     while not np.array_equal(further := reached[reached], reached):
         reached = further
-    numbers: Array = np.cumsum(distances == 0)[reached] - 1
+    numbers: Array = np.cumsum(distances == 0, dtype=INT64)[reached] - 1
     return numbers
 
 

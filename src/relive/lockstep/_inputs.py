@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relive._kernel import MAX_BATCH_BYTES
 from relive._schema.fields import match_fields
 from relive._util import arguments
 from relive._util.casting import (
@@ -26,7 +25,8 @@ from relive.lockstep._reads import SequenceShape
 from relive.lockstep._state import largest_id
 from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Field
-from relive.views.plans import OTHER_BYTES_PER_STEP
+from relive.views.nstep import require_gamma
+from relive.views.plans import check_batch_size
 
 MAX_N_STEP = 1024  # a compiler unrolls the window
 
@@ -105,10 +105,7 @@ def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tens
 
 def read_batch_size(layout: Layout, batch_size: int, width: int = 1) -> int:
     count = arguments.integer("batch_size", batch_size)
-    if count * width * (layout.step_bytes + OTHER_BYTES_PER_STEP) > MAX_BATCH_BYTES:
-        raise ValueError(
-            f"a batch of {count * width:,} steps is past the limit of {MAX_BATCH_BYTES >> 30} GiB"
-        )
+    check_batch_size(count * width, layout.step_bytes)
     return count
 
 
@@ -123,11 +120,7 @@ def read_sequences(
 
 def read_n_step(n_step: int, gamma: Any) -> int:
     n_step = arguments.integer("n_step", n_step, most=MAX_N_STEP)
-    if gamma is None and n_step > 1:
-        raise ValueError(
-            f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a wrong "
-            "one would train silently"
-        )
+    require_gamma(n_step, gamma)
     return n_step
 
 

@@ -41,6 +41,8 @@ class JaxArrays:
         return jnp.array(array)  # a copy, since the caller may change its own while work is queued
 
     def to_host(self, arrays: Sequence[jax.Array]) -> list[Array]:
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            raise TypeError("this call waits for the device: make it outside jit, scan and vmap")
         return list(jax.device_get(arrays))
 
     def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> jax.Array:

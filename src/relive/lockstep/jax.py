@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
 from operator import itemgetter
 from typing import Any
 
@@ -23,13 +25,30 @@ with needs("jax", "jax"):
 
 __all__ = ["LockstepBuffer"]
 
-# So that a call outside the user's own `jit` is one dispatch, and not hundreds.
-_add = jax.jit(_writes.add, static_argnums=(0, 1))
-_end_episodes = jax.jit(_writes.end_episodes, static_argnums=(0, 1))
-_update_priorities = jax.jit(_writes.update_priorities, static_argnums=(0, 1))
-_get = jax.jit(_reads.get, static_argnums=(0, 1, 2))
-_sample = jax.jit(_reads.sample, static_argnums=(0, 1, 2, 3))
-_sample_sequences = jax.jit(_reads.sample_sequences, static_argnums=(0, 1, 2, 3))
+
+def _compiled(function: Callable[..., Any], static: int) -> Any:
+    """So that a call outside the user's own `jit` is one dispatch. The state follows the `static`
+    arguments, and is checked only when the call is traced."""
+
+    @wraps(function)
+    def checked(*arguments: Any) -> Any:
+        layout, state = arguments[1], arguments[static]
+        if (state.forward.shape, state.newest_age.shape) != ((layout.slots,), (layout.num_envs,)):
+            raise ValueError(
+                "these arrays are those of stacked buffers, which need vmap, or of a buffer with "
+                "another capacity or number of envs. To change those, use to_buffer and from_buffer"
+            )
+        return function(*arguments)
+
+    return jax.jit(checked, static_argnums=range(static))
+
+
+_add = _compiled(_writes.add, 2)
+_end_episodes = _compiled(_writes.end_episodes, 2)
+_update_priorities = _compiled(_writes.update_priorities, 2)
+_get = _compiled(_reads.get, 3)
+_sample = _compiled(_reads.sample, 4)
+_sample_sequences = _compiled(_reads.sample_sequences, 4)
 
 
 class LockstepBuffer(Front):

@@ -19,6 +19,14 @@ _LARGEST_REWARD = np.finfo(FLOAT32).max
 _STARTS = object()  # a key that no extra can have
 
 
+def require_gamma(n_step: int, gamma: Any) -> None:
+    if gamma is None and n_step > 1:
+        raise ValueError(
+            f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a wrong "
+            "one would train silently"
+        )
+
+
 class WindowOptions:
     """The options of an n-step read, checked."""
 
@@ -34,11 +42,7 @@ class WindowOptions:
         self.n_step = arguments.integer("n_step", n_step)
         self.has_gamma = gamma is not None
         self.gamma = 0.0 if gamma is None else arguments.number("gamma", gamma, most=1)
-        if gamma is None and n_step > 1:
-            raise ValueError(
-                f"n_step={n_step} needs a discount: pass gamma=. There is no default, since a "
-                "wrong one would train silently"
-            )
+        require_gamma(n_step, gamma)
         if reward_transform is not None:
             arguments.function("reward_transform", reward_transform)
         self.transform = reward_transform

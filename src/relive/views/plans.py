@@ -29,11 +29,23 @@ def is_from_last_step(name: str) -> bool:
     return name.startswith("next_")
 
 
-def max_batch_steps(storage: Storage, names: Names) -> int:
-    """How many steps a batch of these fields may have."""
+def bytes_per_step(storage: Storage, names: Names) -> int:
+    """Of the fields that a batch has."""
     fetched = (nest for name, nest in storage.fields.items() if names is None or name in names)
-    step_bytes = sum(field.nbytes for field in leaves(tuple(fetched))) + OTHER_BYTES_PER_STEP
-    return int(_kernel.MAX_BATCH_BYTES // step_bytes)
+    return sum(field.nbytes for field in leaves(tuple(fetched)))
+
+
+def max_batch_steps(storage: Storage, names: Names) -> int:
+    return _kernel.MAX_BATCH_BYTES // (bytes_per_step(storage, names) + OTHER_BYTES_PER_STEP)
+
+
+def check_batch_size(steps: int, step_bytes: int) -> int:
+    """For a batch that the kernel doesn't make in one call. Returns its bytes."""
+    if (total := steps * (step_bytes + OTHER_BYTES_PER_STEP)) > _kernel.MAX_BATCH_BYTES:
+        raise ValueError(
+            f"a batch of {steps:,} steps is past the limit of {_kernel.MAX_BATCH_BYTES >> 30} GiB"
+        )
+    return total
 
 
 def batch_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <stdexcept>
 #include <string>
 
 #include "platform/posix/error.hpp"

@@ -31,9 +31,14 @@ std::error_code commit_memory(std::byte* start, size_t bytes) {
 void release_addresses(std::byte* start, size_t bytes) { munmap(start, bytes); }
 
 void discard_memory(std::byte* start, size_t bytes) {
+#ifdef __APPLE__
+  constexpr int kDiscard = MADV_FREE;  // there the other keeps the contents
+#else
+  constexpr int kDiscard = MADV_DONTNEED;
+#endif
   static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t lead = -reinterpret_cast<uintptr_t>(start) % page;
-  if (bytes >= lead + page) madvise(start + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+  if (bytes >= lead + page) madvise(start + lead, (bytes - lead) / page * page, kDiscard);
 }
 
 void avoid_huge_pages([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t bytes) {

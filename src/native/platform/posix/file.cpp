@@ -35,7 +35,7 @@ std::error_code File::allocate(size_t from, size_t to) const {
   from = static_cast<size_t>(status.st_size);
   if (from >= to) return {};
   fstore_t request{F_ALLOCATEALL, F_PEOFPOSMODE, 0, static_cast<off_t>(to - from), 0};
-  const bool done = fcntl(descriptor_, F_PREALLOCATE, &request) == 0 &&
+  const bool done = (fcntl(descriptor_, F_PREALLOCATE, &request) == 0 || errno == ENOTSUP) &&
                     ftruncate(descriptor_, static_cast<off_t>(to)) == 0;
   return done ? std::error_code() : error_code();
 #else

@@ -31,11 +31,11 @@ HANDLE handle_of(int descriptor) {
 DWORD high_word(size_t value) { return static_cast<DWORD>(value >> 32); }
 DWORD low_word(size_t value) { return static_cast<DWORD>(value); }
 
-// A file system may refuse either of those that are used here, and the room then merely stays
-// taken.
-void request(int descriptor, DWORD code, void* details, DWORD size) {
+// A file system may refuse, and the file then merely takes all its room.
+void make_sparse(int descriptor) {
   DWORD returned;
-  DeviceIoControl(handle_of(descriptor), code, details, size, nullptr, 0, &returned, nullptr);
+  DeviceIoControl(handle_of(descriptor), FSCTL_SET_SPARSE, nullptr, 0, nullptr, 0, &returned,
+                  nullptr);
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ std::error_code write_at(int descriptor, size_t offset, std::span<const std::byt
   // A write past the end would first fill the gap with zeros, and a checkpoint has large ones.
   if (LARGE_INTEGER size; GetFileSizeEx(handle_of(descriptor), &size) &&
                           offset > static_cast<size_t>(size.QuadPart) + kHugePage) {
-    request(descriptor, FSCTL_SET_SPARSE, nullptr, 0);
+    make_sparse(descriptor);
   }
   while (!bytes.empty()) {
     OVERLAPPED place{};
@@ -71,7 +71,7 @@ File::File(int descriptor) {
     const auto cause = is_copied ? std::errc::too_many_files_open : std::errc::bad_file_descriptor;
     throw std::system_error(make_error_code(cause), "can't keep the buffer's file open");
   }
-  request(descriptor_, FSCTL_SET_SPARSE, nullptr, 0);
+  make_sparse(descriptor_);
 }
 
 File::~File() { _close(descriptor_); }
@@ -86,12 +86,8 @@ std::error_code File::allocate(size_t from, size_t to) const {
   return {};
 }
 
-void File::deallocate(size_t from, size_t to) const {
-  FILE_ZERO_DATA_INFORMATION range;
-  range.FileOffset.QuadPart = static_cast<LONGLONG>(from);
-  range.BeyondFinalZero.QuadPart = static_cast<LONGLONG>(to);
-  request(descriptor_, FSCTL_SET_ZERO_DATA, &range, sizeof range);
-}
+// NTFS frees room in units of 64 KiB, and the pages that come here are smaller.
+void File::deallocate(size_t, size_t) const {}
 
 std::error_code File::map(size_t offset, size_t bytes, std::byte*& start) const {
   const size_t end = offset + bytes;

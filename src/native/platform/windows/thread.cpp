@@ -1,6 +1,5 @@
 #include "platform/thread.hpp"
 
-#include <algorithm>
 #include <bit>
 
 #include "platform/cpu.hpp"
@@ -23,7 +22,8 @@ uintptr_t thread_id() { return GetCurrentThreadId(); }
 size_t usable_processors() {
   DWORD_PTR allowed = 0, all;
   GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
-  return static_cast<size_t>(std::max(std::popcount(allowed), 1));
+  // There is no mask where threads are in several groups of 64 processors.
+  return allowed ? static_cast<size_t>(std::popcount(allowed)) : 64;
 }
 
 // `Sleep` would take a tick of 16 ms at least.

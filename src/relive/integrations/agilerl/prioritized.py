@@ -90,5 +90,5 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
 
     def _create(self, envs: int) -> relive.Buffer:
         sampler = relive.Prioritized(self.alpha, eps=0, floor=FLOOR, normalize="buffer")
-        self._drawn = np.full(self.max_size, -1)
+        self._drawn = np.full(self.max_size, -1, np.int64)
         return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())

@@ -15,7 +15,7 @@ from ding.worker import replay_buffer as stock
 
 import relive
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations._internal import Array, arguments, map_leaves
+from relive.integrations._internal import Array, arguments, map_leaves, replace_file
 from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
@@ -184,16 +184,8 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         """Makes the file's folder if need be. A failed save leaves the old file."""
         path = Path(file_name).expanduser().resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         with LOCK:
-            try:
-                with partial.open("wb") as file:
-                    pickle.dump(self._contents(), file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            replace_file(path, lambda file: pickle.dump(self._contents(), file))
 
     def load_data(self, file_name: str) -> None:
         """Adds the episodes of a file, which the stock buffer may have written.

@@ -60,7 +60,7 @@ def _form(value: Any) -> tuple[Kind, Any] | None:
             return None
         return value.dtype, torch.zeros((1, *value.shape), dtype=value.dtype, device="cpu")
     if type(value) in (bool, int, float):
-        return "python", np.zeros(1, type(value))
+        return "python", np.zeros(1, np.int64 if type(value) is int else type(value))
     if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim):
         is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
         return ("numpy", np.zeros((1, *value.shape), value.dtype)) if is_number else None

@@ -19,12 +19,9 @@ from ray.exceptions import ActorAlreadyExistsError
 from relive import (
     Batch,
     Hindsight,
-    PerEpisode,
-    Prioritized,
     Schema,
     SchemaError,
     Stats,
-    Uniform,
 )
 from relive.integrations._internal import (
     Array,
@@ -47,7 +44,7 @@ from relive.integrations._internal import (
 from relive.integrations.ray import saves
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.directory import Directory, shard_name
-from relive.integrations.ray.draws import ShardedSampler
+from relive.integrations.ray.draws import SHARDABLE, ShardedSampler
 from relive.integrations.ray.padding import pad_episodes
 from relive.integrations.ray.placement import start_actor
 from relive.integrations.ray.shard import Shard, shard_file
@@ -122,7 +119,7 @@ class RemoteBuffer(RemoteWriting):
             settings, schemas = zip(*cluster.call_shards("describe"), strict=True)
             cluster.capacity = sum(own["capacity"] for own in settings)
             cluster.sampler = sampler = settings[0]["sampler"]
-            if shards > 1 and not isinstance(sampler, Uniform | Prioritized | PerEpisode):
+            if shards > 1 and not isinstance(sampler, SHARDABLE):
                 raise _needs_one_shard(f"{sampler} orders all the steps")
             cluster.call_directory("publish", next(filter(None, schemas), None), settings)
         except BaseException:

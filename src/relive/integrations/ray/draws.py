@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from relive import Batch, NotEnoughData, PerEpisode, Uniform
+from relive import Batch, NotEnoughData, PerEpisode, Prioritized, Uniform
 from relive.integrations._internal import (
-    MAX_BATCH_BYTES,
     Array,
+    check_batch_size,
     concatenate,
     leaves,
     map_leaves,
@@ -23,7 +23,7 @@ from relive.integrations.ray.messages import ShardDraw, count_steps
 
 T = TypeVar("T")
 
-BYTES_BESIDE_FIELDS = 64  # of each step in a batch: its id, its weight and the like
+SHARDABLE = Uniform, Prioritized, PerEpisode  # any other sampler orders all the steps
 
 
 class Request(NamedTuple):
@@ -89,14 +89,9 @@ class ShardedSampler:
         schema, names = self.cluster.schema(), options.get("fields")
         fields = schema.fields if schema else {}
         wanted = {key: fields[key] for key in fields if names is None or key in names}
-        step_bytes: int = BYTES_BESIDE_FIELDS + sum(field.nbytes for field in leaves(wanted))
+        step_bytes: int = sum(field.nbytes for field in leaves(wanted))
         steps: int = size * (options.get("length", 1) + options.get("burn_in", 0))
-        if steps * step_bytes > MAX_BATCH_BYTES:
-            raise ValueError(
-                f"a batch of {steps:,} steps of {step_bytes:,} bytes is past the limit of "
-                f"{MAX_BATCH_BYTES >> 30} GiB"
-            )
-        return steps * step_bytes
+        return check_batch_size(steps, step_bytes)
 
 
 class Draw:

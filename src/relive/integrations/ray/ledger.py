@@ -1,14 +1,13 @@
 """What a shard knows of past calls, since Ray may run a call twice, or after a later one."""
 
 import json
-import os
 from bisect import bisect_right
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 from relive import CheckpointError, Stats
-from relive.integrations._internal import arguments
+from relive.integrations._internal import arguments, sync_file
 
 # A retry comes within seconds, and Ray serves no more than a few thousand calls in each.
 RECENT_CALLS = 16_384
@@ -63,7 +62,7 @@ class Ledger:
         with path.open("w") as file:
             json.dump({"buffer": self._key, **counters, **writers}, file)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
 
     def load(self, path: Path) -> None:
         if not path.exists():  # release 0.1 wrote none

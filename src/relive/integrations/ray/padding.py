@@ -6,7 +6,7 @@ import numpy as np
 
 from relive import Batch
 from relive.integrations._internal import (
-    MAX_BATCH_BYTES,
+    check_batch_size,
     concatenate,
     leaves,
     map_leaves,
@@ -20,10 +20,7 @@ def pad_episodes(episodes: list[dict[str, Any]], length: int | None) -> Batch:
     width = padded_length(int(lengths.max()), length)
     steps = len(episodes) * width
     arrays = (leaf for leaf in leaves(episodes[0]) if isinstance(leaf, np.ndarray))
-    if steps * sum(array[:1].nbytes for array in arrays) > MAX_BATCH_BYTES:
-        raise ValueError(
-            f"a batch of {steps:,} steps is past the limit of {MAX_BATCH_BYTES >> 30} GiB"
-        )
+    check_batch_size(steps, sum(array[:1].nbytes for array in arrays))
 
     time = np.arange(width)
     values = map_leaves(lambda *parts: spread(concatenate(*parts), time < lengths), *episodes)

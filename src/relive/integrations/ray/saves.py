@@ -64,7 +64,7 @@ def _wait(cluster: Cluster, partial: Path) -> None:
 
 def _commit(cluster: Cluster, partial: Path) -> None:
     """Older saves go last, so the one that a shard would come back from is always there."""
-    folder, turn = partial.parent, cluster.call_directory("number_save")
+    folder, serial = partial.parent, cluster.call_directory("number_save")
     older = sorted(folder.glob(WHOLE))
     number = int(older[-1].name.split("-")[1]) + 1 if older else 0
     target = folder / f"save-{number:09}-{len(cluster.shards)}-shards"
@@ -76,7 +76,7 @@ def _commit(cluster: Cluster, partial: Path) -> None:
         _commit(cluster, partial)  # a signal handler's save has just taken that number
         return
     sync_folder(folder)
-    if cluster.call_directory("saved", turn, str(target)):
+    if cluster.call_directory("saved", serial, str(target)):
         for outdated in older:
             shutil.rmtree(outdated, ignore_errors=True)
 

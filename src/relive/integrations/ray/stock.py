@@ -5,9 +5,9 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from relive import Batch, Hindsight, PerEpisode, Prioritized, Uniform
+from relive import Batch, Hindsight
 from relive.integrations.ray.cluster import Cluster, new_call_id
-from relive.integrations.ray.draws import Draw, Request, ShardedSampler
+from relive.integrations.ray.draws import SHARDABLE, Draw, Request, ShardedSampler
 
 # A call costs as much as dozens of draws. It fetches what the consumer takes in this time.
 SECONDS_PER_CALL = 0.05
@@ -24,7 +24,7 @@ class Stock:
         self._draws: list[tuple[Draw, float]] = []  # each with the time when it was asked for
         self._size_before = 1  # of the call before the last
         # The consumer's time. It stands still in `take`, so slow calls don't make small ones.
-        self._clock, self._left_at = 0.0, time.monotonic()
+        self._clock, self._left_at = 0.0, time.perf_counter()
 
     def take(self, method: str, size: int, beta: float, options: dict[str, Any]) -> Batch | None:
         """None if the batch must be drawn by itself. `beta` alone may differ from the last's."""
@@ -32,7 +32,7 @@ class Stock:
         if not (_same_options(last, self._last_call) and self._can_split(options)):
             self._draws = []
             return None
-        self._clock += time.monotonic() - self._left_at
+        self._clock += time.perf_counter() - self._left_at
         draws = self._draws
         if draws and not draws[0][0].left:
             del draws[0]
@@ -50,7 +50,7 @@ class Stock:
             # A call made just now says nothing of the consumer's pace.
             wanted = int(rate * SECONDS_PER_CALL) if self._clock > asked else 1
             self._ask(request, max(min(wanted, most), 1))
-        self._left_at = time.monotonic()
+        self._left_at = time.perf_counter()
         return batch
 
     def _ask(self, request: Request, batches: int) -> None:
@@ -60,7 +60,7 @@ class Stock:
 
     def _can_split(self, options: dict[str, Any]) -> bool:
         sampler = self._sampler.cluster.sampler
-        return isinstance(sampler, Uniform | Prioritized | PerEpisode) and options.get("pad", True)
+        return isinstance(sampler, SHARDABLE) and options.get("pad", True)
 
 
 def _same_options(these: dict[str, Any], those: dict[str, Any]) -> bool:
@@ -68,7 +68,7 @@ def _same_options(these: dict[str, Any], those: dict[str, Any]) -> bool:
 
 
 def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, Real | str | tuple):
+    if isinstance(one, Real | str | tuple | frozenset):
         return type(one) is type(other) and bool(one == other)
     # An array or a tensor may have been changed in place.
     return one is other and (one is None or isinstance(one, Hindsight) or callable(one))

@@ -11,7 +11,7 @@ from stable_baselines3.common import buffers as stock
 import relive
 from relive.integrations._internal import STEP_KEYS, Array, map_leaves
 from relive.integrations.sb3.arrays import StockArrays, stored_episodes
-from relive.integrations.sb3.rows import to_flags
+from relive.integrations.sb3.rows import as_bools
 
 
 class Run(NamedTuple):
@@ -33,13 +33,13 @@ def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
     infos, length = getattr(source, "infos", None), max(length // source.n_envs, 1)
     for start in range(0, len(stored), length):
         rows = stored[start : start + length]
-        timeouts = to_flags("timeouts", take(source.timeouts, rows))
+        timeouts = as_bools("timeouts", take(source.timeouts, rows))
         values = {
             "obs": take(source.observations, rows),
             "action": take(source.actions, rows),
             "reward": take(source.rewards, rows),
             "next_obs": take(next_observations, rows + overlapping),
-            "terminated": to_flags("dones", take(source.dones, rows)) & ~timeouts,
+            "terminated": as_bools("dones", take(source.dones, rows)) & ~timeouts,
             "truncated": timeouts,
         }
         streams = np.tile(np.arange(source.n_envs), len(rows))

@@ -8,7 +8,7 @@ from typing import Any
 
 import relive
 from relive.errors import warn
-from relive.integrations._internal import options_of
+from relive.integrations._internal import CAN_SHARE, options_of
 
 
 class Postponed:
@@ -51,10 +51,12 @@ class Placed:
 def _placement_of(buffer: relive.Buffer) -> dict[str, Any]:
     """The options that a checkpoint leaves out."""
     options = options_of(buffer)
+    if options["scratch_dir"]:  # a pickled Path opens only on its own kind of system
+        options["scratch_dir"] = str(options["scratch_dir"])
     return {name: options[name] for name in ("scratch_dir", "shared", "limit") if options[name]}
 
 
-def _usable(folder: Path | None) -> Path | None:
+def _usable(folder: str | None) -> str | None:
     return folder if folder and os.path.isdir(folder) and os.access(folder, os.W_OK) else None
 
 
@@ -73,6 +75,9 @@ def _load(write: Callable[[Path], object], placement: dict[str, Any]) -> relive.
     wanted = placement.get("scratch_dir")
     if (scratch_dir := _usable(wanted)) != wanted:
         warn(f"the buffer is loaded into memory, since its scratch_dir isn't writable: {wanted}")
+    if placement.get("shared") and not CAN_SHARE:
+        warn("the buffer is loaded as a private one, since shared=True needs Linux")
+        placement = placement | {"shared": False}
     with tempfile.TemporaryDirectory(dir=scratch_dir) as folder:
         write(path := Path(folder, "buffer"))
         return relive.Buffer.load(path, **placement | {"scratch_dir": scratch_dir})

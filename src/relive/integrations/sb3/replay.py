@@ -207,7 +207,8 @@ class ReplayBuffer(StockArrays):
             SchemaError: They are from other spaces. Nothing has changed.
         """
         self._refuse_infos()
-        options = options_of(self.buffer) | {"schema": self.buffer.schema}
+        schema = self.buffer.schema  # which builds a buffer that was postponed
+        options = options_of(self.buffer) | {"schema": schema}
         del options["seed"]
         wait_for_saves(self.buffer)
         self.buffer = relive.Buffer.load(path, **options)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import relive
-from relive.integrations._internal import Array, to_array, to_dtype
+from relive.integrations._internal import Array, same_but_for_unit_axes, to_array, to_dtype
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -17,7 +17,7 @@ def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[s
     action = to_field("action", step["action"], fields["action"].dtype)
     shape = count, *fields["action"].shape
     flat_forms = [(count, math.prod(shape[1:])), (math.prod(shape),)]  # samples hold it flat
-    if any(_alike(action.shape, form) for form in flat_forms):
+    if any(same_but_for_unit_axes(action.shape, form) for form in flat_forms):
         action = action.reshape(shape)
     return step | {
         "obs": _fit_obs("obs", step["obs"], fields["obs"], count),
@@ -39,7 +39,7 @@ def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
         done = _fit_scalars("done", done, count)
         if done.shape != (count,):
             raise relive.SchemaError(f"done: expected shape {(count,)}, got {done.shape}")
-        done = to_flags("done", done)
+        done = as_bools("done", done)
         if not done.any():
             return done, done
     if len(infos) != count:
@@ -50,7 +50,7 @@ def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
     return done ^ truncated, truncated
 
 
-def to_flags(name: str, values: Array) -> Array:
+def as_bools(name: str, values: Array) -> Array:
     flags: Array = values != 0
     if (wrong := values[flags != values]).size:
         raise relive.SchemaError(f"{name}: expected 0 or 1, got {wrong[0]}")
@@ -78,17 +78,13 @@ def _fit_scalars(name: str, value: Any, count: int) -> Array:
 
 
 def _fit(name: str, value: Any, shape: tuple[int, ...], count: int) -> Array:
+    """Equal sizes aren't enough: a reshape would scramble an image whose channels come last."""
     array = to_array(name, value)
-    if _alike(array.shape, (count, *shape)):
+    if same_but_for_unit_axes(array.shape, (count, *shape)):
         return array.reshape(count, *shape)
-    if array.ndim and _alike(array.shape[1:], shape):
+    if array.ndim and same_but_for_unit_axes(array.shape[1:], shape):
         raise _for_other_envs(name, len(array), count)
     return array
-
-
-def _alike(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Equal sizes aren't enough: a reshape would scramble an image whose channels come last."""
-    return [n for n in shape if n != 1] == [n for n in other if n != 1]
 
 
 def _for_other_envs(name: str, given: int, count: int) -> relive.SchemaError:

@@ -56,7 +56,7 @@ def _next_obs(columns: Columns) -> Nest:
         return columns.pick("next_obs")
     if isinstance(named, str):
         return columns.pick("next_obs", f"next_{named}", f"{named}_next", *NAMES["next_obs"])
-    twins = {name: columns.usual("", f"next_{name}", f"{name}_next") for name in named}
+    twins = {key: columns.usual("", f"next_{n}", f"{n}_next") for key, n in named.items()}
     if not all(twins.values()):
         return None
     return columns.take_all("next_obs", {name: found[0] for name, found in twins.items()})

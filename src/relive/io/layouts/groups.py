@@ -1,7 +1,10 @@
 """An HDF5 group for each episode: robomimic and ManiSkill. Recording goes on after a success."""
 
+import json
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,10 +12,11 @@ import numpy as np
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError
-from relive.io.columns import Columns, count_rows, require_rows
+from relive.io.columns import TASK, Columns, count_rows, require_rows
 from relive.io.files import by_number, within
-from relive.io.lazy import Window, window
+from relive.io.lazy import Texts, Window, window
 from relive.io.options import Options
+from relive.io.report import listed
 from relive.io.steps import Dataset, Rows
 
 ROLES = ("obs", "action", "reward", "terminated", "ignore")
@@ -22,6 +26,7 @@ def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("robomimic", (*ROLES, "next_obs"))
 
     def episode(columns: Columns) -> Rows:
+        columns.settled.add("dones")  # if the caller has named other terminations, or none
         action = columns.pick("action", required=True)
         obs, count = _observations(columns), count_rows("actions", action)
         next_obs = (
@@ -39,8 +44,13 @@ def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
             columns.extras(),
         )
 
-    ends = "dones marks terminations, and a group that ends without one is cut"
-    return Dataset("robomimic", ends, _each(tree.get("data", {}), "demo_", options, episode))
+    parts = _each(tree.get("data", {}), "demo_", options, episode)
+    splits = (
+        [f"all demos are read, whatever the lists in mask say: {listed(tree['mask'])}"]
+        if isinstance(tree.get("mask"), Mapping)
+        else []
+    )
+    return Dataset("robomimic", _ends("dones", options), parts, splits)
 
 
 def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
@@ -64,8 +74,15 @@ def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
             extras,
         )
 
-    ends = "terminated marks terminations, and a group that ends without one is cut"
-    return Dataset("maniskill", ends, _each(tree, "traj_", options, episode))
+    return Dataset(
+        "maniskill", _ends("terminated", options), _each(tree, "traj_", options, episode)
+    )
+
+
+def _ends(usual: str, options: Options) -> str:
+    if (name := options.keys.get("terminated", usual)) is None:
+        return "each group is cut at its end"
+    return f"{name} marks terminations, and a group that ends without one is cut"
 
 
 def _each(
@@ -79,7 +96,7 @@ def _each(
     def parts() -> Iterator[Rows]:
         for name in names:
             with within(name):
-                rows = episode(Columns(groups[name], options))
+                rows = episode(Columns(_with_task(groups[name], groups), options))
             rows.place = name
             yield rows
 
@@ -97,12 +114,29 @@ def _observations(columns: Columns) -> Nest:
 
 
 def _twins(columns: Columns) -> Nest:
-    """`next_obs/x` for each `obs/x` that the caller has chosen."""
-    names = columns.candidates("obs")
-    if "next_obs" not in columns.tree or not all(name.split("/")[0] == "obs" for name in names):
+    """`next_obs/x` for each `obs/x` that the caller has chosen. The task stays the same."""
+    named = columns.options.keys["obs"] or {}
+    names = {"": named} if isinstance(named, str) else named
+    if "next_obs" not in columns.tree:
         return None
-    twins = columns.take_all("next_obs", {name: f"next_{name}" for name in names})
-    return twins if isinstance(columns.options.keys["obs"], list) else twins[names[0]]
+    if any(name != TASK and name.split("/")[0] != "obs" for name in names.values()):
+        return None
+    twins = {key: name if name == TASK else f"next_{name}" for key, name in names.items()}
+    taken = columns.take_all("next_obs", twins)
+    return taken[""] if isinstance(named, str) else taken
+
+
+def _with_task(group: Any, data: Any) -> Any:
+    """RoboCasa keeps each demo's instruction in an attribute, and LIBERO the whole file's."""
+    for holder, attribute, key in (
+        (group, "ep_meta", "lang"),
+        (data, "problem_info", "language_instruction"),
+    ):
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            if isinstance(task := json.loads(holder.attrs[attribute])[key], str):
+                places = np.zeros(len(group["actions"]), int)
+                return ChainMap(group, {TASK: Texts(places, [task].__getitem__)})
+    return group
 
 
 def _rows(

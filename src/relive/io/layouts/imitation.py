@@ -83,7 +83,7 @@ def _from_folder(folder: Path) -> Callable[[], Iterator[Trajectory]]:
         from pyarrow import ipc, memory_map
 
     def trajectories() -> Iterator[Trajectory]:
-        for file in sorted(folder.glob("*.arrow"), key=by_number):
+        for file in sorted(folder.glob("[!.]*.arrow"), key=by_number):
             with within(file.name), memory_map(str(file)) as mapped:
                 for batch in ipc.open_stream(mapped):
                     names = batch.schema.names

@@ -1,19 +1,22 @@
 """LeRobot's folders of parquet files, in versions 2 and 3."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from relive._util.nests import Nest
-from relive.errors import SchemaError
-from relive.io.columns import Columns, per_row
-from relive.io.ends import by_limit, lengths_so_far, timed_out
+from relive.errors import SchemaError, needs
+from relive.io.columns import TASK, Columns, per_row
+from relive.io.ends import by_limit, lengths_so_far, only_ended, timed_out
 from relive.io.files import by_number, opened, within
+from relive.io.lazy import Texts
 from relive.io.options import Options
 from relive.io.report import listed
 from relive.io.steps import Dataset, Rows
+from relive.io.tables import Table
 
 
 def lerobot(folder: Path, options: Options) -> Dataset:
@@ -34,16 +37,48 @@ def lerobot(folder: Path, options: Options) -> Dataset:
     if "terminated" in options.keys or not done:
         options.refuse_limit("episode_index says where each episode ends")
 
+    tasks = _tasks(folder / "meta")
+
     def parts() -> Iterator[Rows]:
         for file in files:
             with within(place := file.relative_to(folder).as_posix()), opened(file) as tree:
-                yield _rows(Columns(tree, options), cameras, place)
+                yield _rows(Columns(_with_tasks(tree, tasks), options), cameras, place)
 
     return Dataset(
         "lerobot",
         ends,
         parts,
         [f"cameras in video files are left out: {listed(cameras)}"] * bool(cameras),
+    )
+
+
+def _tasks(meta: Path) -> dict[int, str]:
+    """The instruction for each `task_index`. Version 3 has the texts as a frame's index."""
+    if (path := meta / "tasks.parquet").exists():
+        with needs("pyarrow", "tables"):
+            from pyarrow import parquet
+        with within("meta/tasks.parquet"):
+            rows = parquet.read_table(path).to_pylist()
+    elif (path := meta / "tasks.jsonl").exists():
+        with within("meta/tasks.jsonl"):
+            rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    else:
+        return {}
+    return {row.get("task_index"): row.get(TASK, row.get("__index_level_0__")) for row in rows}
+
+
+def _with_tasks(tree: Mapping[str, Any], tasks: dict[int, str]) -> Mapping[str, Any]:
+    if not tasks or TASK in tree or "task_index" not in tree:
+        return tree
+
+    def text_of(index: int) -> str:
+        if not isinstance(text := tasks.get(index), str):
+            raise SchemaError(f"task_index: meta/ has no text for task {index}")
+        return text
+
+    names = [*tree, TASK]
+    return Table(
+        names, lambda at: tree[names[at]] if at < len(tree) else Texts(tree["task_index"], text_of)
     )
 
 
@@ -64,6 +99,11 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
     if terminated is None:
         terminated = np.zeros_like(is_last) if done is None else done & is_last
         lengths = lengths_so_far(is_last)[terminated]
+        if lengths.size and columns.options.limit is None and "next.success" in columns.names:
+            raise SchemaError(
+                f"{only_ended('next.done')}. Or, if a success is what terminates, pass "
+                "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
+            )
         terminated[terminated] = ~timed_out("next.done", lengths, columns.options)
     reward = columns.pick("reward", "next.reward")
     return Rows(
