@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -109,7 +110,7 @@ def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
     ):  # all else is found before a store is built
         monkeypatch.delattr(relive._kernel, "Store")
     (path := tmp_path / "file").write_bytes(data)
-    with pytest.raises(relive.CheckpointError, match=f"{path}: .*{message}"):
+    with pytest.raises(relive.CheckpointError, match=f"{re.escape(str(path))}: .*{message}"):
         relive.Buffer.load(path)
 
 

@@ -1,6 +1,7 @@
 """Whatever a folder holds, loading it gives a sound buffer or a CheckpointError."""
 
 import json
+import re
 import shutil
 import tempfile
 import zlib
@@ -121,5 +122,5 @@ def test_the_error_says_what_is_wrong(message, change):
     with copy_of(DATA / "folder-1-frames") as folder:
         change(listing := listing_of(folder))
         relist(folder, listing)
-        with pytest.raises(relive.CheckpointError, match=f"{folder}: .*{message}"):
+        with pytest.raises(relive.CheckpointError, match=f"{re.escape(str(folder))}: .*{message}"):
             relive.Buffer.load(folder)

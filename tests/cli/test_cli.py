@@ -75,10 +75,10 @@ def test_collection_bugs_are_flagged_and_names_stay_text(run):
         buffer.add(
             obs, 0, 0, obs + 0.5, False, False, priority=1 + 1e9 * (t == 7), **{"\x1b[2J": np.nan}
         )
-    buffer.save(r"$\oops$")
-    kinds = [warning["kind"] for warning in json.loads(run(r"inspect $\oops$ --json"))["warnings"]]
+    buffer.save("$a_b_c$")
+    kinds = [warning["kind"] for warning in json.loads(run(r"inspect $a_b_c$ --json"))["warnings"]]
     assert kinds == ["mostly_breaks", "no_episode_ends", "nan", "nan", "concentrated_priorities"]
-    assert r"warning: \x1b[2J has 200 NaN" in run(r"inspect $\oops$ --plot plot.png")
+    assert r"warning: \x1b[2J has 200 NaN" in run(r"inspect $a_b_c$ --plot plot.png")
 
 
 def test_inspecting_next_to_nothing(run):

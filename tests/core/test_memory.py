@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 
 import numpy as np
 import psutil
@@ -50,7 +51,7 @@ class TestTheEarlyWarning:
             buffer.extend(frames[:-1], zeros, zeros, frames[1:], zeros, zeros)
 
     def test_on_disk_the_free_space_counts(self, tmp_path):
-        with pytest.warns(relive.ReliveWarning, match=f"free in {tmp_path}"):
+        with pytest.warns(relive.ReliveWarning, match=re.escape(f"free in {tmp_path}")):
             first_step(relive.Buffer(500_000_000, scratch_dir=tmp_path))
 
 

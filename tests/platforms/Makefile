@@ -8,12 +8,11 @@ PIP := .venv/bin/pip install --quiet --no-warn-conflicts --only-binary=:all: --n
 NANOBIND := $(shell .venv/bin/python -c 'import nanobind; print(nanobind.__path__[0])')
 NATIVE := $(shell find src/native -name '*.?pp')
 PLATFORM := src/native/platform
-TESTS := tests/core tests/samplers tests/views tests/checkpoints tests/archive
 # pip reads conditions on the system as they hold here. So torch, and what needs it, come without
 # their dependencies, which are named instead.
 FOR_TORCH := filelock fsspec jinja2 networkx sympy typing-extensions importlib-metadata orjson pyvers
 OVER_TORCH := stable-baselines3 tensordict
-PACKAGES := gymnasium-robotics h5py hypothesis jax matplotlib minari mujoco==3.11.0 pandas psutil \
+PACKAGES := ale-py gymnasium-robotics h5py hypothesis jax matplotlib minari mujoco==3.11.0 pandas psutil \
             pyarrow pytest pytest-xdist scipy tqdm zstandard $(FOR_TORCH)
 
 # The same units as in CMakeLists.txt, and one for the system's own files.
@@ -89,7 +88,9 @@ $(1) $(call CROSSING,write) $(2)
 .venv/bin/python $(call CROSSING,check)
 endef
 
-WINDOWS_TESTS := tests/cli tests/platforms/test_windows.py
+# Under Wine a thousand saves take many minutes, and no file is sparse.
+WINDOWS_TESTS := -k "not thousand_saves and not the_free_space_counts" \
+  $(addprefix tests/,core samplers views checkpoints archive cli platforms/test_windows.py)
 WINDOWS_SITE := $(OUT)/windows/python/Lib/site-packages
 # Wine's own C runtime lacks what NumPy 2 and JAX call, so they get Microsoft's, which Python brings.
 # torch's OpenMP asks for a NUMA function that Wine lacks, unless it leaves threads unpinned.
@@ -111,17 +112,24 @@ PIPED := < /dev/null 2>&1 | cat
 test-windows: $(OUT)/windows/kernel $(OUT)/windows/packages.stamp
 	$(call install,$(WINDOWS_SITE),windows,_kernel.pyd)
 	$(call cross,$(WINDOWS_PYTHON),$(PIPED))
-	$(WINDOWS_PYTHON) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS) $(WINDOWS_TESTS)) $(PIPED)
+	$(WINDOWS_PYTHON) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(WINDOWS_TESTS)) $(PIPED)
 
 ARM_SITE := $(OUT)/arm/python/lib/python3.12/site-packages
-QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu $(OUT)/arm/python/bin/python
+QEMU := $(OUT)/arm/python/bin/emulated
+# QEMU is ten times slower, and a test that measures memory would measure QEMU's.
+ARM_TESTS := -m "not slow" tests/core --ignore=tests/core/test_memory.py --ignore=tests/core/test_costs.py
+
+# Python takes this script for itself, so that the children of tests are emulated too.
+$(QEMU): | $(OUT)/arm/python
+	printf '#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 $@ $(@D)/python "$$@"\n' > $@
+	chmod +x $@
 
 $(OUT)/arm/packages.stamp: | $(OUT)/arm/python
 	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) $(PACKAGES)
 	$(PIP) --target $(ARM_SITE) $(arm_WHEELS) --no-deps torch==2.9.1 $(OVER_TORCH)  # later ones need CUDA
 	touch $@
 
-test-arm: $(OUT)/arm/kernel $(OUT)/arm/packages.stamp
+test-arm: $(OUT)/arm/kernel $(OUT)/arm/packages.stamp $(QEMU)
 	$(call install,$(ARM_SITE),arm,_kernel.so)
 	$(call cross,$(QEMU))
-	$(QEMU) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(TESTS))
+	$(QEMU) -m pytest -p no:cacheprovider $(or $(ARGUMENTS),$(ARM_TESTS))

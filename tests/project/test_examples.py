@@ -44,7 +44,7 @@ def test_it_runs_and_reports(name, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["shared", "ray"])
 def test_apex_runs(flags, tmp_path):
-    assert figures(r"updates: (\d+)", run("apex", tmp_path, "--max-updates", 100, *flags))
+    assert figures(r"updates: (\d+)", run("apex", tmp_path, "--max-updates", 250, *flags))
 
 
 def test_atari_replay_fits_in_little_memory(tmp_path):

@@ -61,6 +61,7 @@ NB_MODULE(_kernel, module) {
   nb::register_exception_translator(
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
 
+  module.def("create_shared_file", platform::create_shared_file);
   module.attr("CAN_SHARE") = platform::kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
   module.attr("FRAME_REFERENCE_BYTES") = sizeof(FrameRef);

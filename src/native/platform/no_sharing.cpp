@@ -7,6 +7,7 @@ namespace relive::platform {
 
 const bool kCanShare = false;
 
+int create_shared_file() { throw std::invalid_argument("shared memory needs Linux"); }
 void RobustMutex::initialize() { throw std::invalid_argument("shared memory needs Linux"); }
 RobustMutex::Result RobustMutex::try_lock() { return Result::kBusy; }
 RobustMutex::Result RobustMutex::try_lock_patiently() { return Result::kBusy; }

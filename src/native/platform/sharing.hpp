@@ -8,8 +8,12 @@
 
 namespace relive::platform {
 
-// If false, `RobustMutex::initialize` throws and nothing else here is ever called.
+// If false, `create_shared_file` and `initialize` throw, and nothing else here is ever called.
 extern const bool kCanShare;
+
+// The descriptor of a new file in memory, which has no name. Conda's Python lacks
+// `os.memfd_create`.
+int create_shared_file();
 
 // A mutex that lies in shared memory.
 class RobustMutex {

@@ -47,6 +47,8 @@ def replace_file(path: str | os.PathLike[str], write: Callable[[BinaryIO], objec
                 write(file)
                 file.flush()
                 sync_file(file.fileno())
+                if _unfinished.get(key) != partial:  # on Windows, its removal waits for the close
+                    raise FileNotFoundError
                 replace(partial, target)
             break
         except BaseException as error:

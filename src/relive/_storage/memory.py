@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
+from relive import _kernel
 from relive._util.system import physical_memory
 
 Files: TypeAlias = dict[str, int]  # an array's name, or "shared" for all the rest, and a descriptor
@@ -22,8 +22,8 @@ def new_files(scratch_dir: Path | None, shared: bool) -> Iterator[Files]:
     """
     files = {}
     with ExitStack() as opened:
-        if sys.platform == "linux" and shared:  # `Settings` has refused any other
-            files["shared"] = os.memfd_create("relive")
+        if shared:
+            files["shared"] = _kernel.create_shared_file()
             opened.callback(os.close, files["shared"])
         for name in ("rows", "frames", "items") if scratch_dir else ():  # indexes are always hot
             try:

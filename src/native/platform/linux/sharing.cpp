@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -12,6 +13,14 @@
 namespace relive::platform {
 
 const bool kCanShare = true;
+
+// By its number, since a glibc before 2.27 has no function for it.
+int create_shared_file() {
+  constexpr unsigned kCloseOnExec = 1;
+  const auto descriptor = static_cast<int>(syscall(SYS_memfd_create, "relive", kCloseOnExec));
+  if (descriptor < 0) throw std::system_error(error_code(), "can't make shared memory");
+  return descriptor;
+}
 
 namespace {
 

@@ -27,8 +27,9 @@ from relive.errors import CheckpointError
 
 def read_manifest(folder: Path) -> FolderManifest:
     try:
-        with (folder / NAME).open("rb") as file:
-            return FolderManifest.from_json(file.read(MAX_BYTES))
+        # On Windows a save can't replace it while it is open, so that is only for a moment.
+        is_too_long = (folder / NAME).stat().st_size > MAX_BYTES
+        return FolderManifest.from_json(b"" if is_too_long else (folder / NAME).read_bytes())
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "no save has been completed", str(folder)) from None
 

@@ -23,7 +23,7 @@ from relive._checkpoint.folder.plan import past_in
 from relive._checkpoint.folder.reading import read_manifest
 from relive._checkpoint.folder.writing import write_parts
 from relive._checkpoint.manifest import NewerFormat
-from relive._util.system import replace, sync_file, sync_folder
+from relive._util.system import open_removable, replace, sync_file, sync_folder
 from relive.errors import CheckpointError
 
 
@@ -46,7 +46,7 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
         if (before := _current(folder)) or not (folder / NAME).exists():
             _remove(folder, older - _names_in(before))  # what dead saves left may fill the disk
         after = write_parts(folder, token, past_in(folder, before, bases), subject, bases)
-        with claim.open("r+b") as file:
+        with open_removable(claim) as file:
             file.write(after.to_json())
             file.flush()
             sync_file(file.fileno())

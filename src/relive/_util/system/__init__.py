@@ -6,6 +6,7 @@ if sys.platform == "win32":
     from relive._util.system.windows import (
         create_held,
         on_fork,
+        open_removable,
         physical_memory,
         remove_if_abandoned,
         replace,
@@ -16,6 +17,7 @@ else:
     from relive._util.system.posix import (
         create_held,
         on_fork,
+        open_removable,
         physical_memory,
         remove_if_abandoned,
         replace,
@@ -26,6 +28,7 @@ else:
 __all__ = [
     "create_held",
     "on_fork",
+    "open_removable",
     "physical_memory",
     "remove_if_abandoned",
     "replace",

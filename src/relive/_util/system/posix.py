@@ -27,6 +27,11 @@ def create_held(path: str) -> BinaryIO:
     return file
 
 
+def open_removable(path: Path) -> BinaryIO:
+    """A file that exists, for writing. Others may remove it meanwhile."""
+    return path.open("r+b")
+
+
 def remove_if_abandoned(path: Path) -> None:
     with suppress(OSError), path.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

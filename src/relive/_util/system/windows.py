@@ -29,9 +29,17 @@ def physical_memory() -> int:
 
 def create_held(path: str) -> BinaryIO:
     """The hold is that nobody else may open it for writing."""
+    return _open_to_write(path, CREATE_NEW)
+
+
+def open_removable(path: Path) -> BinaryIO:
+    return _open_to_write(str(path), _winapi.OPEN_EXISTING)
+
+
+def _open_to_write(path: str, how: int) -> BinaryIO:
     try:
         handle = _winapi.CreateFile(
-            path, _winapi.GENERIC_WRITE, OTHERS_MAY_READ_AND_RENAME, 0, CREATE_NEW, 0, 0
+            path, _winapi.GENERIC_WRITE, OTHERS_MAY_READ_AND_RENAME, 0, how, 0, 0
         )
     except OSError as error:
         raise OSError(error.errno, os.strerror(error.errno or 0), path) from None
