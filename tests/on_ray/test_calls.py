@@ -280,6 +280,7 @@ def test_a_folder_that_a_shard_does_not_see_is_named(buffer, tmp_path, monkeypat
 
 
 def test_real_ctrl_c_frees_a_caller_from_a_stopped_shard(buffer, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     monkeypatch.setattr(writer, "WAIT_PER_SHARD", 1000)
     before, other, wait = buffer.stats(), buffer.writer(), buffer._cluster.wait
     add(other, 1, stream=0), add(other, 1, stream=1)

@@ -62,7 +62,9 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
         if not is_overtaken or not folder.exists():
             raise
         if (now := _current(folder)) and now.save in bases.keys() - known:
-            return  # a signal handler has saved this buffer meanwhile
+            # A signal handler has saved this buffer, and on Windows has left what was open here.
+            _remove(folder, older - _names_in(now))
+            return
         raise CheckpointError(f"{path}: another save began there before this one ended") from None
     sync_folder(folder)
     _remove(folder, (older | _names_in(before)) - _names_in(after))
