@@ -40,6 +40,12 @@ class OnRelive:
         self.buffer.update_priorities(batch.id, agent.learn(batch))
 
 
+class Rows(SimpleNamespace):
+    """Read by key or by attribute, as the agent reads a `Batch`."""
+
+    __getitem__ = SimpleNamespace.__getattribute__
+
+
 class OnCpprb:
     def __init__(self, seed: int) -> None:
         fields = {"obs": {"shape": 4}, "action": {"dtype": np.int64}, "next_obs": {"shape": 4}}
@@ -75,7 +81,7 @@ class OnCpprb:
         rows = self.buffer.sample(BATCH, beta)
         arrays = {name: rows[name][:, 0] for name in ("action", "reward", "discount")}
         arrays |= {"obs": rows["obs"], "next_obs": rows["next_obs"], "weight": rows["weights"]}
-        batch: Any = SimpleNamespace(**{name: torch.from_numpy(a) for name, a in arrays.items()})
+        batch: Any = Rows(**{name: torch.from_numpy(a) for name, a in arrays.items()})
         self.buffer.update_priorities(rows["indexes"], agent.learn(batch).detach().abs().numpy())
 
 
