@@ -32,7 +32,7 @@ if __name__ == "__main__":
         peer, lead = re.findall(r"speed against ([\w ]+)[^:]*: ([\d.]+)", table)[0]
         bars = axes.barh(label, float(lead), color="tab:blue")
         axes.bar_label(bars, [f"{float(lead):.1f}x {peer}"], padding=4)
-    axes.axvline(1, color="gray", linestyle="--")
+    axes.axvline(1, color="lightgray", zorder=0)
     axes.invert_yaxis()
     axes.margins(x=0.2)
     axes.set_xlabel("relive's speed, as a multiple of the fastest peer's")
