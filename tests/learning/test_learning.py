@@ -28,8 +28,9 @@ def test_priorities_speed_up_blind_cliffwalk(tmp_path):
     assert (tmp_path / "blind_cliffwalk.png").stat().st_size > 0
 
 
-def test_hindsight_solves_what_plain_dqn_cannot(tmp_path):
-    printed = run("her_bit_flipping", tmp_path, "--bits", 15, "--cycles", 150)
+@pytest.mark.parametrize("flags", [[], ["--tuned"]], ids=["paper", "tuned"])
+def test_hindsight_solves_what_plain_dqn_cannot(flags, tmp_path):
+    printed = run("her_bit_flipping", tmp_path, "--bits", 15, "--cycles", 150, *flags)
     with_hindsight, without = figures(r"(\d+)% success", printed)
     assert with_hindsight >= 80
     assert without <= 10
