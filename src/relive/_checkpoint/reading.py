@@ -85,6 +85,8 @@ class Checkpoint:
         step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
         step_bytes += sum(reader.nbytes for reader in self.item_readers()) // max(self.steps, 1)
         size = max(CHUNK_BYTES // step_bytes, 1)
+        if framed:  # each stream's first step in a run reads its whole stack again
+            size = max(size, 4 * min(size, self.stream_count))
         for first in range(0, self.steps, size):
             yield first, min(size, self.steps - first)
 
