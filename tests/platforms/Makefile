@@ -120,8 +120,9 @@ QEMU := $(OUT)/arm/python/bin/emulated
 ARM_TESTS := -m "not slow" tests/core --ignore=tests/core/test_memory.py --ignore=tests/core/test_costs.py
 
 # Python takes this script for itself, so that the children of tests are emulated too.
+# QEMU's own forks can hang on a lock of GLib's slice allocator, so that is turned off.
 $(QEMU): | $(OUT)/arm/python
-	printf '#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 $@ $(@D)/python "$$@"\n' > $@
+	printf '#!/bin/sh\nG_SLICE=always-malloc exec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 $@ $(@D)/python "$$@"\n' > $@
 	chmod +x $@
 
 $(OUT)/arm/packages.stamp: | $(OUT)/arm/python
