@@ -28,4 +28,6 @@ if(RELIVE_SANITIZE)
   target_compile_options(_kernel PRIVATE -fsanitize=${RELIVE_SANITIZE} -fno-sanitize-recover=all
                                          -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   target_link_options(_kernel PRIVATE -fsanitize=${RELIVE_SANITIZE})
+  # Instrumented, a function under gnu::flatten takes many minutes to compile.
+  target_compile_definitions(_kernel PRIVATE flatten=noinline)
 endif()
