@@ -85,7 +85,9 @@ class Checkpoint:
         step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
         step_bytes += sum(reader.nbytes for reader in self.item_readers()) // max(self.steps, 1)
         size = max(CHUNK_BYTES // step_bytes, 1)
-        if framed:  # each stream's first step in a run reads its whole stack again
+        # Each stream's first step in a run reads its whole stack again, so longer runs read less.
+        # With more streams than this, a run would have too few steps of each to repay its size.
+        if framed and self.stream_count <= 2 * size:
             size = max(size, 4 * min(size, self.stream_count))
         for first in range(0, self.steps, size):
             yield first, min(size, self.steps - first)
