@@ -159,16 +159,15 @@ def test_a_load_reads_frames_in_spans_however_many_streams_there_are(
 
 
 def test_a_load_of_many_streams_reads_few_frames_twice(tmp_path, monkeypatch):
-    frames = np.random.default_rng(0).integers(0, 256, (300, 20, 84, 84), np.uint8)
-    buffer, no = relive.Buffer(4800, frame_stack=4), np.zeros(300, bool)
-    for t in range(16):
-        buffer.add_batch(frames[:, t : t + 4], no, no, frames[:, t + 1 : t + 5], no, no)
+    (obs, next_obs), rows = stacks_of(300, 16, 84 * 84), np.arange(4800)
+    buffer, distinct_bytes = relive.Buffer(4800, frame_stack=4), 300 * 20 * 84 * 84
+    buffer.add_batch(obs, rows, rows, next_obs, rows < 0, rows < 0, streams=rows % 300)
     buffer.save(tmp_path / "a")
     sizes, read = [], Member.read
     monkeypatch.setattr(Member, "read", lambda *call: sizes.append(call[-1]) or read(*call))
     some = buffer.ids()[::37]
     assert relive.Buffer.load(tmp_path / "a").get(some) == buffer.get(some)
-    assert sum(sizes) < 2.5 * frames.nbytes  # a stack for every step would be 4 times
+    assert sum(sizes) < 2.5 * distinct_bytes  # a stack for every step would be 4 times
 
 
 @pytest.mark.parametrize(
