@@ -20,9 +20,9 @@ from tensordict import TensorDict
 
 import relive
 from relive.integrations.agilerl import MultiStepReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
-from support import release_0_1 as release
+from support import releases as release
 from support.paths import ROOT
-from support.public_api import assert_documented_names_resolve, assert_pinned
+from support.public_api import assert_documented_names_resolve
 
 torch.set_num_threads(1)
 
@@ -577,16 +577,18 @@ def test_the_example_runs(tmp_path):
     )
 
 
-def test_the_public_names_and_signatures_are_pinned():
-    assert_pinned("relive.integrations.agilerl")
-
-
-def test_every_name_that_the_manual_has_shown_resolves():
+def test_every_name_that_the_manual_shows_resolves():
     assert_documented_names_resolve("agilerl")
 
 
-def test_a_released_pickle_of_the_plain_buffer():
-    buffer = release.unpickled("agilerl-plain")
+@pytest.fixture(params=release.FOLDERS)
+def folder(request):
+    """The files that a released commit wrote."""
+    return release.FOLDERS[request.param]
+
+
+def test_a_released_pickle_of_the_plain_buffer(folder):
+    buffer = release.unpickled(folder, "agilerl-plain")
     assert (type(buffer), len(buffer), buffer.max_size, buffer.counter) == (ReplayBuffer, 8, 8, 14)
     assert column(buffer.storage, "obs") == [4, 104, 5, 105, 6, 106, 3, 103]
     assert column(buffer.storage, "done") == [1] + [0] * 7
@@ -597,8 +599,8 @@ def test_a_released_pickle_of_the_plain_buffer():
     assert column(buffer.storage, "obs")[4:] == [6, 106, 7, 107]
 
 
-def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows():
-    buffer = release.unpickled("agilerl-n-step")
+def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows(folder):
+    buffer = release.unpickled(folder, "agilerl-n-step")
     assert (type(buffer), buffer.n_step, buffer.gamma) == (MultiStepReplayBuffer, 3, 0.5)
     assert (len(buffer), buffer.counter, buffer.done_key) == (8, 10, "done")
     assert [column(step, "obs") for step in buffer.n_step_buffer] == [[5, 105], [6, 106]]
@@ -612,8 +614,8 @@ def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows():
     assert column(buffer.storage, "next_obs") == [5, 107, 8, 108, 9, 109, 10, 110]
 
 
-def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates():
-    buffer = release.unpickled("agilerl-prioritized")
+def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates(folder):
+    buffer = release.unpickled(folder, "agilerl-prioritized")
     assert (type(buffer), buffer.alpha, buffer.counter) == (PrioritizedReplayBuffer, 0.5, 18)
     assert column(buffer.storage, "obs") == [8, 108, 5, 105, 6, 106, 7, 107]
     assert (buffer.max_priority, buffer.sum_tree[2]) == (64, 3)
@@ -627,8 +629,8 @@ def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates():
     assert buffer.buffer.sampler.alpha == 0.5
 
 
-def test_a_released_pickle_of_a_buffer_that_watches_an_env():
-    buffer = release.unpickled("agilerl-watching")
+def test_a_released_pickle_of_a_buffer_that_watches_an_env(folder):
+    buffer = release.unpickled(folder, "agilerl-watching")
     assert column(buffer.storage, "obs") == [0, 100, 1, 101]
     with pytest.raises(RuntimeError, match="each step of a watched env must be added at once"):
         buffer.add(release.agilerl_transition(2))

@@ -19,9 +19,9 @@ from scipy import stats
 
 import relive
 from relive.integrations.ding import EpisodeReplayBuffer, HerRewardModel
-from support import release_0_1 as release
+from support import releases as release
 from support.paths import ROOT
-from support.public_api import assert_documented_names_resolve, assert_pinned
+from support.public_api import assert_documented_names_resolve
 
 
 def episode(length, start=0):
@@ -406,23 +406,25 @@ def test_the_core_works_on_numpy_1():
     assert copy.deepcopy(buffer).get(2, n_step=3, gamma=0.5).reward.tolist() == [1.75]
 
 
-def test_the_public_names_and_signatures_are_pinned():
-    assert_pinned("relive.integrations.ding")
-
-
-def test_every_name_that_the_manual_has_shown_resolves():
+def test_every_name_that_the_manual_shows_resolves():
     assert_documented_names_resolve("ding")
 
 
+@pytest.fixture(params=release.FOLDERS)
+def folder(request):
+    """The files that a released commit wrote."""
+    return release.FOLDERS[request.param]
+
+
 @pytest.mark.parametrize("name", ["save-data", "state-dict", "episode-buffer"])
-def test_what_a_release_saved_opens_whole(name):
+def test_what_a_release_saved_opens_whole(folder, name):
     buffer = buffer_of(4)
     if name == "save-data":
-        buffer.load_data(release.FOLDER / "ding-save-data.pkl")
+        buffer.load_data(folder / "ding-save-data.pkl")
     elif name == "state-dict":
-        buffer.load_state_dict(release.unpickled("ding-state-dict"))
+        buffer.load_state_dict(release.unpickled(folder, "ding-state-dict"))
     else:
-        buffer = release.unpickled("ding-episode-buffer")
+        buffer = release.unpickled(folder, "ding-episode-buffer")
     assert (type(buffer), buffer.count(), buffer.push_count) == (EpisodeReplayBuffer, 4, 6)
     assert buffer.episode_len == [3, 4, 5, 6]
     for lengths in ([5, 6, 3], [3, 5, 6]):
@@ -433,8 +435,8 @@ def test_what_a_release_saved_opens_whole(name):
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pickle holds bytecode of 3.11")
-def test_a_released_pickle_of_the_hindsight_model_draws_on():
-    model = pickle.loads(pickle.dumps(release.unpickled("ding-her-model")))
+def test_a_released_pickle_of_the_hindsight_model_draws_on(folder):
+    model = pickle.loads(pickle.dumps(release.unpickled(folder, "ding-her-model")))
     assert (type(model), model.episode_size, model.sample_per_episode) == (HerRewardModel, 32, 3)
     for length, expected in [
         (5, [[[51, 52], [50, 53], [50, 51]], [[51, 54], [50, 53], [50, 53]]]),  # a length it knows

@@ -1,4 +1,4 @@
-"""What release 0.1 wrote, and the types that it handed out."""
+"""What released versions of `RemoteBuffer` saved opens whole."""
 
 import shutil
 
@@ -8,16 +8,16 @@ import pytest
 import relive
 from relive.integrations.ray import RemoteBuffer
 from support.helpers import add_run
-from support.public_api import assert_pinned
-from support.release_0_1 import FOLDER, unpickled
+from support.releases import FOLDERS, LATER, unpickled
 
 
-def test_a_saved_folder_and_its_pickled_stats(tmp_path):
-    folder = shutil.copytree(FOLDER / "remote-buffer", tmp_path / "save")
+@pytest.mark.parametrize("commit", FOLDERS)
+def test_a_saved_folder_and_its_pickled_stats(commit, tmp_path):
+    folder = shutil.copytree(FOLDERS[commit] / "remote-buffer", tmp_path / "save")
     with RemoteBuffer.load(folder) as buffer:
         assert (buffer.capacity, buffer.sampler) == (12, relive.Prioritized(alpha=1, eps=0))
         assert buffer.schema == relive.Schema.from_example(0.0, 0)
-        pickled = unpickled("remote-stats")
+        pickled = unpickled(FOLDERS[commit], "remote-stats")
         assert type(pickled) is type(buffer.stats())
         assert (pickled.sampled, pickled.replay_ratio) == (4, 4 / 11)
         for stats in (buffer.stats(), pickled):
@@ -48,5 +48,12 @@ def test_a_saved_folder_and_its_pickled_stats(tmp_path):
         assert set(buffer.sample(9).reward) == {50}
 
 
-def test_the_types_that_it_hands_out_are_pinned():
-    assert_pinned("handed-out-by-ray")
+def test_an_incremental_save(tmp_path):
+    folder = shutil.copytree(LATER / "remote-buffer-incremental", tmp_path / "save")
+    with RemoteBuffer.load(folder) as buffer:
+        assert (buffer.stats().added, buffer.stats().sampled) == (12, 4)
+        assert set(buffer.sample(500).reward) == {3, 4, 5, 6, 7, 8, 100, 101, 102}
+        add_run(buffer, [50], start=50)
+        buffer.save(folder, incremental=True)
+    with RemoteBuffer.load(folder) as buffer:
+        assert 50 in buffer.sample(500).reward

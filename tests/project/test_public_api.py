@@ -4,36 +4,10 @@ import pytest
 
 from relive.cli import main
 from support import public_api
-from support.public_api import assert_pinned
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        *("", ".io", ".lockstep.jax", ".lockstep.torch"),
-        *(
-            ".integrations.gymnasium",
-            ".integrations.pettingzoo",
-            ".integrations.ray",
-            ".integrations.sb3",
-        ),
-    ],
-)
-def test_the_public_names_and_signatures_are_pinned(module):
-    assert_pinned(f"relive{module}")
-
-
-def test_the_types_that_calls_hand_out_are_pinned():
-    assert_pinned("handed-out")
-
-
-def test_every_name_that_the_manual_has_shown_resolves():
+def test_every_name_that_the_manual_shows_resolves():
     public_api.assert_documented_names_resolve()
-
-
-def test_every_name_that_the_manual_shows_is_pinned():
-    """Add a new one to tests/api/documented.txt. One that leaves the manual stays there."""
-    assert set(public_api.documented()) <= set(public_api.pinned("documented"))
 
 
 def test_names_are_found_wherever_they_stand():

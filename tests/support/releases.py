@@ -1,25 +1,30 @@
-"""What tests/data/release-0.1 holds, and the script that wrote it, at commit 2353e20.
+"""What released versions wrote into tests/data, and the script that wrote it.
 
 Those files are never regenerated: they stand for the files that users have. When one stops loading,
-mend the library. A later release gets a folder and a script of its own.
+mend the library. The builders use the public API only, so a test can compare a file with a twin
+built today. Each group was written by its release, in the environment that has its packages:
 
-The builders use the public API only, so a test can compare a file with a twin built today. Each
-group was written in the environment that has its packages:
+    PYTHONPATH=tests:examples python -m support.releases COMMIT core|later|sb3|ray|agilerl|ding
 
-    PYTHONPATH=tests:examples python -m support.release_0_1 core|sb3|ray|agilerl|ding
+`later` is what commit 2353e20 didn't have yet.
 """
 
 import pickle
 import sys
+from collections import namedtuple
 
 import numpy as np
 
 import relive
+from support.archives import episode, total_reward
 from support.goals import reached, sparse
-from support.helpers import add_run, filled, varied_buffer
+from support.helpers import add_run, filled, varied_buffer, varying_buffer
 from support.paths import DATA
 
-FOLDER = DATA / "release-0.1"
+FOLDERS = {"2353e20": DATA / "release-0.1", "6ed8fcf": DATA / "release-0.1-6ed8fcf"}
+LATER = FOLDERS["6ed8fcf"]
+
+Pose = namedtuple("Pose", "x y")
 
 SAMPLERS = {
     "uniform": relive.Uniform(),
@@ -32,12 +37,12 @@ SAMPLERS = {
 }
 
 
-def unpickled(name):
-    return pickle.loads((FOLDER / f"{name}.pkl").read_bytes())
+def unpickled(folder, name):
+    return pickle.loads((folder / f"{name}.pkl").read_bytes())
 
 
 def unwritten(name):
-    path = FOLDER / name
+    path = FOLDERS[sys.argv[1]] / name
     if path.exists():
         raise FileExistsError(f"{path} was written by a release, and is never written again")
     return path
@@ -144,6 +149,49 @@ def write_core():
     keep("errors", errors())
 
 
+def collecting_archive():
+    """An archive and its buffer, whose episodes pay 3 and 7, and whose third is still open."""
+    buffer = relive.Buffer(20, seed=1)
+    archive = relive.Archive(6, score=total_reward, piece=2, seed=2)
+    add_run(buffer, [1, 2], end="terminated")
+    add_run(buffer, [3, 4], start=10, end="truncated")
+    add_run(buffer, [5], start=20)
+    archive.collect(buffer)
+    return drawn_from(archive), buffer
+
+
+def mixture_with_an_archive():
+    """It has an empty member to skip, and its last draw has failed."""
+    archive = relive.Archive(6, seed=2)
+    archive.offer(episode(100, 3))
+    buffer = filled(4, sampler=relive.Uniform(replace=False), seed=1)
+    members = {"recent": (buffer, 2), "best": (archive, 1), "later": (relive.Buffer(4), 5)}
+    mixed = drawn_from(relive.Mixture(members, seed=3, skip_empty=True))
+    try:
+        mixed.sample(30)
+    except relive.NotEnoughData:
+        return mixed, archive
+
+
+def named_schema():
+    cloud = relive.Ragged(np.zeros((1, 3), np.float32), [0, 1])
+    return relive.Schema.from_example({"pose": Pose(0.0, 1), "cloud": cloud}, "text")
+
+
+def write_later():
+    keep("archive", collecting_archive())
+    archive, buffer = collecting_archive()
+    archive.save(unwritten("archive.relive"))
+    buffer.save(unwritten("collected.relive"))
+    keep("archive-empty", relive.Archive(5, piece=2, seed=1))
+    keep("mixture-with-an-archive", mixture_with_an_archive())
+    keep("buffer-ragged", drawn_from(varying_buffer()))
+    keep("batch-ragged", varying_buffer().get_sequences([9, 16], 2))
+    keep("schema-named", named_schema())
+    shared = {"shared": True, "limit": relive.RateLimit(1, 2, 99, timeout=0)}
+    filled(5, **shared).save(unwritten("shared-and-limited.relive"))
+
+
 def sb3_model(algorithm, env="CartPole-v1", policy="MlpPolicy", **options):
     small = {"buffer_size": 16, "learning_starts": 4, "batch_size": 4, "train_freq": 2}
     net = {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"}
@@ -157,13 +205,13 @@ def sb3_add(buffer, t):
     buffer.add(at, at + 1, np.array([t % 2, 1]), np.float32([1, 2]), done, infos)
 
 
-def sb3_with_n_steps():
+def sb3_with_n_steps(**options):
     from stable_baselines3 import DQN
     from stable_baselines3.common.env_util import make_vec_env
 
     from relive.integrations.sb3 import ReplayBuffer
 
-    ours = {"n_steps": 3, "gamma": 0.5, "seed": 1}
+    ours = {"n_steps": 3, "gamma": 0.5, "seed": 1, **options}
     env = make_vec_env("CartPole-v1", 2)
     return sb3_model(
         DQN, env, gamma=0.5, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=ours
@@ -213,6 +261,14 @@ def write_sb3():
     model.save(unwritten("sb3-prioritized-dqn.zip"))
     model.save_replay_buffer(unwritten("sb3-prioritized-replay-buffer.pkl"))
 
+    placements = {"shared": {"shared": True}, "on-disk": {"scratch_dir": "/tmp"}}
+    for name, placement in placements.items():  # these two are as of 6ed8fcf
+        model = sb3_with_n_steps(**placement)
+        for t in range(10):
+            sb3_add(model.replay_buffer, t)
+        model.replay_buffer.sample(4)
+        model.save_replay_buffer(unwritten(f"sb3-replay-buffer-{name}.pkl"))
+
 
 def write_ray():
     from local_ray import start_local_ray
@@ -226,6 +282,10 @@ def write_ray():
         add_run(buffer, range(100, 103), start=100, stream=1, end="terminated", priority=4)
         drawn_from(buffer).save(unwritten("remote-buffer"))
         keep("remote-stats", buffer.stats())
+        folder = unwritten("remote-buffer-incremental")  # as of 6ed8fcf
+        buffer.save(folder, incremental=True)
+        add_run(buffer, [8], start=8, stream=0, priority=1)
+        buffer.save(folder, incremental=True)
 
 
 def agilerl_transition(t):
@@ -290,8 +350,6 @@ def ding_episode(length):
 
 
 def write_ding():
-    import cloudpickle
-
     from relive.integrations import ding
 
     buffer = ding.EpisodeReplayBuffer({"replay_buffer_size": 4, "seed": 0})
@@ -304,13 +362,10 @@ def write_ding():
     options = {"her_replay_k": 2, "episode_size": 32, "sample_per_episode": 3, "seed": 0}
     model = ding.HerRewardModel({"her_strategy": "future", **options})
     model.estimate(ding_episode(5))
-    # The model holds a lambda, so only cloudpickle can write it, as bytecode of Python 3.11. The
-    # checkout's path would go along.
-    function, ding.__file__ = model._hindsight.reward_fn, "ding.py"
-    function.__code__ = function.__code__.replace(co_filename="ding.py")
-    unwritten("ding-her-model.pkl").write_bytes(cloudpickle.dumps(model))
+    # At 2353e20 the model held a lambda, so cloudpickle wrote it, as bytecode of Python 3.11.
+    keep("ding-her-model", model)
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    globals()[f"write_{sys.argv[1]}"]()
+    FOLDERS[sys.argv[1]].mkdir(exist_ok=True)
+    globals()[f"write_{sys.argv[2]}"]()

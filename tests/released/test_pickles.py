@@ -1,4 +1,4 @@
-"""Pickles that release 0.1 wrote open whole. Only the public API may be used to tell.
+"""Pickles that released versions wrote open whole. Only the public API may be used to tell.
 
 Literal draws are those that the pickled object would have made next.
 """
@@ -12,18 +12,22 @@ import pytest
 
 import relive
 from relive.io import Report
-from support import release_0_1 as release
+from support import releases as release
 from support.goals import reached, sparse, walk
 from support.helpers import add_run, assert_same, varied_buffer
-from support.release_0_1 import unpickled
+from support.releases import unpickled
 
 
 @pytest.fixture(params=["as released", "pickled again"])
-def load(request):
+def load(request, commit):
     """What has been migrated must also survive today's pickling."""
+
+    def as_released(name):
+        return unpickled(release.FOLDERS[commit], name)
+
     if request.param == "as released":
-        return unpickled
-    return lambda name: pickle.loads(pickle.dumps(unpickled(name)))
+        return as_released
+    return lambda name: pickle.loads(pickle.dumps(as_released(name)))
 
 
 def everything(buffer):
@@ -131,13 +135,14 @@ def test_a_nested_schema(load):
         ("mixture-with-an-empty-member", [[6, 13, 7, 27, 21, 15], [1, 18, 21, 24, 9, 27]]),
     ],
 )
-def test_a_mixture_draws_on_and_routes_updates(load, name, draws):
+def test_a_mixture_draws_on_and_routes_updates(load, commit, name, draws):
     mixture, members = load(name)
     assert type(mixture) is relive.Mixture
     assert "'online': 75%, 'demos': 25%" in repr(mixture)
     batch = mixture.sample(6)
     with mixture.batches(6) as batches:
-        assert [batch.id.tolist(), next(batches).id.tolist()] == draws
+        ids = np.stack([batch.id, next(batches).id])
+    assert (ids - {"2353e20": 0, "6ed8fcf": 2**30}[commit]).tolist() == draws
     assert batch.source.tolist() == [0, 1, 1, 0, 0, 0]
     assert batch.local_id.tolist() == batch.reward.tolist() == [2, 4, 2, 9, 7, 5]
 
@@ -194,7 +199,7 @@ def test_a_table_of_episodes(load):
     assert_same((table.first_id, table.length, table.total_reward), expected)
 
 
-def test_a_report(load):
+def test_a_report(load, commit):
     report = load("report")
     assert (type(report), report.steps, report.episodes) == (Report, 5, 3)
     assert report.dropped == {
@@ -202,7 +207,8 @@ def test_a_report(load):
         "the last row, whose next observation isn't in the data": 1,
     }
     assert report.notes[1:] == ("not imported: 'odd'",)
-    assert str(report).startswith("5 steps in 3 episodes\ndropped 1: timeout rows")
+    second_line = {"2353e20": "dropped 1: timeout rows", "6ed8fcf": "layout: d4rl"}[commit]
+    assert str(report).startswith(f"5 steps in 3 episodes\n{second_line}")
 
 
 def test_errors(load):

@@ -1,4 +1,4 @@
-"""What SB3 saved under release 0.1 opens whole. Only the public API may be used to tell."""
+"""What SB3 saved under released versions opens whole. Only the public API may be used to tell."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,20 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
 from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, ReplayBuffer
-from support import release_0_1 as release
-from support.release_0_1 import FOLDER
+from support import releases as release
 
 
-def test_a_replay_buffer_with_two_envs_and_n_steps():
+@pytest.mark.parametrize(
+    "file",
+    [
+        *(folder / "sb3-replay-buffer.pkl" for folder in release.FOLDERS.values()),
+        *(release.LATER / f"sb3-replay-buffer-{place}.pkl" for place in ("shared", "on-disk")),
+    ],
+    ids=lambda file: f"{file.parent.name}/{file.stem}",
+)
+def test_a_replay_buffer_with_two_envs_and_n_steps(file):
     model = release.sb3_with_n_steps()
-    model.load_replay_buffer(FOLDER / "sb3-replay-buffer.pkl")
+    model.load_replay_buffer(file)
     buffer = model.replay_buffer
     assert (type(buffer), buffer.n_envs, buffer.n_steps, buffer.gamma) == (ReplayBuffer, 2, 3, 0.5)
     assert (buffer.size(), buffer.buffer_size, buffer.pos, buffer.full) == (8, 8, 2, True)
@@ -40,9 +47,9 @@ def test_a_replay_buffer_with_two_envs_and_n_steps():
     assert buffer.buffer.stats().added == 36
 
 
-def test_a_her_replay_buffer_with_its_infos():
+def test_a_her_replay_buffer_with_its_infos(folder):
     model = release.sb3_with_hindsight()
-    model.load_replay_buffer(FOLDER / "sb3-her-replay-buffer.pkl", truncate_last_traj=False)
+    model.load_replay_buffer(folder / "sb3-her-replay-buffer.pkl", truncate_last_traj=False)
     buffer, seen = model.replay_buffer, []
     assert (type(buffer), buffer.size(), buffer.pos) == (HerReplayBuffer, 16, 4)
     assert (buffer.n_sampled_goal, buffer.her_ratio, buffer.copy_info_dict) == (3, 0.75, True)
@@ -80,8 +87,8 @@ def assert_predicts_and_learns(model, q_values):
     assert values() != before
 
 
-def test_a_dqn_with_our_buffer_class():
-    model = DQN.load(FOLDER / "sb3-dqn.zip", make_vec_env("CartPole-v1", 2), device="cpu")
+def test_a_dqn_with_our_buffer_class(folder):
+    model = DQN.load(folder / "sb3-dqn.zip", make_vec_env("CartPole-v1", 2), device="cpu")
     buffer = model.replay_buffer
     assert (type(buffer), buffer.n_envs, buffer.n_steps, buffer.gamma) == (ReplayBuffer, 2, 3, 0.5)
     assert_predicts_and_learns(model, [-0.0527, -0.0927])
@@ -89,15 +96,19 @@ def test_a_dqn_with_our_buffer_class():
 
 
 @pytest.mark.parametrize("with_its_buffer", [False, True])
-def test_a_prioritized_dqn(with_its_buffer):
+def test_a_prioritized_dqn(commit, folder, with_its_buffer):
     env = make_vec_env("CartPole-v1")
-    model = PrioritizedDQN.load(FOLDER / "sb3-prioritized-dqn.zip", env, device="cpu")
+    model = PrioritizedDQN.load(folder / "sb3-prioritized-dqn.zip", env, device="cpu")
     assert (model.sampler, model.final_beta) == (release.SAMPLERS["prioritized"], 0.75)
     if with_its_buffer:
-        model.load_replay_buffer(FOLDER / "sb3-prioritized-replay-buffer.pkl")
+        model.load_replay_buffer(folder / "sb3-prioritized-replay-buffer.pkl")
         stored = model.replay_buffer.buffer
-        assert stored.priorities([4, 5, 10]) == pytest.approx([1.751912, 1, 1.306507])
-        assert model.replay_buffer.sample_weighted(6)[2].tolist() == [8, 11, 17, 14, 19, 8]
+        priorities, next_draw = {
+            "2353e20": ([1.751912, 1, 1.306507], [8, 11, 17, 14, 19, 8]),
+            "6ed8fcf": ([1.751546, 1.757696, 1.306495], [9, 18, 17, 14, 6, 12]),
+        }[commit]
+        assert stored.priorities([4, 5, 10]) == pytest.approx(priorities)
+        assert model.replay_buffer.sample_weighted(6)[2].tolist() == next_draw
     buffer = model.replay_buffer
     assert (buffer.n_steps, buffer.gamma, buffer.buffer.sampler) == (2, 0.5, model.sampler)
     assert_predicts_and_learns(model, [-0.0530, -0.0921])
