@@ -587,6 +587,11 @@ def folder(request):
     return release.FOLDERS[request.param]
 
 
+def by_release(folder, first, second):
+    """The value that the pickled object itself would have given."""
+    return second if folder == release.LATER else first
+
+
 def test_a_released_pickle_of_the_plain_buffer(folder):
     buffer = release.unpickled(folder, "agilerl-plain")
     assert (type(buffer), len(buffer), buffer.max_size, buffer.counter) == (ReplayBuffer, 8, 8, 14)
@@ -594,7 +599,8 @@ def test_a_released_pickle_of_the_plain_buffer(folder):
     assert column(buffer.storage, "done") == [1] + [0] * 7
     assert {value.dtype for value in buffer.storage.values()} == {torch.float64}
     sample = buffer.sample(4, return_idx=True)
-    assert (column(sample, "idxs"), column(sample, "action")) == ([7, 1, 4, 6], [103, 104, 6, 3])
+    assert column(sample, "idxs") == by_release(folder, [7, 1, 4, 6], [2, 6, 4, 1])
+    assert column(sample, "action") == by_release(folder, [103, 104, 6, 3], [5, 3, 6, 104])
     buffer.add(release.agilerl_transition(7))
     assert column(buffer.storage, "obs")[4:] == [6, 106, 7, 107]
 
@@ -603,11 +609,13 @@ def test_a_released_pickle_of_the_n_step_buffer_has_its_pending_rows(folder):
     buffer = release.unpickled(folder, "agilerl-n-step")
     assert (type(buffer), buffer.n_step, buffer.gamma) == (MultiStepReplayBuffer, 3, 0.5)
     assert (len(buffer), buffer.counter, buffer.done_key) == (8, 10, "done")
-    assert [column(step, "obs") for step in buffer.n_step_buffer] == [[5, 105], [6, 106]]
+    pending = by_release(folder, [[5, 105], [6, 106]], [[4, 104], [5, 105], [6, 106]])
+    assert [column(step, "obs") for step in buffer.n_step_buffer] == pending
     assert column(buffer.storage, "obs") == [4, 104, 1, 101, 2, 102, 3, 103]
     assert column(buffer.storage, "reward") == [1, 3.5, 1.75, 3.5, 1.75, 3.5, 1.5, 3.5]
     assert column(buffer.storage, "done") == [1, 0, 0, 0, 1, 0, 1, 0]
-    assert column(buffer.sample(4, return_idx=True), "idxs") == [0, 6, 5, 1]
+    next_draw = by_release(folder, [0, 6, 5, 1], [2, 0, 5, 6])
+    assert column(buffer.sample(4, return_idx=True), "idxs") == next_draw
     for t in range(7, 10):
         released = buffer.add(release.agilerl_transition(t))
         assert (column(released, "obs"), column(released, "reward")) == ([t - 2, t + 98], [1, 2])
@@ -620,10 +628,12 @@ def test_a_released_pickle_of_the_prioritized_buffer_skips_late_updates(folder):
     assert column(buffer.storage, "obs") == [8, 108, 5, 105, 6, 106, 7, 107]
     assert (buffer.max_priority, buffer.sum_tree[2]) == (64, 3)
     sample = copy.deepcopy(buffer).sample(4, beta=1)
-    assert column(sample, "idxs") == [6, 3, 6, 0]
-    assert column(sample, "weights") == [3 / 8, 3 / 4, 3 / 8, 3 / 6]
+    assert column(sample, "idxs") == by_release(folder, [6, 3, 6, 0], [6, 1, 3, 5])
+    masses = by_release(folder, [8, 4, 8, 6], [8, 8, 4, 6])
+    assert column(sample, "weights") == [3 / mass for mass in masses]
     buffer.update_priorities([3, 6, 7], np.ones(3))  # the last two were drawn before a wrap
-    assert buffer.buffer.priorities(buffer.buffer.ids()).tolist() == [9, 1, 25, 36, 64, 36, 36, 36]
+    inherited = by_release(folder, [64, 36, 36, 36], [64] * 4)
+    assert buffer.buffer.priorities(buffer.buffer.ids()).tolist() == [9, 1, 25, 36, *inherited]
     buffer.clear()
     buffer.add(release.agilerl_transition(0))
     assert buffer.buffer.sampler.alpha == 0.5
