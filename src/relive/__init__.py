@@ -1,27 +1,46 @@
 """Fast, exact experience replay for reinforcement learning."""
 
+from relive._util.prefetch import Batches
 from relive.archive import Archive
 from relive.batch import Batch
-from relive.buffer import Buffer, Stats
+from relive.buffer import Buffer
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
 from relive.mixture import Mixture
+from relive.options import BufferOptions, DrawOptions, LoadOptions, ReadOptions, StorageOptions
 from relive.pacing import RateLimit
 from relive.ragged import Ragged
-from relive.samplers import PerEpisode, Prioritized, RankPrioritized, Recent, Shuffled, Uniform
-from relive.schema import Schema
+from relive.samplers import (
+    PerEpisode,
+    Prioritized,
+    RankPrioritized,
+    Recent,
+    Sampler,
+    Shuffled,
+    Uniform,
+)
+from relive.schema import Field, Schema
+from relive.source import Source
+from relive.stats import Stats
+from relive.views.episodes import Episodes
 from relive.views.hindsight import Hindsight
 from relive.views.sequences import sequence_priority
 from relive.views.targets import td_target
 from relive.writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Archive",
     "Batch",
+    "Batches",
     "Buffer",
+    "BufferOptions",
     "CheckpointError",
+    "DrawOptions",
+    "Episodes",
+    "Field",
     "Hindsight",
+    "LoadOptions",
     "Mixture",
     "NotEnoughData",
     "PerEpisode",
@@ -29,13 +48,17 @@ __all__ = [
     "Ragged",
     "RankPrioritized",
     "RateLimit",
+    "ReadOptions",
     "Recent",
     "ReliveError",
     "ReliveWarning",
+    "Sampler",
     "Schema",
     "SchemaError",
     "Shuffled",
+    "Source",
     "Stats",
+    "StorageOptions",
     "Uniform",
     "Writer",
     "sequence_priority",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, overload
 
 import numpy as np
 
 from relive import _kernel
 from relive._util.casting import cast, equal_or_nan, is_tensor, to_array
+from relive._util.kinds import Device, Kind
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.pytrees import register_node
 from relive._util.transfer import download, upload
@@ -18,15 +19,9 @@ from relive.errors import MissingKey, SchemaError, needs
 from relive.ragged import Ragged, on_host
 
 if TYPE_CHECKING:
+    import jax
     import torch
     from tensordict import TensorDict
-
-# Every key that relive itself may put in a batch.
-BATCH_KEYS = (
-    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
-    *("discount", "steps", "id", "weight", "probability"),
-    *("valid", "is_first", "is_last", "anchor_id", "relabelled", "source", "local_id"),
-)
 
 _PER_SEQUENCE = ("weight", "probability", "anchor_id", "source")
 
@@ -39,16 +34,38 @@ _WHY_MISSING = {
 }
 
 
-class Batch(Mapping[str, Any]):
+class Batch(Mapping[str, Any], Generic[Kind]):
     """A read-only mapping from keys to arrays, in the nesting that was stored.
 
     `batch.obs` is `batch["obs"]`, and an index that isn't a string selects rows. `size` counts
     rows, and `len` counts keys. An extra named like a method, such as `values`, is reached by
     `batch["values"]` only. `batch | {"reward": clipped}` is a new batch. It is a pytree for JAX and
     torch, and so passes through `jit`, `vmap` and `torch.compile`.
+
+    To a type checker it is generic in its kind of array, as in `Batch[torch.Tensor]`.
     """
 
     __slots__ = ("_values",)
+
+    # Every key that relive itself may put in a batch. The first three may be nests.
+    obs: Any
+    action: Any
+    next_obs: Any
+    reward: Kind
+    terminated: Kind
+    truncated: Kind
+    discount: Kind
+    steps: Kind
+    id: Kind
+    weight: Kind
+    probability: Kind
+    valid: Kind
+    is_first: Kind
+    is_last: Kind
+    anchor_id: Kind
+    relabelled: Kind
+    source: Kind
+    local_id: Kind
 
     def __init__(self, values: dict[str, Nest]) -> None:
         self._values = values
@@ -59,7 +76,7 @@ class Batch(Mapping[str, Any]):
         shape = self._values["weight"].shape
         return int(shape[0]) if shape else 1
 
-    def to_torch(self, device: torch.device | str | None = None) -> Batch:
+    def to_torch(self, device: Device | None = None) -> Batch[torch.Tensor]:
         """The same batch as tensors. On the CPU they share the arrays' memory.
 
         To an accelerator they go in one copy, which doesn't wait for the device. Text is left
@@ -69,7 +86,7 @@ class Batch(Mapping[str, Any]):
 
         if device is not None:
             target = torch.device(device)
-        elif torch.overrides.has_torch_function_unary(None):  # a default device is such a mode
+        elif torch.overrides.has_torch_function_unary(None):  # true once a default device is set
             target = torch.get_default_device()
         else:
             target = _cpu()
@@ -83,7 +100,7 @@ class Batch(Mapping[str, Any]):
         )
         return Batch(_with_numbers(self._values, tensors))
 
-    def to_jax(self, device: Any = None) -> Batch:
+    def to_jax(self, device: Any = None) -> Batch[jax.Array]:
         """The same batch as JAX arrays, on a device or a sharding. They may share its memory.
 
         Raises:
@@ -106,7 +123,7 @@ class Batch(Mapping[str, Any]):
         arrays = list(map(narrowed, names, download(given)))
         return Batch(_with_numbers(self._values, jax.device_put(arrays, device)))
 
-    def to_tensordict(self, device: torch.device | str | None = None) -> TensorDict:
+    def to_tensordict(self, device: Device | None = None) -> TensorDict:
         """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on."""
         from tensordict import TensorDict
 
@@ -119,6 +136,10 @@ class Batch(Mapping[str, Any]):
         values = _with_string_keys(self.to_torch(device)._values)
         return TensorDict(values, batch_size=values["weight"].shape, device=device)
 
+    @overload
+    def __getitem__(self, index: str) -> Any: ...
+    @overload
+    def __getitem__(self, index: Any) -> Batch[Kind]: ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             try:
@@ -142,7 +163,7 @@ class Batch(Mapping[str, Any]):
             }
         )
 
-    def __or__(self, values: Mapping[str, Nest]) -> Batch:
+    def __or__(self, values: Mapping[str, Nest]) -> Batch[Kind]:
         """A batch with these keys replaced or added. It shares the other arrays with this one."""
         if not isinstance(values, Mapping):
             return NotImplemented
@@ -150,11 +171,11 @@ class Batch(Mapping[str, Any]):
         for key in values:
             if not isinstance(key, str):
                 raise TypeError(f"a batch's keys are strings, got {key!r}")
-            # The user may have put time first.
+            # An array may also keep its first axis, which is time if the user has put that first.
             before = [tuple(old.shape[:1]) for old in leaves(self._values.get(key, ())) if rows]
             for array in leaves(values[key]) if rows else ():
                 if tuple(getattr(array, "shape", ())[:1]) not in (rows, *before):
-                    found = _layout(array)
+                    found = _description(array)
                     raise SchemaError(f"{key}: expected an array of {rows[0]} rows, got {found}")
         return Batch({**self._values, **values})
 
@@ -183,8 +204,13 @@ class Batch(Mapping[str, Any]):
         return Batch, (self._values,)
 
     def __repr__(self) -> str:
-        shown = (f"{key}={_layout(nest)}".replace("'", "") for key, nest in self._values.items())
+        shown = (
+            f"{key}={_description(nest)}".replace("'", "") for key, nest in self._values.items()
+        )
         return f"Batch({', '.join(shown)})"
+
+
+BATCH_KEYS = tuple(Batch.__annotations__)
 
 
 @cache
@@ -224,7 +250,8 @@ def _with_numbers(values: dict[str, Nest], arrays: Iterable[Any]) -> Nest:
     return map_leaves(replaced, values)
 
 
-def _layout(nest: Nest) -> Nest:
+def _description(nest: Nest) -> Nest:
+    """The same nest, with each array's dtype and shape as text."""
 
     def describe(leaf: Any) -> str:
         if not hasattr(leaf, "dtype"):  # a Ragged, or anything that a pytree's map has made
@@ -243,7 +270,7 @@ def _equal(a: Nest, b: Nest) -> bool:
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
-    return _layout(a) == _layout(b) and bool(equal_or_nan(a, b).all())
+    return _description(a) == _description(b) and bool(equal_or_nan(a, b).all())
 
 
 def _with_string_keys(nest: Nest) -> Nest:

@@ -149,6 +149,8 @@ def on_host(index: Any) -> Any:
 
 
 def concatenate(*leaves: Any) -> Any:
+    if len(leaves) == 1:
+        return leaves[0]
     if not isinstance(leaves[0], Ragged):
         return np.concatenate(leaves)
     lengths = np.concatenate([leaf.lengths for leaf in leaves])

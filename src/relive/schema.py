@@ -11,10 +11,7 @@ from typing import Any
 from relive import _kernel
 from relive._schema.fields import Field, unit_bytes
 from relive._schema.inference import infer_fields, is_space
-from relive._util.casting import (
-    BOOL,
-    FLOAT32,
-)
+from relive._util.casting import BOOL, FLOAT32
 from relive._util.nests import Nest, leaves, map_leaves, spellings_of
 from relive.batch import BATCH_KEYS
 from relive.errors import SchemaError
@@ -41,8 +38,10 @@ class Schema:
         """`fields` has a nest of `Field` for `obs`, `action`, `reward` and each extra."""
         obs, action, reward = fields["obs"], fields["action"], fields["reward"]
         extras = {name: nest for name, nest in fields.items() if name not in STEP_KEYS[:3]}
-        for name in sorted(RESERVED & extras.keys()):
-            raise SchemaError(f"{name}: an extra can't take this name, which relive uses itself")
+        if taken := RESERVED & extras.keys():
+            raise SchemaError(
+                f"{min(taken)}: an extra can't take this name, which relive uses itself"
+            )
         self._fields: dict[str, Nest] = {
             "obs": obs,
             "action": action,
@@ -96,6 +95,10 @@ class Schema:
         """The names of the extras."""
         return tuple(self._fields)[len(STEP_KEYS) :]
 
+    def _field_bytes(self) -> dict[str, int]:
+        """The bytes that each field takes in one step of a batch."""
+        return {name: sum(f.nbytes for f in leaves(nest)) for name, nest in self._fields.items()}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._fields == other._fields
 
@@ -128,9 +131,9 @@ def with_ragged(schema: Schema, names: Collection[str]) -> Schema:
         return schema
     fields = {name: schema.fields[name] for name in ("obs", "action", *schema.extras)}
     known = [spellings_of(field.path) for field in leaves(fields)]
-    for name in sorted(set(names).difference(*known)):
+    if unknown := set(names).difference(*known):
         options = ", ".join(spellings[0] for spellings in known)
-        raise SchemaError(f"ragged: {name!r} is not one of the leaves {options}")
+        raise SchemaError(f"ragged: {min(unknown)!r} is not one of the leaves {options}")
 
     def declared(field: Field) -> Field:
         if field.ragged or not set(names) & set(spellings_of(field.path)):

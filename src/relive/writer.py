@@ -1,24 +1,41 @@
-"""A further writer of a buffer."""
+"""The methods that add steps, and the further writers of a buffer."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from relive import _kernel
-from relive._storage.lazy import LazyStorage
-from relive._storage.lazy_writer import LazyWriter
+from relive._core.appender import Appender, Method
+from relive._core.core import Core
+from relive._core.storage import NoFastPath
 from relive._util.casting import Array
+from relive._util.closing import Closing
+
+__all__ = ["Destination", "Method", "NoFastPath", "Writer", "Writing"]
+
+Id = TypeVar("Id")
+Ids = TypeVar("Ids")
 
 
-class Writer:
-    """Writes to a buffer on stream numbers of its own. Get one from `Buffer.writer()`.
+class Destination(Protocol):
+    """Where the steps of one writer go."""
 
-    Give one to each agent, thread or wrapper that collects steps, so that their episodes never
-    meet. It is a context manager, and a writer that is dropped is closed.
-    """
+    @property
+    def fast_path(self) -> Any:
+        """The kernel's `FastWriter`, or a `NoFastPath`."""
 
-    def __init__(self, lazy: LazyStorage) -> None:
-        self._writer = LazyWriter(lazy)
+    def write(
+        self, method: Method, values: tuple[Any, ...], extras: Any, streams: Any, priority: Any, /
+    ) -> Any: ...
+    def end_episode(self, stream: int | None) -> None: ...
+
+
+class Writing(Generic[Id, Ids]):
+    """The add methods of buffers and of writers. On Ray, steps are sent later and have no ids."""
+
+    # The kernel looks up `_writer.fast_path` by these names, and calls it with no Python frame.
+    # The bodies below run if it declines, or if it can't sort a call's keywords.
+    _writer: Destination
 
     @_kernel.with_fast_path
     def add(
@@ -33,14 +50,21 @@ class Writer:
         stream: int = 0,
         priority: Any = None,
         **extras: Any,
-    ) -> int:
-        """As `Buffer.add`."""
-        id = self._writer.fast_path.try_add(
+    ) -> Id:
+        """Copies one step into the buffer, and returns its id.
+
+        The step continues its stream's episode if the step before did not end and `obs` equals
+        that step's `next_obs`. Otherwise it begins a new one.
+
+        Raises:
+            SchemaError: A value doesn't fit its field. Nothing has changed.
+        """
+        id: Id | None = self._writer.fast_path.try_add(
             obs, action, reward, next_obs, terminated, truncated, extras, stream, priority
         )
         if id is None:
             values = obs, action, reward, next_obs, terminated, truncated
-            id = int(self._writer.write("add", values, extras, stream, priority)[0])
+            id = self._writer.write("add", values, extras, stream, priority)
         return id
 
     @_kernel.with_fast_path
@@ -56,9 +80,14 @@ class Writer:
         streams: Any = None,
         priority: Any = None,
         **extras: Any,
-    ) -> Array:
-        """As `Buffer.add_batch`."""
-        ids = self._writer.fast_path.try_add_batch(
+    ) -> Ids:
+        """Adds a step of E environments, and returns the ids, `(E,)`.
+
+        Every value has a leading axis of E rows, and one `priority` may serve them all. `streams`
+        names each row's stream, and defaults to 0 to E - 1. It equals E calls of `add`, in order,
+        except that one bad row refuses them all.
+        """
+        ids: Ids | None = self._writer.fast_path.try_add_batch(
             obs, action, reward, next_obs, terminated, truncated, extras, streams, priority
         )
         if ids is None:
@@ -79,9 +108,13 @@ class Writer:
         stream: int = 0,
         priority: Any = None,
         **extras: Any,
-    ) -> Array:
-        """As `Buffer.extend`."""
-        ids = self._writer.fast_path.try_extend(
+    ) -> Ids:
+        """Adds T consecutive steps of one stream, and returns the ids, `(T,)`.
+
+        Every value has a leading axis of T rows, which may span several episodes. It equals T
+        calls of `add`, except that one bad row refuses them all.
+        """
+        ids: Ids | None = self._writer.fast_path.try_extend(
             obs, action, reward, next_obs, terminated, truncated, extras, stream, priority
         )
         if ids is None:
@@ -90,18 +123,28 @@ class Writer:
         return ids
 
     def end_episode(self, stream: int | None = None) -> None:
-        """As `Buffer.end_episode`, for this writer's streams."""
+        """Ends the open episode of one stream, or of all of them. Its flags stay as given.
+
+        The streams of other writers are not touched.
+        """
         self._writer.end_episode(stream)
+
+
+class Writer(Writing[int, Array], Closing):
+    """Writes to a buffer on stream numbers of its own. Get one from `Buffer.writer()`.
+
+    Give one to each agent, thread or wrapper that collects steps, so that their episodes never
+    meet. It is a context manager, and a writer that is dropped is closed.
+    """
+
+    _writer: Appender
+
+    def __init__(self, core: Core) -> None:
+        self._writer = Appender(core)
 
     def close(self) -> None:
         """Ends this writer's open episodes. It can't write afterwards."""
         self._writer.close()
-
-    def __enter__(self) -> Writer:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

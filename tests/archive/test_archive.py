@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relive
-from relive._archive.shelf import Shelf
+from relive.archive._shelf import Shelf
 from relive.cli import main
 from support.archives import episode, golden_archive, kept, total_reward
 from support.helpers import (

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import relive
 from relive._checkpoint.reading import Checkpoint
+from relive._checkpoint.saving import write_to
 from relive._checkpoint.summary import Summary
 from relive._checkpoint.zip_file import ZipReader
 from support.damage import DAMAGE, NONSENSE, spoil
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::relive.ReliveWarning")
 
 
 def load(data):
-    return relive.Buffer._read_from(io.BytesIO(data))
+    return relive.Buffer._restore(ZipReader(io.BytesIO(data)), {})
 
 
 def members(data):
@@ -115,7 +116,7 @@ def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
 
 
 def test_the_column_of_cuts_is_checked_like_the_others():
-    varied_buffer()._write_to(file := io.BytesIO())
+    write_to(varied_buffer()._core, file := io.BytesIO())
     sound = members(file.getvalue())
     with pytest.raises(relive.CheckpointError, match="goes on past a cut"):
         load(zipped(sound | {"is_cut": np.ones(30, bool)}))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import relive
+from relive._checkpoint.saving import write_to
 from relive.cli import main
 from support.helpers import use_small_pieces, varied_buffer, varying_buffer
 from support.paths import DATA
@@ -15,7 +16,7 @@ GOLDEN = DATA / "version-2-ragged.relive"
 
 
 def version_of(buffer):
-    buffer._write_to(file := io.BytesIO())
+    write_to(buffer._core, file := io.BytesIO())
     return json.loads(np.load(io.BytesIO(file.getvalue()))["manifest.json"])["version"]
 
 

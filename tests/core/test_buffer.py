@@ -193,7 +193,7 @@ def test_a_dropped_buffer_is_freed_without_the_cycle_collector():
     try:
         buffer = filled(3)
         buffer.sample(1)
-        storage = weakref.ref(buffer._lazy.storage)
+        storage = weakref.ref(buffer._core.storage)
         del buffer
         assert storage() is None
     finally:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import relive
 from relive import _kernel
-from relive._storage.protocol import NoFastPath
+from relive._core.storage import NoFastPath
 from relive.integrations._internal import try_add_where
 from support.casts import DTYPES, EDGES
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import relive
-from relive._storage import memory
+from relive._core import memory
 from support.helpers import run_python
 from support.systems import needs_fork, needs_limits
 

@@ -46,7 +46,7 @@ def assert_same_rows(ours, expected, id_limit):
 def starting_at(first_id, **options):
     """An empty buffer that has seen so many steps."""
     buffer = relive.Buffer(schema=SCHEMA, **options)
-    buffer._lazy.storage.begin_restore(first_id, 0, {})
+    buffer._core.storage.begin_restore(first_id, 0, {})
     return buffer
 
 

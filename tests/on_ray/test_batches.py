@@ -9,6 +9,7 @@ from remote_helpers import fill_unevenly, spying
 
 import relive
 from relive.integrations.ray import RemoteBuffer, stock
+from relive.source import windows_view
 from support.helpers import add_run, assert_frequencies
 
 STORED = [*range(8, 20), *range(100, 103)]
@@ -119,7 +120,7 @@ def test_a_call_fetches_what_the_consumer_takes_in_a_moment(buffer, monkeypatch)
         with spying(buffer) as calls:
             for _ in range(12 if batches_per_call == 1 else 100):
                 now[0] += seconds_per_batch
-                held.take("sample", 8, 1, {})
+                held.take(windows_view(), 8, 1)
         assert sizes_of(calls)[-1] == batches_per_call
 
 

@@ -350,7 +350,7 @@ def test_a_fork_is_refused_and_leaves_the_parent_s_steps_alone(buffer, monkeypat
         for call in (lambda: buffer.sample(1), lambda: add(buffer, 1), buffer.flush):
             with pytest.raises(RuntimeError, match="Ray doesn't survive a fork"):
                 call()
-        buffer.__del__()
+        buffer._writer.__del__()
     assert not calls
     buffer.flush()
     assert stored(buffer)[-1:] == rewards

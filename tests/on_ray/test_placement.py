@@ -34,18 +34,8 @@ def test_the_size_of_a_full_shard_is_known_from_its_schema(options):
     assert bytes_when_full(options) == pytest.approx(buffer.nbytes, rel=0.1)
 
 
-def test_shards_are_dealt_out_over_the_nodes_that_have_room(monkeypatch):
-    room = {"a": 25, "b": 9, "c": 30}
-    nodes = [{"NodeID": node, "Alive": True, "Resources": {"memory": 99}} for node in room]
-    monkeypatch.setattr(ray, "nodes", lambda: nodes)
-    monkeypatch.setattr(placement, "free_memory", lambda: room)
-    monkeypatch.setattr(placement, "SECONDS_TO_FREE_MEMORY", 0)
-    assert placement.choose_nodes("c", 5, 10) == list("cacac")
-    assert placement.choose_nodes("b", 4, 1) == list("bacb")
-    assert placement.choose_nodes("c", 6, 10) is None
-
-
 def test_shards_reserve_their_memory_and_one_without_room_is_an_error(monkeypatch):
+    monkeypatch.setattr(placement, "SECONDS_TO_FIND_ROOM", 1)
     total = ray.cluster_resources()["memory"]
     capacity = int(0.6 * total / OBS.nbytes)
     with pytest.raises(MemoryError, match=r"2 shard\(s\) can't be placed: .* Lower the capacity"):
@@ -65,6 +55,16 @@ def test_shards_reserve_their_memory_and_one_without_room_is_an_error(monkeypatc
         ray.kill(other)
         with pytest.warns(relive.ReliveWarning, match="shard 0 died"):
             assert len(buffer) == 0
+
+
+def test_room_that_is_taken_before_a_shard_starts_is_an_error_too(monkeypatch):
+    capacity = int(1.1 * ray.cluster_resources()["memory"] / OBS.nbytes)
+    answers = iter([True, False])
+    monkeypatch.setattr(placement, "has_room", lambda *_: next(answers))
+    monkeypatch.setattr(placement, "SECONDS_TO_START", 0.5)
+    with pytest.raises(MemoryError, match=r"1 shard\(s\) can't be placed"):
+        RemoteBuffer(capacity, schema=SCHEMA, name="too late")
+    assert "too late" not in ray.util.list_named_actors()
 
 
 def test_a_save_opens_where_its_steps_fit_and_its_capacity_does_not(tmp_path):

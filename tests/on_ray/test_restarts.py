@@ -4,8 +4,7 @@ import signal
 
 import pytest
 import ray
-from ray.experimental import internal_kv
-from remote_helpers import kill, stopped, wait_until
+from remote_helpers import ask, kill, stopped, wait_until
 
 import relive
 from relive.integrations.ray import RemoteBuffer, writer
@@ -14,11 +13,6 @@ from support.helpers import add_run
 
 def is_named(name):
     return name in ray.util.list_named_actors()
-
-
-def records_of(name):
-    places = internal_kv._internal_kv_list("", namespace="relive")
-    return [place for place in places if name.encode() in place]
 
 
 def test_the_directory_and_a_shard_die_together_and_no_step_is_lost_or_repeated(
@@ -54,10 +48,12 @@ def test_the_directory_and_a_shard_die_together_and_no_step_is_lost_or_repeated(
     starts = [ray.get(directory.register_start.remote(0, "one token"))[0] for _ in range(2)]
     assert starts == [2, 2]
 
-    assert len(records_of("phoenix")) == 1
+    record = ask(directory, lambda directory: directory._file)
+    assert record.exists()
     del buffer
     wait_until(lambda: not is_named("phoenix"))
     with RemoteBuffer.load(tmp_path) as loaded:
         add_run(loaded, [30])  # its writers are new, whatever their ids
         assert loaded.stats().added == 22
-    assert not records_of("phoenix")
+        records = record, ask(loaded._cluster.directory, lambda directory: directory._file)
+    wait_until(lambda: not any(record.exists() for record in records))  # dropped, and closed

@@ -7,7 +7,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 
 import relive
-from relive._storage.codec import AdaptiveCodec, Codec
+from relive._core.codec import AdaptiveCodec, Codec
 from relive.integrations.gymnasium import record
 from support.helpers import assert_same, blank_then_patterned, run_python
 
@@ -225,7 +225,7 @@ def test_an_episode_goes_on_after_a_load_although_the_dictionary_has_grown():
     buffer, (first, second, third) = relive.Buffer(99, compress=True), noise_stacks(3, depth=1)
     buffer.add(first * 0, 0, 1, first, False, False, stream=1)
     add_stacks(buffer, [np.where(np.arange(FRAME) == t, 0, first) for t in range(40)])
-    assert len(buffer._lazy.storage.dictionaries().popitem()[1]) == 2
+    assert len(buffer._core.storage.dictionaries().popitem()[1]) == 2
     for one in (copy.copy(buffer), buffer):
         one.add(first, 0, 1, second, False, False, stream=1)
         with pytest.raises(relive.SchemaError, match="stream"):

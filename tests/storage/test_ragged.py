@@ -36,7 +36,9 @@ def bytes_held(buffer, place):
     """What the system has given, not what the buffer says."""
     if place == "memory":
         return psutil.Process().memory_info().rss
-    return sum(os.fstat(file).st_blocks * 512 for file in buffer._lazy.storage.files().values())
+    return sum(
+        os.fstat(file).st_blocks * 512 for file in buffer._core.storage.store.files().values()
+    )
 
 
 @pytest.mark.parametrize("pattern", ["steady", "rising", "falling", "one giant"])

@@ -38,7 +38,7 @@ def steps_of(codes):
 def extras_of(buffer, codes):
     """A trail is as long as a page for one step in three."""
     extras = {"state": np.zeros((len(codes), 200), np.float32)}
-    if buffer._lazy.settings.ragged:
+    if buffer._core.settings.ragged:
         extras["trail"] = [np.full(code % 3 * 1500, code) for code in codes.tolist()]
         extras["label"] = [str(code // RUN) for code in codes.tolist()]
     return extras

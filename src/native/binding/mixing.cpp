@@ -10,94 +10,115 @@
 namespace relive::binding {
 namespace {
 
-class Mixer {
+// Takes rows of several batches, as if those lay end to end.
+class Joiner {
  public:
-  Mixer(const std::vector<size_t>& counts, uint64_t seed) : counts_(counts) {
-    size_t total = 0;
-    for (const size_t count : counts) {
-      if (count > kMaxBatchBytes / kCacheLine) fail("too many rows");
-      total += count;
-    }
-    targets_.resize(total);
-    std::iota(targets_.begin(), targets_.end(), 0);
-    Random::from_seed(seed).shuffle(std::span(targets_));
-  }
+  explicit Joiner(std::vector<int64_t> rows) : rows_(std::move(rows)) {}
 
-  // `parts` are nested alike. A key that some dict lacks is left out.
-  nb::object mix(const std::vector<nb::object>& parts, size_t depth) {
+  // `parts` are nested alike, and a key that some dict lacks is left out. The result is null
+  // unless every leaf is a plain array of numbers.
+  nb::object join(const std::vector<nb::object>& parts, size_t depth) {
     if (depth > kMaxDepth + 1) fail("the nesting is too deep");
-    std::vector<nb::object> children(parts.size());
-    const auto all_have = [&](nb::handle key) {
-      for (size_t index = 0; index < parts.size(); ++index) {
-        if (PyDict_Check(parts[index].ptr()) && !PyDict_GetItem(parts[index].ptr(), key.ptr()))
-          return false;
-        children[index] = parts[index][key];
-      }
-      return true;
-    };
-    if (PyDict_Check(parts[0].ptr())) {
-      nb::dict mixed;
-      for (const auto [key, child] : nb::borrow<nb::dict>(parts[0])) {
-        if (all_have(key)) mixed[key] = mix(children, depth + 1);
-      }
-      return mixed;
-    }
-    if (!PyTuple_Check(parts[0].ptr())) return mix_arrays(parts);
-    nb::list mixed;
-    for (size_t index = 0; index < nb::len(parts[0]); ++index) {
-      if (all_have(nb::int_(index))) mixed.append(mix(children, depth + 1));
-    }
-    return nb::tuple(mixed);
-  }
+    const bool is_dict = PyDict_Check(parts[0].ptr());
+    if (!is_dict && !PyTuple_Check(parts[0].ptr())) return join_arrays(parts);
 
-  // For each row, the label of the batch that it came from.
-  nb::object label_rows(const std::vector<int64_t>& labels) const {
-    std::vector<int64_t> values(targets_.size());
-    for (size_t batch = 0, row = 0; batch < counts_.size(); ++batch) {
-      for (const size_t end = row + counts_[batch]; row < end; ++row)
-        values[targets_[row]] = labels.at(batch);
+    nb::dict joined;
+    std::vector<nb::object> children(parts.size());
+    const auto join_child = [&](nb::handle key) {
+      for (size_t part = 0; part < parts.size(); ++part) {
+        if (is_dict && !PyDict_GetItem(parts[part].ptr(), key.ptr())) return true;
+        children[part] = parts[part][key];
+      }
+      const nb::object child = join(children, depth + 1);
+      if (child.is_valid()) joined[key] = child;
+      return child.is_valid();
+    };
+    if (is_dict) {
+      for (const auto [key, child] : nb::borrow<nb::dict>(parts[0])) {
+        if (!join_child(key)) return {};
+      }
+      return joined;
     }
-    return to_array(values, NPY_INT64);
+    for (size_t index = 0; index < nb::len(parts[0]); ++index) {
+      if (!join_child(nb::int_(index))) return {};
+    }
+    return nb::tuple(joined.values());
   }
 
  private:
-  nb::object mix_arrays(const std::vector<nb::object>& arrays) {
+  struct Place {
+    size_t part, row;
+  };
+
+  // The first leaf tells how many rows each part has.
+  void find_places(const std::vector<nb::object>& arrays) {
+    std::vector<size_t> ends;
+    for (const nb::object& array : arrays) {
+      counts_.push_back(static_cast<size_t>(PyArray_DIM(plain_array(array), 0)));
+      ends.push_back(counts_.back() + (ends.empty() ? 0 : ends.back()));
+    }
+    places_.reserve(rows_.size());
+    for (const int64_t signed_row : rows_) {
+      const auto row = static_cast<size_t>(signed_row);
+      if (row >= ends.back()) fail("a row is out of range");
+      // The rows are in random order, so a count is faster than a search that must branch.
+      size_t part = 0;
+      for (const size_t end : ends) part += row >= end;
+      places_.push_back({part, row - (ends[part] - counts_[part])});
+    }
+  }
+
+  nb::object join_arrays(const std::vector<nb::object>& arrays) {
+    for (const nb::object& array : arrays) {
+      PyArrayObject* plain = plain_array(array);
+      if (!plain || !PyArray_ISNUMBER(plain) || PyArray_NDIM(plain) == 0) return {};
+    }
+    if (counts_.empty()) find_places(arrays);
     PyArrayObject* first = plain_array(arrays[0]);
-    if (!first || PyArray_NDIM(first) == 0) fail("expected a contiguous array of rows");
     const npy_intp* shape = PyArray_SHAPE(first);
     const ArrayType type(reinterpret_cast<PyObject*>(PyArray_DESCR(first)),
                          {shape + 1, shape + PyArray_NDIM(first)});
+    if (type.bytes && places_.size() > kMaxBatchBytes / type.bytes) fail("too many rows");
     starts_.clear();
     for (const nb::object& array : arrays) {
       starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
     }
-    ResultMemory memory = allocate_result(targets_.size() * type.bytes);
-    with_copier(type.bytes, [&, out = memory.get(), bytes = type.bytes](auto copy) {
-      const size_t* target = targets_.data();
-      for (size_t batch = 0; batch < counts_.size(); ++batch) {
-        const std::byte* from = starts_[batch];
-        for (const size_t* end = target + counts_[batch]; target < end; from += bytes)
-          copy(out + *target++ * bytes, from, bytes);
+    ResultMemory memory = allocate_result(places_.size() * type.bytes);
+    with_copier(type.bytes, [&, starts = starts_.data(), bytes = type.bytes](auto copy) {
+      std::byte* out = memory.get();
+      for (const auto [part, row] : places_) {
+        copy(out, starts[part] + row * bytes, bytes);
+        out += bytes;
       }
     });
-    const npy_intp leading[] = {static_cast<npy_intp>(targets_.size())};
+    const npy_intp leading[] = {static_cast<npy_intp>(places_.size())};
     return wrap_array(std::move(memory), leading, type);
   }
 
-  const std::vector<size_t>& counts_;
-  std::vector<size_t> targets_;  // in the result, for the rows of all the batches in turn
+  std::vector<int64_t> rows_;
+  std::vector<size_t> counts_;
+  std::vector<Place> places_;  // of each row of the result
   std::vector<const std::byte*> starts_;
 };
 
-// The mixed batch, and then an array for each list of labels.
-nb::tuple mix(const std::vector<nb::object>& batches, const std::vector<size_t>& counts,
-              const std::vector<std::vector<int64_t>>& labels, uint64_t seed) {
-  if (batches.empty() || batches.size() != counts.size()) fail("expected a count for each batch");
-  Mixer mixer(counts, seed);
-  nb::list results;
-  results.append(mixer.mix(batches, 0));
-  for (const auto& list : labels) results.append(mixer.label_rows(list));
-  return nb::tuple(results);
+// None unless every leaf is a plain array of numbers.
+nb::object join_rows(const std::vector<nb::object>& parts, nb::handle rows) {
+  if (parts.empty()) fail("expected some batches");
+  const nb::object joined = Joiner(read_integers(rows)).join(parts, 0);
+  return joined.is_valid() ? joined : nb::none();
+}
+
+// A random permutation of the numbers below `count`.
+nb::object random_order(size_t count, uint64_t seed) {
+  if (count > kMaxBatchBytes / kCacheLine) fail("too many rows");
+  std::vector<size_t> targets(count);
+  std::iota(targets.begin(), targets.end(), 0);
+  Random::from_seed(seed).shuffle(std::span(targets));
+  // Its inverse is as random, and is the order that a released mixture's pickle goes on with.
+  nb::object order = new_vector(count, NPY_INT64);
+  int64_t* rows = data_of<int64_t>(order);
+  for (size_t row = 0; row < count; ++row) rows[targets[row]] = static_cast<int64_t>(row);
+  return order;
 }
 
 // target[mask] = source[mask]. It returns false, having done nothing, unless both are plain.
@@ -125,7 +146,8 @@ bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
 }  // namespace
 
 void bind_mixing(nb::module_& module) {
-  module.def("mix", mix);
+  module.def("join_rows", join_rows);
+  module.def("random_order", random_order);
   module.def("copy_rows", copy_rows);
 }
 

@@ -18,8 +18,9 @@ from relive._checkpoint.members import (
     logs_of,
     rewritable_fields,
 )
-from relive._storage.protocol import Storage
-from relive._storage.settings import Settings
+from relive._core.core import Core
+from relive._core.settings import Settings
+from relive._core.storage import Storage
 from relive._util.casting import UINT8, Array
 from relive.schema import Field
 
@@ -41,6 +42,10 @@ class Subject:
     on_begin: Callable[[], object] = lambda: None
     attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
 
+    @classmethod
+    def of(cls, core: Core) -> "Subject":
+        return cls(core.settings, core.if_built(), core.own_streams, core.lineage)
+
     def empty_manifest(self) -> dict[str, Any]:
         """For a buffer that has no schema yet."""
         self.on_begin()
@@ -54,17 +59,18 @@ class Export:
         self.snapshot, self._storage = snapshot, storage
         state = snapshot.resume_state()
         self.first, self.end = state.first_id, state.first_id + state.steps
-        self.manifest = Manifest.of(storage.settings, storage.schema, storage.frame_fields, state)
-        self.manifest.lineage, dictionaries = lineage, storage.dictionaries()
-        self.document = self.manifest.to_document(any(len(d) > 1 for d in dictionaries.values()))
+        frame_fields = storage.row_format.frame_fields
+        self.manifest = Manifest.of(storage.settings, storage.schema, frame_fields, state)
+        self.manifest.lineage = lineage
+        self.document = self.manifest.to_document()
         self.dictionaries = {
             dictionary_name(framed): np.frombuffer(b"".join(frames), UINT8)
-            for framed, frames in dictionaries.items()
+            for framed, frames in storage.dictionaries().items()
         }
         self.logs = logs_of(self.manifest)
         self._fields = _Fields(storage, self.manifest.plain_fields)
         self._rewritable = _Fields(storage, rewritable_fields(self.manifest))
-        in_logs = storage.frame_bytes() + storage.item_bytes()
+        in_logs = storage.store.frame_bytes() + storage.store.item_bytes()
         self.step_bytes = self._fields.step_bytes + in_logs // max(state.steps, 1)  # roughly
 
     def steps(self, first: int, end: int, logs: _kernel.LogExporter) -> tuple[int, Run]:
@@ -93,7 +99,7 @@ class Export:
 
 class _Fields:
     def __init__(self, storage: Storage, fields: list[Field]) -> None:
-        columns = {f: storage.kernel_column(f) for f in fields}
+        columns = {f: storage.row_format.column_of.get(f) for f in fields}
         self._storage = storage
         self._outside = [f for f, column in columns.items() if column is None]
         self.names = [column_name(f) for f, column in columns.items() if column is not None]

@@ -10,15 +10,15 @@ from relive import _kernel
 from relive._checkpoint.container import Container
 from relive._checkpoint.members import dictionary_name, log_name
 from relive._checkpoint.pieces import CHUNK_BYTES, require
+from relive._core.row_format import FrameField, ItemField
+from relive._core.saved import SeparateFrames
 from relive._schema.fields import unit_bytes
 from relive._schema.items import TEXT, decode_texts
-from relive._storage.layout import FrameField, ItemField
-from relive._storage.protocol import SeparateFrames
 from relive._util.casting import INT64, UINT8, Array
 from relive.ragged import offsets_of
 
 if TYPE_CHECKING:
-    from relive._storage.codec import Codec
+    from relive._core.codec import Codec
 
 MAX_GAP = 8  # frames
 
@@ -168,7 +168,7 @@ class FrameReader(LogReader):
         if not self._ends:
             return frames.data
         if self._codec is None:
-            from relive._storage.codec import Codec
+            from relive._core.codec import Codec
 
             self._codec = Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes)
         return self._codec.decode(frames.data, len(frames.sizes))

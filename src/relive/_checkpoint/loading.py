@@ -7,19 +7,19 @@ import numpy as np
 
 from relive import _kernel
 from relive._checkpoint.container import Container
-from relive._checkpoint.folder.manifest import Base, Bases
 from relive._checkpoint.folder.reading import FolderReader
 from relive._checkpoint.frames import FrameReader
 from relive._checkpoint.manifest import COUNTERS
 from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
-from relive._storage.protocol import SavedSteps, Storage
-from relive._storage.settings import Settings
+from relive._core.core import Core
+from relive._core.saved import Base, Bases, SavedSteps
+from relive._core.settings import Settings
+from relive._core.storage import Storage
 from relive._util.casting import INT64, Array
 from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
 from relive.errors import CheckpointError, SchemaError
-from relive.samplers.base import PrioritySampler
 from relive.schema import Field, with_ragged
 
 
@@ -46,15 +46,18 @@ class Loader:
             )
         self.options["schema"] = manifest.schema or self.options["schema"]
 
-    def restore(self, storage: Storage, bases: Bases) -> _kernel.Streams:
+    def restore(self, core: Core) -> None:
+        if core.storage and self.manifest.schema:
+            core.own_streams = self._restore_steps(core.storage, core.bases)
+            core.lineage, core.loaded_at = self.manifest.lineage, core.storage.counts()["added"]
+
+    def _restore_steps(self, storage: Storage, bases: Bases) -> _kernel.Streams:
         """Returns the buffer's own streams. `bases` learns of a folder that saves can add to."""
         manifest, settings = self.manifest, storage.settings
-        if not manifest.schema:
-            return storage.new_streams()
         readers, saved = self.checkpoint.frame_readers(), manifest.state
         # Frames go in as they are stored, unless they are to be split or compressed differently.
         as_stored = (
-            manifest.frame_fields == storage.frame_fields
+            manifest.frame_fields == storage.row_format.frame_fields
             and manifest.options["compress"] == settings.compress
         )
         skipped = max(saved.steps - settings.capacity, 0)
@@ -78,7 +81,7 @@ class Loader:
 
         if as_stored and isinstance(folder := self.checkpoint.container, FolderReader):
             in_kernel = np.append(restorer.streams(), 0)[renumbered[:-1]]
-            bases.add(folder.save, Base(storage.begin_epoch(), folder.names_for(in_kernel)))
+            bases.add(folder.save, Base(storage.store.begin_epoch(), folder.names_for(in_kernel)))
         own = self.checkpoint.writer.tolist()
         kept = [(number, int(renumbered[at]), bool(is_open)) for number, at, is_open in own]
         try:
@@ -111,7 +114,7 @@ class Loader:
         checkpoint = self.checkpoint
         link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
         item_readers = checkpoint.item_readers()
-        prioritized = isinstance(storage.settings.sampler, PrioritySampler)
+        prioritized = storage.settings.sampler._has_priorities
         streams_added = 0
 
         for first, count in checkpoint.runs():

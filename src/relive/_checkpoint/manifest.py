@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel, samplers
+from relive._core.row_format import FrameField, ItemField, item_fields_of
+from relive._core.settings import Settings
+from relive._core.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
 from relive._schema.fields import names_of, with_names
 from relive._schema.items import TEXT
-from relive._storage.layout import FrameField, ItemField, item_fields_of
-from relive._storage.settings import Settings
-from relive._storage.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
 from relive._util import arguments
 from relive._util.nests import Nest, Path, encode_path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
-from relive.samplers.base import PrioritySampler
 from relive.samplers.kept import Kept
 from relive.schema import STEP_KEYS, Field, Schema, with_ragged
 
@@ -83,31 +82,28 @@ class Manifest:
 
     @property
     def has_priorities(self) -> bool:
-        return isinstance(self.options["sampler"], PrioritySampler)
+        return bool(self.options["sampler"]._has_priorities)
 
     @property
     def is_archive(self) -> bool:
         return isinstance(self.options["sampler"], Kept)
 
-    def to_document(self, has_long_dictionary: bool = False) -> dict[str, Any]:
-        """A file that needs nothing of version 2 stays at 1, for older readers."""
-        ragged = {"ragged": self.options["ragged"]} if self.options["ragged"] else {}
-        version = 2 if has_long_dictionary or ragged or self.item_fields or self.is_archive else 1
+    def to_document(self) -> dict[str, Any]:
         sampler, state = self.options["sampler"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
         return {
             "format": FORMAT,
-            "version": version,
+            "version": VERSION,
             **{name: self.options[name] for name in SAVED_OPTIONS},
             "sampler": {"name": type(sampler).__name__, **asdict(sampler)},
             "frame_stack": _pairs(self.options["frame_stack"]),
-            **ragged,
+            "ragged": self.options["ragged"],
             "schema": {name: _encode(fields[name], 1) for name in names} or None,
             "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
             **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
             "has_cut_column": self.has_cut_column,
-            **({"lineage": self.lineage} if self.lineage else {}),
+            "lineage": self.lineage,
         }
 
     @classmethod

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from relive._checkpoint.manifest import Manifest, column_name
-from relive._storage.layout import FrameField, ItemField
+from relive._core.row_format import FrameField, ItemField
 from relive._util.casting import BOOL, FLOAT64, UINT32
 from relive.schema import STEP_KEYS, Field
 

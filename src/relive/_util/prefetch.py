@@ -2,61 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import queue
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
-from relive._util import arguments
+from relive._util.closing import Closing
 from relive._util.waiting import Consumer, this_thread
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
 
-class Source(Protocol[T_co]):
-    @property
-    def sample(self) -> Callable[..., T_co]: ...
-    @property
-    def sample_sequences(self) -> Callable[..., T_co]: ...
-
-
-def draw_ahead(
-    source: Source[T],
-    batch_size: int,
-    prefetch: int,
-    device: Any,
-    transform: Callable[[T], Any] | None,
-    options: dict[str, Any],
-) -> Batches[Any]:
-    """The body of every `batches` method."""
-    prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
-    if transform is not None:
-        arguments.function("transform", transform)
-    method = source.sample_sequences if "length" in options else source.sample
-    inspect.signature(method).bind(arguments.integer("batch_size", batch_size), **options)
-    if isinstance(options.get("fields"), Iterator):
-        options["fields"] = tuple(options["fields"])
-    varying = [k for k, value in options.items() if callable(value) and k != "reward_transform"]
-
-    def draw() -> Any:
-        batch: Any = method(batch_size, **options | {name: options[name]() for name in varying})
-        batch = batch if device is None else batch.to_torch(device)
-        return batch if transform is None else transform(batch)
-
-    return Batches(draw, prefetch)
-
-
-class Batches(Iterator[T]):
+class Batches(Iterator[T], Closing):
     """What `batches` returns: an iterator with `close`, and a context manager."""
 
     def __init__(self, draw: Callable[[], T], prefetch: int) -> None:
         self._process, self._next_lock = os.getpid(), threading.Lock()
-        # The thread doesn't refer to this object, so dropping this stops it. So does an exit.
+        # The thread doesn't refer to this iterator, so it can be stopped when the iterator is
+        # dropped, and at exit.
         self._thread = _PrefetchThread(draw, prefetch)
         weakref.finalize(self, self._thread.stop, 1.0)
 
@@ -74,12 +40,6 @@ class Batches(Iterator[T]):
         """Stops the thread, and returns once it has ended."""
         self._thread.stop(None)
 
-    def __enter__(self) -> Batches[T]:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
 
 class _PrefetchThread(threading.Thread, Generic[T]):
     """Draws while too few batches are ready. Ctrl-C may end any method but `run` at any point."""
@@ -92,8 +52,8 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         self._cuda_stream: Any = None
 
     def take(self) -> T | BaseException:
-        """For one consumer at a time."""
-        ready = self._ready  # before the test, so that `stop` can't be missed
+        """The next batch, or its draw's error. Only one thread may be in here at a time."""
+        ready = self._ready  # read before `closed`, since `stop` wakes only this queue
         if self._consumer.closed:
             return StopIteration()
         if self._prefetch and self.ident is None:
@@ -103,7 +63,7 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         try:
             self._consumer.waiting = True
             if ready.empty():
-                self._wake_ups.put(None)  # in case Ctrl-C came before the one below
+                self._wake_ups.put(None)  # in case Ctrl-C kept the last call from waking it
             result = ready.get()
         finally:
             self._consumer.waiting = False
@@ -126,7 +86,8 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         try:
             self.start()
         except RuntimeError:  # Python starts no thread once it is exiting
-            self._prefetch *= self.ident is not None
+            if self.ident is None:
+                self._prefetch = 0
 
     def run(self) -> None:
         this_thread.consumer = self._consumer

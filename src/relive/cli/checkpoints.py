@@ -1,8 +1,8 @@
 """Reads all of a checkpoint, for `inspect` and `verify`."""
 
-from relive._archive.files import read_attachments
 from relive._checkpoint.reading import Checkpoint, opened
 from relive._checkpoint.summary import Summary
+from relive.archive._files import read_attachments
 
 
 def summarize_file(path: str) -> tuple[Summary, int | None]:

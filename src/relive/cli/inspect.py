@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any, BinaryIO, cast
 
 from relive._checkpoint.reading import Checkpoint
+from relive._checkpoint.saving import write_to
 from relive._checkpoint.summary import Summary
 from relive._checkpoint.zip_file import ZipReader
 from relive._schema.items import TEXT
@@ -54,7 +55,7 @@ def _summarize(options: argparse.Namespace) -> tuple[Summary, int | None, Report
     with cast(BinaryIO, tempfile.TemporaryFile()) as file:
         buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
         with buffer:
-            buffer._write_to(file)
+            write_to(buffer._core, file)
         return Summary(Checkpoint(ZipReader(file))), None, report
 
 

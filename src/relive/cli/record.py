@@ -5,8 +5,9 @@ from contextlib import closing
 from functools import partial
 from typing import Any, BinaryIO
 
-from relive._checkpoint.atomic import replace_file
+from relive._checkpoint.saving import write_to
 from relive._util import arguments
+from relive._util.atomic import replace_file
 from relive._util.progress import progress
 from relive.buffer import Buffer
 from relive.cli.text import printable
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
                 if terminated or truncated:
                     env.reset()
                 advance(1)
-        buffer._write_to(file)
+        write_to(buffer._core, file)
 
     with closing(record(gym.make(name), buffer)) as env:
         # The file is opened first, so that a bad path shows before the work and not after it.

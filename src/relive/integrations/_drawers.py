@@ -8,7 +8,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
-from relive.integrations._internal import on_fork
+from relive._util.system import on_fork
 
 # One lock for all buffers: a fork can then wait for it, and no pickle has to leave it out.
 LOCK = threading.RLock()

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive._storage.protocol import SavedSteps, Storage
+from relive._core.saved import SavedSteps
+from relive._core.storage import Storage
 from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
 from relive.buffer import Buffer
@@ -22,7 +23,6 @@ from relive.lockstep._state import (
     TRUNCATED,
     State,
 )
-from relive.samplers.base import PrioritySampler
 
 
 def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any]) -> Buffer:
@@ -33,7 +33,7 @@ def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any])
         )
     settings = {name: getattr(layout, name) for name in ("capacity", "sampler", "check_continuity")}
     buffer = Buffer(**settings | options, schema=layout.schema)
-    storage, counts = buffer._lazy.require(), read_counts(xp, state)
+    storage, counts = buffer._core.require(), read_counts(xp, state)
     size = min(counts["size"], buffer.capacity)
     head, forward, ages, flags = xp.to_host(
         [state.head, state.forward, state.newest_age, state.newest_flags]
@@ -55,7 +55,7 @@ def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any])
         (env, int(streams[size - 1 - age]) if age < size else -1, bool(is_open[env]))
         for env, age in enumerate(ages.tolist())
     ]
-    buffer._writer.bind(storage, restorer.finish(own, resume))
+    buffer._core.own_streams = restorer.finish(own, resume)
     return buffer
 
 
@@ -73,7 +73,7 @@ def _runs(
 ) -> Iterator[SavedSteps]:
     fields, length = storage.fields, layout.steps_in_a_run
     columns = list(leaves({name: fields[name] for name in layout.fields}))
-    has_priorities = isinstance(storage.settings.sampler, PrioritySampler)
+    has_priorities = storage.settings.sampler._has_priorities
     priorities = [state.priorities.packed[0]] if state.priorities and has_priorities else []
     for first in range(0, len(slots), length):
         rows = xp.from_host(slots[first : first + length].astype(xp.held_as(INT64)))

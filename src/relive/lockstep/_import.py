@@ -27,7 +27,6 @@ from relive.lockstep._state import (
     largest_id,
 )
 from relive.samplers import Prioritized, Sampler
-from relive.samplers.base import PrioritySampler
 
 
 class _Links(NamedTuple):
@@ -46,13 +45,13 @@ def layout_for(
         raise NotEnoughData("the buffer has no schema yet: add a step first, or give it schema=")
     capacity = buffer.capacity if capacity is None else capacity
     sampler = buffer.sampler if sampler is None else sampler
-    checks = buffer._lazy.settings.check_continuity
+    checks = buffer._core.settings.check_continuity
     return make_layout(capacity, num_envs, buffer.schema, sampler, checks)
 
 
 def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
-    storage = buffer._lazy.require()
-    with buffer._saver.turn, storage.snapshot(buffer._writer.streams, pauses=True) as snapshot:
+    core = buffer._core
+    with core.turn, core.require().snapshot(core.own_streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
         size = min(saved.steps, layout.capacity)
         added = saved.first_id + saved.steps
@@ -63,7 +62,7 @@ def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
         marks = {name: a.view(LINKS[name]) for name, a in zip(LINKS, arrays, strict=True)}
         own = snapshot.kept_streams().reshape(-1, 3).tolist()
         values, is_explicit = np.ones(size), np.zeros(size, bool)
-        if isinstance(buffer.sampler, PrioritySampler):
+        if buffer.sampler._has_priorities:
             values, is_explicit = snapshot.priorities(added - size, added)
 
     def on_device(values: Array | list[int] | int) -> Tensor:

@@ -23,10 +23,9 @@ from relive.lockstep._layout import FLAGS, Layout, refuse_options
 from relive.lockstep._priorities import MAX_ENTRIES
 from relive.lockstep._reads import SequenceShape
 from relive.lockstep._state import largest_id
-from relive.samplers.base import require_priorities, resolve_beta
 from relive.schema import Field
-from relive.views.nstep import require_gamma
 from relive.views.plans import check_batch_size
+from relive.views.windows import require_gamma
 
 MAX_N_STEP = 1024  # a compiler unrolls the window
 
@@ -88,7 +87,7 @@ def read_ids_to_get(xp: Arrays, ids: Any) -> Tensor:
 
 def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:
     """The ids and the errors, each along one axis."""
-    require_priorities(layout.sampler, "update_priorities")
+    layout.sampler._require_priorities("update_priorities")
     ids = read_ids(xp, ids)
     if not xp.is_array(errors):
         errors = xp.from_host(cast("errors", to_array("errors", errors), FLOAT32))
@@ -132,8 +131,8 @@ def read_gamma(xp: Arrays, gamma: Any) -> Any:
 
 def read_beta(xp: Arrays, layout: Layout, beta: Any) -> Any:
     if not xp.is_array(beta):
-        return resolve_beta(layout.sampler, beta)
-    require_priorities(layout.sampler, "beta=")
+        return layout.sampler._exponent(beta)
+    layout.sampler._require_priorities("beta=")
     return _read_scalar(xp, "beta", beta)
 
 

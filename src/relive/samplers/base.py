@@ -1,7 +1,7 @@
 """The private interface behind the samplers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from relive import _kernel
 from relive._util import arguments
@@ -10,9 +10,25 @@ from relive._util import arguments
 class Sampler(ABC):
     """Not for subclassing: to draw by another rule, choose ids and call `Buffer.get`."""
 
+    _has_priorities: ClassVar[bool] = False
+
     @abstractmethod
     def _factory(self) -> _kernel.SamplerFactory:
         """The factory with which each buffer builds its own state."""
+
+    def _require_priorities(self, feature: str) -> None:
+        if not self._has_priorities:
+            raise ValueError(
+                f"{feature} needs a sampler with priorities, and this buffer has {self}. "
+                "Pass sampler=relive.Prioritized() to the buffer"
+            )
+
+    def _exponent(self, beta: float | None) -> float:
+        """The exponent of a draw's importance weights: `beta`, checked, or else the sampler's."""
+        if beta is None:
+            return getattr(self, "beta", 0.0)
+        self._require_priorities("beta=")
+        return arguments.number("beta", beta, most=1)
 
     def _set_options(self, **checked: Any) -> None:
         """Replaces a frozen dataclass's options by their checked, plain values."""
@@ -22,9 +38,10 @@ class Sampler(ABC):
 class PrioritySampler(Sampler):
     """A sampler that keeps a priority for each step."""
 
+    _has_priorities: ClassVar[bool] = True
     alpha: float
     beta: float
-    normalize: str
+    normalize: Literal["batch", "buffer"]
 
     def __post_init__(self) -> None:
         self._set_options(
@@ -32,19 +49,3 @@ class PrioritySampler(Sampler):
             beta=arguments.number("beta", self.beta, most=1),
             normalize=arguments.choice("normalize", self.normalize, ("batch", "buffer")),
         )
-
-
-def require_priorities(sampler: Sampler, feature: str) -> None:
-    if not isinstance(sampler, PrioritySampler):
-        raise ValueError(
-            f"{feature} needs a sampler with priorities, and this buffer has {sampler}. "
-            "Pass sampler=relive.Prioritized() to the buffer"
-        )
-
-
-def resolve_beta(sampler: Sampler, beta: float | None) -> float:
-    """The exponent of a draw's importance weights."""
-    if beta is None:
-        return getattr(sampler, "beta", 0.0)
-    require_priorities(sampler, "beta=")
-    return arguments.number("beta", beta, most=1)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Literal
 
 from relive import _kernel
 from relive._util import arguments
@@ -25,7 +26,7 @@ class Prioritized(PrioritySampler):
     beta: float = 0.4
     eps: float = 1e-6
     floor: float = 0.0
-    normalize: str = "batch"
+    normalize: Literal["batch", "buffer"] = "batch"
 
     def __post_init__(self) -> None:
         super().__post_init__()

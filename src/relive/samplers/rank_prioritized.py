@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Literal
 
 from relive import _kernel
 from relive.samplers.base import PrioritySampler
@@ -17,7 +18,7 @@ class RankPrioritized(PrioritySampler):
 
     alpha: float = 0.7
     beta: float = 0.5
-    normalize: str = "batch"
+    normalize: Literal["batch", "buffer"] = "batch"
 
     def _factory(self) -> _kernel.SamplerFactory:
         return _kernel.rank_based(self.alpha, self.normalize == "buffer")

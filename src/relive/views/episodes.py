@@ -1,21 +1,24 @@
-"""Whole episodes."""
+"""Whole episodes, each as a batch of its own."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from relive._storage.protocol import Storage
-from relive._util.casting import INT64, Array
-from relive._util.nests import Nest, map_leaves
+from relive import _kernel
+from relive._core.storage import Storage
+from relive._util import arguments
+from relive._util.casting import Array
 from relive.batch import Batch
-from relive.ragged import Ragged
-from relive.views.nstep import WindowOptions
-from relive.views.plans import Names, max_batch_steps
+from relive.ragged import offsets_of
+from relive.views.base import Values, View
+from relive.views.plans import OTHER_BYTES_PER_STEP
 from relive.views.retry import expect_stored, retry_if_evicted
-from relive.views.sequences import SequenceOptions
+from relive.views.windows import Windows
+
+_LENGTHS = ("lengths",)  # a key that no extra can have
 
 
 class Episodes(NamedTuple):
@@ -29,72 +32,65 @@ class Episodes(NamedTuple):
     total_reward: Array
 
 
-def tabulate(storage: Storage | None) -> Episodes:
-    if storage is None:
-        return Episodes(np.empty(0, INT64), np.empty(0, INT64), np.empty(0))
-    return Episodes(*storage.episode_table())
+@dataclass(frozen=True)
+class WholeEpisodes(View):
+    """A row is an episode. The `windows` of its steps lie end to end, until `split` parts them."""
+
+    draws_episodes: ClassVar[bool] = True
+    windows: Windows
+    replace: bool = False
+
+    def __post_init__(self) -> None:
+        self._set_options(replace=arguments.boolean("replace", self.replace))
+
+    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
+        """An id stands for the stored part of its episode."""
+
+        def read() -> Values:
+            if isinstance(rows, int):
+                most = self._max_steps(storage)
+                ids, lengths = storage.store.draw_episode_ids(rows, self.replace, most)
+            else:
+                ids, lengths = steps_of_episodes(storage, rows)
+            return expect_stored(lambda: self.windows.read(storage, ids, 0.0)) | {_LENGTHS: lengths}
+
+        return retry_if_evicted(storage, read)
+
+    def join(self, parts: Sequence[Values], rows: Array) -> Values:
+        lengths = np.concatenate([part[_LENGTHS] for part in parts])
+        starts, lengths = offsets_of(lengths)[rows], lengths[rows]
+        steps = (starts - offsets_of(lengths)[:-1]).repeat(lengths) + np.arange(lengths.sum())
+        return super().join([_without_lengths(part) for part in parts], steps) | {_LENGTHS: lengths}
+
+    def split(self, values: Values) -> list[Batch[Any]]:
+        steps: Batch[Any] = Batch(_without_lengths(values))
+        return [steps[start:end] for start, end in pairwise(offsets_of(values[_LENGTHS]).tolist())]
+
+    def steps_in_rows(self, values: Values) -> Array:
+        lengths: Array = values[_LENGTHS]
+        return lengths
+
+    def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
+        return self.windows.check_size(count, field_bytes)  # each has a step at least
+
+    @property
+    def draws_distinct_episodes(self) -> bool:
+        return not self.replace
+
+    @property
+    def why_unsplittable(self) -> str | None:
+        return self.windows.why_unsplittable
+
+    def _max_steps(self, storage: Storage) -> int:
+        step_bytes = self.windows.bytes_per_step(storage.schema._field_bytes())
+        return _kernel.MAX_BATCH_BYTES // (step_bytes + OTHER_BYTES_PER_STEP)
 
 
-def draw_episodes(
-    storage: Storage, count: int, replace: bool, names: Names, get: Callable[[Array], Batch]
-) -> list[Batch]:
-    def read() -> list[Batch]:
-        ids, lengths = storage.draw_episode_ids(count, replace, max_batch_steps(storage, names))
-        steps = expect_stored(lambda: get(ids))
-        return [steps[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
-
-    return retry_if_evicted(storage, read)
+def steps_of_episodes(storage: Storage, ids: Array) -> tuple[Array, Array]:
+    """The stored steps of each id's episode, end to end, and how many each episode has."""
+    episodes = [storage.store.episode_ids(id) for id in ids.tolist()]
+    return np.concatenate(episodes), np.array([len(steps) for steps in episodes], np.int64)
 
 
-def padded_length(longest: int, length: int | None) -> int:
-    if length is not None and longest > length:
-        raise ValueError(
-            f"a drawn episode has {longest:,} steps, which is more than length={length:,}. Leave "
-            "length out, or cut episodes with sample_sequences"
-        )
-    return length or longest
-
-
-def draw_padded_episodes(
-    storage: Storage,
-    count: int,
-    replace: bool,
-    length: int | None,
-    windows: WindowOptions,
-    relabel: Callable[[Array], Batch] | None,
-) -> Batch:
-    """Each is the sequence that its first step anchors. `relabel` reads steps under hindsight."""
-
-    def read() -> Nest:
-        most = max_batch_steps(storage, windows.names)
-        first_ids, lengths = storage.draw_episode_starts(count, replace, most)
-        width = padded_length(int(lengths.max()), length)
-        sequences = SequenceOptions(width, 0, False, True, "departure", windows)
-        values = sequences.read(storage, first_ids, 0.0)
-        values.pop("probability", None)  # the sampler had no part in the draw
-        if relabel is not None:
-            ids = storage.to_host(values["id"]).ravel()
-            steps = dict(relabel(ids[ids >= 0]))
-            values["relabelled"] = values["valid"] & False
-            rows = {key: values[key] for key in values.keys() & steps.keys() - {"weight"}}
-            map_leaves(partial(_set_rows, storage, np.flatnonzero(ids >= 0)), rows, steps)
-        return values
-
-    return Batch(retry_if_evicted(storage, lambda: expect_stored(read)))
-
-
-def _set_rows(storage: Storage, rows: Array, sequences: Any, source: Any) -> None:
-    """The rows are counted as if the sequences lay end to end."""
-    count, width, *shape = sequences.shape
-    is_array = not isinstance(sequences, Ragged)
-    storage.set_rows(
-        sequences.reshape(count * width, *shape) if is_array else sequences, rows, source
-    )
-
-
-def read_episode(storage: Storage, id: int, get: Callable[[Array], Batch]) -> Batch:
-    def read() -> Batch:
-        ids = storage.episode_ids(id)
-        return expect_stored(lambda: get(ids))
-
-    return retry_if_evicted(storage, read)
+def _without_lengths(values: Values) -> Values:
+    return {key: nest for key, nest in values.items() if key != _LENGTHS}

@@ -19,13 +19,26 @@ class GoalLocation:
             self.field = _keyed_field(option, where, obs)
             self.shape = self.field.shape
 
-    def cut(self, rows: Array) -> Array:
+    def select(self, rows: Array) -> Array:
         """The goals in rows of `self.field`."""
         return rows[:, self.columns] if self.key is None else rows
 
     def within(self, obs: Nest) -> Nest:
         """A view of the goals in a batch of observations."""
         return obs[:, self.columns] if self.key is None else obs[self.key]
+
+
+def locate_goals(
+    achieved: str | int | slice, desired: str | int | slice, fields: Nest
+) -> tuple[GoalLocation, GoalLocation]:
+    first = GoalLocation("achieved", achieved, fields["next_obs"])
+    second = GoalLocation("desired", desired, fields["next_obs"])
+    if first.shape != second.shape:
+        raise SchemaError(
+            f"hindsight: the achieved goal has shape {first.shape}, and the desired one "
+            f"{second.shape}"
+        )
+    return first, second
 
 
 def _keyed_field(option: str, key: str | int, obs: Nest) -> Field:

@@ -4,23 +4,26 @@ in fact reached.
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from relive import _kernel
-from relive._storage.protocol import Output, OutputKind, RowSet, Storage
+from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, Array, cast
 from relive._util.nests import Nest, map_leaves
-from relive.errors import SchemaError
-from relive.views.goals import GoalLocation
-from relive.views.nstep import WindowOptions, checked_result, checked_rewards, plan_with_rewards
+from relive.views.base import Values
+from relive.views.goals import GoalLocation, locate_goals
 from relive.views.plans import Names, is_from_last_step, outputs_for
-from relive.views.retry import expect_stored
+from relive.views.retry import expect_stored, retry_if_evicted
+from relive.views.windows import Windows, checked_result, checked_rewards, plan_with_rewards
 
 GoalFunction: TypeAlias = Callable[[Array, Array, dict[str, Any]], Any]
 Key: TypeAlias = str | int | None
+
+_STRATEGIES = dict(_kernel.GoalStrategy.__members__)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Hindsight:
 
     reward_fn: GoalFunction
     _: KW_ONLY
-    strategy: str = "future"
+    strategy: Literal["future", "final", "episode", "random"] = "future"
     ratio: float = 0.8
     terminated_fn: GoalFunction | None = None
     achieved: str | int | slice = "achieved_goal"
@@ -57,7 +60,7 @@ class Hindsight:
         arguments.function("reward_fn", self.reward_fn)
         if self.terminated_fn is not None:
             arguments.function("terminated_fn", self.terminated_fn)
-        arguments.choice("strategy", self.strategy, _kernel.GoalStrategy.__members__)
+        arguments.choice("strategy", self.strategy, _STRATEGIES)
         vars(self)["ratio"] = arguments.number("ratio", self.ratio, most=1)
         for name, where in (("achieved", self.achieved), ("desired", self.desired)):
             if not isinstance(where, str | int | slice):
@@ -66,44 +69,68 @@ class Hindsight:
             raise ValueError(f"achieved and desired must differ, and both are {self.desired!r}")
 
 
-class Relabeller:
-    """A `Hindsight`, fitted to one storage's observations."""
+@dataclass(frozen=True)
+class Relabelled(Windows):
+    """Windows, of which some have a goal that was in fact reached."""
 
-    def __init__(self, hindsight: Hindsight, storage: Storage) -> None:
-        if not isinstance(hindsight, Hindsight):
-            raise TypeError(f"hindsight must be a relive.Hindsight, got {hindsight!r}")
-        self.hindsight, self.storage = hindsight, storage
-        self.achieved = GoalLocation("achieved", hindsight.achieved, storage.fields["next_obs"])
-        self.desired = GoalLocation("desired", hindsight.desired, storage.fields["next_obs"])
-        self.rule = _kernel.GoalRule(_kernel.GoalStrategy[hindsight.strategy], hindsight.ratio)
-        self.plan_options = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
-        if self.achieved.shape != self.desired.shape:
-            raise SchemaError(
-                f"hindsight: the achieved goal has shape {self.achieved.shape}, and the desired "
-                f"one {self.desired.shape}"
-            )
+    hindsight: Hindsight
 
-    def read(self, windows: WindowOptions, steps: int | Array, beta: float) -> Nest:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.hindsight, Hindsight):
+            raise TypeError(f"hindsight must be a relive.Hindsight, got {self.hindsight!r}")
+
+    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
         hindsight = self.hindsight
-        read = self.storage.reader(_plan, windows.names, windows.has_gamma, *self.plan_options)
-        values, parts = read(steps, windows.n_step, windows.gamma, beta, self.rule)
+        # A slice can't be hashed, but its text can.
+        key = locate_goals, repr(hindsight.achieved), repr(hindsight.desired)
+        goals = storage.prepared(
+            key, lambda: locate_goals(hindsight.achieved, hindsight.desired, storage.fields)
+        )
+        relabeller = _Relabeller(storage, self, *goals)
+        return retry_if_evicted(storage, lambda: storage.deliver(relabeller.read(rows, beta)))
+
+    @property
+    def follows_links(self) -> bool:
+        return True
+
+    @property
+    def why_unsplittable(self) -> str | None:
+        is_random = self.hindsight.strategy == "random"
+        return 'the strategy "random" takes goals from all the steps' if is_random else None
+
+
+@dataclass
+class _Relabeller:
+    """The work of one read."""
+
+    storage: Storage
+    view: Relabelled
+    achieved: GoalLocation
+    desired: GoalLocation
+
+    def read(self, rows: int | Array, beta: float) -> Values:
+        view, hindsight = self.view, self.view.hindsight
+        goals_at = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
+        read = self.storage.reader(_plan, view.fields, view.gamma is not None, *goals_at)
+        rule = _kernel.GoalRule(_STRATEGIES[hindsight.strategy], hindsight.ratio)
+        values: Values
+        values, parts = read(rows, view.n_step, view.gamma or 0.0, beta, rule)
         parts = self.storage.to_host(parts)
 
         # A "row" is one of the batch, and an "entry" is one step of one row's window.
         relabelled, rewards, lengths = values["relabelled"], values["reward"], values["steps"]
         one_step = len(rewards) == len(lengths)
         changed = relabelled if one_step else relabelled.repeat(lengths)
-        achieved, goals = self.achieved.cut(parts["achieved"]), self._as_goals(parts["goals"])
+        achieved, goals = self.achieved.select(parts["achieved"]), self._as_goals(parts["goals"])
         kept = None
         if len(achieved):
             if hindsight.terminated_fn is not None:
-                kept = self._end_windows(hindsight.terminated_fn, windows, values, parts)
+                kept = self._end_windows(hindsight.terminated_fn, values, parts)
             result = hindsight.reward_fn(achieved, goals, parts["info"])
             shape = (len(achieved), *rewards.shape[1:])
             rewards[changed] = checked_rewards("reward_fn", result, shape)
-        values["reward"] = windows.returns(
-            rewards if kept is None else rewards[kept], values["steps"]
-        )
+        values["reward"] = view.returns(rewards if kept is None else rewards[kept], values["steps"])
 
         if kept is not None and not kept.all():
             shortened = (values["steps"] < lengths).nonzero()[0]
@@ -116,16 +143,10 @@ class Relabeller:
         return values
 
     def _as_goals(self, outcomes: Array) -> Array:
-        goals, dtype = self.achieved.cut(outcomes), self.desired.field.dtype
+        goals, dtype = self.achieved.select(outcomes), self.desired.field.dtype
         return goals if goals.dtype == dtype else cast("hindsight goal", goals, dtype)
 
-    def _end_windows(
-        self,
-        terminated_fn: GoalFunction,
-        windows: WindowOptions,
-        values: dict[str, Nest],
-        parts: dict[str, Nest],
-    ) -> Array:
+    def _end_windows(self, terminated_fn: GoalFunction, values: Values, parts: Values) -> Array:
         """Sets `steps`, the flags and `discount` under the new goals.
 
         Returns the mask of the entries that are still in their window.
@@ -137,7 +158,7 @@ class Relabeller:
 
         def terminates(chosen: Array, goals: Array) -> Array:
             # Indexing copies, so the function can't spoil what `reward_fn` gets.
-            achieved = self.achieved.cut(parts["achieved"])[chosen]
+            achieved = self.achieved.select(parts["achieved"])[chosen]
             info = map_leaves(lambda column: column[chosen], parts["info"])
             result = checked_result(
                 "terminated_fn", terminated_fn(achieved, goals, info), chosen.shape
@@ -154,16 +175,18 @@ class Relabeller:
         may_be_old_goal[row_of[reached]] = False
         if (rows := may_be_old_goal.nonzero()[0]).size:
             last_entries = (lengths * values["relabelled"]).cumsum()[rows] - 1
-            by_old_goal = rows[terminates(last_entries, self.desired.cut(parts["old_goals"])[rows])]
+            by_old_goal = rows[
+                terminates(last_entries, self.desired.select(parts["old_goals"])[rows])
+            ]
             terminated[by_old_goal], truncated[by_old_goal] = False, True
         terminated[row_of[reached]] = True
         truncated &= steps == lengths
-        if windows.has_gamma:
-            values["discount"][:] = windows.gamma**steps * ~terminated
+        if self.view.gamma is not None:
+            values["discount"][:] = self.view.gamma**steps * ~terminated
         kept: Array = offsets < steps[row_of]
         return kept
 
-    def _fetch_last_steps(self, values: dict[str, Nest], rows: Array, ids: Array) -> None:
+    def _fetch_last_steps(self, values: Values, rows: Array, ids: Array) -> None:
         """Replaces `next_obs` and the like in rows whose window now ends sooner, at `ids`."""
         names = tuple(filter(is_from_last_step, values))
         read = self.storage.reader(_plan_of_last_steps, names)
@@ -174,6 +197,7 @@ class Relabeller:
 def _plan(
     storage: Storage, names: Names, with_discount: bool, achieved: Key, desired: Key, may_end: bool
 ) -> Nest:
+    """The batch's arrays, and beside them the goals and extras that relabelling needs."""
     fields = storage.fields
 
     def part(key: Key) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from relive import _kernel
-from relive._storage.protocol import Output, OutputKind, RowSet, Storage
-from relive._util.nests import Nest, leaves, map_leaves
-from relive.samplers.base import PrioritySampler
+from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.storage import Storage
+from relive._util.nests import Nest, map_leaves
 
 Names: TypeAlias = frozenset[str] | None
 Plan: TypeAlias = Callable[[Storage, Names, bool], Nest]
@@ -29,18 +29,8 @@ def is_from_last_step(name: str) -> bool:
     return name.startswith("next_")
 
 
-def bytes_per_step(storage: Storage, names: Names) -> int:
-    """Of the fields that a batch has."""
-    fetched = (nest for name, nest in storage.fields.items() if names is None or name in names)
-    return sum(field.nbytes for field in leaves(tuple(fetched)))
-
-
-def max_batch_steps(storage: Storage, names: Names) -> int:
-    return _kernel.MAX_BATCH_BYTES // (bytes_per_step(storage, names) + OTHER_BYTES_PER_STEP)
-
-
 def check_batch_size(steps: int, step_bytes: int) -> int:
-    """For a batch that the kernel doesn't make in one call. Returns its bytes."""
+    """Returns a batch's bytes, or refuses it, as the kernel would if it made it in one call."""
     if (total := steps * (step_bytes + OTHER_BYTES_PER_STEP)) > _kernel.MAX_BATCH_BYTES:
         raise ValueError(
             f"a batch of {steps:,} steps is past the limit of {_kernel.MAX_BATCH_BYTES >> 30} GiB"
@@ -65,7 +55,7 @@ def batch_plan(storage: Storage, names: Names, with_discount: bool) -> dict[str,
     plan["steps"] = Output(RowSet.FIRST, OutputKind.STEPS)
     plan["id"] = Output(RowSet.FIRST, OutputKind.ID)
     plan["weight"] = Output(RowSet.ANCHOR, OutputKind.WEIGHT)
-    if isinstance(storage.settings.sampler, PrioritySampler):
+    if storage.settings.sampler._has_priorities:
         plan["probability"] = Output(RowSet.ANCHOR, OutputKind.PROBABILITY)
     for name in names or ():
         if name not in plan:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from relive._storage.protocol import Storage
+from relive._core.storage import Storage
 from relive.errors import NotEnoughData, NotStored
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ def retry_if_evicted(storage: Storage, read: Callable[[], T]) -> T:
 
     The buffer's lock is never held while a user's function runs, so writers go on meanwhile.
     """
-    before = storage.save_draw_state()
+    before = storage.store.save_draw_state()
     try:
         for _ in range(MAX_ATTEMPTS):
             try:
@@ -32,7 +32,7 @@ def retry_if_evicted(storage: Storage, read: Callable[[], T]) -> T:
             "buffer is too small for the pace of its writers"
         )
     except BaseException:
-        storage.restore_draw_state(before)
+        storage.store.restore_draw_state(before)
         raise
 
 

@@ -1,64 +1,80 @@
 """Sequences of rows, for recurrent agents and world models."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from relive import _kernel
-from relive._storage.protocol import Output, OutputKind, RowSet, Storage
+from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
 from relive._util.nests import Nest, map_leaves
-from relive.views.nstep import WindowOptions
+from relive.views.base import Values, View
 from relive.views.plans import Names, Plan
 from relive.views.retry import retry_if_evicted
+from relive.views.windows import Windows
 
 
-class SequenceOptions:
-    """The options of a read of sequences, checked."""
+@dataclass(frozen=True)
+class Sequences(View):
+    """For each drawn step, the `windows` of the `burn_in + length` steps around it."""
 
-    __slots__ = ("is_arrival", "shape", "windows")
+    windows: Windows
+    length: int
+    burn_in: int = 0
+    cross_episodes: bool = False
+    pad: bool = True
+    align: Literal["departure", "arrival"] = "departure"
 
-    def __init__(
-        self,
-        length: int,
-        burn_in: int,
-        cross_episodes: bool,
-        pad: bool,
-        align: str,
-        windows: WindowOptions,
-    ) -> None:
-        self.is_arrival = arguments.choice("align", align, ("departure", "arrival")) == "arrival"
-        self.windows = windows
-        length = arguments.integer("length", length, most=_kernel.MAX_SEQUENCE)
-        self.shape = _kernel.SequenceShape(
-            arguments.integer("burn_in", burn_in, least=0, most=_kernel.MAX_SEQUENCE - length),
-            length,
-            arguments.boolean("cross_episodes", cross_episodes),
-            arguments.boolean("pad", pad),
-            self.is_arrival,
+    def __post_init__(self) -> None:
+        length = arguments.integer("length", self.length, most=_kernel.MAX_SEQUENCE)
+        self._set_options(
+            length=length,
+            burn_in=arguments.integer("burn_in", self.burn_in, 0, _kernel.MAX_SEQUENCE - length),
+            cross_episodes=arguments.boolean("cross_episodes", self.cross_episodes),
+            pad=arguments.boolean("pad", self.pad),
         )
-        if self.is_arrival and windows.n_step > 1:
+        if arguments.choice("align", self.align, ("departure", "arrival")) == "departure":
+            return
+        if self.windows.n_step > 1:
             raise ValueError(
                 'align="arrival" can\'t go with n_step: its rows look back at the one step that '
                 "led to an observation, and a window looks ahead"
             )
-        if self.is_arrival and "next_obs" in (windows.names or ()):
+        if "next_obs" in (self.windows.fields or ()):
             raise ValueError("fields: arrival rows have no 'next_obs', since that is their 'obs'")
 
-    def read(self, storage: Storage, steps: int | Array, beta: float) -> Nest:
-        """Draws so many sequences, or builds them around these ids."""
-        windows = self.windows
-        plan = _plan, windows.plan, windows.names, windows.has_gamma, self.is_arrival
-        request = steps, windows.n_step, windows.gamma, beta, self.shape
+    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
+        windows, is_arrival = self.windows, self.align == "arrival"
+        plan = _plan, windows.plan, windows.fields, windows.gamma is not None, is_arrival
+        shape = _kernel.SequenceShape(
+            self.burn_in, self.length, self.cross_episodes, self.pad, is_arrival
+        )
+        request = rows, windows.n_step, windows.gamma or 0.0, beta, shape
+        if windows.reward_transform is None:
+            values: Values = storage.batch_reader(*plan)(*request)
+            return values
 
-        def read_transformed() -> Nest:
-            windows.transform_padded(values := storage.reader(*plan)(*request))
+        def read_transformed() -> Values:
+            values = storage.reader(*plan)(*request)
+            windows.transform_padded(values)
             return storage.deliver(values)
 
-        if windows.transform is None:
-            return storage.batch_reader(*plan)(*request)
         return retry_if_evicted(storage, read_transformed)
+
+    def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
+        return self.windows.check_size(count * (self.burn_in + self.length), field_bytes)
+
+    @property
+    def follows_links(self) -> bool:
+        return self.burn_in + self.length > 1 or self.windows.follows_links
+
+    @property
+    def why_unsplittable(self) -> str | None:
+        return None if self.pad else "under pad=False a shard's share of a batch is unknown"
 
 
 def _plan(
@@ -74,7 +90,7 @@ def _plan(
         plan.pop("next_obs", None)
     if is_arrival and "obs" in plan:
         plan["obs"] = map_leaves(
-            lambda after, before: Output(RowSet.FIRST, after, front=before),
+            lambda after, before: Output(RowSet.FIRST, after, opening=before),
             storage.fields["next_obs"],
             storage.fields["obs"],
         )

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from relive._checkpoint.manifest import check_format, naming_inconsistencies, parse_json
-from relive._storage.protocol import StreamNames
 from relive._util import arguments
 from relive.errors import CheckpointError
 
@@ -17,7 +16,6 @@ FORMAT, VERSION = "relive checkpoint folder", 1
 PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.relive-(steps|patch|state)")
 CLAIM_NAME = re.compile(r"[0-9a-f]{16}\.relive-claim")
 MAX_PARTS, MAX_STREAM_NAMES = 1000, 1 << 28
-REMEMBERED_SAVES = 16
 
 
 class Part(NamedTuple):
@@ -79,22 +77,3 @@ def _part(name: str, *numbers: int) -> Part:
     if not PART_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is no name for a checkpoint's file")
     return Part(name, *(arguments.integer(name, number, 0, 2**62) for number in numbers))
-
-
-class Base(NamedTuple):
-    """What a buffer needs to know of a save, to add to it."""
-
-    epoch: int  # rewrites from this one on aren't in it
-    names: StreamNames
-
-
-class Bases(dict[str, Base]):
-    """The latest saves that a buffer has made or was loaded from, by their tokens.
-
-    A save with any other token is another buffer's, or from another future of this one.
-    """
-
-    def add(self, token: str, base: Base) -> None:
-        self[token] = base
-        for oldest in list(self)[:-REMEMBERED_SAVES]:
-            self.pop(oldest, None)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from relive._checkpoint.folder.manifest import MAX_STREAM_NAMES, Base, Bases, FolderManifest, Part
+from relive._checkpoint.folder.manifest import MAX_STREAM_NAMES, FolderManifest, Part
 from relive._checkpoint.folder.parts import patch_members, read_pieces, state_members
 from relive._checkpoint.folder.reading import read_ids
 from relive._checkpoint.manifest import Manifest
-from relive._storage.protocol import StreamNames
+from relive._core.saved import Base, Bases, StreamNames
 from relive._util.casting import INT64, Array
 from relive.errors import CheckpointError
 

@@ -20,7 +20,7 @@ from relive._checkpoint.folder.parts import (
 from relive._checkpoint.manifest import MAX_BYTES, Manifest
 from relive._checkpoint.members import logs_of
 from relive._checkpoint.pieces import Column, Member, Piece, require
-from relive._storage.protocol import StreamNames
+from relive._core.saved import StreamNames
 from relive._util.casting import INT64, UINT32, Array
 from relive.errors import CheckpointError
 

@@ -12,17 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from relive._checkpoint.export import Subject
-from relive._checkpoint.folder.manifest import (
-    CLAIM_NAME,
-    NAME,
-    PART_NAME,
-    Bases,
-    FolderManifest,
-)
+from relive._checkpoint.folder.manifest import CLAIM_NAME, NAME, PART_NAME, FolderManifest
 from relive._checkpoint.folder.plan import past_in
 from relive._checkpoint.folder.reading import read_manifest
 from relive._checkpoint.folder.writing import write_parts
 from relive._checkpoint.manifest import NewerFormat
+from relive._core.saved import Bases
 from relive._util.system import open_removable, replace, sync_file, sync_folder
 from relive.errors import CheckpointError
 

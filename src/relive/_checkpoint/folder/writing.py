@@ -8,7 +8,7 @@ import numpy as np
 
 from relive import _kernel
 from relive._checkpoint.export import Export, Run, Subject, read_early
-from relive._checkpoint.folder.manifest import Base, Bases, FolderManifest, Part
+from relive._checkpoint.folder.manifest import FolderManifest, Part
 from relive._checkpoint.folder.parts import (
     PartWriter,
     patch_members,
@@ -17,7 +17,7 @@ from relive._checkpoint.folder.parts import (
 )
 from relive._checkpoint.folder.plan import Past, plan_segments
 from relive._checkpoint.members import FLAGS
-from relive._storage.protocol import StreamNames
+from relive._core.saved import Base, Bases, StreamNames
 from relive._util.casting import BOOL, Array
 from relive._util.progress import progress
 from relive._util.system import sync_file

@@ -10,7 +10,7 @@ from tensordict import TensorDict, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 import relive
-from relive.integrations._internal import leaves, map_leaves
+from relive._util.nests import leaves, map_leaves
 
 Step: TypeAlias = dict[str, Any]  # nested tensors or arrays, with a row for each env
 Path: TypeAlias = tuple[str, ...]

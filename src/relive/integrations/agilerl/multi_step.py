@@ -12,8 +12,9 @@ import torch
 from agilerl.components import replay_buffer as stock
 
 import relive
+from relive._util.casting import Array
+from relive._util.nests import leaves, map_leaves
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations._internal import Array, leaves, map_leaves
 from relive.integrations.agilerl.layout import Layout, Step
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting

@@ -7,8 +7,8 @@ import torch
 from agilerl.components import replay_buffer as stock
 
 import relive
+from relive._util.casting import Array, to_floats
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations._internal import Array, to_floats
 from relive.integrations.agilerl.trees import FLOOR, MinTree, SumTree
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from agilerl.components.segment_tree import MinSegmentTree, SumSegmentTree
 
+from relive._util.casting import Array, to_floats, to_ids
 from relive.integrations._drawers import LOCK
-from relive.integrations._internal import Array, to_floats, to_ids
 
 FLOOR = 1e-5  # the least priority
 

@@ -8,16 +8,12 @@ from agilerl.components import replay_buffer as stock
 from gymnasium.vector import VectorEnv
 
 import relive
+from relive._util import arguments
+from relive._util.casting import Array, to_array, to_ids
+from relive._util.nests import map_leaves
 from relive.errors import warn
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations._internal import (
-    Array,
-    arguments,
-    map_leaves,
-    skip_check_for_reset_rows,
-    to_array,
-    to_ids,
-)
+from relive.integrations._internal import skip_check_for_reset_rows
 from relive.integrations.agilerl.layout import CPU, Layout, Step, step_of
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher

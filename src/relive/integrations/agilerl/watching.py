@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from relive.integrations._internal import Array, to_array
+from relive._util.casting import Array, to_array
 
 
 class LastStep:

@@ -14,8 +14,11 @@ from ding.utils import BUFFER_REGISTRY
 from ding.worker import replay_buffer as stock
 
 import relive
+from relive._util import arguments
+from relive._util.atomic import replace_file
+from relive._util.casting import Array
+from relive._util.nests import map_leaves
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations._internal import Array, arguments, map_leaves, replace_file
 from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns

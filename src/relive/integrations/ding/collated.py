@@ -9,7 +9,7 @@ import torch
 import treetensor.torch as ttorch  # type: ignore[import-not-found]
 from treevalue.tree.common import create_storage  # type: ignore[import-not-found]
 
-from relive.integrations._internal import leaves, map_leaves
+from relive._util.nests import leaves, map_leaves
 from relive.integrations.ding.columns import Columns, Kind
 
 

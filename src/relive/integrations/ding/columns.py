@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import relive
-from relive.integrations._internal import map_leaves
+from relive._util.nests import map_leaves
 
 Step: TypeAlias = dict[str, Any]
 Episode: TypeAlias = list[Step]

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 import relive
+from relive._util import arguments
+from relive._util.casting import Array
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations._internal import Array, arguments
 from relive.integrations.ding.columns import Columns, Episode, Form, Step, copy_of
 
 

@@ -9,19 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from relive import Buffer
-from relive.integrations._internal import (
-    Array,
-    copy_array,
-    format_path,
-    is_text,
-    leaves,
-    map_leaves,
-    match_fields,
-    natural_dtype,
-    to_array,
-    to_dtype,
-    to_texts,
-)
+from relive._kernel import copy_array
+from relive._util.casting import Array, natural_dtype, to_array, to_dtype
+from relive._util.nests import format_path, leaves, map_leaves
+from relive.integrations._internal import is_text, match_fields, to_texts
 
 if TYPE_CHECKING:
     from relive.integrations.ray import RemoteBuffer

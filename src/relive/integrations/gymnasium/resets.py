@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from relive.integrations._internal import Array, leaves
+from relive._util.casting import Array
+from relive._util.nests import leaves
 from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, gym
 from relive.integrations.gymnasium.rows import as_mask
 

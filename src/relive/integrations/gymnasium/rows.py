@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 
 from relive import Ragged, SchemaError
-from relive.integrations._internal import (
-    STEP_KEYS,
-    Array,
-    is_text,
-    map_leaves,
-    match_fields,
-    neither,
-    replace_rows,
-    to_array,
-    to_dtype,
-)
+from relive._kernel import neither, replace_rows
+from relive._util.casting import Array, to_array, to_dtype
+from relive._util.nests import map_leaves
+from relive.integrations._internal import STEP_KEYS, is_text, match_fields
 from relive.integrations.gymnasium.copies import map_nest
 
 

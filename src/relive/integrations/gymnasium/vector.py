@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relive import Buffer, SchemaError
-from relive.integrations._internal import Array, leaves, try_add_where
+from relive._util.casting import Array
+from relive._util.nests import leaves
+from relive.integrations._internal import try_add_where
 from relive.integrations.gymnasium import resets
 from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next

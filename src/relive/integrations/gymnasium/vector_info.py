@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from relive import SchemaError
-from relive.integrations._internal import Array, format_path
+from relive._util.casting import Array
+from relive._util.nests import format_path
 from relive.integrations.gymnasium.copies import Copier, Path
 from relive.integrations.gymnasium.recording import from_info
 from relive.integrations.gymnasium.rows import as_mask

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from relive import Buffer
-from relive.integrations._internal import arguments
+from relive._util import arguments
 from relive.integrations.pettingzoo.host import AECEnv, ParallelEnv
 from relive.integrations.pettingzoo.parallel import RecordedParallelEnv
 from relive.integrations.pettingzoo.turns import RecordedAECEnv

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from relive import Schema, SchemaError
-from relive.integrations._internal import STEP_KEYS, convert_step, map_leaves, to_array
+from relive._util.casting import to_array
+from relive._util.nests import map_leaves
+from relive.integrations._internal import STEP_KEYS, convert_step
 from relive.integrations.gymnasium.copies import map_nest, snapshot
 from relive.integrations.gymnasium.recording import info_keys
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relive import Schema
-from relive.integrations._internal import map_leaves
+from relive._util.nests import map_leaves
 from relive.integrations.gymnasium.copies import map_nest
 from relive.integrations.gymnasium.recording import as_next, writer_of
 from relive.integrations.pettingzoo.agents import (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relive import SchemaError
-from relive.integrations._internal import map_leaves
+from relive._util.nests import map_leaves
 from relive.integrations.gymnasium.recording import as_next, writer_of
 from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome
 

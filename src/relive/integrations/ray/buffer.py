@@ -5,53 +5,35 @@ from __future__ import annotations
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial, wraps
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import ActorAlreadyExistsError
 
-from relive import (
-    Batch,
-    Hindsight,
-    Schema,
-    SchemaError,
-    Stats,
-)
-from relive.integrations._internal import (
-    Array,
-    Batches,
-    RewardTransform,
-    arguments,
-    bytes_when_full,
-    convert_step,
-    draw_ahead,
-    field_names,
-    in_background,
-    leaves,
-    map_leaves,
-    options_of_checkpoint,
-    resolve_beta,
-    to_flags,
-    to_floats,
-    to_ids,
-)
-from relive.integrations.ray import saves
+from relive import Batch, Sampler, Schema, Stats
+from relive._util import arguments
+from relive._util.background import in_background
+from relive._util.casting import Array
+from relive._util.nests import Nest, map_leaves
+from relive.integrations._internal import bytes_when_full, convert_step, options_of_checkpoint
+from relive.integrations.ray import placement, saves
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import SHARDABLE, ShardedSampler
-from relive.integrations.ray.padding import pad_episodes
-from relive.integrations.ray.placement import start_actor
 from relive.integrations.ray.shard import Shard, shard_file
 from relive.integrations.ray.stock import Stock
-from relive.integrations.ray.writer import RemoteWriter, RemoteWriting
+from relive.integrations.ray.writer import RemoteWriter, RemoteWriting, Sender
+from relive.options import BufferOptions, LoadOptions
+from relive.source import DrawMark, Source, Traits
+from relive.views.base import Values, View
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 MAX_SHARDS = 1024
 _REFUSED = {
@@ -68,12 +50,15 @@ class RemoteStats(Stats):
     restarts: int = 0
 
 
-class RemoteBuffer(RemoteWriting):
+class RemoteBuffer(Source[Array], RemoteWriting):
     """One buffer, spread over actors of the Ray cluster that this process has joined.
 
     Pass it to tasks and actors, or `find` it by name. Each copy is a writer of its own. Adds are
     sent in chunks: at a later add, once a chunk is full or has waited 0.25 s for each shard, and
     at `flush`, which every draw and report of the same copy does first. Ids are opaque.
+
+    Every step has the chance and the weight that it would have in one buffer. An update skips the
+    ids from before a shard's restart as stale.
 
     Args:
         capacity: The steps kept, divided evenly among the shards. Each shard evicts its own oldest.
@@ -86,7 +71,12 @@ class RemoteBuffer(RemoteWriting):
     """
 
     def __init__(
-        self, capacity: int, *, shards: int = 1, name: str | None = None, **buffer_options: Any
+        self,
+        capacity: int,
+        *,
+        shards: int = 1,
+        name: str | None = None,
+        **buffer_options: Unpack[BufferOptions],
     ) -> None:
         shards = arguments.integer("shards", shards, most=MAX_SHARDS)
         self._create(shards, name, None, {"capacity": capacity, **buffer_options})
@@ -96,26 +86,27 @@ class RemoteBuffer(RemoteWriting):
     ) -> None:
         per_shard = _options_of_shards(shards, options)
         _require_ray()
-        sizes = _sizes_of_a_shard(checkpoint, per_shard)
+        memory = placement.choose_memory(shards, _sizes_of_a_shard(checkpoint, per_shard))
         key = uuid.uuid4().hex
         name = f"relive-{key}" if name is None else name
-        # The buffer ends with its creator anyway, so the directory is safest on the same node.
-        here = ray.get_runtime_context().get_node_id()
         try:
-            directory = start_actor(Directory, name, here, 0, name, key, shards, checkpoint)
+            # The buffer ends with its creator anyway, so the directory is safest on the same node.
+            directory = placement.start_here(Directory, name, key, shards, checkpoint, memory)
         except ActorAlreadyExistsError:
             raise ActorAlreadyExistsError(
                 f"the name {name!r} is already taken: choose another or, if a buffer has it, "
                 f"call RemoteBuffer.find({name!r})"
             ) from None
-        cluster = Cluster(directory, [], 0, None)
+        actors: list[Any] = []
+        cluster = Cluster(directory, actors, 0, None)
         try:
-            nodes, memory = cluster.call_directory("place", here, sizes)
-            actors = [
-                start_actor(Shard, shard_name(key, n), nodes[n], memory, name, key, n, shards, own)
-                for n, own in enumerate(per_shard)
-            ]
+            for number, own in enumerate(per_shard):
+                given = name, key, number, shards, own
+                actors.append(
+                    placement.start_anywhere(Shard, shard_name(key, number), memory, *given)
+                )
             cluster = Cluster(directory, actors, 0, None)
+            placement.wait_for_start(actors, memory)
             settings, schemas = zip(*cluster.call_shards("describe"), strict=True)
             cluster.capacity = sum(own["capacity"] for own in settings)
             cluster.sampler = sampler = settings[0]["sampler"]
@@ -128,7 +119,8 @@ class RemoteBuffer(RemoteWriting):
         self._connect(cluster, options.get("seed"), is_creator=True)
 
     def _connect(self, cluster: Cluster, seed: int | None = None, is_creator: bool = False) -> None:
-        RemoteWriting.__init__(self, cluster)
+        self._cluster, self._writer = cluster, Sender(cluster, "RemoteBuffer")
+        self._traits = Traits(cluster.sampler._has_priorities, cluster.sampler._has_priorities)
         self._sharded_sampler, self._is_creator = ShardedSampler(cluster, seed), is_creator
         self._thread = threading.local()  # `stock` is set within a draw of `batches`
 
@@ -152,154 +144,8 @@ class RemoteBuffer(RemoteWriting):
 
     def writer(self) -> RemoteWriter:
         """A new writer, whose streams never meet another's."""
-        self._require_open()
+        self._writer.require_open()
         return RemoteWriter(self._cluster)
-
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        beta: float | None = None,
-        hindsight: Hindsight | None = None,
-        reward_transform: RewardTransform | None = None,
-        fields: Iterable[str] | None = None,
-    ) -> Batch:
-        """As `Buffer.sample`, with the chances and weights that one buffer would give."""
-        options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "hindsight": hindsight}
-        options |= {"reward_transform": reward_transform, "fields": field_names(fields)}
-        return self._draw("sample", batch_size, beta, options)
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        pad: bool = True,
-        align: str = "departure",
-        n_step: int = 1,
-        gamma: float | None = None,
-        beta: float | None = None,
-        reward_transform: RewardTransform | None = None,
-        fields: Iterable[str] | None = None,
-    ) -> Batch:
-        """As `Buffer.sample_sequences`."""
-        options = {
-            "length": arguments.integer("length", length),
-            "burn_in": arguments.integer("burn_in", burn_in, least=0),
-            "cross_episodes": cross_episodes,
-            "pad": arguments.boolean("pad", pad),
-            "align": align,
-            "n_step": n_step,
-            "gamma": gamma,
-            "reward_transform": reward_transform,
-            "fields": field_names(fields),
-        }
-        return self._draw("sample_sequences", batch_size, beta, options)
-
-    def sample_episodes(self, count: int, *, replace: bool = False, **options: Any) -> list[Batch]:
-        """As `Buffer.sample_episodes`."""
-        return self._draw_episodes(count, replace, options, lambda drawn: list(map(Batch, drawn)))
-
-    def sample_padded_episodes(
-        self, count: int, *, length: int | None = None, replace: bool = False, **options: Any
-    ) -> Batch:
-        """As `Buffer.sample_padded_episodes`. The padding is added here, and doesn't travel."""
-        length = length if length is None else arguments.integer("length", length)
-        return self._draw_episodes(count, replace, options, partial(pad_episodes, length=length))
-
-    def _draw_episodes(
-        self, count: int, replace: bool, options: dict[str, Any], finish: Callable[[Any], T]
-    ) -> T:
-        count = arguments.integer("count", count)
-        options |= {"replace": arguments.boolean("replace", replace)}
-        options["fields"] = field_names(options.get("fields"))
-        self._prepare_draw(options)
-        return self._sharded_sampler.episodes(count, options, finish)
-
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        prefetch: int = 2,
-        device: Any = None,
-        transform: Callable[[Batch], Any] | None = None,
-        **options: Any,
-    ) -> Batches[Any]:
-        """As `Buffer.batches`. For a fast consumer, each call to the shards fetches many."""
-        if prefetch == 0:
-            return draw_ahead(self, batch_size, prefetch, device, transform, options)
-        stock = Stock(self._cluster, int(self._sharded_sampler.rng.integers(2**63)), self.flush)
-
-        def from_stock(method: Callable[..., Batch]) -> Callable[..., Batch]:
-            @wraps(method)
-            def draw(*arguments: Any, **options: Any) -> Batch:
-                self._thread.stock = stock
-                try:
-                    return method(*arguments, **options)
-                finally:
-                    self._thread.stock = None
-
-            return draw
-
-        source = SimpleNamespace(
-            sample=from_stock(self.sample), sample_sequences=from_stock(self.sample_sequences)
-        )
-        return draw_ahead(source, batch_size, prefetch, device, transform, options)
-
-    def _draw(self, method: str, size: int, beta: float | None, options: dict[str, Any]) -> Batch:
-        size, exponent = arguments.integer("batch_size", size), resolve_beta(self.sampler, beta)
-        self._require_open()
-        stock: Stock | None = getattr(self._thread, "stock", None)
-        if stock and (batch := stock.take(method, size, exponent, options)) is not None:
-            return batch
-        if self._prepare_draw(options):
-            return self._sharded_sampler.steps(method, size, exponent, options)
-        return Batch(self._sharded_sampler.from_one_shard(method, size, options | {"beta": beta}))
-
-    def _prepare_draw(self, options: dict[str, Any]) -> bool:
-        """Returns whether there are several shards."""
-        self.flush()
-        several = len(self._cluster.shards) > 1
-        if several and not options.get("pad", True):
-            raise _needs_one_shard("under pad=False a shard's share of a batch is unknown")
-        if several and getattr(options.get("hindsight"), "strategy", None) == "random":
-            raise _needs_one_shard('the strategy "random" takes goals from all the steps')
-        return several
-
-    def update(self, ids: Any, **values: Any) -> int:
-        """As `Buffer.update`. Ids from before a shard's restart are skipped as stale."""
-        self._require_open()
-        ids, schema = to_ids(ids), self._cluster.schema()
-        # Cast here, as a buffer would: a shard may lack the values' classes, or their device.
-        allowed = ("reward", *schema.extras) if schema else ()
-        fields = {name: schema.fields[name] for name in values if schema and name in allowed}
-        for field in (field for field in leaves(fields) if field.ragged):
-            raise SchemaError(f"{field.name}: update can't rewrite a field of varying size")
-        arrays = convert_step(fields, {name: values[name] for name in fields}, ids.shape)
-        converted = map_leaves(arrays.get, fields)
-        if "terminated" in values:
-            flags = converted["terminated"] = to_flags(
-                "terminated", values["terminated"], ids.shape
-            )
-            self.flush()  # steps that wait here may continue the episode
-            self._cluster.call_shards("check_ends", ids, flags)  # before any shard has changed
-        # The shards refuse any other name.
-        return self._update("update", ids, dict.fromkeys(values) | converted)
-
-    def update_priorities(self, ids: Any, errors: Any) -> int:
-        """As `Buffer.update_priorities`. Ids from before a shard's restart are skipped as stale."""
-        return self._update(
-            "update_priorities", to_ids(ids), {"errors": to_floats("errors", errors)}
-        )
-
-    def _update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
-        self._require_open()
-        self._cluster.require_issued(ids)
-        return self._cluster.update(method, ids, values)
 
     def save(
         self, path: str | os.PathLike[str], *, wait: bool = True, incremental: bool = False
@@ -320,12 +166,16 @@ class RemoteBuffer(RemoteWriting):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, name: str | None = None, **overrides: Any
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        **overrides: Unpack[LoadOptions],
     ) -> RemoteBuffer:
         """A new buffer from what `save` wrote, with as many shards. See `Buffer.load`."""
         checkpoint, shards = saves.newest(path)
         buffer = cls.__new__(cls)
-        buffer._create(shards, name, checkpoint, overrides)
+        buffer._create(shards, name, checkpoint, dict(overrides))
         return buffer
 
     def stats(self) -> RemoteStats:
@@ -339,7 +189,7 @@ class RemoteBuffer(RemoteWriting):
         """Flushes and lets go of this copy. The creator's copy also ends the actors."""
         try:
             with saves.turn:  # a save in the background ends first
-                self._finish()
+                self._writer.close()
             if self._cluster.is_usable and not self._is_creator:
                 with suppress(ValueError):  # the creator's copy was closed first
                     self._cluster.results(self._cluster.report_use())
@@ -354,9 +204,10 @@ class RemoteBuffer(RemoteWriting):
         return self._cluster.capacity
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> Sampler:
         """The rule by which steps are drawn."""
-        return self._cluster.sampler
+        sampler: Sampler = self._cluster.sampler
+        return sampler
 
     @property
     def schema(self) -> Schema | None:
@@ -366,15 +217,71 @@ class RemoteBuffer(RemoteWriting):
     def __len__(self) -> int:
         return self.stats().size
 
-    def __enter__(self) -> RemoteBuffer:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         shards = len(self._cluster.shards)
         return f"<RemoteBuffer of {self.capacity:,} steps in {shards} shard(s), {self.sampler}>"
+
+    # As a source
+
+    def _draw(self, view: View, count: int, beta: float | None) -> Values:
+        self._writer.require_open()
+        exponent = self.sampler._exponent(beta)
+        stock: Stock | None = getattr(self._thread, "stock", None)
+        if stock and (values := stock.take(view, count, exponent)) is not None:
+            return values
+        self.flush()
+        if len(self._cluster.shards) > 1 and view.why_unsplittable:
+            raise _needs_one_shard(view.why_unsplittable)
+        return self._sharded_sampler.draw(view, count, exponent)
+
+    def _for_prefetching(self, method: Callable[..., Batch]) -> Callable[..., Batch]:
+        stock = Stock(self._cluster, int(self._sharded_sampler.rng.integers(2**63)), self.flush)
+
+        def draw_from_stock(*arguments: Any, **options: Any) -> Batch:
+            self._thread.stock = stock
+            try:
+                return method(*arguments, **options)
+            finally:
+                self._thread.stock = None
+
+        return draw_from_stock
+
+    def _mark_draws(self) -> DrawMark:
+        return DrawMark(self._sharded_sampler.mark())
+
+    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
+        self._require_issued(ids)
+        if (schema := self.schema) is None:
+            return 0
+        # Cast here, as a buffer would: a shard may lack the values' classes, or their device.
+        fields = {name: schema.fields[name] for name in values}
+        values = map_leaves(convert_step(fields, values, ids.shape).get, fields)
+        if terminated is not None:
+            self._check_terminations(ids, terminated)  # before any shard has changed
+            values["terminated"] = terminated
+        return self._cluster.update("update", ids, values)
+
+    def _update_priorities(self, ids: Array, errors: Array) -> int:
+        self._require_issued(ids)
+        return self._cluster.update("update_priorities", ids, {"errors": errors})
+
+    def _never_issued(self, ids: Array) -> Array:
+        self._writer.require_open()
+        return self._cluster.never_issued(ids)
+
+    def _require_issued(self, ids: Array) -> None:
+        if (unknown := self._never_issued(ids)).any():
+            raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this buffer")
+
+    def _check_terminations(self, ids: Array, terminated: Array) -> None:
+        self.flush()  # steps that wait here may continue the episode
+        self._cluster.call_shards("check_ends", ids, terminated)
+
+    def _refuse_priorities(self, feature: str) -> None:
+        self.sampler._require_priorities(feature)
+
+    def _is_empty(self) -> bool:
+        return not (self._cluster.has_heard_of_steps or len(self))
 
 
 def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, Any]]:

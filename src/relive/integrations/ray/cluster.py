@@ -11,15 +11,24 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.exceptions import ActorDiedError, GetTimeoutError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    ActorUnavailableError,
+    GetTimeoutError,
+    RayError,
+    RayTaskError,
+)
 
 from relive import Schema
+from relive._util.casting import Array
+from relive._util.system import on_fork
 from relive.errors import warn
-from relive.integrations._internal import Array, on_fork
+from relive.integrations.ray import placement
 from relive.integrations.ray.messages import Reply, ShardStatus, split_ids
 
-# A shard that is starting already holds its memory, and so looks like one that waits for some.
+# A shard that is restarting may already hold its memory, and look like one that waits for some.
 SECONDS_BETWEEN_CHECKS, CHECKS_FOR_ROOM = 10.0, 3
+SECONDS_TO_ANSWER = 1.0
 
 
 class _Process:
@@ -64,8 +73,11 @@ class Cluster:
     def destroy(self) -> None:
         self.closed = True
         if self._process == _Process.id:
-            for actor in (*self.shards, self.directory):
-                ray.kill(actor)
+            for shard in self.shards:
+                ray.kill(shard)
+            with suppress(RayError):  # the file is small, and goes with Ray's logs anyway
+                ray.get(self.directory.remove_file.remote(), timeout=SECONDS_TO_ANSWER)
+            ray.kill(self.directory)
 
     def schema(self) -> Schema | None:
         self.require_open()
@@ -100,9 +112,9 @@ class Cluster:
                     cause: Exception = error.cause
                     return cause
                 return reply
-            reason = self.call_directory("why_unplaced", shard)
-            checks = checks + 1 if reason else 0
+            checks = checks + 1 if self._waits_for_memory(shard) else 0
             if checks == CHECKS_FOR_ROOM:
+                reason = placement.describe_room(self.call_directory("memory"))
                 raise MemoryError(f"shard {shard} can't be placed: {reason}")
 
     def open(self, shard: int, reply: Reply | Exception) -> Any:
@@ -164,19 +176,33 @@ class Cluster:
             self.note_use(shard, draw, 0)
             self.send(shard, "take_back", draw)
 
-    def require_issued(self, ids: Array) -> None:
-        """Checked here, so that no shard applies its part of a call that another refuses."""
+    def never_issued(self, ids: Array) -> Array:
+        """Found out here, so that no shard applies its part of a call that another refuses."""
         shard, restarts, local = split_ids(ids, len(self.shards))
 
         def unknown() -> Array:
             latest, added = np.array([status[:2] for status in self._statuses]).T[:, shard]
             too_new = (restarts > latest) | (restarts == latest) & (local >= added)
-            return np.asarray(ids[(ids < -1) | too_new])
+            return np.asarray((ids < -1) | too_new)
 
-        if unknown().size:
+        if unknown().any():
             self.call_shards("stats")  # another copy may have drawn them since this one last heard
-            for id in unknown()[:1]:
-                raise ValueError(f"id {id} was never issued by this buffer")
+        return unknown()
+
+    @property
+    def has_heard_of_steps(self) -> bool:
+        return any(status.added for status in self._statuses)
+
+    def _waits_for_memory(self, shard: int) -> bool:
+        """Whether the shard is down, and no node has room for it."""
+        try:
+            ping = self.shards[shard].ping.options(max_task_retries=0).remote()
+            ray.get(ping, timeout=SECONDS_TO_ANSWER)
+        except ActorUnavailableError:
+            return not placement.has_room(1, self.call_directory("memory"))
+        except RayError:  # it is busy, or is gone for good, which the pending call will tell
+            pass
+        return False
 
     def _send_to_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         return {shard: self.send(shard, method, *arguments) for shard in range(len(self.shards))}

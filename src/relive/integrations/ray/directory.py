@@ -1,17 +1,13 @@
 """The actor that has the buffer's name, and knows what must outlast a shard."""
 
-import json
 import pickle
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.experimental import internal_kv
 
 from relive import Schema
-from relive.integrations.ray import placement
-
-RECORDS = "relive"  # a namespace of Ray's key-value store
 
 
 def shard_name(key: str, number: int) -> str:
@@ -22,7 +18,6 @@ def shard_name(key: str, number: int) -> str:
 class _Record:
     checkpoint: str | None
     starts: list[tuple[int, str]]  # each shard's restarts, and the token of its last start
-    memory: int = 0  # that each shard reserves
     settings: list[dict[str, Any]] | None = None  # of each shard, once all are up
     schema: Schema | None = None
     writers: int = 0
@@ -33,37 +28,21 @@ class _Record:
 class Directory:
     """It holds no steps, and takes no part in a draw.
 
-    Ray may run any call twice, or after a later one. And it builds the actor anew if its process
-    dies, so each change goes to the cluster's key-value store before the call returns.
+    Ray may run any call twice, or after a later one. And it builds the actor anew, on the same
+    node, if its process dies. So each change goes to a file there before the call returns.
     """
 
-    def __init__(self, name: str, key: str, shards: int, checkpoint: str | None) -> None:
-        self._key = key
-        self._place = json.dumps([name, ray.get_runtime_context().namespace, key])
-        kept = internal_kv._internal_kv_get(self._place, namespace=RECORDS)
-        self._record = pickle.loads(kept) if kept else _Record(checkpoint, [(-1, "")] * shards)
-        _remove_orphans()
+    def __init__(self, key: str, shards: int, checkpoint: str | None, memory: int) -> None:
+        context = ray.get_runtime_context()
+        self._key, self._memory = key, memory
+        self._file = Path(context.get_temp_dir(), context.get_session_name(), f"relive-{key}")
+        self._record = _Record(checkpoint, [(-1, "")] * shards)
+        if self._file.exists():
+            self._record = pickle.loads(self._file.read_bytes())
 
-    def place(self, first_node: str, sizes: list[int]) -> tuple[list[str], int]:
-        """Each shard's node, and the first of these sizes for which all have room."""
-        shards = len(self._record.starts)
-        for size in sizes:
-            memory = size + placement.TOKEN_BYTES
-            if nodes := placement.choose_nodes(first_node, shards, memory):
-                self._record.memory = memory
-                self._keep()
-                return nodes, memory
-        raise MemoryError(
-            f"{shards} shard(s) can't be placed: {placement.describe_room(memory)}. Lower the "
-            "capacity, use more shards or nodes, or pass frame_stack=, compress= or scratch_dir="
-        )
-
-    def why_unplaced(self, number: int) -> str | None:
-        record = self._record
-        starts = record.starts[number][0] + 1
-        if placement.lacks_room(shard_name(self._key, number), starts, record.memory):
-            return placement.describe_room(record.memory)
-        return None
+    def memory(self) -> int:
+        """The bytes that each shard reserves."""
+        return self._memory
 
     def register_start(self, number: int, token: str) -> tuple[int, str | None, dict[str, Any]]:
         """How often this shard has started before, its checkpoint, and how to start without one."""
@@ -105,15 +84,13 @@ class Directory:
         """The key in the shards' names, and their settings."""
         return self._key, self._record.settings
 
+    def remove_file(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    __ray_shutdown__ = remove_file  # Ray calls this when the last handle is dropped
+
     def _keep(self) -> None:
-        internal_kv._internal_kv_put(self._place, pickle.dumps(self._record), namespace=RECORDS)
-
-
-def _remove_orphans() -> None:
-    """A buffer that is dropped, or whose creator is killed, can't remove its own record."""
-    for place in internal_kv._internal_kv_list("", namespace=RECORDS):
-        name, namespace, _ = json.loads(place)
-        try:
-            ray.get_actor(name, namespace)
-        except ValueError:
-            internal_kv._internal_kv_del(place, namespace=RECORDS)
+        """The file must outlast this process but not the machine, so it isn't synced."""
+        partial = self._file.with_suffix(".partial")
+        partial.write_bytes(pickle.dumps(self._record))
+        partial.replace(self._file)

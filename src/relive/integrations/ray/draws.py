@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from relive import Batch, NotEnoughData, PerEpisode, Prioritized, Uniform
-from relive.integrations._internal import (
-    Array,
-    check_batch_size,
-    concatenate,
-    leaves,
-    map_leaves,
-    split_by_shares,
-    take_rows,
-)
+from relive import NotEnoughData, PerEpisode, Prioritized, Uniform
+from relive._combine import bounds_of, split_by_shares
+from relive._util.casting import Array
 from relive.integrations.ray.cluster import Cluster, new_call_id
-from relive.integrations.ray.messages import ShardDraw, count_steps
-
-T = TypeVar("T")
+from relive.integrations.ray.messages import ShardDraw
+from relive.views.base import Values, View
 
 SHARDABLE = Uniform, Prioritized, PerEpisode  # any other sampler orders all the steps
+REMEMBERED_DRAWS = 16  # a mixture may have one buffer as several of its members
 
 
 class Request(NamedTuple):
     """One batch. A unit is what the sampler picks: a step, an episode, or PerEpisode's group."""
 
-    method: str
+    view: View
     units: int
     group: int
     distinct: bool
-    options: dict[str, Any]
     nbytes: int
+
+
+class _Made(NamedTuple):
+    """A draw, and the sampler's state before it."""
+
+    id: int
+    random_state: Any
+    shares: Array
+
+
+class _LatestDraws(threading.local):
+    def __init__(self) -> None:
+        self.draws: deque[_Made] = deque(maxlen=REMEMBERED_DRAWS)
 
 
 class ShardedSampler:
@@ -43,55 +49,44 @@ class ShardedSampler:
     def __init__(self, cluster: Cluster, seed: int | None) -> None:
         self.cluster, self.rng = cluster, np.random.default_rng(seed)
         self.shares = np.full(len(cluster.shards), 1 / len(cluster.shards))
+        self._latest = _LatestDraws()
 
-    def from_one_shard(self, method: str, size: int, options: dict[str, Any]) -> Any:
-        with self._drawing() as id:
-            return self.cluster.call_shards("draw", id, method, size, options)[0]
-
-    def steps(self, method: str, size: int, beta: float, options: dict[str, Any]) -> Batch:
-        request = self.request(method, size, options)
-        with self._drawing() as id:
-            return Draw(self, id, request).next_batch(beta)
-
-    def episodes(self, count: int, options: dict[str, Any], finish: Callable[[Any], T]) -> T:
-        """`finish` gets each episode's values. If it fails, the draw is taken back."""
-        nbytes = self._checked_bytes(count, options)  # each has a step at least
-        with self._drawing() as id:
-            if len(self.cluster.shards) == 1:
-                call = "draw", id, "sample_episodes", count, options
-                return finish(self.cluster.call_shards(*call)[0])
-            request = Request("sample_episodes", count, 1, not options["replace"], options, nbytes)
-            return finish(Draw(self, id, request).episodes())
-
-    def request(self, method: str, size: int, options: dict[str, Any]) -> Request:
-        sampler = self.cluster.sampler
-        group = sampler.steps if isinstance(sampler, PerEpisode) else 1
-        if size % group:
-            raise ValueError(
-                f"batch_size must be a multiple of PerEpisode's steps, {group}, got {size}"
-            )
-        distinct, nbytes = sampler == Uniform(replace=False), self._checked_bytes(size, options)
-        return Request(method, size // group, group, distinct, options, nbytes)
-
-    @contextmanager
-    def _drawing(self) -> Iterator[int]:
-        """Gives a draw its id, and takes the draw back if it fails."""
-        id, before = new_call_id(), (self.rng.bit_generator.state, self.shares)
+    def draw(self, view: View, count: int, beta: float) -> Values:
+        request, undo, id = self.request(view, count), self.mark(), new_call_id()
         try:
-            yield id
+            self._latest.draws.append(_Made(id, self.rng.bit_generator.state, self.shares))
+            if len(self.cluster.shards) > 1:
+                return Draw(self, id, request).next_batch(beta)
+            values: Values = self.cluster.call_shards("draw", id, view, count, beta)[0]
+            return values
         except BaseException:
-            self.rng.bit_generator.state, self.shares = before
-            self.cluster.take_back(id)
+            undo()
             raise
 
-    def _checked_bytes(self, size: int, options: dict[str, Any]) -> int:
-        """Each shard's part might be within the limit, and together they would fill the memory."""
-        schema, names = self.cluster.schema(), options.get("fields")
-        fields = schema.fields if schema else {}
-        wanted = {key: fields[key] for key in fields if names is None or key in names}
-        step_bytes: int = sum(field.nbytes for field in leaves(wanted))
-        steps: int = size * (options.get("length", 1) + options.get("burn_in", 0))
-        return check_batch_size(steps, step_bytes)
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that takes back the draws that this thread makes from now on."""
+        draws = self._latest.draws
+        last = draws[-1] if draws else None
+
+        def undo() -> None:
+            while draws and draws[-1] is not last:
+                id, self.rng.bit_generator.state, self.shares = draws.pop()
+                self.cluster.take_back(id)
+
+        return undo
+
+    def request(self, view: View, count: int) -> Request:
+        sampler, schema = self.cluster.sampler, self.cluster.schema()
+        # Each shard's part might be within the limit, and together they would fill the memory.
+        nbytes = view.check_size(count, schema._field_bytes() if schema else {})
+        if view.draws_episodes:
+            return Request(view, count, 1, view.draws_distinct_episodes, nbytes)
+        group = sampler.steps if isinstance(sampler, PerEpisode) else 1
+        if count % group:
+            raise ValueError(
+                f"batch_size must be a multiple of PerEpisode's steps, {group}, got {count}"
+            )
+        return Request(view, count // group, group, sampler == Uniform(replace=False), nbytes)
 
 
 class Draw:
@@ -110,22 +105,16 @@ class Draw:
         self._counts: list[list[int]] = []  # the units of each batch from each shard
         self._used = [0] * len(sampler.shares)
         self._total = 0.0
-        self._values: dict[str, Any] = {}  # the parts, end to end
-        self._masses: Array | None = None
+        self._values: list[Values] = []  # of the parts
+        self._masses: Array | None = None  # of the parts' rows, end to end
         self._pending = self._ask(dict(enumerate(sampler.shares * request.units)))
 
-    def next_batch(self, beta: float) -> Batch:
+    def next_batch(self, beta: float) -> Values:
         if not self._values:
             self._collect()
-            self._join()
-        # The rows wanted are the first of each part, since a shard's are in random order.
-        runs, start = [], 0
-        for part, rows in self._take():
-            runs.append(np.arange(start + rows.start, start + rows.stop))
-            start += _length(part)
-        groups = np.concatenate(runs).reshape(-1, self._request.group)
+        groups = self._take_rows().reshape(-1, self._request.group)
         order = groups[self._sampler.rng.permutation(len(groups))].ravel()
-        values = map_leaves(lambda leaf: take_rows(leaf, order), self._values)
+        values = self._request.view.join(self._values, order)
         if self._masses is not None:
             masses = self._masses[order]
             least = masses.min()
@@ -133,67 +122,61 @@ class Draw:
                 least = min(least, *(part.least for part in self._parts.values()))
             values["probability"] = (masses / self._total).astype(np.float32)
             values["weight"] = ((least / masses) ** beta).astype(np.float32)
-        return Batch(values)
-
-    def episodes(self) -> list[Any]:
-        self._collect()
-        drawn = [episode for part, rows in self._take() for episode in part.drawn[rows]]
-        return [drawn[index] for index in self._sampler.rng.permutation(len(drawn))]
+        return values
 
     def _ask(self, units: dict[int, Any]) -> dict[int, Any]:
         cluster, request = self._sampler.cluster, self._request
         pending = {}
         for shard, share in units.items():
-            size = request.group * int(1.05 * share + 2 if len(cluster.shards) > 1 else share)
-            call = self._id, request.method, size, request.distinct, request.options, self._ahead
+            count = request.group * int(1.05 * share + 2 if len(cluster.shards) > 1 else share)
+            call = self._id, request.view, count, request.distinct, self._ahead
             pending[shard] = cluster.send(shard, "draw_part", *call)
         return pending
 
     def _collect(self) -> None:
-        cluster, (method, units, group, distinct, *_) = self._sampler.cluster, self._request
+        cluster, (view, units, group, distinct, _) = self._sampler.cluster, self._request
         parts = [ShardDraw(0)] * len(cluster.shards)
         while self._pending:
             for shard, part in zip(self._pending, cluster.results(self._pending), strict=True):
                 parts[shard] = part
-            totals = np.cumsum([0, *(part.total for part in parts)])
-            if not totals[-1]:
-                raise NotEnoughData(parts[0].drawn)
-            if distinct and units > totals[-1]:
-                raise _too_few(method, units, totals[-1])
-            bounds = (totals / totals[-1]).tolist()
+            self._total = sum(part.total for part in parts)
+            if not self._total:
+                raise NotEnoughData(parts[0].values)
+            if distinct and units > self._total:
+                raise _too_few(view, units, self._total)
+            bounds = bounds_of(part.total for part in parts)
             self._counts = [split_by_shares(units, bounds, one) for one in self._fractions]
             most = enumerate(map(max, zip(*self._counts, strict=True)))
             self._pending = self._ask(
-                {shard: n for shard, n in most if n * group * self.size > _length(parts[shard])}
+                {shard: n for shard, n in most if n * group * self.size > len(parts[shard].steps)}
             )
-        self._sampler.shares, self._total = np.diff(totals) / totals[-1], totals[-1]
+        self._sampler.shares = np.diff(bounds)
         self._parts = {shard: part for shard, part in enumerate(parts) if part.total}
-
-    def _join(self) -> None:
-        parts = self._parts.values()
-        self._values = map_leaves(concatenate, *(p.drawn for p in parts))
+        parts = list(self._parts.values())
+        self._values = [part.values for part in parts]
+        if self.size > 1 and len(parts) > 1:  # or else each batch would join ragged fields anew
+            rows = np.arange(sum(len(part.steps) for part in parts))
+            self._values = [view.join(self._values, rows)]
         if masses := [part.masses for part in parts if part.masses is not None]:
             self._masses = np.concatenate(masses)
 
-    def _take(self) -> list[tuple[ShardDraw, slice]]:
-        """The next batch's rows of each part, which from now on count as sampled."""
+    def _take_rows(self) -> Array:
+        """The next batch's rows, counted through all the parts. From now on they count as sampled.
+
+        They are the first that each shard drew for this batch, since a shard's are in random order.
+        """
         index, self.left = self.size - self.left, self.left - 1
-        taken = []
+        runs, rows_before = [], 0
         for shard, part in self._parts.items():
-            start = index * _length(part) // self.size
-            rows = slice(start, start + self._counts[index][shard] * self._request.group)
-            self._used[shard] += count_steps(part.drawn, rows)
+            start = index * len(part.steps) // self.size
+            end = start + self._counts[index][shard] * self._request.group
+            self._used[shard] += int(part.steps[start:end].sum())
             self._sampler.cluster.note_use(shard, self._id, self._used[shard])
-            taken.append((part, rows))
-        return taken
+            runs.append(np.arange(rows_before + start, rows_before + end))
+            rows_before += len(part.steps)
+        return np.concatenate(runs)
 
 
-def _length(part: ShardDraw) -> int:
-    if not part.total:
-        return 0
-    return len(part.drawn if isinstance(part.drawn, list) else part.drawn["weight"])
-
-
-def _too_few(method: str, wanted: int, held: int) -> NotEnoughData:
-    noun, kind = ("episodes", " whole ones") if method == "sample_episodes" else ("steps", "")
+def _too_few(view: View, wanted: int, held: float) -> NotEnoughData:
+    noun, kind = ("episodes", " whole ones") if view.draws_episodes else ("steps", "")
     return NotEnoughData(f"can't draw {wanted} distinct {noun}: the buffer holds {held}{kind}")

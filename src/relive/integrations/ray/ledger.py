@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from relive import CheckpointError, Stats
-from relive.integrations._internal import arguments, sync_file
+from relive._util import arguments
+from relive._util.system import sync_file
 
 # A retry comes within seconds, and Ray serves no more than a few thousand calls in each.
 RECENT_CALLS = 16_384

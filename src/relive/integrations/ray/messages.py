@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relive import Schema
-from relive.integrations._internal import Array
+from relive._combine import IdCodec
+from relive._util.casting import Array
 
-# An id is the shard's restarts, and in the bits below, its own id * shards + its number.
+# An id's high bits count its shard's restarts. The bits below hold the id that `IdCodec` gives.
 ID_BITS = 48
 
 
 def split_ids(ids: Array, shards: int) -> tuple[Array, Array, Array]:
     """Each id's shard, that shard's restarts at the time, and its own id."""
-    local, shard = np.divmod(ids % (1 << ID_BITS), shards)
+    shard, local = IdCodec(shards).decode(ids % (1 << ID_BITS))
     return shard, ids >> ID_BITS, local
 
 
@@ -49,13 +50,7 @@ class ShardDraw(NamedTuple):
     """A shard's part of a draw. A step's chance is its mass over the total of all the shards."""
 
     total: float
-    drawn: Any = None  # a batch's values or a list of them, or else the reason why there is none
+    values: Any = None  # what the view has read or, with a total of 0, why it couldn't
+    steps: Array = np.empty(0, np.int64)  # how many steps each row counts as
     masses: Array | None = None  # of the rows, under priorities
-    least: float = 0.0  # in the shard, under normalize="buffer"
-
-
-def count_steps(drawn: Any, rows: slice = slice(None)) -> int:
-    """The steps in some rows of a batch, or in some of a list of episodes. Padding is no step."""
-    if isinstance(drawn, list):
-        return sum(len(episode["id"]) for episode in drawn[rows])
-    return int(np.count_nonzero(drawn["id"][rows] >= 0))
+    least: float = 0.0  # the least mass in the shard, under normalize="buffer"

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from relive import Buffer
-from relive.integrations._internal import STEP_KEYS, Array
+from relive._util.casting import Array
+from relive.integrations._internal import STEP_KEYS
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.messages import Chunk
 

@@ -1,69 +1,71 @@
-"""Which node each shard goes to. Ray would wait for ever for memory that no node has."""
+"""Starts the actors. Ray chooses the nodes, but would wait for ever for memory that none has."""
 
-import time
 from typing import Any
 
 import ray
-from ray._private import state
+from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-# Ray places an actor that reserves nothing at random, whichever node it is to prefer.
+# Ray spreads actors over its nodes only if they reserve something.
 TOKEN_BYTES = 1 << 20
-# Ray's figures lag, as when another buffer has just been closed.
-SECONDS_TO_FREE_MEMORY = 3.0
+# Memory may be about to come free, as when another buffer has just been closed.
+SECONDS_TO_FIND_ROOM = 3.0
+SECONDS_TO_START = 60.0
+
+_OPTIONS = {
+    "num_cpus": 0,  # with one each, the actors could keep a small cluster's tasks from running
+    "max_restarts": -1,
+    "max_task_retries": 10,
+}
 
 
-def start_actor(kind: type, name: str, node: str, memory: int, *arguments: Any) -> Any:
-    """An actor that reserves memory goes elsewhere if its node is lost."""
-    options = {
-        "num_cpus": 0,  # with one each, they could keep a small cluster's tasks from running
-        "memory": memory or None,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=bool(memory)),
-        "max_restarts": -1,
-        "max_task_retries": 10,
-    }
-    return ray.remote(kind).options(name=name, **options).remote(*arguments)
+def start_here(kind: type, name: str, *arguments: Any) -> Any:
+    """Starts an actor that stays on this node."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(kind).options(name=name, scheduling_strategy=here, **_OPTIONS)
+    return actor.remote(*arguments)
 
 
-def choose_nodes(first: str, shards: int, memory: int) -> list[str] | None:
-    """Deals the shards out in turn, over the nodes that have `memory` bytes for one more."""
-    deadline = time.monotonic() + SECONDS_TO_FREE_MEMORY
-    totals = {n["NodeID"]: n["Resources"].get("memory", 0) for n in ray.nodes() if n["Alive"]}
-    if sum(total // memory for total in totals.values()) < shards:
-        return None
-    while True:
-        free = totals | free_memory()  # a node that has just joined may not have reported yet
-        order = sorted(totals, key=lambda node: (node != first, node))
-        nodes: list[str] = []
-        for turn in range(1, shards + 1):
-            nodes += [node for node in order if free[node] >= turn * memory]
-            if len(nodes) >= shards:
-                return nodes[:shards]
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.1)
+def start_anywhere(kind: type, name: str, memory: int, *arguments: Any) -> Any:
+    """Starts an actor that reserves `memory` bytes, and goes elsewhere if its node is lost."""
+    options = {"name": name, "memory": memory + TOKEN_BYTES, "scheduling_strategy": "SPREAD"}
+    return ray.remote(kind).options(**options, **_OPTIONS).remote(*arguments)
 
 
-def free_memory() -> dict[str, float]:
-    free = state.available_resources_per_node()
-    return {node: resources.get("memory", 0) for node, resources in free.items()}
+def has_room(actors: int, memory: int) -> bool:
+    """Whether Ray could place so many more actors now.
+
+    The group only asks the question. Actors inside it would keep their memory reserved after a
+    buffer is dropped, since a group isn't freed with its last handle.
+    """
+    group = placement_group([{"memory": memory + TOKEN_BYTES}] * actors)
+    try:
+        return bool(group.wait(SECONDS_TO_FIND_ROOM))
+    finally:
+        remove_placement_group(group)
 
 
-def lacks_room(name: str, starts: int, memory: int) -> bool:
-    """Whether an actor, whose constructor has begun `starts` times, waits for memory."""
-    actor = state.actors(ray.get_actor(name)._actor_id.hex())
-    is_waiting = actor["State"] in ("PENDING_CREATION", "RESTARTING")
-    return (
-        is_waiting
-        and starts <= actor["NumRestarts"]
-        and max(free_memory().values(), default=0) < memory
+def choose_memory(shards: int, sizes: list[int]) -> int:
+    """The first of these sizes for which all the shards have room."""
+    for size in sizes:
+        if not size or has_room(shards, size):
+            return size
+    raise MemoryError(
+        f"{shards} shard(s) can't be placed: {describe_room(sizes[-1])}. Lower the capacity, use "
+        "more shards or nodes, or pass frame_stack=, compress= or scratch_dir="
     )
 
 
+def wait_for_start(shards: list[Any], memory: int) -> None:
+    """Another job may take the room that `choose_memory` has found."""
+    waiting = [shard.ping.remote() for shard in shards]
+    while waiting := ray.wait(waiting, num_returns=len(waiting), timeout=SECONDS_TO_START)[1]:
+        choose_memory(1, [memory or 1])
+
+
 def describe_room(memory: int) -> str:
-    free = free_memory().values()
+    free = ray.available_resources().get("memory", 0)
     return (
-        f"a shard needs {memory / 1e9:,.3g} GB of Ray's memory resource. The nodes have "
-        f"{sum(free) / 1e9:,.3g} GB free in all, and at most {max(free, default=0) / 1e9:,.3g} GB "
-        "on one"
+        f"a shard needs {(memory + TOKEN_BYTES) / 1e9:,.3g} GB of Ray's memory resource on one "
+        f"node, and the nodes have {free / 1e9:,.3g} GB free in all"
     )

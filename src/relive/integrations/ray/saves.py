@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from relive import CheckpointError
-from relive.integrations._internal import sync_folder
+from relive._util.system import sync_folder
 from relive.integrations.ray.cluster import Cluster
 
 WHOLE, PARTIAL = "save-" + "[0-9]" * 9 + "-*-shards", "save-*.relive-partial"

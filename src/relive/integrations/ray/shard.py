@@ -26,15 +26,9 @@ from relive import (
     Stats,
     Writer,
 )
-from relive.integrations._internal import (
-    Array,
-    check_terminations,
-    concatenate,
-    map_leaves,
-    mark_draws,
-    options_of,
-    settle_schema,
-)
+from relive._combine import IdCodec
+from relive._util.casting import Array
+from relive.integrations._internal import options_of, settle_schema
 from relive.integrations.ray.ledger import Ledger, Recent
 from relive.integrations.ray.messages import (
     ID_BITS,
@@ -42,9 +36,9 @@ from relive.integrations.ray.messages import (
     Reply,
     ShardDraw,
     ShardStatus,
-    count_steps,
     split_ids,
 )
+from relive.views.base import Values, View
 
 SAVES_AT_ONCE = 8  # as when a signal handler saves during a save
 
@@ -54,29 +48,35 @@ def shard_file(folder: str | Path, number: int) -> Path:
 
 
 class Shard:
-    """Ray builds it again, with the same arguments, whenever its process dies."""
+    """Ray builds it again, with the same arguments, whenever its process dies.
+
+    The steps are loaded at the first call. Ray reports an actor as down until its constructor has
+    returned, so a long load in there would look like a wait for memory.
+    """
 
     def __init__(
         self, name: str, key: str, number: int, shards: int, options: dict[str, Any]
     ) -> None:
-        self._key, self._number, self._shards = key, number, shards
+        self._name, self._key, self._number, self._shards = name, key, number, shards
+        self._options, self._has_started = options, False
         self._writers: dict[int, Writer] = {}
         self._refusals: dict[int, tuple[int, Exception]] = {}  # of each open writer's last chunk
         self._updates = Recent()
         self._saves: dict[str, Future[None]] = {}
         self._last_draw: tuple[int | None, Callable[[], None]] = None, lambda: None
         self._warnings: list[str] = []
-        self._failure: Exception | None = None
-        with self._keeping_warnings():
-            self._start(name, options)
+
+    def ping(self) -> None:
+        pass
 
     def call(self, method: str, used: dict[int, int], arguments: tuple[Any, ...]) -> bytes:
         """`used` says how many steps the caller took from each of some earlier draws."""
-        if self._failure is not None:
-            raise self._failure
-        for draw, steps in used.items():
-            self._ledger.correct_draw(draw, steps)
         with self._keeping_warnings():
+            if not self._has_started:
+                self._start()
+                self._has_started = True
+            for draw, steps in used.items():
+                self._ledger.correct_draw(draw, steps)
             result = getattr(self, method)(*arguments)
         status = ShardStatus(
             self._restarts, self._buffer.stats().added, self._restored, self._origin
@@ -138,19 +138,18 @@ class Shard:
         if refusals:
             raise refusals[0]
 
-    def draw(self, draw: int, method: str, size: int, options: dict[str, Any]) -> Any:
-        drawn = self._with_global_ids(getattr(self._buffer, method)(size, **options))
-        self._ledger.count_draw(draw, count_steps(drawn))
-        return drawn
+    def draw(self, draw: int, view: View, count: int, beta: float | None) -> Values:
+        """A whole batch, from the only shard."""
+        self._mark(draw)
+        values = self._with_global_ids(self._buffer._draw(view, count, beta))
+        self._ledger.count_draw(draw, int(view.steps_in_rows(values).sum()))
+        return values
 
-    def draw_part(
-        self, draw: int, method: str, size: int, distinct: bool, options: dict[str, Any], ahead: int
-    ) -> ShardDraw:
+    def draw_part(self, draw: int, view: View, count: int, distinct: bool, ahead: int) -> ShardDraw:
         """Its part of one batch, or of `ahead` batches that count only once they are used."""
-        if self._last_draw[0] != draw:
-            self._last_draw = draw, mark_draws(self._buffer)
-        part = self._draw_part(method, size, distinct, options, ahead or 1)
-        self._ledger.count_draw(draw, count_steps(part.drawn) if part.total and not ahead else 0)
+        self._mark(draw)
+        part = self._draw_part(view, count, distinct, ahead or 1)
+        self._ledger.count_draw(draw, 0 if ahead else int(part.steps.sum()))
         return part
 
     def take_back(self, draw: int) -> None:
@@ -168,7 +167,11 @@ class Shard:
         return int(self._updates[call])
 
     def check_ends(self, ids: Array, terminated: Array) -> None:
-        check_terminations(self._buffer, self._own_ids(ids)[0], terminated)
+        self._buffer._check_terminations(self._own_ids(ids)[0], terminated)
+
+    def _mark(self, draw: int) -> None:
+        if self._last_draw[0] != draw:
+            self._last_draw = draw, self._buffer._mark_draws().undo
 
     def _own_ids(self, ids: Array) -> tuple[Array, int]:
         """With padding for the other shards', and the count of those from before a restart."""
@@ -177,18 +180,17 @@ class Shard:
         current = own & (restarts == self._restarts)
         return np.where(current, local, -1), int((own & ~current).sum())
 
-    def _start(self, name: str, options: dict[str, Any]) -> None:
+    def _start(self) -> None:
         # A handle kept in the shard would keep the directory alive.
-        register, token = ray.get_actor(name).register_start, uuid.uuid4().hex
+        register, token = ray.get_actor(self._name).register_start, uuid.uuid4().hex
         self._restarts, checkpoint, settings = ray.get(register.remote(self._number, token))
         while True:
             try:
-                self._open(checkpoint, options)
+                self._open(checkpoint, self._options)
                 return
             except Exception as error:
-                if not settings:  # its creator gets the error as it is, not as an actor's death
-                    self._failure = error
-                    return
+                if not settings:  # this is the first start, and the buffer's creator is waiting
+                    raise
                 tried, checkpoint = checkpoint, ray.get(register.remote(self._number, token))[1]
                 if checkpoint == tried:  # or else a newer save has just removed that one
                     self._open(None, settings)
@@ -227,11 +229,11 @@ class Shard:
             self._writers[chunk.writer_id] = self._buffer.writer()
         writer = self._writers[chunk.writer_id]
         given, size = ~np.isnan(chunk.priorities), len(chunk.streams)
-        cuts = {0, size, size + 1, *chunk.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
+        bounds = {0, size, size + 1, *chunk.ends, *(np.flatnonzero(np.diff(given)) + 1).tolist()}
         try:
             if size and self._buffer.schema is None:
                 settle_schema(self._buffer, chunk.schema, chunk.columns, size)
-            for start, end in pairwise(sorted(cuts)):
+            for start, end in pairwise(sorted(bounds)):
                 for stream in chunk.ends.get(start, ()):
                     writer.end_episode(stream)
                 if start < size:
@@ -248,35 +250,27 @@ class Shard:
             if chunk.is_last:
                 self._writers.pop(chunk.writer_id).close()
 
-    def _draw_part(
-        self, method: str, size: int, distinct: bool, options: dict[str, Any], batches: int
-    ) -> ShardDraw:
+    def _draw_part(self, view: View, count: int, distinct: bool, batches: int) -> ShardDraw:
         buffer, sampler = self._buffer, self._buffer.sampler
-        by_episode = method == "sample_episodes" or isinstance(sampler, PerEpisode)
+        by_episode = view.draws_episodes or isinstance(sampler, PerEpisode)
         total = buffer.num_episodes if by_episode else len(buffer)
-        weighted = isinstance(sampler, Prioritized) and not by_episode
-        # With beta = 1, weight * probability is the least probability.
-        options = options | {"beta": 1.0} if weighted else options
-        size = min(size, total or 1) if distinct else size
+        count = min(count, total or 1) if distinct else count
         try:
-            # A draw for each batch, since steps are spread out, or distinct, within a draw.
-            drawn, *more = [getattr(buffer, method)(size, **options) for _ in range(batches)]
+            # Each batch is a draw of its own, since steps are spread out or distinct within a draw.
+            # With beta = 1, weight * probability is the least probability.
+            drawn = [buffer._draw(view, count, 1.0) for _ in range(batches)]
         except NotEnoughData as error:
             return ShardDraw(0, str(error))
-        if more:
-            each = map(dict, (drawn, *more))
-            drawn = Batch(map_leaves(concatenate, *each))
-        if not (weighted and isinstance(sampler, Prioritized)):
-            return ShardDraw(total, self._with_global_ids(drawn))
-        masses = buffer.priorities(drawn.get("anchor_id", drawn.id)) ** sampler.alpha
+        values = view.join(drawn, np.arange(count * batches)) if batches > 1 else drawn[0]
+        steps = view.steps_in_rows(values)
+        if by_episode or not isinstance(sampler, Prioritized):
+            return ShardDraw(total, self._with_global_ids(values), steps)
+        masses = buffer.priorities(values.get("anchor_id", values["id"])) ** sampler.alpha
         top = masses.argmax()
-        whole, least = masses[top] / float(drawn.probability[top]), masses[top] * drawn.weight[top]
-        return ShardDraw(whole, self._with_global_ids(drawn), masses, least)
+        whole = masses[top] / float(values["probability"][top])
+        least = masses[top] * values["weight"][top]
+        return ShardDraw(whole, self._with_global_ids(values), steps, masses, least)
 
-    def _with_global_ids(self, drawn: Batch | list[Batch]) -> Any:
-        if isinstance(drawn, list):
-            return [self._with_global_ids(episode) for episode in drawn]
-        values, offset = dict(drawn), (self._restarts << ID_BITS) + self._number
-        for key in values.keys() & {"id", "anchor_id"} if offset or self._shards > 1 else ():
-            values[key] = np.where(values[key] < 0, -1, values[key] * self._shards + offset)
+    def _with_global_ids(self, values: Values) -> Values:
+        IdCodec(self._shards, self._restarts << ID_BITS).encode(values, self._number)
         return values

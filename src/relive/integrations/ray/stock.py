@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable
-from numbers import Real
-from typing import Any
 
-from relive import Batch, Hindsight
 from relive.integrations.ray.cluster import Cluster, new_call_id
 from relive.integrations.ray.draws import SHARDABLE, Draw, Request, ShardedSampler
+from relive.views.base import Values, View
 
 # A call costs as much as dozens of draws. It fetches what the consumer takes in this time.
 SECONDS_PER_CALL = 0.05
@@ -20,16 +18,20 @@ class Stock:
 
     def __init__(self, cluster: Cluster, seed: int, flush: Callable[[], None]) -> None:
         self._sampler, self._flush = ShardedSampler(cluster, seed), flush
-        self._last_call: dict[str, Any] = {}
+        self._last_call: tuple[View, int] | None = None
         self._draws: list[tuple[Draw, float]] = []  # each with the time when it was asked for
         self._size_before = 1  # of the call before the last
-        # The consumer's time. It stands still in `take`, so slow calls don't make small ones.
+        # This clock runs only between calls of `take`, to measure the consumer's pace. If it ran
+        # while waiting for a slow shard, the consumer would seem slow, and get too few batches.
         self._clock, self._left_at = 0.0, time.perf_counter()
 
-    def take(self, method: str, size: int, beta: float, options: dict[str, Any]) -> Batch | None:
+    def take(self, view: View, count: int, beta: float) -> Values | None:
         """None if the batch must be drawn by itself. `beta` alone may differ from the last's."""
-        last, self._last_call = self._last_call, {"method": method, "size": size, **options}
-        if not (_same_options(last, self._last_call) and self._can_split(options)):
+        last, self._last_call = self._last_call, (view, count)
+        can_split = (
+            isinstance(self._sampler.cluster.sampler, SHARDABLE) and not view.why_unsplittable
+        )
+        if last != self._last_call or not can_split:
             self._draws = []
             return None
         self._clock += time.perf_counter() - self._left_at
@@ -39,11 +41,11 @@ class Stock:
         if any(draw.size > 1 and self._clock - asked > MAX_AGE for draw, asked in draws):
             draws.clear()
         if not draws:
-            self._ask(self._sampler.request(method, size, options), 1)
+            self._ask(self._sampler.request(view, count), 1)
         current, asked = draws[0]
         batch = current.next_batch(beta)
         if len(draws) == 1:
-            request = self._sampler.request(method, size, options)
+            request = self._sampler.request(view, count)
             # Since this call was made, the consumer has used up the one before.
             rate = self._size_before / max(self._clock - asked, 1e-6)
             most = min(2 * current.size, MAX_BATCHES, MAX_BYTES // request.nbytes)
@@ -57,18 +59,3 @@ class Stock:
         self._flush()
         self._size_before = self._draws[-1][0].size if self._draws else 1
         self._draws.append((Draw(self._sampler, new_call_id(), request, batches), self._clock))
-
-    def _can_split(self, options: dict[str, Any]) -> bool:
-        sampler = self._sampler.cluster.sampler
-        return isinstance(sampler, SHARDABLE) and options.get("pad", True)
-
-
-def _same_options(these: dict[str, Any], those: dict[str, Any]) -> bool:
-    return these.keys() == those.keys() and all(_same(these[key], those[key]) for key in these)
-
-
-def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, Real | str | tuple | frozenset):
-        return type(one) is type(other) and bool(one == other)
-    # An array or a tensor may have been changed in place.
-    return one is other and (one is None or isinstance(one, Hindsight) or callable(one))

@@ -11,112 +11,57 @@ import numpy as np
 import ray
 
 from relive import Buffer, Prioritized, Schema, Uniform
-from relive.integrations._internal import (
-    arguments,
-    leaves,
-    skip_collection_checks,
-    to_array,
-    to_ids,
-)
+from relive._util import arguments
+from relive._util.casting import to_array, to_ids
+from relive._util.closing import Closing
+from relive._util.nests import leaves
+from relive.integrations._internal import skip_collection_checks
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.outbox import End, Outbox
+from relive.writer import Method, NoFastPath, Writing
 
 CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
 MAX_STAGED_BYTES = 4 * CHUNK_BYTES  # for each shard, where rows vary in size
 
 
-class RemoteWriting:
-    """Steps wait in a small local buffer, which checks them as the shard's would."""
+class Sender:
+    """Keeps one writer's steps in a small local buffer, which checks them as a shard's would."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    fast_path = NoFastPath()
+
+    def __init__(self, cluster: Cluster, owner: str) -> None:
+        self._owner = owner  # the name of the user's object, for errors
         self._cluster, self._lock, self._closed = cluster, threading.RLock(), False
         self._outbox: Outbox | None = None  # from the first step on
         self._rows_per_chunk, self._has_items = CHUNK_ROWS, False
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        stream: int = 0,
-        priority: Any = None,
-        **extras: Any,
+    def write(
+        self, method: Method, values: tuple[Any, ...], extras: Any, streams: Any, priority: Any
     ) -> None:
-        """As `Buffer.add`, except that the step is sent later and has no id yet."""
-        step = obs, action, reward, next_obs, terminated, truncated
-        self._stage(
-            lambda staging: staging.add(*step, stream=stream, priority=priority, **extras),
-            1,
-            stream,
-            priority,
-        )
+        def add(staging: Buffer) -> Any:
+            if method == "add_batch":
+                return staging.add_batch(*values, streams=streams, priority=priority, **extras)
+            return getattr(staging, method)(*values, stream=streams, priority=priority, **extras)
 
-    def add_batch(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        streams: Any = None,
-        priority: Any = None,
-        **extras: Any,
-    ) -> None:
-        """As `Buffer.add_batch`, except that the steps are sent later and have no ids yet."""
-        step, count = (obs, action, reward, next_obs, terminated, truncated), _count(terminated)
-        self._stage(
-            lambda staging: staging.add_batch(*step, streams=streams, priority=priority, **extras),
-            count,
-            streams,
-            priority,
-        )
+        self._stage(add, 1 if method == "add" else _count(values[4]), streams, priority)
 
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        stream: int = 0,
-        priority: Any = None,
-        **extras: Any,
-    ) -> None:
-        """As `Buffer.extend`, except that the steps are sent later and have no ids yet."""
-        step = obs, action, reward, next_obs, terminated, truncated
-        self._stage(
-            lambda staging: staging.extend(*step, stream=stream, priority=priority, **extras),
-            _count(terminated),
-            stream,
-            priority,
-        )
-
-    def end_episode(self, stream: int | None = None) -> None:
-        """As `Buffer.end_episode`. It travels with the steps."""
+    def end_episode(self, stream: int | None) -> None:
+        """The end travels with the steps."""
         with self._lock:
-            self._require_open()
+            self.require_open()
             (self._outbox.staging if self._outbox else Buffer(1)).end_episode(stream)
             if self._outbox:
                 end = End(None if stream is None else arguments.integer("stream", stream, least=0))
                 self._outbox.drafts[-1].entries.append(end)
 
     def flush(self) -> None:
-        """Returns once the shards hold all that was added here, or raises what one of them did."""
-        self._require_open()  # before the lock, which a fork may have copied as held
+        self.require_open()  # before the lock, which a fork may have copied as held
         with self._lock:
             if self._outbox:
                 self._outbox.send()
                 self._outbox.wait()
 
-    def _finish(self) -> None:
+    def close(self) -> None:
         """After Ctrl-C the steps are on their way, and a second call waits for them."""
         if not self._cluster.is_usable:
             return
@@ -140,10 +85,10 @@ class RemoteWriting:
             self._send_last()
             self._cluster.report_use()
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         self._cluster.require_open()
         if self._closed:
-            raise ValueError(f"this {type(self).__name__} is closed")
+            raise ValueError(f"this {self._owner} is closed")
 
     def _new_staging_buffer(self, schema: Schema | None, rows: int) -> Buffer:
         alpha = getattr(self._cluster.sampler, "alpha", None)
@@ -158,7 +103,7 @@ class RemoteWriting:
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:
-            self._require_open()
+            self.require_open()
             if not count:
                 add(self._outbox.staging if self._outbox else self._new_staging_buffer(None, 1))
                 return
@@ -203,18 +148,25 @@ class RemoteWriting:
         return self._outbox
 
 
+class RemoteWriting(Writing[None, None], Closing):
+    """The add methods on Ray, where steps are sent later and so have no ids yet."""
+
+    _writer: Sender
+
+    def flush(self) -> None:
+        """Returns once the shards hold all that was added here, or raises what one of them did."""
+        self._writer.flush()
+
+
 class RemoteWriter(RemoteWriting):
     """Writes to a `RemoteBuffer` on stream numbers of its own. It is a context manager."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._writer = Sender(cluster, "RemoteWriter")
+
     def close(self) -> None:
         """Flushes, and ends this writer's open episodes."""
-        self._finish()
-
-    def __enter__(self) -> RemoteWriter:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._writer.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a writer can't be sent elsewhere: send the buffer, and take one there")

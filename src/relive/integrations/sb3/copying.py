@@ -9,7 +9,9 @@ import numpy as np
 from stable_baselines3.common import buffers as stock
 
 import relive
-from relive.integrations._internal import STEP_KEYS, Array, map_leaves
+from relive._util.casting import Array
+from relive._util.nests import map_leaves
+from relive.integrations._internal import STEP_KEYS
 from relive.integrations.sb3.arrays import StockArrays, stored_episodes
 from relive.integrations.sb3.rows import as_bools
 

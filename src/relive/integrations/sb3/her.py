@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
 import relive
-from relive.integrations._internal import Array
+from relive._util.casting import Array
 from relive.integrations.sb3.arrays import ReadOnlyDict, derived, read_only, stored_episodes
 from relive.integrations.sb3.options import HER_OPTIONS
 from relive.integrations.sb3.replay import ReplayBuffer
@@ -75,7 +75,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
 
     @goal_selection_strategy.setter
     def goal_selection_strategy(self, strategy: Any) -> None:
-        name = str(getattr(strategy, "name", strategy)).lower()
+        name: Any = str(getattr(strategy, "name", strategy)).lower()  # `Hindsight` checks it
         self._hindsight = replace(self._hindsight, strategy=name)
 
     def _extras(self) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import relive
+from relive._kernel import CAN_SHARE
 from relive.errors import warn
-from relive.integrations._internal import CAN_SHARE, options_of
+from relive.integrations._internal import options_of
 
 
 class Postponed:
@@ -80,4 +81,5 @@ def _load(write: Callable[[Path], object], placement: dict[str, Any]) -> relive.
         placement = placement | {"shared": False}
     with tempfile.TemporaryDirectory(dir=scratch_dir) as folder:
         write(path := Path(folder, "buffer"))
-        return relive.Buffer.load(path, **placement | {"scratch_dir": scratch_dir})
+        placement = placement | {"scratch_dir": scratch_dir}
+        return relive.Buffer.load(path, **placement)

@@ -15,7 +15,8 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
-from relive.integrations._internal import STEP_KEYS, arguments, options_of, wait_for_saves
+from relive._util import arguments
+from relive.integrations._internal import STEP_KEYS, options_of, wait_for_saves
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
 from relive.integrations.sb3.options import check_names
@@ -208,7 +209,7 @@ class ReplayBuffer(StockArrays):
         """
         self._refuse_infos()
         schema = self.buffer.schema  # which builds a buffer that was postponed
-        options = options_of(self.buffer) | {"schema": schema}
+        options: dict[str, Any] = options_of(self.buffer) | {"schema": schema}
         del options["seed"]
         wait_for_saves(self.buffer)
         self.buffer = relive.Buffer.load(path, **options)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import relive
-from relive.integrations._internal import Array, same_but_for_unit_axes, to_array, to_dtype
+from relive._util.casting import Array, same_but_for_unit_axes, to_array, to_dtype
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 
-from relive._storage import memory
-from relive._storage.layout import FrameField, Layout
-from relive._storage.settings import Settings
-from relive._storage.stacks import split
+from relive._core import memory
+from relive._core.row_format import FrameField, RowFormat
+from relive._core.settings import Settings
+from relive._core.stacks import split
 from relive._util.casting import Array
 from relive._util.nests import Nest
 from relive.errors import warn
-from relive.samplers.base import PrioritySampler
 from relive.schema import Field
 
 INDEX_BYTES = 5
@@ -21,17 +20,19 @@ Example = Mapping[Field, Array]  # the first steps, if they are known
 
 def index_bytes(settings: Settings) -> int:
     """What a step takes in memory, wherever its row is."""
-    return INDEX_BYTES + PRIORITY_BYTES * isinstance(settings.sampler, PrioritySampler)
+    return INDEX_BYTES + PRIORITY_BYTES * settings.sampler._has_priorities
 
 
-def check_size(layout: Layout, settings: Settings, example: Example | None) -> None:
+def check_size(row_format: RowFormat, settings: Settings, example: Example | None) -> None:
     """Expects one new frame for each step, unless the example shows that the data isn't a stack."""
     if settings.device is not None:
         if settings.device.type == "cpu":  # any other fails at once, as it takes all it needs
-            warn_if_too_large(layout, settings, sum(2 * c.obs.nbytes for c in layout.frame_fields))
+            warn_if_too_large(
+                row_format, settings, sum(2 * c.obs.nbytes for c in row_format.frame_fields)
+            )
         return
     frame_bytes, hints = 0, []
-    for framed in layout.frame_fields:
+    for framed in row_format.frame_fields:
         stack = framed.stack
         if stack.frames == 1:
             frame_bytes += stack.frame_bytes
@@ -45,14 +46,14 @@ def check_size(layout: Layout, settings: Settings, example: Example | None) -> N
                 warn(f"these options share no frames: {hint}")
     if settings.compress:  # judged again once some frames are stored
         frame_bytes, hints = 0, []
-    warn_if_too_large(layout, settings, frame_bytes, tuple(hints))
+    warn_if_too_large(row_format, settings, frame_bytes, tuple(hints))
 
 
 def warn_if_too_large(
-    layout: Layout, settings: Settings, frame_bytes: float, hints: tuple[str, ...] = ()
+    row_format: RowFormat, settings: Settings, frame_bytes: float, hints: tuple[str, ...] = ()
 ) -> None:
     """`frame_bytes` is what each step adds to the frame log."""
-    per_step = layout.row_bytes + frame_bytes
+    per_step = row_format.row_bytes + frame_bytes
     if settings.scratch_dir is None:
         per_step += index_bytes(settings)
     needed, (room, where) = (
@@ -62,9 +63,9 @@ def warn_if_too_large(
     if needed <= room:
         return
     options = list(hints)
-    if layout.frame_fields and not settings.compress:
+    if row_format.frame_fields and not settings.compress:
         options.append("pass compress=True")
-    if any(framed.obs.dtype.kind == "f" for framed in layout.frame_fields):
+    if any(framed.obs.dtype.kind == "f" for framed in row_format.frame_fields):
         options.append("store images as uint8")
     if settings.scratch_dir is None:
         options.append("pass scratch_dir= to keep it on disk")

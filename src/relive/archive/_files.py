@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from relive._archive.shelf import Pieces
 from relive._checkpoint.container import Container
 from relive._checkpoint.manifest import parse_json
 from relive._checkpoint.pieces import require
 from relive._checkpoint.zip_file import ZipReader
 from relive._util.casting import FLOAT64, INT64, UINT8, Array
+from relive.archive._shelf import Pieces
 from relive.errors import CheckpointError
 
 DTYPES: dict[str, np.dtype[Any]] = {

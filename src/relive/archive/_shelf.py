@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relive import _kernel
-from relive._storage.collection_checks import ALIASED, RESET_ROWS
+from relive._core.collection_checks import ALIASED, RESET_ROWS
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.buffer import Buffer
@@ -42,7 +42,7 @@ class Shelf:
     def __init__(self, ring: Buffer, kept: Pieces | None = None) -> None:
         """The ring has twice the capacity. `kept` are the pieces that it has, lowest first."""
         self.ring, self.capacity = ring, ring.capacity // 2
-        ring._lazy.warnings |= {ALIASED, RESET_ROWS}  # the source has looked the steps over
+        ring._core.warnings |= {ALIASED, RESET_ROWS}  # the source has looked the steps over
         self.catalogue = _kernel.Catalogue()
         self._move: tuple[Writer, int, int] | None = None  # so many pieces, to this id
         if kept is not None:
@@ -66,7 +66,7 @@ class Shelf:
             self._compact(room=int(admitted.lengths.sum()))
             firsts = self._write(steps, admitted.lengths) + admitted.offsets()
             _, gone, _ = self.catalogue.replace_lowest(evicted, *admitted._replace(firsts=firsts))
-            self.ring._lazy.require().cut_episodes(gone)
+            self.ring._core.require().store.cut_episodes(gone)
             self._compact(room=0)
         except BaseException:
             self._reconcile()
@@ -119,7 +119,7 @@ class Shelf:
 
     def _reconcile(self) -> None:
         """After Ctrl-C or a failed write, only pieces that both sides know of are kept."""
-        storage = self.ring._lazy.if_built()
+        storage = self.ring._core.if_built()
         pieces, whole = self.pieces(), self.ring.episodes()
         self._move = None
         length_at = np.append(whole.length, 0)[whole.first_id.searchsorted(pieces.firsts)]
@@ -128,6 +128,6 @@ class Shelf:
         catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
         self.catalogue = catalogue
         if storage:
-            storage.cut_episodes(np.setdiff1d(whole.first_id, pieces.firsts[is_there]))
+            storage.store.cut_episodes(np.setdiff1d(whole.first_id, pieces.firsts[is_there]))
             if not catalogue.size:
                 self.ring.clear()

@@ -5,10 +5,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from relive import _kernel
+from relive._core.settings import Settings
+from relive._core.stacks import StackShape, choose_stacks
 from relive._schema.fields import unit_bytes
 from relive._schema.items import as_bytes
-from relive._storage.settings import Settings
-from relive._storage.stacks import StackShape, choose_stacks
 from relive._util.nests import leaves
 from relive.schema import Field, Schema
 
@@ -37,9 +37,12 @@ def item_fields_of(schema: Schema) -> list[ItemField]:
     return [ItemField(*pair) for pair in pairs if pair[0].ragged]
 
 
-class Layout:
-    """A row is a header, the reward, the references to frames and items, what a window takes from
-    its first step, and what it takes from its last. So each end is one run of cache lines.
+class RowFormat:
+    """Orders the fields in a row, and gives each a column's number.
+
+    First come the header, the reward and the references to frames and items. Then come the fields
+    that a window takes from its first step, and last those that it takes from its last. So the
+    read of either end of a window touches one run of cache lines.
     """
 
     def __init__(self, schema: Schema, settings: Settings) -> None:

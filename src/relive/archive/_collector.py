@@ -47,11 +47,11 @@ class Collector:
 
     def offer_new(self, buffer: Buffer, offer: Callable[[Batch], bool]) -> int:
         """In the order of their ends. An error skips its episode, and Ctrl-C leaves it."""
-        if (storage := buffer._lazy.if_built()) is None:
+        if (storage := buffer._core.if_built()) is None:
             return 0
         mark, kept = self._of_buffer.get(buffer) or self._new_bookmark(buffer), 0
         was_open = np.array(sorted(mark.open_ids), INT64)
-        found, open_ids, next_id = storage.ended_episodes(was_open, mark.next_id)
+        found, open_ids, next_id = storage.store.ended_episodes(was_open, mark.next_id)
         mark.waiting.extend(found.tolist())
         mark.open_ids, mark.next_id = open_ids.tolist(), next_id
         while mark.waiting:
@@ -72,16 +72,16 @@ class Collector:
         }
 
     def _new_bookmark(self, buffer: Buffer) -> Bookmark:
-        lazy = buffer._lazy
-        lazy.lineage = lazy.lineage or secrets.token_hex(8)
-        known = self._of_lineage.pop(lazy.lineage, Bookmark(0, [], deque()))
-        lazy.instance = lazy.instance or secrets.token_hex(8)
-        if lazy.loaded_at is None or known.instance == lazy.instance:
+        core = buffer._core
+        core.lineage = core.lineage or secrets.token_hex(8)
+        known = self._of_lineage.pop(core.lineage, Bookmark(0, [], deque()))
+        core.instance = core.instance or secrets.token_hex(8)
+        if core.loaded_at is None or known.instance == core.instance:
             mark = known.before(known.next_id)
         else:
-            mark = known.before(lazy.loaded_at)
-        mark.instance = lazy.instance
-        self._of_buffer[buffer] = self._of_lineage[lazy.lineage] = mark
+            mark = known.before(core.loaded_at)
+        mark.instance = core.instance
+        self._of_buffer[buffer] = self._of_lineage[core.lineage] = mark
         for oldest in list(self._of_lineage)[:-REMEMBERED_LINEAGES]:
             del self._of_lineage[oldest]
         return mark

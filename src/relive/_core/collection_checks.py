@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relive import _kernel
+from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.storage import Storage
 from relive._schema.fields import match_fields
-from relive._storage.protocol import Output, OutputKind, RowSet, Storage
 from relive._util.casting import Array, equal_or_nan, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import NotStored, warn

@@ -1,29 +1,18 @@
 """Storage whose frames are compressed. The codec runs outside the kernel's lock."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from relive import _kernel
-from relive._schema.fields import convert_step
-from relive._storage.codec import AdaptiveCodec
-from relive._storage.columns import fast_writer, prepare_read, restore_columns
-from relive._storage.footprint import warn_if_too_large
-from relive._storage.kernel_backed import KernelBacked, NumpyBatches, undoing_on_error
-from relive._storage.layout import Layout
-from relive._storage.memory import Files
-from relive._storage.protocol import (
-    Dictionaries,
-    Output,
-    OutputKind,
-    Read,
-    RowSet,
-    SavedSteps,
-    SeparateFrames,
-    StorageWriter,
-    View,
-)
-from relive._storage.settings import Settings
+from relive._core.codec import AdaptiveCodec
+from relive._core.columns import prepare_read, restore_columns
+from relive._core.footprint import warn_if_too_large
+from relive._core.memory import Files
+from relive._core.outputs import Output, OutputKind, Read, RowRule, RowSet
+from relive._core.row_format import RowFormat
+from relive._core.saved import Dictionaries, SavedSteps, SeparateFrames
+from relive._core.settings import Settings
+from relive._core.storage import RowWriter, Storage, StorageWriter, undoing_on_error
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.schema import Schema
@@ -32,12 +21,14 @@ from relive.schema import Schema
 STEPS_BEFORE_SIZE_CHECK = 1000
 
 
-class CompressedStorage(KernelBacked, NumpyBatches):
-    def __init__(self, schema: Schema, settings: Settings, layout: Layout, files: Files) -> None:
-        super().__init__(schema, settings, layout, files)
+class CompressedStorage(Storage):
+    def __init__(
+        self, schema: Schema, settings: Settings, row_format: RowFormat, files: Files
+    ) -> None:
+        super().__init__(schema, settings, row_format, files)
         self._codecs = {
-            framed: AdaptiveCodec(self._store, number, framed.stack.frame_bytes)
-            for number, framed in enumerate(self.frame_fields)
+            framed: AdaptiveCodec(self.store, number, framed.stack.frame_bytes)
+            for number, framed in enumerate(self.row_format.frame_fields)
         }
         self._size_checked = False
 
@@ -46,28 +37,30 @@ class CompressedStorage(KernelBacked, NumpyBatches):
 
     def dictionaries(self) -> Dictionaries:
         found = {}
-        for number, framed in enumerate(self.frame_fields):
-            content, size = self._store.dictionary(number), framed.stack.frame_bytes
+        for number, framed in enumerate(self.row_format.frame_fields):
+            content, size = self.store.dictionary(number), framed.stack.frame_bytes
             found[framed] = [content[at : at + size] for at in range(0, len(content), size)]
         return found
 
     def begin_restore(
         self, first_id: int, first_slot: int, dictionaries: Dictionaries
     ) -> _kernel.Restorer:
-        for number, framed in enumerate(self.frame_fields):
+        for number, framed in enumerate(self.row_format.frame_fields):
             for frame in reversed(dictionaries.get(framed, [])):
-                self._store.prepend_to_dictionary(number, frame)
+                self.store.prepend_to_dictionary(number, frame)
         return super().begin_restore(first_id, first_slot, dictionaries)
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
-        is_compressed = isinstance(steps.values[self.frame_fields[0].obs], SeparateFrames)
+        is_compressed = isinstance(
+            steps.values[self.row_format.frame_fields[0].obs], SeparateFrames
+        )
         restore_columns(
-            restorer, self._layout, steps, None if is_compressed else self._compressor()
+            restorer, self.row_format, steps, None if is_compressed else self._compressor()
         )
         self._check_size()
 
-    def _prepare(self, plan: Nest, deliver: bool) -> Read:
-        frame_field_of, codecs = self._layout.frame_field_of, self._codecs
+    def _prepare_read(self, plan: Nest, deliver: bool) -> Read:
+        frame_field_of, codecs = self.row_format.frame_field_of, self._codecs
 
         def as_numbers(output: Output) -> Output:
             if output.what not in frame_field_of:
@@ -84,11 +77,11 @@ class CompressedStorage(KernelBacked, NumpyBatches):
             if (framed := frame_field_of.get(output.what))
         }
         read_kernel = prepare_read(
-            self._store, self._layout, (map_leaves(as_numbers, plan), tables)
+            self.store, self.row_format, (map_leaves(as_numbers, plan), tables)
         )
 
-        def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
-            values, tables = read_kernel(steps, n_step, gamma, beta, view)
+        def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+            values, tables = read_kernel(steps, n_step, gamma, beta, rule)
             frames = {
                 framed: (
                     codecs[framed].decode(data, len(sizes)) if len(sizes) else data,
@@ -105,7 +98,7 @@ class CompressedStorage(KernelBacked, NumpyBatches):
 
             return map_leaves(stacked, plan, values)
 
-        return undoing_on_error(self._store, read)
+        return undoing_on_error(self.store, read)
 
     def _compressor(self) -> _kernel.FrameCompressor:
         codecs = list(self._codecs.values())
@@ -115,23 +108,19 @@ class CompressedStorage(KernelBacked, NumpyBatches):
         )
 
     def _check_size(self) -> None:
-        if not self._size_checked and (size := self.size()) >= STEPS_BEFORE_SIZE_CHECK:
+        if not self._size_checked and (size := self.store.size()) >= STEPS_BEFORE_SIZE_CHECK:
             self._size_checked = True
-            warn_if_too_large(self._layout, self.settings, self.frame_bytes() / size)
+            warn_if_too_large(self.row_format, self.settings, self.store.frame_bytes() / size)
 
 
-class _CompressingWriter:
+class _CompressingWriter(RowWriter):
     def __init__(self, storage: CompressedStorage, streams: _kernel.Streams) -> None:
-        self._storage, self._streams, self._compressor = storage, streams, storage._compressor()
-        self.fast_path = fast_writer(storage._layout, streams, self._compressor)
+        super().__init__(storage.row_format, streams, storage._compressor())
+        self._storage = storage
 
     def write(
         self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
     ) -> int:
-        storage = self._storage
-        arrays = storage._layout.in_write_order(convert_step(storage.fields, step, rows))
-        first = _kernel.write(
-            self._streams, math.prod(rows), arrays, streams, priorities, None, self._compressor
-        )
-        storage._check_size()
+        first = super().write(step, rows, streams, priorities)
+        self._storage._check_size()
         return first

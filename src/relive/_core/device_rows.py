@@ -28,8 +28,8 @@ class DeviceRows:
     def __init__(self, fields: list[Field], capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
         self.lock = threading.RLock()
-        # The tensors' part of a change that Ctrl-C or a signal handler may have cut in two. It
-        # returns whether it is done, and may be called again.
+        # The tensors' part of a change that Ctrl-C or a signal handler may have interrupted.
+        # The function returns whether that part is done, and may be called again.
         self.unfinished: Callable[[], bool] | None = None
         for field in fields:
             try:
@@ -49,6 +49,7 @@ class DeviceRows:
         _everyone.add(self)
 
     def catch_up(self) -> None:
+        """Makes every earlier change visible to the caller."""
         if self._stream is not None:
             # CUDA orders work only within one stream, and a learner may have one of its own.
             stream = torch.cuda.current_stream(self.device)
@@ -87,12 +88,15 @@ class DeviceRows:
             row += rows
 
     def gather(
-        self, field: Any, slots: torch.Tensor, rows: tuple[int, ...], fronts: Any
+        self, field: Any, slots: torch.Tensor, rows: tuple[int, ...], openings: Any
     ) -> torch.Tensor:
-        """`fronts` is None, or another field, its slots, and the rows that those replace."""
+        """A field's values in these slots, with the leading axes `rows`.
+
+        `openings` is None, or the field of the opening rows, their slots, and their indices.
+        """
         raw = self.tensors[field].index_select(0, slots)
-        if fronts:
-            other, its_slots, replaced = fronts
+        if openings:
+            other, its_slots, replaced = openings
             raw.index_copy_(0, replaced, self.tensors[other].index_select(0, its_slots))
         values: torch.Tensor = from_bytes(raw, field.dtype, rows + field.shape)
         return values

@@ -6,26 +6,35 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from relive import _kernel
-from relive._archive.collector import Collector
-from relive._archive.files import attachments, read_attachments
-from relive._archive.offers import checked_steps
-from relive._archive.shelf import Pieces, Shelf
+from relive._checkpoint import saving
+from relive._checkpoint.export import Subject
 from relive._checkpoint.manifest import naming_inconsistencies
 from relive._checkpoint.reading import opened
 from relive._util import arguments
 from relive._util.casting import Array, to_array
+from relive._util.closing import Closing
+from relive._util.kinds import Device
 from relive._util.nests import Nest
-from relive._util.prefetch import Batches, draw_ahead
+from relive.archive._collector import Collector
+from relive.archive._files import attachments, read_attachments
+from relive.archive._offers import checked_steps
+from relive.archive._shelf import Pieces, Shelf
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData
+from relive.options import BufferOptions, StorageOptions
 from relive.samplers.kept import Kept
 from relive.schema import Schema
+from relive.source import DrawMark, Source
+from relive.views.base import Values, View
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _WHY_NOT = {
     "sampler": "it draws every kept step alike",
@@ -34,21 +43,23 @@ _WHY_NOT = {
 }
 
 
-class Archive:
+class Archive(Source[Any], Closing):
     """Keeps the best episodes that it is offered or, with no score, a random sample of them all.
 
     To make room the lowest go first, and of equals the oldest. A newcomer that doesn't fit without
     evicting a higher one is refused. Draws take every kept step alike, and their ids are opaque.
+    In a draw a piece counts as an episode, and no sequence crosses from one to another.
 
     Args:
         capacity: The most steps kept. Memory is that of a buffer of twice as many.
         score: Gives an episode, a `Batch` of its steps, a finite number. By default each gets a
             random one, which makes the archive a reservoir.
-        piece: Cuts episodes into runs of at most so many steps, which are kept or evicted each by
-            itself. They have their episode's score, or each a random one. A window never passes a
-            cut, and a cut is not a termination.
+        piece: Splits episodes into runs of at most so many steps, which are kept or evicted each by
+            itself. They have their episode's score, or each a random one. A window stops at a
+            piece's end, which is not a termination.
         seed: For the draws and the random scores.
-        **buffer_options: Those of `Buffer`, such as `frame_stack`, `compress` or `device`.
+        device: As in `Buffer`.
+        **buffer_options: Those of `Buffer` that say how steps are kept, such as `frame_stack`.
     """
 
     _shelf: Shelf
@@ -60,11 +71,12 @@ class Archive:
         score: Callable[[Batch], Any] | None = None,
         piece: int | None = None,
         seed: int | None = None,
-        **buffer_options: Any,
+        device: Device | None = None,
+        **buffer_options: Unpack[StorageOptions],
     ) -> None:
         capacity = arguments.integer("capacity", capacity, most=_kernel.MAX_CAPACITY // 2)
         _refuse_options(buffer_options)
-        ring = Buffer(2 * capacity, sampler=Kept(), seed=seed, **buffer_options)
+        ring = Buffer(2 * capacity, sampler=Kept(), seed=seed, device=device, **buffer_options)
         self._set_up(Shelf(ring), score, {"piece": piece, "has_score": False, "bookmarks": {}})
 
     def offer(self, episode: Batch | Mapping[str, Any], score: float | None = None) -> bool:
@@ -77,7 +89,7 @@ class Archive:
             ValueError: The score isn't finite, or the rows aren't one episode. Nothing has changed.
         """
         ring = self._shelf.ring
-        steps = checked_steps(episode, ring.schema, ring._lazy.settings)
+        steps = checked_steps(episode, ring.schema, ring._core.settings)
         if score is None and self._score and not isinstance(episode, Batch):
             episode = Batch(steps | {"weight": np.ones(len(steps["reward"]), np.float32)})
         return self._offer(episode, steps, score)
@@ -97,39 +109,14 @@ class Archive:
         with self._lock:
             return self._shelf.pieces().scores
 
-    def sample(self, batch_size: int, **options: Any) -> Batch:
-        """As `Buffer.sample`."""
-        return self._ring().sample(batch_size, **options)
-
-    def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
-        """As `Buffer.sample_sequences`. No episode follows another here, so none is crossed."""
-        return self._ring().sample_sequences(batch_size, length, **options)
-
-    def sample_episodes(self, count: int, **options: Any) -> list[Batch]:
-        """As `Buffer.sample_episodes`. A piece counts as an episode."""
-        return self._ring().sample_episodes(count, **options)
-
-    def sample_padded_episodes(self, count: int, **options: Any) -> Batch:
-        """As `Buffer.sample_padded_episodes`."""
-        return self._ring().sample_padded_episodes(count, **options)
-
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        prefetch: int = 2,
-        device: Any = None,
-        transform: Callable[[Batch], Any] | None = None,
-        **options: Any,
-    ) -> Batches[Any]:
-        """As `Buffer.batches`."""
-        return draw_ahead(self._shelf.ring, batch_size, prefetch, device, transform, options)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, as `Buffer.save` does. Draws go on meanwhile, and offers wait."""
         with self._lock:
-            ring, attached = self._shelf.ring, attachments(self._shelf.pieces(), self._settings())
-            ring._saver.save(path, replace(ring._subject(), attachments=attached), False)
+            core, attached = (
+                self._shelf.ring._core,
+                attachments(self._shelf.pieces(), self._settings()),
+            )
+            saving.save(core, path, False, replace(Subject.of(core), attachments=attached))
 
     @classmethod
     def load(
@@ -137,7 +124,7 @@ class Archive:
         path: str | os.PathLike[str],
         *,
         score: Callable[[Batch], Any] | None = None,
-        **overrides: Any,
+        **overrides: Unpack[BufferOptions],
     ) -> Archive:
         """Reads what `save` wrote. A file can't hold `score`, so pass it again.
 
@@ -146,12 +133,12 @@ class Archive:
         _refuse_options(overrides)
         if "capacity" in overrides:
             raise TypeError("a load keeps an archive's capacity: offer its episodes to a new one")
-        if score is not None:  # or it would pass for a fault of the file
+        if score is not None:  # checked here, since below its error would be blamed on the file
             arguments.function("score", score)
         archive = cls.__new__(cls)
         with opened(path) as container:
             pieces, settings = read_attachments(container)
-            ring = Buffer._restore(container, overrides)
+            ring = Buffer._restore(container, dict(overrides))
             with naming_inconsistencies():
                 settings |= {"random": None} if "seed" in overrides else {}
                 archive._set_up(Shelf(ring, pieces), score, settings)
@@ -186,12 +173,6 @@ class Archive:
     def __len__(self) -> int:
         return self._shelf.catalogue.steps
 
-    def __enter__(self) -> Archive:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         kind = "episodes" if self._piece is None else "pieces"
         steps = f"{len(self):,} of {self.capacity:,} steps"
@@ -206,19 +187,41 @@ class Archive:
         (rebuild, checkpoint), pieces, score, settings = state
         self._set_up(Shelf(rebuild(*checkpoint), Pieces(*pieces)), score, settings)
 
+    def _draw(self, view: View, count: int, beta: float | None) -> Values:
+        if not len(self) and not self._shelf.ring._core.closed:
+            raise NotEnoughData("the archive is empty")
+        return self._shelf.ring._draw(view, count, beta)
+
+    def _mark_draws(self) -> DrawMark:
+        return self._shelf.ring._mark_draws()
+
+    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
+        if terminated is not None:
+            self._check_terminations(ids, terminated)
+        with self._lock:  # an offer may be moving these steps, and would leave the update behind
+            return self._shelf.ring._update(ids, values, None)
+
+    def _never_issued(self, ids: Array) -> Array:
+        return self._shelf.ring._never_issued(ids)
+
+    def _check_terminations(self, ids: Array, terminated: Array) -> None:
+        if (ids >= 0).any():
+            raise ValueError("terminated: an archive's episodes have ended, and can't change")
+
     @property
     def _lock(self) -> threading.RLock:
         """Offers take turns with saves. A signal handler may still save during one."""
-        return self._shelf.ring._saver.turn
+        return self._shelf.ring._core.turn
 
     def _set_up(self, shelf: Shelf, score: Any, settings: dict[str, Any]) -> None:
         if score is not None:
             arguments.function("score", score)
-        piece, seed = settings["piece"], shelf.ring._lazy.settings.seed
+        piece, seed = settings["piece"], shelf.ring._core.settings.seed
         self._piece = (
             None if piece is None else arguments.integer("piece", piece, most=shelf.capacity)
         )
         self._score, self._has_score = score, bool(score or settings["has_score"])
+        self._traits = shelf.ring._traits
         self._shelf, self._collector = shelf, Collector(settings["bookmarks"])
         self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[1]))
         if settings.get("random"):
@@ -245,14 +248,9 @@ class Archive:
         firsts = np.arange(0, length, self._piece or length, dtype=np.int64)
         lengths = np.minimum(length - firsts, self._piece or length)
         with self._lock:
-            self._shelf.ring._lazy.if_built()
+            self._shelf.ring._core.if_built()
             scores = self._rng.random(len(firsts)) if score is None else np.full(len(firsts), score)
             return self._shelf.offer(steps, Pieces(scores, firsts, lengths))
-
-    def _ring(self) -> Buffer:
-        if not len(self) and not self._shelf.ring._lazy.closed:
-            raise NotEnoughData("the archive is empty")
-        return self._shelf.ring
 
 
 def _checked_score(score: Any) -> float:
@@ -265,8 +263,9 @@ def _checked_score(score: Any) -> float:
 
 
 def _refuse_options(options: Mapping[str, Any]) -> None:
-    for name in options.keys() & _WHY_NOT:
-        raise TypeError(f"an archive takes no {name}=, since {_WHY_NOT[name]}")
+    for name, reason in _WHY_NOT.items():
+        if name in options:
+            raise TypeError(f"an archive takes no {name}=, since {reason}")
 
 
 def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The calls of the kernel that name fields, each of which it knows as a numbered column."""
+"""Translates fields into the numbered columns by which the kernel knows them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
+from relive._core.outputs import Output, OutputKind, Read, RowRule
+from relive._core.row_format import RowFormat
+from relive._core.saved import SavedSteps
 from relive._schema.fields import match_fields, names_of
 from relive._schema.items import TEXT, decode_texts
-from relive._storage.layout import Layout
-from relive._storage.protocol import Output, OutputKind, Read, SavedSteps, View
 from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.ragged import Ragged
@@ -34,13 +35,18 @@ _DTYPES: dict[OutputKind, np.dtype[Any]] = {
 
 
 class _NamedPattern(tuple[Nest, ...]):
+    """A tuple's pattern, with the names that a namedtuple's members must have."""
+
     _fields: tuple[str | None, ...]
 
 
 def fast_writer(
-    layout: Layout, streams: _kernel.Streams, compressor: _kernel.FrameCompressor | None = None
+    row_format: RowFormat,
+    streams: _kernel.Streams,
+    compressor: _kernel.FrameCompressor | None = None,
 ) -> _kernel.FastWriter:
-    numbers = {field: number for number, field in enumerate(layout.write_order)}
+    """The kernel's writer, which finds each column's value by a pattern of the user's nesting."""
+    numbers = {field: number for number, field in enumerate(row_format.write_order)}
 
     def pattern_of(fields: Nest, depth: int) -> Nest:
         if isinstance(fields, Field):
@@ -52,45 +58,46 @@ def fast_writer(
             pattern._fields = names
         return pattern
 
-    patterns = pattern_of(layout.fields, 0)
+    patterns = pattern_of(row_format.fields, 0)
     arguments = [patterns.pop(key) for key in STEP_KEYS]
-    types = [(None if f.dtype == TEXT else f.dtype, f.shape) for f in layout.write_order]
+    types = [(None if f.dtype == TEXT else f.dtype, f.shape) for f in row_format.write_order]
     return _kernel.FastWriter(streams, types, (*arguments, patterns), compressor)
 
 
 def convert_columns(
-    layout: Layout, ids: Array, values: Mapping[str, Any]
+    row_format: RowFormat, ids: Array, values: Mapping[str, Any]
 ) -> list[tuple[int, Array]]:
     """The values of an update, as the kernel takes them."""
     return [
-        (layout.column_of[field], field.convert(value, ids.shape))
+        (row_format.column_of[field], field.convert(value, ids.shape))
         for name in values
-        for field, value in match_fields(layout.fields[name], values[name], (name,))
+        for field, value in match_fields(row_format.fields[name], values[name], (name,))
     ]
 
 
 def restore_columns(
     restorer: _kernel.Restorer,
-    layout: Layout,
+    row_format: RowFormat,
     steps: SavedSteps,
     compressor: _kernel.FrameCompressor | None = None,
 ) -> None:
-    arrays = layout.in_write_order(steps.values)
+    arrays = row_format.in_write_order(steps.values)
     restorer.append(len(steps.streams), arrays, *steps[1:], compressor)
 
 
-def prepare_read(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
+def prepare_read(store: _kernel.Store, row_format: RowFormat, plan: Nest) -> Read:
+    """The kernel returns a ragged field as bytes and offsets, which this read puts together."""
     if not any(map(_has_items, leaves(plan))):
-        return _prepare_in_kernel(store, layout, plan)
+        return _prepare_in_kernel(store, row_format, plan)
 
     def in_parts(output: Output) -> Nest:
         kinds = OutputKind.ITEM_DATA, OutputKind.ITEM_OFFSETS
         return tuple(replace(output, form=kind) for kind in kinds) if _has_items(output) else output
 
-    read_parts = _prepare_in_kernel(store, layout, map_leaves(in_parts, plan))
+    read_parts = _prepare_in_kernel(store, row_format, map_leaves(in_parts, plan))
 
-    def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
-        width = view.width if isinstance(view, _kernel.SequenceShape) else None
+    def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+        width = rule.width if isinstance(rule, _kernel.SequenceShape) else None
 
         def joined(output: Output, parts: Any) -> Any:
             field = output.what
@@ -103,7 +110,7 @@ def prepare_read(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
                 return decode_texts(data, offsets, rows)
             return Ragged(data.view(field.dtype).reshape(-1, *field.shape), offsets, rows)
 
-        return map_leaves(joined, plan, read_parts(steps, n_step, gamma, beta, view))
+        return map_leaves(joined, plan, read_parts(steps, n_step, gamma, beta, rule))
 
     return read
 
@@ -112,25 +119,25 @@ def _has_items(output: Output) -> bool:
     return isinstance(output.what, Field) and output.what.ragged
 
 
-def _prepare_in_kernel(store: _kernel.Store, layout: Layout, plan: Nest) -> Read:
+def _prepare_in_kernel(store: _kernel.Store, row_format: RowFormat, plan: Nest) -> Read:
     outputs: list[_kernel.OutputSpec] = []
 
     def number(output: Output) -> int:
-        outputs.append(_specify(layout, output))
+        outputs.append(_specify(row_format, output))
         return len(outputs) - 1
 
     pattern = map_leaves(number, plan)
     return _kernel.Reader(store, outputs, pattern).read
 
 
-def _specify(layout: Layout, output: Output) -> "_kernel.OutputSpec":
+def _specify(row_format: RowFormat, output: Output) -> "_kernel.OutputSpec":
     rows, what, form = output.rows, output.what, output.form
     if isinstance(what, OutputKind):
-        shape = layout.fields["reward"].shape if what is OutputKind.RETURN else ()
+        shape = row_format.fields["reward"].shape if what is OutputKind.RETURN else ()
         return rows, what, 0, _DTYPES.get(what, FLOAT32), shape
-    column = layout.column_of[what]
+    column = row_format.column_of[what]
     if form is OutputKind.COLUMN:
         return rows, form, column, what.dtype, what.shape
     if form is OutputKind.FRAME_NUMBERS:
-        return rows, form, column, INT64, (layout.frame_field_of[what].stack.frames,)
+        return rows, form, column, INT64, (row_format.frame_field_of[what].stack.frames,)
     return rows, form, column, _DTYPES[form], ()

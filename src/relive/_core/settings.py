@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from relive import _kernel
-from relive._storage.memory import new_files
-from relive._storage.stacks import FrameStack, checked_frame_stack
+from relive._core.memory import new_files
+from relive._core.stacks import FrameStack, checked_frame_stack
 from relive._util import arguments
 from relive.errors import needs
 from relive.pacing import RateLimit

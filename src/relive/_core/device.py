@@ -10,25 +10,16 @@ import numpy as np
 import torch
 
 from relive import _kernel
+from relive._core.columns import convert_columns, prepare_read
+from relive._core.device_casts import cast_on_device, refuse_losses
+from relive._core.device_rows import DeviceRows
+from relive._core.memory import Files
+from relive._core.outputs import Output, OutputKind, Read, RowRule, RowSet
+from relive._core.row_format import RowFormat
+from relive._core.saved import SavedSteps, StreamNames
+from relive._core.settings import Settings
+from relive._core.storage import NoFastPath, Storage, StorageWriter, undoing_on_error
 from relive._schema.fields import match_fields
-from relive._storage.columns import convert_columns, prepare_read, restore_columns
-from relive._storage.device_casts import cast_on_device, refuse_losses
-from relive._storage.device_rows import DeviceRows
-from relive._storage.kernel_backed import KernelBacked, undoing_on_error
-from relive._storage.layout import Layout
-from relive._storage.memory import Files
-from relive._storage.protocol import (
-    NoFastPath,
-    Output,
-    OutputKind,
-    Read,
-    RowSet,
-    SavedSteps,
-    StorageWriter,
-    StreamNames,
-    View,
-)
-from relive._storage.settings import Settings
 from relive._util.casting import Array, to_array, to_floats
 from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
 from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
@@ -38,10 +29,10 @@ from relive.schema import Field, Schema, refuse_ragged
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-class DeviceStorage(KernelBacked):
+class DeviceStorage(Storage):
     def __init__(self, schema: Schema, settings: Settings, files: Files) -> None:
         refuse_ragged(schema, "device= keeps fixed shapes only")
-        on_host = Layout(
+        on_host = RowFormat(
             Schema({"obs": (), "action": (), "reward": schema.fields["reward"]}), settings
         )
         super().__init__(schema, settings, on_host, files)
@@ -61,13 +52,13 @@ class DeviceStorage(KernelBacked):
         raw, losses = self._to_device(given, ids.shape)
         refuse_losses(download_nest(losses))
         on_host = {name: values[name] for name in values.keys() & {"reward"}}
-        columns = convert_columns(self._layout, ids, on_host)
+        columns = convert_columns(self.row_format, ids, on_host)
         # With duplicates the last wins, which an indexed write doesn't promise.
         distinct, from_the_end = np.unique(ids.ravel()[::-1], return_index=True)
-        self._store.wait_for_save()  # before taking the lock, so that draws can go on
+        self.store.wait_for_save()  # before taking the lock, so that draws can go on
         with rows.lock:
             rows.catch_up()
-            stored = (distinct >= self._store.oldest_id()) & (distinct < self._next_id())
+            stored = (distinct >= self.store.oldest_id()) & (distinct < self._next_id())
             indices = rows.slots(distinct[stored]), ids.size - 1 - from_the_end[stored]
             slots, entries = upload(indices, rows.device)
 
@@ -78,8 +69,9 @@ class DeviceStorage(KernelBacked):
                     rows.tensors[field].index_copy_(0, slots, tensor[entries])
                 return bool(applied)
 
-            # No bytecode runs between the kernel's return and the append, so nor can Ctrl-C.
-            in_kernel = map(self._store.update, [ids], [columns], [terminated])
+            # With `map`, no bytecode runs between the kernel's return and the note of it in
+            # `applied`, so Ctrl-C can't come between the two.
+            in_kernel = map(self.store.update, [ids], [columns], [terminated])
             rows.change(lambda: applied.extend(in_kernel), copy_in)
         return applied[0]
 
@@ -87,7 +79,7 @@ class DeviceStorage(KernelBacked):
         arrays = (to_array("batch", values) for values in download(list(leaves(nest))))
         return replace_leaves(nest, arrays)
 
-    def deliver(self, values: Nest) -> Nest:
+    def deliver(self, values: dict[Any, Nest]) -> Any:
         on_host = [array for array in leaves(values) if not isinstance(array, torch.Tensor)]
         uploaded = iter(upload(on_host, self._rows.device))
         return map_leaves(lambda v: v if isinstance(v, torch.Tensor) else next(uploaded), values)
@@ -127,29 +119,29 @@ class DeviceStorage(KernelBacked):
 
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         count, first = len(steps.streams), self._next_id()
-        restore_columns(restorer, self._layout, steps)
+        super().restore(restorer, steps)
         raw, _ = self._to_device(((f, steps.values[f]) for f in self._rows.tensors), (count,))
         self._rows.write(first, count, raw)
 
-    def _prepare(self, plan: Nest, deliver: bool) -> Read:
+    def _prepare_read(self, plan: Nest, deliver: bool) -> Read:
         rows, outputs = self._rows, list(leaves(plan))
         on_device = [output.what in rows.tensors for output in outputs]
         on_host = [output for output, there in zip(outputs, on_device, strict=True) if not there]
         row_sets = list(dict.fromkeys(output.rows for output in outputs if output not in on_host))
-        has_fronts = any(output.front for output in outputs)
-        row_sets += [RowSet.FRONT] * has_fronts
+        has_openings = any(output.opening for output in outputs)
+        row_sets += [RowSet.FRONT] * has_openings
         ids_of = tuple(Output(row_set, OutputKind.ID) for row_set in row_sets)
-        fronts_at = (Output(RowSet.FRONT, OutputKind.FRONT_ROW),) * has_fronts
-        read_host = prepare_read(self._store, self._layout, (tuple(on_host), ids_of, fronts_at))
+        openings_at = (Output(RowSet.FRONT, OutputKind.FRONT_ROW),) * has_openings
+        read_host = prepare_read(self.store, self.row_format, (tuple(on_host), ids_of, openings_at))
 
-        def read(steps: int | Array, n_step: int, gamma: float, beta: float, view: View) -> Nest:
+        def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
             def gather(output: Output) -> torch.Tensor:
-                fronts = (output.front, slots[RowSet.FRONT][0], *at) if output.front else None
-                return rows.gather(output.what, *slots[output.rows], fronts)
+                openings = (output.opening, slots[RowSet.FRONT][0], *at) if output.opening else None
+                return rows.gather(output.what, *slots[output.rows], openings)
 
             with rows.lock:
                 rows.catch_up()
-                small, ids, at = read_host(steps, n_step, gamma, beta, view)
+                small, ids, at = read_host(steps, n_step, gamma, beta, rule)
                 indices = [*map(rows.slots, ids), *at]
                 uploaded = upload([*indices, *(small if deliver else ())], rows.device)
                 at = uploaded[len(ids) : len(indices)]
@@ -161,12 +153,12 @@ class DeviceStorage(KernelBacked):
                 ]
             return replace_leaves(plan, arrays)
 
-        return undoing_on_error(self._store, read)
+        return undoing_on_error(self.store, read)
 
     def _to_device(
         self, values: Iterable[tuple[Field, Any]], rows: tuple[int, ...]
     ) -> tuple[dict[Field, torch.Tensor], dict[Field, torch.Tensor]]:
-        """Each value's bytes, a row for each step. And for each cast there, whether it lost any."""
+        """Returns each field's bytes, a row for each step, and whether its cast lost a value."""
         device = self._rows.device
         tensors, arrays, losses = {}, {}, {}
         for field, value in values:
@@ -182,7 +174,7 @@ class DeviceStorage(KernelBacked):
         return {f: to_bytes(t).view(count, f.nbytes) for f, t in tensors.items()}, losses
 
     def _next_id(self) -> int:
-        return self._store.counts()["added"]
+        return self.store.counts()["added"]
 
 
 class _DeviceWriter:
@@ -196,11 +188,8 @@ class _DeviceWriter:
     def write(
         self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
     ) -> int:
-        store, on_host, tensors = (
-            self._storage._store,
-            self._storage._layout.write_order,
-            self._rows,
-        )
+        store, tensors = self._storage.store, self._rows
+        on_host = self._storage.row_format.write_order
         count, values = math.prod(rows), dict(match_fields(self._storage.fields, step))
         raw, losses = self._storage._to_device(((f, values[f]) for f in tensors.tensors), rows)
         store.wait_for_save()  # before taking the lock, so that draws can go on

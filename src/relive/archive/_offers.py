@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from relive._core.settings import Settings
 from relive._schema.fields import convert_step
-from relive._storage.settings import Settings
 from relive._util.casting import to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.transfer import download_nest
@@ -19,8 +19,8 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> di
     """The episode's fields, as a buffer's own `get` would give them on the host."""
     if not isinstance(episode, Mapping):
         raise TypeError(f"an episode is a Batch, or a dict of arrays, got {type(episode).__name__}")
-    for name in (name for name in STEP_KEYS if name not in episode):
-        raise SchemaError(f"{name}: the episode lacks it. Read episodes without fields=")
+    if missing := [name for name in STEP_KEYS if name not in episode]:
+        raise SchemaError(f"{missing[0]}: the episode lacks it. Read episodes without fields=")
     if "valid" in episode:
         raise SchemaError("this is a batch of sequences. An episode has a row for each step")
     values = download_nest(dict(episode))
@@ -42,8 +42,8 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> di
     )
     if not np.isfinite(steps["reward"]).all():
         raise SchemaError("reward: expected finite values")
-    for row in np.flatnonzero((steps["terminated"] | steps["truncated"])[:-1])[:1]:
-        raise SchemaError(f"the episode ends at row {row} of {shape[0]}. Offer one at a time")
+    if (ends := np.flatnonzero((steps["terminated"] | steps["truncated"])[:-1])).size:
+        raise SchemaError(f"the episode ends at row {ends[0]} of {shape[0]}. Offer one at a time")
     for field, obs, next_obs in zip(
         *map(leaves, (schema.fields["obs"], steps["obs"], steps["next_obs"])), strict=True
     ):

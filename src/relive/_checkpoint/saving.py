@@ -1,0 +1,40 @@
+"""A buffer's saves, one after another, each on the caller's thread or on one of its own."""
+
+import os
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import BinaryIO
+
+from relive._checkpoint.export import Subject
+from relive._checkpoint.folder.saving import save_to_folder
+from relive._checkpoint.writing import write_checkpoint
+from relive._core.core import Core
+from relive._util.atomic import replace_file
+from relive._util.background import finished, in_background
+
+
+def save(core: Core, path: str | os.PathLike[str], incremental: bool, subject: Subject) -> None:
+    with core.turn:
+        if incremental:
+            save_to_folder(path, subject, core.bases)
+        else:
+            replace_file(path, partial(write_checkpoint, subject=subject))
+
+
+def begin_save(core: Core, path: str | os.PathLike[str], incremental: bool) -> Future[None]:
+    """Returns once later changes can't get into the save, which a thread then writes."""
+    subject = Subject.of(core)
+    if core.settings.device is not None:  # its changes would wait for the save all the same
+        save(core, path, incremental, subject)
+        return finished()
+    return in_background(
+        lambda on_begin: save(core, path, incremental, replace(subject, on_begin=on_begin)),
+        f"the save to {path}",
+        core.turn,
+    )
+
+
+def write_to(core: Core, file: BinaryIO) -> None:
+    with core.turn:
+        write_checkpoint(file, Subject.of(core))

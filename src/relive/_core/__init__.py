@@ -1,0 +1,1 @@
+"""What lies behind a `Buffer`: its settings, the storage of its steps, and the writing of them."""

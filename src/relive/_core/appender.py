@@ -1,0 +1,171 @@
+"""Adds one writer's steps to a buffer."""
+
+import math
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from relive import _kernel
+from relive._core.collection_checks import FIRST_CHECK, CollectionChecks
+from relive._core.core import Core
+from relive._core.storage import NoFastPath, Storage, StorageWriter
+from relive._schema.fields import convert_step
+from relive._util import arguments
+from relive._util.casting import (
+    INT64,
+    Array,
+    is_tensor,
+    same_but_for_unit_axes,
+    to_array,
+    to_floats,
+    to_ids,
+)
+from relive._util.transfer import download_nest, is_on_accelerator
+from relive._util.waiting import wait_for_rate_limit
+from relive.errors import SchemaError
+from relive.schema import STEP_KEYS, infer_schema
+
+Method: TypeAlias = Literal["add", "add_batch", "extend"]
+
+
+class Appender:
+    """Holds a writer's streams, which it opens in the storage at its first add.
+
+    An add tries `fast_path` first, and calls `write` with whatever that declines.
+    """
+
+    __slots__ = ("_checks", "_closed", "_core", "_is_own", "_streams", "_writer", "fast_path")
+
+    def __init__(self, core: Core, is_own: bool = False) -> None:
+        """The buffer's own appender writes on `core.own_streams`."""
+        self.fast_path: _kernel.FastWriter | NoFastPath = NoFastPath()
+        self._core, self._is_own, self._closed = core, is_own, False
+        self._streams: _kernel.Streams | None = None
+        self._writer: StorageWriter | None = None
+        self._checks = CollectionChecks(core.warnings)
+
+    def write(
+        self,
+        method: Method,
+        values: tuple[Any, ...],
+        extras: dict[str, Any],
+        streams: Any,
+        priority: Any,
+    ) -> int | Array:
+        """Converts the values or says what is wrong with them. Returns what `method` does."""
+        self._require_open()
+        core = self._core
+        step = dict(zip(STEP_KEYS, values, strict=True)) | extras
+        next_obs = step["next_obs"]  # the caller's own, and not a copy from a device
+        if "stream" in extras or "streams" in extras:
+            right, wrong = ("streams", "stream") if method == "add_batch" else ("stream", "streams")
+            raise SchemaError(
+                f"{wrong}: {method} takes {right}=, and an extra can't have this name"
+            )
+        if core.settings.device is None or core.storage is None:
+            step, streams, priority = download_nest((step, streams, priority))
+        rows = () if method == "add" else (_count_rows(method, step["terminated"]),)
+        if rows == (0,):
+            _require_no_rows(step["reward"])
+            return np.empty(0, INT64)
+        count = math.prod(rows)
+        streams = _convert_streams(method, streams, count)
+        if priority is not None:
+            core.settings.sampler._require_priorities("priority=")
+            priority = _convert_priority(priority, count, core.settings.device)
+
+        first = None if self._writer else self._begin(step, rows, streams, priority)
+        assert self._writer is not None
+        assert self._streams is not None
+        if first is None:
+            write = partial(self._writer.write, step, rows, streams, priority)
+            first = wait_for_rate_limit(core.settings.limit, write)
+        self._checks.after_add(core.require(), self._streams, next_obs)
+        return np.arange(first, first + count, dtype=INT64) if rows else first
+
+    def end_episode(self, stream: int | None) -> None:
+        if stream is not None:
+            stream = arguments.integer("stream", stream, least=0, most=_kernel.MAX_STREAMS - 1)
+        self._require_open()
+        if streams := self._core.own_streams if self._is_own else self._streams:
+            streams.end_episodes(stream)
+
+    def close(self) -> None:
+        with self._core.setup_lock:
+            self._closed = True
+        if self._streams:
+            self._streams.close()
+
+    def _begin(
+        self, step: dict[str, Any], rows: tuple[int, ...], streams: Array, priority: Any
+    ) -> int | None:
+        """Opens this writer's streams.
+
+        If the buffer has no schema yet, it also adds the steps, and returns the first id: only an
+        add that succeeds settles the schema.
+        """
+        core = self._core
+        with core.setup_lock:
+            self._require_open()
+            if core.storage is not None:
+                if self._writer is None:  # or else another thread has just opened them
+                    loaded = core.own_streams if self._is_own else None
+                    self._bind(core.storage, loaded or _kernel.Streams(core.storage.store))
+                return None
+            examples = {key: step[key] for key in step if key not in STEP_KEYS[3:]}
+            schema = infer_schema(examples, bool(rows), core.settings.ragged)
+            storage = core.build(schema, convert_step(schema.fields, step, rows))
+            opened = _kernel.Streams(storage.store)
+            first = storage.writer(opened).write(step, rows, streams, priority)
+            core.storage = storage
+            self._bind(storage, opened)
+            return first
+
+    def _bind(self, storage: Storage, streams: _kernel.Streams) -> None:
+        writer = storage.writer(streams)
+        streams.pause_at = FIRST_CHECK
+        if self._is_own:
+            self._core.own_streams = streams
+        self._streams, self._writer, self.fast_path = streams, writer, writer.fast_path
+
+    def _require_open(self) -> None:
+        self._core.if_built()
+        if self._closed:
+            raise ValueError("the writer is closed")
+
+
+def _count_rows(method: Method, terminated: Any) -> int:
+    # A tensor's shape is known without fetching it from its device.
+    shape = (terminated if is_tensor(terminated) else to_array("terminated", terminated)).shape
+    if not shape:
+        raise SchemaError(
+            f"terminated: {method} expects a leading axis of rows, got a scalar. "
+            "Use add for a single step"
+        )
+    return int(shape[0])
+
+
+def _require_no_rows(reward: Any) -> None:
+    if (shape := to_array("reward", reward).shape)[:1] != (0,):
+        raise SchemaError(f"reward: expected no rows, as in terminated, got shape {shape}")
+
+
+def _convert_streams(method: Method, streams: Any, count: int) -> Array:
+    if method == "add_batch" and streams is None:
+        return np.arange(count, dtype=INT64)
+    name, shape = ("streams", (count,)) if method == "add_batch" else ("stream", ())
+    numbers = to_ids(streams, name)
+    if not same_but_for_unit_axes(numbers.shape, shape):
+        raise SchemaError(f"{name}: expected shape {shape}, got {numbers.shape}")
+    return numbers
+
+
+def _convert_priority(priority: Any, count: int, device: Any) -> Any:
+    """Checks `priority=`. A tensor on the storage's device stays there, to be fetched later."""
+    stays = is_on_accelerator(priority) and priority.device == device
+    values = priority if stays else to_floats("priority", priority)
+    shape = tuple(values.shape)
+    if math.prod(shape) != 1 and not same_but_for_unit_axes(shape, (count,)):
+        raise SchemaError(f"priority: expected a scalar or shape ({count},), got {shape}")
+    return values

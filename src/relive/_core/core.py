@@ -1,0 +1,126 @@
+"""The state that a buffer shares with its writers and its checkpoints."""
+
+import os
+import threading
+from importlib import import_module
+
+from relive import _kernel
+from relive._core.footprint import Example, check_size
+from relive._core.memory import Files, new_files
+from relive._core.row_format import RowFormat
+from relive._core.saved import Bases
+from relive._core.settings import Settings
+from relive._core.stacks import LARGE_LEAF
+from relive._core.storage import Storage
+from relive._util.system import on_fork
+from relive.errors import NotEnoughData, RateLimited, warn
+from relive.schema import Schema
+
+NEEDS_SCHEMA = (
+    "a shared buffer needs its schema before another process gets it: pass schema=, or add a "
+    "step first"
+)
+MOSTLY_BREAKS = (
+    "most steps begin a new episode, because their obs isn't the next_obs of their stream's last "
+    "step, so windows hold a single step. Give each environment its own stream. In a game, "
+    "next_obs is what the player sees at its next turn. If observations change between steps on "
+    "purpose, pass check_continuity=False to trust the flags alone"
+)
+
+
+class Core:
+    """A buffer's settings, and its storage once the schema is known.
+
+    Attributes:
+        storage: None until the schema is known, which may be at the first add.
+        own_streams: The streams of the buffer's own `add`, with which a loaded buffer goes on.
+        warnings: The messages that have been given, or aren't to be. None is repeated.
+        bases: The incremental saves to which the next one can add.
+        lineage: A random name that an archive gives the buffer when it first collects from it.
+            Checkpoints keep the name, so the archive knows a loaded buffer for the same one.
+        instance: A second such name, which checkpoints don't keep. It tells loads apart.
+        loaded_at: The next id at the time of the load, or None if there was no load.
+    """
+
+    # Held only for a writer's first add, and to close. The kernel's lock does all else.
+    setup_lock = threading.RLock()
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.storage: Storage | None = None
+        self.own_streams: _kernel.Streams | None = None
+        self.closed = False
+        self.process = os.getpid()
+        self.warnings: set[str] = set()
+        self.bases = Bases()
+        self.lineage: str | None = None
+        self.instance: str | None = None
+        self.loaded_at: int | None = None
+        self._turns: dict[int, threading.RLock] = {}
+        if settings.compress:  # so that a missing codec shows now, and not at the first add
+            import_module("relive._core.codec")
+
+    @property
+    def turn(self) -> threading.RLock:
+        """Held during a save. A forked child has its own, since the holder doesn't exist there."""
+        return self._turns.setdefault(os.getpid(), threading.RLock())
+
+    def build(self, schema: Schema, example: Example | None = None) -> Storage:
+        """A new storage. The caller assigns it to `storage` once nothing more can fail."""
+        settings = self.settings
+        row_format = RowFormat(schema, settings)
+        check_size(row_format, settings, example)
+        if settings.compress and not row_format.frame_fields:
+            warn(
+                f"compress=True has no effect: it applies to observations of {LARGE_LEAF:,} bytes "
+                "or more, and to those that frame_stack names"
+            )
+        with new_files(settings.scratch_dir, settings.shared) as files:
+            return open_storage(schema, settings, row_format, files)
+
+    def if_built(self) -> Storage | None:
+        """The storage, or None until the schema is known. Raises if the buffer can't be used."""
+        if self.closed:
+            raise ValueError("the buffer is closed")
+        if self.storage is None and self.settings.shared and os.getpid() != self.process:
+            raise ValueError(NEEDS_SCHEMA)
+        return self.storage
+
+    def require(self) -> Storage:
+        """The storage, for a draw. A buffer with no schema counts as an empty one."""
+        if self.storage is None:
+            self.if_built()
+            raise (RateLimited if self.settings.limit else NotEnoughData)("the buffer is empty")
+        return self.storage  # if it has been closed, the kernel will say so
+
+    def warn_of_breaks(self, storage: Storage) -> None:
+        """Called before a read that follows the links between steps."""
+        if MOSTLY_BREAKS not in self.warnings and storage.store.mostly_breaks():
+            self.warnings.add(MOSTLY_BREAKS)
+            warn(MOSTLY_BREAKS)
+
+    def close(self) -> None:
+        with self.turn:
+            with self.setup_lock:
+                self.closed = True
+            if self.storage:
+                self.storage.close()
+
+
+def open_storage(
+    schema: Schema, settings: Settings, row_format: RowFormat, files: Files
+) -> Storage:
+    """A storage in these files, which are new or hold the storage of another process."""
+    if settings.device is not None:
+        from relive._core.device import DeviceStorage
+
+        return DeviceStorage(schema, settings, files)
+    if settings.compress and row_format.frame_fields:
+        from relive._core.compressed import CompressedStorage
+
+        return CompressedStorage(schema, settings, row_format, files)
+    return Storage(schema, settings, row_format, files)
+
+
+# The thread that held the lock doesn't exist in a forked child.
+on_fork(after_in_child=lambda: setattr(Core, "setup_lock", threading.RLock()))

@@ -1,0 +1,57 @@
+"""What a storage and its checkpoints hand to each other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from relive._core.row_format import FrameField
+from relive._util.casting import Array
+from relive.schema import Field
+
+Dictionaries: TypeAlias = dict[FrameField, list[bytes]]  # the frames of each codec's dictionary
+
+REMEMBERED_SAVES = 16
+
+
+class SeparateFrames(NamedTuple):
+    """A field's values as frames or items, each of which is `data[start : start + size]`."""
+
+    data: Array
+    starts: Array
+    sizes: Array
+
+
+class SavedSteps(NamedTuple):
+    """A run of a checkpoint's steps."""
+
+    values: dict[Field, Array | SeparateFrames]
+    streams: Array
+    is_first: Array
+    is_last: Array
+    is_cut: Array
+    priorities: Array | None  # int64: the bits of each, with the sign set if it is explicit
+
+
+class StreamNames(NamedTuple):
+    """The numbers that streams have in a checkpoint's folder, which outlast each save."""
+
+    of_stream: Sequence[int] = ()  # the name plus 1, by the kernel's number. 0 is no name yet
+    issued: int = 0
+
+
+class Base(NamedTuple):
+    """What a buffer needs to know of an incremental save, to add to it."""
+
+    epoch: int  # the save lacks the rewrites of this epoch and of later ones
+    names: StreamNames
+
+
+class Bases(dict[str, Base]):
+    """The latest incremental saves that a buffer has made or was loaded from, by their tokens.
+
+    A save with any other token is another buffer's, or from another future of this one.
+    """
+
+    def add(self, token: str, base: Base) -> None:
+        self[token] = base
+        for oldest in list(self)[:-REMEMBERED_SAVES]:
+            self.pop(oldest, None)

@@ -1,0 +1,23 @@
+"""Brings the state in older releases' pickles up to date.
+
+A pickle holds an object's attributes by name. When a class changes those, its `__setstate__` passes
+the state through a function here, which tests/released checks against files of each release.
+"""
+
+from typing import Any, TypeAlias
+
+State: TypeAlias = dict[str, Any]
+
+
+def mixture(state: State) -> State:
+    if "_buffers" not in state:
+        return state
+    kept = {name: state[name] for name in ("_names", "_bounds", "_drawn", "_rng")}
+    # Commit 2353e20 had none of the last four, and its ids began at 0.
+    return kept | {
+        "_members": state["_buffers"],
+        "_first_id": state.get("_first_id", 0),
+        "_skip_empty": state.get("_skip_empty", False),
+        "_copy_key": state.get("_branch_key", 0),
+        "_unused_numbers": state.get("_unused_numbers"),
+    }

@@ -1,0 +1,386 @@
+"""Whatever batches can be drawn from."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
+
+from relive._util import arguments
+from relive._util.casting import Array, same_but_for_unit_axes, to_flags, to_floats, to_ids
+from relive._util.kinds import Device, Kind
+from relive._util.nests import Nest, leaves
+from relive._util.prefetch import Batches
+from relive._util.transfer import download, download_nest, is_on_accelerator
+from relive.batch import Batch
+from relive.errors import SchemaError
+from relive.options import DrawOptions
+from relive.schema import Schema
+from relive.views.base import Values, View
+from relive.views.episodes import WholeEpisodes
+from relive.views.hindsight import Hindsight, Relabelled
+from relive.views.padded_episodes import PaddedEpisodes
+from relive.views.plans import field_names
+from relive.views.sequences import Sequences
+from relive.views.windows import RewardTransform, Windows
+
+if TYPE_CHECKING:
+    import torch
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+
+
+class Traits(NamedTuple):
+    """The facts about a source that a mixture needs. None of them ever changes."""
+
+    takes_priorities: bool = False  # whether `beta` and `update_priorities` mean anything to it
+    gives_probability: bool = False
+    device: Any = None
+    waits_for_steps: bool = False  # whether a draw waits, rather than fail, while it is empty
+    first_id: int = 0  # it issues no smaller id
+
+
+class DrawMark(NamedTuple):
+    """A moment in a source's draws."""
+
+    undo: Callable[[], None]  # takes back the draws since, unless another thread has drawn too
+    copy_key: int = 0  # tells the copies in different processes apart, and is 0 in the original
+
+
+class Source(ABC, Generic[Kind]):
+    """Something to draw batches from: a `Buffer`, an `Archive`, a `Mixture` or a `RemoteBuffer`.
+
+    Any source can be a mixture's member. `len` counts the steps that it holds. It is a type for
+    annotations and `isinstance`, and not for subclassing.
+    """
+
+    _traits: Traits
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch[Kind]:
+        """Draws steps with the sampler, and builds a window of k steps from each.
+
+        k is `n_step`, or less where the episode ends or no later step is stored yet. For a window
+        that starts at step t, the target is `td_target(batch, V(next_obs))`, with
+
+            reward = sum of gamma^i r(t + i) for i < k
+            discount = gamma^k, or 0 if the last step terminated
+
+        `obs`, `action`, the extras and `id` are those of step t. `next_obs`, `terminated`,
+        `truncated` and extras named `next_*` are those of the last step. `steps` is k.
+
+        Args:
+            batch_size: The number of rows.
+            n_step: The most steps in a window.
+            gamma: The discount. Without it `n_step` must be 1, and the batch has no `discount`.
+            beta: The exponent of the importance weights, in place of the sampler's.
+            hindsight: Relabels rows with goals that were reached.
+            reward_transform: Maps an array of single rewards, before they are summed.
+            fields: Which of `obs`, `action`, `next_obs` and the extras to fetch. By default, all.
+
+        Raises:
+            NotEnoughData: The source doesn't hold enough to draw from.
+        """
+        view = windows_view(n_step, gamma, hindsight, reward_transform, fields)
+        return self._sample(view, batch_size, beta)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        pad: bool = True,
+        align: Literal["departure", "arrival"] = "departure",
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch[Kind]:
+        """Draws runs of rows, with the leading axes `(batch_size, burn_in + length)`.
+
+        The sampler draws the step at index `burn_in`. Its `anchor_id`, `weight` and `probability`
+        are `(batch_size,)`. Positions outside the episode, evicted or not yet written are zeros,
+        with `valid` false and `id` -1. `is_first` and `is_last` mark an episode's ends.
+
+        Args:
+            batch_size: The number of sequences.
+            length: The rows from the anchor on.
+            burn_in: The rows before the anchor.
+            cross_episodes: Whether a sequence follows its stream through resets.
+            pad: If False, only sequences that need no padding are drawn.
+            align: With `"arrival"`, a step's row has its `next_obs` as `obs`, beside the action,
+                reward and flags that led there. Each episode then has an opening row, with its
+                first observation, `id` -1 and zeros elsewhere. Only that row `is_first`, and it
+                takes index `burn_in` if the anchor begins the episode.
+            n_step: Each row is a window as in `sample`, which may reach past the sequence's end.
+            gamma: If given, the batch has a `discount`.
+            beta: As in `sample`.
+            reward_transform: As in `sample`. Rows that are no step keep a reward of 0.
+            fields: As in `sample`.
+
+        Raises:
+            NotEnoughData: The source is empty, or has no full sequence under `pad=False`.
+        """
+        windows = windows_view(n_step, gamma, None, reward_transform, fields)
+        view = Sequences(windows, length, burn_in, cross_episodes, pad, align)
+        return self._sample(view, batch_size, beta)
+
+    def sample_episodes(
+        self,
+        count: int,
+        *,
+        replace: bool = False,
+        n_step: int = 1,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> list[Batch[Kind]]:
+        """Draws episodes that have ended and are stored whole, uniformly, whatever the sampler.
+
+        Each is a batch of its T steps in order. The options after `replace` are those of `sample`.
+
+        Raises:
+            NotEnoughData: There is no such episode or, without `replace`, fewer than `count`.
+        """
+        windows = windows_view(n_step, gamma, hindsight, reward_transform, fields)
+        view = WholeEpisodes(windows, replace)
+        return view.split(self._draw(view, arguments.integer("count", count), None))
+
+    def sample_padded_episodes(
+        self,
+        count: int,
+        *,
+        length: int | None = None,
+        replace: bool = False,
+        n_step: int = 1,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+        reward_transform: RewardTransform | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch[Kind]:
+        """Draws as `sample_episodes` does, into one batch with the leading axes `(count, T)`.
+
+        T is `length`, or else that of the longest episode drawn. The batch has the keys of
+        `sample_sequences`, with each episode's first step as its anchor, but no `probability`.
+
+        Raises:
+            NotEnoughData: As in `sample_episodes`.
+            ValueError: A drawn episode is longer than `length`.
+        """
+        windows = windows_view(n_step, gamma, hindsight, reward_transform, fields)
+        view = PaddedEpisodes(windows, replace, length)
+        return Batch(self._draw(view, arguments.integer("count", count), None))
+
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: None = None,
+        transform: None = None,
+        **options: Unpack[DrawOptions],
+    ) -> Batches[Batch[Kind]]: ...
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Device,
+        transform: None = None,
+        **options: Unpack[DrawOptions],
+    ) -> Batches[Batch[torch.Tensor]]: ...
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Device | None = None,
+        transform: Callable[[Batch], T],
+        **options: Unpack[DrawOptions],
+    ) -> Batches[T]: ...
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: Device | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        **options: Unpack[DrawOptions],
+    ) -> Batches[Any]:
+        """An endless iterator of batches, which a thread draws ahead. Close it, or use `with`.
+
+        Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
+        have returned the batch, and closes the iterator. Batches drawn ahead don't see the adds
+        and priorities that came after.
+
+        Args:
+            batch_size: As in `sample`.
+            prefetch: How many batches are kept ready. With 0 there is no thread.
+            device: If given, batches come as tensors there, copied by the thread.
+            transform: The thread calls it on each batch, after any copy, and hands on its result.
+            **options: Those of `sample` or, if `length` is among them, of `sample_sequences`. Any
+                but `reward_transform` may be a function of no arguments, which is called for each
+                batch: `beta=lambda: min(1, 0.4 + step / steps)`.
+        """
+        prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
+        if transform is not None:
+            arguments.function("transform", transform)
+        given: dict[str, Any] = dict(options)
+        method: Callable[..., Batch] = self.sample_sequences if "length" in given else self.sample
+        inspect.signature(method).bind(arguments.integer("batch_size", batch_size), **given)
+        if isinstance(given.get("fields"), Iterator):
+            given["fields"] = tuple(given["fields"])
+        varying = [name for name in given if callable(given[name]) and name != "reward_transform"]
+        if prefetch:
+            method = self._for_prefetching(method)
+
+        def draw() -> Any:
+            batch = method(batch_size, **given | {name: given[name]() for name in varying})
+            batch = batch if device is None else batch.to_torch(device)
+            return batch if transform is None else transform(batch)
+
+        return Batches(draw, prefetch)
+
+    def update(self, ids: Any, **values: Any) -> int:
+        """Rewrites extras or `reward` of stored steps, and returns how many entries it applied.
+
+        `ids` has any shape, which leads each value's shape. Evicted ids and the padding id -1 are
+        skipped. With duplicates the last wins.
+
+        `terminated=True`, or a flag for each id, ends episodes after the fact. It suits a stream's
+        newest step and an episode's last, and can't be taken back.
+
+        Raises:
+            ValueError: A value doesn't fit, an id was never issued, or a step can't take its flag.
+                Nothing has changed.
+        """
+        is_on_device = self._traits.device is not None
+        on_host = values.keys() & {"reward", "terminated"} if is_on_device else values.keys()
+        ids, fetched = download_nest((ids, {name: values[name] for name in on_host}))
+        ids, values = to_ids(ids), values | fetched
+        if schema := self.schema:
+            _require_rewritable(schema, values)
+        terminated = None
+        if "terminated" in values:
+            terminated = to_flags("terminated", values.pop("terminated"), ids.shape)
+        return self._update(ids, values, terminated)
+
+    def update_priorities(self, ids: Any, errors: Any) -> int:
+        """Sets p = max(|error| + eps, floor) for each id, and returns how many it set.
+
+        `ids` has any shape, and `errors` the same but for axes of size 1. Evicted ids and the
+        padding id -1 are skipped. With duplicates the last wins.
+
+        Raises:
+            ValueError: An error is NaN or infinite, or an id was never issued. Nothing has changed.
+        """
+        if not self._traits.takes_priorities:
+            self._refuse_priorities("update_priorities")
+        if is_on_accelerator(ids):
+            ids, errors = download([ids, errors])
+        ids, errors = to_ids(ids), to_floats("errors", errors)
+        if not same_but_for_unit_axes(ids.shape, errors.shape):
+            raise SchemaError(f"errors: expected the ids' shape {ids.shape}, got {errors.shape}")
+        return self._update_priorities(ids, errors)
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema | None:
+        """The fields of a step, or None until the first step has come."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def _sample(self, view: View, batch_size: int, beta: float | None) -> Batch[Kind]:
+        """Checks the two arguments that every draw through the sampler has, and draws."""
+        if beta is not None:
+            if not self._traits.takes_priorities:
+                self._refuse_priorities("beta=")
+            beta = arguments.number("beta", beta, most=1)
+        return Batch(self._draw(view, arguments.integer("batch_size", batch_size), beta))
+
+    # What each kind of source defines. All the arguments have been checked.
+
+    @abstractmethod
+    def _draw(self, view: View, count: int, beta: float | None) -> Values:
+        """Draws `count` rows of a view. A draw that fails changes nothing."""
+
+    @abstractmethod
+    def _mark_draws(self) -> DrawMark:
+        """Lets a mixture take back this member's draw, if another member's then fails."""
+
+    @abstractmethod
+    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int: ...
+
+    @abstractmethod
+    def _never_issued(self, ids: Array) -> Array:
+        """The mask of the ids that an update would refuse."""
+
+    @abstractmethod
+    def _check_terminations(self, ids: Array, terminated: Array) -> None:
+        """Raises if an update would refuse these flags."""
+
+    def _update_priorities(self, ids: Array, errors: Array) -> int:
+        """Called only on a source that takes priorities."""
+        raise NotImplementedError
+
+    def _refuse_priorities(self, feature: str) -> None:
+        raise ValueError(f"{feature} needs priorities, and {self!r} has none")
+
+    def _is_empty(self) -> bool:
+        return not len(self)
+
+    def _for_prefetching(self, method: Callable[..., Batch]) -> Callable[..., Batch]:
+        """A source may wrap the method that a thread of `batches` calls, to fetch many at once."""
+        return method
+
+
+def windows_view(
+    n_step: int = 1,
+    gamma: float | None = None,
+    hindsight: Hindsight | None = None,
+    reward_transform: RewardTransform | None = None,
+    fields: Iterable[str] | None = None,
+) -> Windows:
+    """The view that `sample` and `get` read."""
+    if hindsight is not None:
+        return Relabelled(n_step, gamma, reward_transform, field_names(fields), hindsight)
+    # Only Python's own numbers may key the cache: a tensor can change, and keep its hash.
+    if reward_transform is None and type(n_step) is int and (gamma is None or type(gamma) is float):
+        return _cached_windows(n_step, gamma, None, field_names(fields))
+    return Windows(n_step, gamma, reward_transform, field_names(fields))
+
+
+# Checking the options would take a fifth of a small draw's time.
+_cached_windows = lru_cache(maxsize=64)(Windows)
+
+
+def _require_rewritable(schema: Schema, values: dict[str, Any]) -> None:
+    allowed = ("reward", *schema.extras, "terminated")
+    if not values:
+        raise TypeError(f"update needs values for some of {', '.join(allowed)}")
+    for name in values:
+        if name not in allowed:
+            raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
+        for field in leaves(schema._fields[name]):
+            if field.ragged:
+                raise SchemaError(f"{field.name}: update can't rewrite a field of varying size")

@@ -1,0 +1,30 @@
+"""A buffer's counters."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A buffer's counters. All but `size` and `nbytes` cover its whole life, `clear` or not.
+
+    Attributes:
+        size: Steps stored now.
+        added: Steps ever added.
+        sampled: Steps returned by draws. `get` doesn't count.
+        replay_ratio: `sampled / added`.
+        episodes: Episodes that have ended, in whatever way.
+        breaks: Episodes that ended unflagged, because `obs` wasn't the last `next_obs`.
+        stale_updates: Entries of updates that were skipped because their step had been evicted.
+        nbytes: Bytes held now.
+        repairs: Times that a shared buffer was mended, after a process had died inside a call.
+    """
+
+    size: int = 0
+    added: int = 0
+    sampled: int = 0
+    replay_ratio: float = 0.0
+    episodes: int = 0
+    breaks: int = 0
+    stale_updates: int = 0
+    nbytes: int = 0
+    repairs: int = 0
