@@ -24,24 +24,24 @@ inline std::vector<Bytes> read_frames(nb::tuple frames) {
 // `arrays` has one for each column, and then `terminated` and `truncated`. A frame field may come
 // as separate frames, and an item field always does. `steps` points into them. Returns the bytes of
 // their values.
-inline size_t read_converted_steps(const Layout& layout, size_t count, nb::tuple arrays,
+inline size_t read_converted_steps(const RowFormat& format, size_t count, nb::tuple arrays,
                                    nb::handle streams, Steps& steps) {
-  const size_t columns = layout.columns.size();
+  const size_t columns = format.columns.size();
   if (arrays.size() != columns + 2) fail("expected ", columns + 2, " arrays");
   if (count > SIZE_MAX / (2 * kMaxRowBytes)) fail("too many steps");
   steps.count = count;
   steps.columns.assign(columns, nullptr);
   steps.frames.resize(columns);
-  steps.items.resize(layout.item_fields.empty() ? 0 : columns);
+  steps.items.resize(format.item_fields.empty() ? 0 : columns);
   size_t total = 0;
   for (size_t column = 0; column < columns; ++column) {
     const nb::handle value = arrays[column];
-    const size_t bytes = count * layout.value_bytes(column);
-    if (layout.item_field_of(column)) {
+    const size_t bytes = count * format.value_bytes(column);
+    if (format.item_field_of(column)) {
       if (!nb::isinstance<nb::tuple>(value)) fail("expected a ragged field's items");
       steps.items[column] = read_frames(nb::borrow<nb::tuple>(value));
       for (const Bytes item : steps.items[column]) total += item.size();
-    } else if (nb::isinstance<nb::tuple>(value) && layout.frame_field_of(column)) {
+    } else if (nb::isinstance<nb::tuple>(value) && format.frame_field_of(column)) {
       steps.frames[column] = read_frames(nb::borrow<nb::tuple>(value));
     } else {
       steps.columns[column] = bytes_of(value, bytes);

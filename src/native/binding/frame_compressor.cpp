@@ -21,14 +21,14 @@ size_t find_equal(std::span<const Bytes> frames, size_t index) {
 }  // namespace
 
 FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams, Steps& steps) {
-  const Layout& layout = store.layout;
-  check_steps(layout, steps);  // so that a refused write leaves the codec alone
-  std::vector<std::vector<Bytes>> columns(layout.columns.size());
+  const RowFormat& format = store.format;
+  check_steps(format, steps);  // so that a refused write leaves the codec alone
+  std::vector<std::vector<Bytes>> columns(format.columns.size());
   std::vector<Bytes> raw;
   std::vector<nb::bytes> compressed;
   std::vector<std::byte> spare;
   Write write;
-  for (const FrameField& field : layout.frame_fields) {
+  for (const FrameField& field : format.frame_fields) {
     if (!steps.columns[field.obs] || !steps.columns[field.next_obs]) fail("expected whole stacks");
   }
 
@@ -36,12 +36,12 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
     const int64_t stream = entry_for(steps.streams, row);
     const auto [entry, is_new] = write.newest.try_emplace(stream);
     Newest& newest = entry->second;
-    if (is_new) newest = take_newest(layout, streams, stream);
+    if (is_new) newest = take_newest(format, streams, stream);
     const bool has_previous = !newest.raw.empty();
 
     size_t first_frame = 0, first_byte = 0;  // of this field, in `newest`
-    for (size_t number = 0; number < layout.frame_fields.size(); ++number) {
-      const auto& [obs, next_obs, stack] = layout.frame_fields[number];
+    for (size_t number = 0; number < format.frame_fields.size(); ++number) {
+      const auto& [obs, next_obs, stack] = format.frame_fields[number];
       const size_t depth = stack.frames, frame_bytes = stack.frame_bytes();
       if (!has_previous) {
         newest.raw.resize(first_byte + stack.bytes());
@@ -71,7 +71,7 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
       first_frame += depth, first_byte += stack.bytes();
     }
   }
-  for (const FrameField& field : layout.frame_fields) {
+  for (const FrameField& field : format.frame_fields) {
     steps.columns[field.obs] = steps.columns[field.next_obs] = nullptr;
   }
   steps.frames = std::move(columns);
@@ -79,7 +79,7 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
 }
 
 // What is remembered is taken out, since it is wrong if the write then fails or is interrupted.
-FrameCompressor::Newest FrameCompressor::take_newest(const Layout& layout, Streams* streams,
+FrameCompressor::Newest FrameCompressor::take_newest(const RowFormat& format, Streams* streams,
                                                      int64_t stream) {
   if (auto node = remembered_.extract(stream)) return std::move(node.mapped());
   if (!streams) return {};
@@ -89,8 +89,8 @@ FrameCompressor::Newest FrameCompressor::take_newest(const Layout& layout, Strea
     const uint32_t open = find_stream(streams->table(), static_cast<size_t>(stream));
     const std::byte* row = open ? newest_row(store, open) : nullptr;
     if (!row || header_of(row).flags & kIsLast) return;
-    for (size_t field = 0; field < layout.frame_fields.size(); ++field) {
-      for (const FrameRef frame : layout.frames_in(row, layout.frame_fields[field].next_obs)) {
+    for (size_t field = 0; field < format.frame_fields.size(); ++field) {
+      for (const FrameRef frame : format.frames_in(row, format.frame_fields[field].next_obs)) {
         const Bytes bytes = store.frames.read(frame);
         stored.emplace_back(field, std::vector(bytes.begin(), bytes.end()));
       }
@@ -99,7 +99,7 @@ FrameCompressor::Newest FrameCompressor::take_newest(const Layout& layout, Strea
   Newest newest;
   for (const auto& [field, bytes] : stored) {
     const nb::bytes frame = call(decode_, field, bytes);
-    if (frame.size() != layout.frame_fields[field].stack.frame_bytes())
+    if (frame.size() != format.frame_fields[field].stack.frame_bytes())
       fail("a frame's size is off");
     newest.raw.insert(newest.raw.end(), view_of(frame).begin(), view_of(frame).end());
     newest.compressed.emplace_back(bytes.data(), bytes.size());

@@ -36,7 +36,7 @@ class FrameCompressor {
   void remember(Write write);
 
  private:
-  Newest take_newest(const Layout& layout, Streams* streams, int64_t stream);
+  Newest take_newest(const RowFormat& format, Streams* streams, int64_t stream);
   nb::bytes call(const nb::object& function, size_t field, Bytes bytes) const;
 
   nb::object encode_, decode_;

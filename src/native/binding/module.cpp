@@ -6,7 +6,7 @@
 #include "platform/sharing.hpp"
 #include "platform/thread.hpp"
 #include "ring/dictionary.hpp"
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive::binding {
 namespace {

@@ -28,7 +28,7 @@ class LockingRestorer {
               nb::handle is_last, nb::handle is_cut, nb::handle priorities,
               FrameCompressor* compressor) {
     SavedSteps steps;
-    read_converted_steps(store_->layout, count, arrays, streams, steps);
+    read_converted_steps(store_->format, count, arrays, streams, steps);
     steps.is_first = bytes_of(is_first, count);
     steps.is_last = bytes_of(is_last, count);
     steps.is_cut = bytes_of(is_cut, count);

@@ -74,7 +74,7 @@ class LockingSnapshot {
   nb::list totals(const LogExporter& exporter) {
     nb::list all;
     for (const auto [entries, bytes] :
-         read(Gil::kKeep, [&] { return exporter.totals(store_->layout); })) {
+         read(Gil::kKeep, [&] { return exporter.totals(store_->format); })) {
       all.append(nb::make_tuple(entries, bytes));
     }
     return all;

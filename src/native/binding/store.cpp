@@ -17,10 +17,11 @@ namespace {
 
 using Pairs = std::vector<std::pair<size_t, size_t>>;
 
-void create_layout(Layout* self, size_t row_bytes, const Pairs& columns,
-                   const Pairs& inline_observations,
-                   const std::vector<std::array<size_t, 5>>& frame_fields, bool compressed,
-                   bool check_continuity, const std::vector<std::array<size_t, 3>>& item_fields) {
+void create_row_format(RowFormat* self, size_t row_bytes, const Pairs& columns,
+                       const Pairs& inline_observations,
+                       const std::vector<std::array<size_t, 5>>& frame_fields, bool compressed,
+                       bool check_continuity,
+                       const std::vector<std::array<size_t, 3>>& item_fields) {
   std::vector<Column> all_columns;
   for (const auto& [offset, bytes] : columns) all_columns.push_back({offset, bytes});
   std::vector<FrameField> framed;
@@ -29,8 +30,8 @@ void create_layout(Layout* self, size_t row_bytes, const Pairs& columns,
   }
   std::vector<ItemField> items;
   for (const auto& [obs, next_obs, unit] : item_fields) items.push_back({obs, next_obs, unit});
-  new (self) Layout(row_bytes, all_columns, inline_observations, framed, compressed,
-                    check_continuity, items);
+  new (self) RowFormat(row_bytes, all_columns, inline_observations, framed, compressed,
+                       check_continuity, items);
 }
 
 nb::dict counts(Store& store) {
@@ -102,7 +103,7 @@ size_t update(Store& store, nb::handle id_array,
   std::vector<ColumnValues> values;
   size_t total = 0;
   for (const auto& [column, array] : arrays) {
-    const size_t bytes = ids.size() * store.layout.column_at(column).bytes;
+    const size_t bytes = ids.size() * store.format.column_at(column).bytes;
     values.push_back({column, bytes_of(array, bytes)});
     total += bytes;
   }
@@ -191,7 +192,7 @@ nb::tuple draw_episode_starts(Store& store, size_t count, bool replace, size_t m
 
 nb::tuple episode_table(Store& store) {
   const EpisodeTable table = with_lock_to_report(store, Gil::kRelease, [&] {
-    return tabulate_episodes(store.ring, store.index, store.layout.reward_width());
+    return tabulate_episodes(store.ring, store.index, store.format.reward_width());
   });
   return nb::make_tuple(to_array(table.first_ids, NPY_INT64), to_array(table.lengths, NPY_INT64),
                         to_array(table.returns, NPY_DOUBLE));
@@ -225,11 +226,11 @@ void bind_store(nb::module_& module) {
   nb::class_<SavedDrawState>(module, "SavedDrawState")
       .def_ro("branch_key", &SavedDrawState::branch_key);
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
-  nb::class_<Layout>(module, "Layout")
-      .def("__init__", create_layout, "row_bytes"_a, "columns"_a, "inline_observations"_a,
+  nb::class_<RowFormat>(module, "Layout")
+      .def("__init__", create_row_format, "row_bytes"_a, "columns"_a, "inline_observations"_a,
            "frame_fields"_a, "compressed"_a, "check_continuity"_a, "item_fields"_a = nb::tuple());
   nb::class_<Store>(module, "Store")
-      .def(nb::init<const FileDescriptors&, size_t, Layout, const SamplerFactory&,
+      .def(nb::init<const FileDescriptors&, size_t, RowFormat, const SamplerFactory&,
                     const Random::State&, std::optional<RateLimit>>(),
            "files"_a, "capacity"_a, "layout"_a, "sampler"_a, "seed"_a,
            "limit"_a.none() = nb::none())

@@ -55,7 +55,7 @@ bool read_priority(nb::handle value, InputReader& input, NewSteps& steps) {
 Id write(Streams& streams, size_t count, nb::tuple arrays, nb::handle numbers,
          nb::handle priorities, nb::handle breaks, FrameCompressor* compressor) {
   NewSteps steps;
-  const size_t bytes = read_converted_steps(streams.store().layout, count, arrays, numbers, steps);
+  const size_t bytes = read_converted_steps(streams.store().format, count, arrays, numbers, steps);
   if (!priorities.is_none()) steps.priorities = read_floats(priorities);
   if (!breaks.is_none()) steps.breaks = bytes_of(breaks, count);
   return append_to(streams, compressor, steps, bytes);
@@ -109,14 +109,14 @@ class FastWriter::BorrowedScratch {
 FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, nb::tuple patterns,
                        std::shared_ptr<FrameCompressor> compressor)
     : streams_(std::move(streams)), compressor_(std::move(compressor)) {
-  const Layout& layout = streams_->store().layout;
-  const auto& columns = layout.columns;
+  const RowFormat& format = streams_->store().format;
+  const auto& columns = format.columns;
   if (types.size() != columns.size() + 2 || patterns.size() != kExtras + 1) {
     fail("the fields don't match the store's columns");
   }
   for (const auto& [dtype, shape] : types) {
     const size_t leaf = types_.size();
-    if (const ItemField* items = layout.item_field_of(leaf)) {
+    if (const ItemField* items = format.item_field_of(leaf)) {
       forms_.push_back(dtype.is_none() ? Form::kText : Form::kRagged);
       const nb::object bytes =
           nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
@@ -126,7 +126,7 @@ FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, 
     }
     forms_.push_back(Form::kFixed);
     const size_t bytes = types_.emplace_back(dtype, shape).bytes;
-    if (bytes != (leaf < columns.size() ? layout.value_bytes(leaf) : 1))
+    if (bytes != (leaf < columns.size() ? format.value_bytes(leaf) : 1))
       fail("a field's size is off");
     step_bytes_ += bytes;
   }
@@ -135,7 +135,7 @@ FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, 
 
 nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
   if (streams_->steps_written >= streams_->pause_at) return nb::none();
-  const bool has_items = !streams_->store().layout.item_fields.empty();
+  const bool has_items = !streams_->store().format.item_fields.empty();
   if (has_items && method == Method::kAddWhere) return nb::none();
   std::optional<size_t> rows;
   if (method != Method::kAdd && !(rows = count_rows(arguments[kTerminatedFlag]))) return nb::none();

@@ -1,7 +1,7 @@
 // Numbers the frames and items of steps in the order in which they first come, as a file has them.
 #pragma once
 
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 
@@ -21,11 +21,11 @@ class LogExporter {
   };
 
   // Takes in the next step, and returns the bytes that it brings. `runs` may be null.
-  size_t add(const Layout& layout, const std::byte* row, Runs* runs);
-  std::vector<Totals> totals(const Layout& layout) const;
+  size_t add(const RowFormat& format, const std::byte* row, Runs* runs);
+  std::vector<Totals> totals(const RowFormat& format) const;
 
-  static size_t log_count(const Layout& layout) {
-    return layout.frame_fields.size() + layout.item_fields.size();
+  static size_t log_count(const RowFormat& format) {
+    return format.frame_fields.size() + format.item_fields.size();
   }
 
  private:
@@ -38,7 +38,8 @@ class LogExporter {
     // An entry is shared only within a step and with the stream's step before, so this is enough.
     std::vector<std::vector<Numbered>> newest_of_stream;
 
-    size_t add(const Layout& layout, const std::byte* row, Layout::ColumnPair columns, LogRun* run);
+    size_t add(const RowFormat& format, const std::byte* row, RowFormat::ColumnPair columns,
+               LogRun* run);
   };
 
   std::vector<Log> logs_;

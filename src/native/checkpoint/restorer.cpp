@@ -6,7 +6,7 @@ void Restorer::append(SavedSteps& steps) {
   if (!steps.priorities.empty() && steps.priorities.size() != steps.count) {
     fail("the arrays of a write differ in length");
   }
-  check_steps(store_.layout, steps);
+  check_steps(store_.format, steps);
   for (auto& priority : steps.priorities) priority = store_.require_priorities().repack(priority);
   // A checkpoint has the streams of all writers, which may be more than one writer may have.
   reserve_rows(store_, table_, steps, store_.ring.capacity());

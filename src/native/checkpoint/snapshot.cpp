@@ -68,12 +68,12 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
                                                      LogExporter* exporter) {
   check(range);
   take_journals();
-  const Layout& layout = store_.layout;
-  LogExporter::Runs logs(exporter ? LogExporter::log_count(layout) : 0);
+  const RowFormat& format = store_.format;
+  LogExporter::Runs logs(exporter ? LogExporter::log_count(format) : 0);
   Rows rows;
   for (size_t bytes = 0; range.first + std::ssize(rows) < range.end;) {
     rows.push_back(row(range.first + std::ssize(rows)));
-    bytes += layout.row_bytes + (logs.empty() ? 0 : exporter->add(layout, rows.back(), &logs));
+    bytes += format.row_bytes + (logs.empty() ? 0 : exporter->add(format, rows.back(), &logs));
     if (bytes >= max_bytes) break;
   }
   std::vector<Id> ids(rows.size());
@@ -91,7 +91,7 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
     const auto& [numbers, entries, ends] = logs[log];
     members.push_back(member_of(numbers));
     members.push_back(member_of(ends));
-    members.push_back(log < layout.frame_fields.size() ? store_.frames.copy_out(entries)
+    members.push_back(log < format.frame_fields.size() ? store_.frames.copy_out(entries)
                                                        : store_.items->log.copy_out(entries));
   }
   return {rows.size(), std::move(members)};
@@ -102,7 +102,7 @@ void Snapshot::measure(IdRange range, LogExporter& exporter) {
   check(range);
   take_journals();
   for (Id id = range.first; id < range.end; ++id) {
-    exporter.add(store_.layout, store_.ring.row(id), nullptr);
+    exporter.add(store_.format, store_.ring.row(id), nullptr);
   }
 }
 
@@ -201,7 +201,7 @@ void Snapshot::add_flags_and_columns(std::span<const Id> ids, const Rows& rows,
         rows.size(), [bits = flags.data(), flag](size_t index) { return bits[index] & flag; }));
   }
   for (const size_t number : columns) {
-    const Column column = store_.layout.column_at(number);
+    const Column column = store_.format.column_at(number);
     const size_t bytes = rows.size() * column.bytes;
     gather(rows, column, members.emplace_back(allocate_result(bytes), bytes).first.get());
   }

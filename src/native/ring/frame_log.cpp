@@ -5,10 +5,10 @@
 namespace relive {
 namespace {
 
-size_t max_frame_bytes(const Layout& layout) {
+size_t max_frame_bytes(const RowFormat& format) {
   size_t longest = 1;
-  for (const FrameField& field : layout.frame_fields) {
-    longest = std::max(longest, layout.max_frame_bytes(field));
+  for (const FrameField& field : format.frame_fields) {
+    longest = std::max(longest, format.max_frame_bytes(field));
   }
   return longest;
 }
@@ -19,10 +19,10 @@ size_t block_size(size_t frame) {
   return frame * std::min(frames, 2 * kMaxRowBytes / frame);
 }
 
-size_t max_bytes_per_step(const Layout& layout) {
+size_t max_bytes_per_step(const RowFormat& format) {
   size_t bytes = 0;
-  for (const FrameField& field : layout.frame_fields) {
-    bytes += 2 * field.stack.frames * layout.max_frame_bytes(field);
+  for (const FrameField& field : format.frame_fields) {
+    bytes += 2 * field.stack.frames * format.max_frame_bytes(field);
   }
   return bytes;
 }
@@ -31,11 +31,11 @@ size_t max_bytes_per_step(const Layout& layout) {
 
 // No step refers to a block that was full more than `max_age_` steps before it. So an idle stream
 // or a constant frame can't pin a block for ever, and the live blocks are bounded.
-FrameLog::FrameLog(Allocator& allocator, const Layout& layout, size_t capacity)
-    : max_frame_bytes_(max_frame_bytes(layout)),
+FrameLog::FrameLog(Allocator& allocator, const RowFormat& format, size_t capacity)
+    : max_frame_bytes_(max_frame_bytes(format)),
       block_bytes_(block_size(max_frame_bytes_)),
       max_age_(static_cast<Id>(capacity / 2 + 1)),
-      max_blocks_(blocks_for((capacity + capacity / 2 + 3) * max_bytes_per_step(layout)) + 2),
+      max_blocks_(blocks_for((capacity + capacity / 2 + 3) * max_bytes_per_step(format)) + 2),
       state_(allocator, "frame log"),
       blocks_(allocator, "blocks", max_blocks_),
       data_(allocator, "frames", block_bytes_, max_blocks_) {}
@@ -71,16 +71,16 @@ void FrameLog::release(std::span<const FrameRef> frames) {
   for (const FrameRef frame : frames) release_block(frame.block);
 }
 
-void FrameLog::repair(const Ring& ring, const Layout& layout) {
+void FrameLog::repair(const Ring& ring, const RowFormat& format) {
   if (state_->open_block > blocks_.created()) state_->open_block = 0;
   for (uint32_t block = 1; block <= blocks_.created(); ++block) {
     blocks_[block].references = block == state_->open_block;
   }
   state_->used = 0;
-  for (const FrameField& field : layout.frame_fields) {
+  for (const FrameField& field : format.frame_fields) {
     for (Id id = ring.tail(); id < ring.head(); ++id) {
       for (const size_t column : {field.obs, field.next_obs}) {
-        for (const FrameRef frame : layout.frames_in(ring.row(id), column)) {
+        for (const FrameRef frame : format.frames_in(ring.row(id), column)) {
           ++blocks_[frame.block].references;
           if (frame.block != state_->open_block) continue;
           state_->used = std::max(state_->used, frame.offset + frame.bytes);

@@ -7,13 +7,13 @@
 #include "memory/block_array.hpp"
 #include "memory/pool.hpp"
 #include "memory/result_memory.hpp"
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 
 class FrameLog {
  public:
-  FrameLog(Allocator& allocator, const Layout& layout, size_t capacity);
+  FrameLog(Allocator& allocator, const RowFormat& format, size_t capacity);
 
   // Commits the memory for frames of so many bytes, after which `add` can't fail.
   void reserve(size_t bytes);
@@ -27,7 +27,7 @@ class FrameLog {
            FrameRef* out);
   void release(std::span<const FrameRef> frames);
   // Counts the references again, from the stored rows.
-  void repair(const Ring& ring, const Layout& layout);
+  void repair(const Ring& ring, const RowFormat& format);
 
   Bytes read(FrameRef frame) const {
     if (size_t{frame.offset} + frame.bytes > block_bytes_) {

@@ -6,8 +6,8 @@
 
 namespace relive {
 
-FrameWriter::FrameWriter(const Layout& layout, FrameLog& log) : layout_(layout), log_(log) {
-  for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
+FrameWriter::FrameWriter(const RowFormat& format, FrameLog& log) : format_(format), log_(log) {
+  for (const auto& [obs, next_obs, stack] : format_.frame_fields) {
     logged_.resize(logged_.size() + 2 * stack.frames);
     if (stack.outer > 1) separated_.resize(std::max(separated_.size(), 2 * stack.bytes()));
   }
@@ -15,20 +15,20 @@ FrameWriter::FrameWriter(const Layout& layout, FrameLog& log) : layout_(layout),
 }
 
 void FrameWriter::reserve(const Steps& steps, size_t capacity) {
-  if (layout_.frame_fields.empty()) return;
+  if (format_.frame_fields.empty()) return;
   size_t bytes = 0;
-  for (const FrameField& field : layout_.frame_fields) {
+  for (const FrameField& field : format_.frame_fields) {
     for (const size_t column : {field.obs, field.next_obs}) {
       if (steps.columns[column]) {
-        if (layout_.compressed) fail("this store takes compressed frames only");
+        if (format_.compressed) fail("this store takes compressed frames only");
         bytes += steps.count * field.stack.bytes();
         continue;
       }
       const auto& frames = steps.frames.at(column);
       if (frames.size() != steps.count * field.stack.frames) fail("a stack lacks frames");
-      const size_t longest = layout_.max_frame_bytes(field);
+      const size_t longest = format_.max_frame_bytes(field);
       for (const Bytes frame : frames) {
-        if (frame.size() > longest || frame.size() < (layout_.compressed ? 1 : longest)) {
+        if (frame.size() > longest || frame.size() < (format_.compressed ? 1 : longest)) {
           fail("a frame can't have ", frame.size(), " bytes");
         }
         bytes += frame.size();
@@ -51,7 +51,7 @@ size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
   if (2 * last_rows.size() > steps.count) return SIZE_MAX;  // too little is shared to be worth it
 
   std::vector<size_t> totals(steps.count + 1);
-  for (const FrameField& field : layout_.frame_fields) {
+  for (const FrameField& field : format_.frame_fields) {
     const StackShape& stack = field.stack;  // Xcode 15 can't capture a structured binding
     const size_t obs = field.obs, next_obs = field.next_obs, depth = stack.frames;
     std::vector<Bytes> frames(3 * depth);  // the last `next_obs`, `obs` and `next_obs`
@@ -87,7 +87,7 @@ size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
 bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* previous) {
   bool continues = true;
   FrameRef* out = logged_.data();
-  for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
+  for (const auto& [obs, next_obs, stack] : format_.frame_fields) {
     size_t half = 0;
     for (const size_t column : {obs, next_obs}) {
       std::byte* spare = stack.outer > 1 ? &separated_[half * stack.bytes()] : nullptr;
@@ -95,7 +95,7 @@ bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* pr
       ++half;
     }
     const auto before =
-        previous ? layout_.frames_in(previous, next_obs) : std::span<const FrameRef>();
+        previous ? format_.frames_in(previous, next_obs) : std::span<const FrameRef>();
     continues &= log_.add(id, {frames_.data(), 2 * stack.frames}, before, out);
     out += 2 * stack.frames;
   }
@@ -104,18 +104,18 @@ bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* pr
 
 void FrameWriter::write_references(std::byte* row) const {
   const FrameRef* frames = logged_.data();
-  for (const auto& [obs, next_obs, stack] : layout_.frame_fields) {
+  for (const auto& [obs, next_obs, stack] : format_.frame_fields) {
     for (const size_t column : {obs, next_obs}) {
-      std::memcpy(row + layout_.columns[column].offset, frames, stack.frames * sizeof(FrameRef));
+      std::memcpy(row + format_.columns[column].offset, frames, stack.frames * sizeof(FrameRef));
       frames += stack.frames;
     }
   }
 }
 
 void FrameWriter::release(const std::byte* row) {
-  for (const FrameField& field : layout_.frame_fields) {
-    log_.release(layout_.frames_in(row, field.obs));
-    log_.release(layout_.frames_in(row, field.next_obs));
+  for (const FrameField& field : format_.frame_fields) {
+    log_.release(format_.frames_in(row, field.obs));
+    log_.release(format_.frames_in(row, field.next_obs));
   }
 }
 

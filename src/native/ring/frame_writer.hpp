@@ -8,7 +8,7 @@ namespace relive {
 
 class FrameWriter {
  public:
-  FrameWriter(const Layout& layout, FrameLog& log);
+  FrameWriter(const RowFormat& format, FrameLog& log);
 
   // Checks frames that come ready made, and commits the memory that the steps can need.
   void reserve(const Steps& steps, size_t capacity);
@@ -24,7 +24,7 @@ class FrameWriter {
  private:
   size_t bound_new_bytes(const Steps& steps, size_t capacity) const;
 
-  const Layout& layout_;
+  const RowFormat& format_;
   FrameLog& log_;
   std::vector<FrameRef> logged_;  // for each field, the frames of `obs` and then of `next_obs`
   std::vector<Bytes> frames_;

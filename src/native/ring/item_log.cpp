@@ -94,14 +94,14 @@ uint32_t ItemLog::pop(FreeList& list) {
 }
 
 // A stored item's pages were linked before its row was published, and aren't touched since.
-void ItemLog::repair(const Ring& ring, const Layout& layout) {
+void ItemLog::repair(const Ring& ring, const RowFormat& format) {
   State& state = *state_;
   state.open = 0, state.spare = state.discarded = {};
   for (uint32_t page = 1; page <= state.created; ++page) pages_[page].references = 0;
   for (Id id = ring.tail(); id < ring.head(); ++id) {
-    for (const auto [obs, next_obs, unit] : layout.item_fields) {
-      hold(layout.frames_in(ring.row(id), obs)[0]);
-      if (next_obs != obs) hold(layout.frames_in(ring.row(id), next_obs)[0]);
+    for (const auto [obs, next_obs, unit] : format.item_fields) {
+      hold(format.frames_in(ring.row(id), obs)[0]);
+      if (next_obs != obs) hold(format.frames_in(ring.row(id), next_obs)[0]);
     }
   }
   for (uint32_t page = state.created; page > 0; --page) {

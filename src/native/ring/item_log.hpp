@@ -6,7 +6,7 @@
 
 #include "memory/block_array.hpp"
 #include "memory/result_memory.hpp"
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 
@@ -28,7 +28,7 @@ class ItemLog {
   void hold(FrameRef item);
   void release(FrameRef item);
   // Counts the references again, from the stored rows.
-  void repair(const Ring& ring, const Layout& layout);
+  void repair(const Ring& ring, const RowFormat& format);
 
   bool equals(FrameRef item, Bytes bytes) const;
   // The steps since an item's first page was begun.

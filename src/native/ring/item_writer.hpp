@@ -9,15 +9,15 @@ namespace relive {
 // Its methods are those of `FrameWriter`.
 class ItemWriter {
  public:
-  ItemWriter(Allocator& allocator, const Layout& layout, size_t capacity)
+  ItemWriter(Allocator& allocator, const RowFormat& format, size_t capacity)
       : log(allocator),
-        layout_(layout),
+        format_(format),
         max_age_(static_cast<Id>(capacity / 16)),
-        logged_(layout.columns.size()) {}
+        logged_(format.columns.size()) {}
 
   void reserve(const Steps& steps) {
     size_t bytes = 0;
-    for (const auto [obs, next_obs, unit] : layout_.item_fields) {
+    for (const auto [obs, next_obs, unit] : format_.item_fields) {
       bytes += checked_bytes(steps, obs, unit);
       if (next_obs != obs) bytes += checked_bytes(steps, next_obs, unit);
     }
@@ -26,9 +26,9 @@ class ItemWriter {
 
   bool log_step(const Steps& steps, size_t row, Id id, const std::byte* previous) {
     bool continues = true;
-    for (const auto [obs, next_obs, unit] : layout_.item_fields) {
+    for (const auto [obs, next_obs, unit] : format_.item_fields) {
       const Bytes first = steps.items[obs][row];
-      const FrameRef before = previous ? layout_.frames_in(previous, next_obs)[0] : FrameRef{};
+      const FrameRef before = previous ? format_.frames_in(previous, next_obs)[0] : FrameRef{};
       const bool follows = log.equals(before, first);
       if (next_obs == obs) {
         logged_[obs] = store(first, id, follows && may_repeat(before, id), before);
@@ -43,17 +43,17 @@ class ItemWriter {
   }
 
   void write_references(std::byte* row) const {
-    for (const auto [obs, next_obs, unit] : layout_.item_fields) {
+    for (const auto [obs, next_obs, unit] : format_.item_fields) {
       for (const size_t column : {obs, next_obs}) {
-        std::memcpy(row + layout_.columns[column].offset, &logged_[column], sizeof(FrameRef));
+        std::memcpy(row + format_.columns[column].offset, &logged_[column], sizeof(FrameRef));
       }
     }
   }
 
   void release(const std::byte* row) {
-    for (const auto [obs, next_obs, unit] : layout_.item_fields) {
-      log.release(layout_.frames_in(row, obs)[0]);
-      if (next_obs != obs) log.release(layout_.frames_in(row, next_obs)[0]);
+    for (const auto [obs, next_obs, unit] : format_.item_fields) {
+      log.release(format_.frames_in(row, obs)[0]);
+      if (next_obs != obs) log.release(format_.frames_in(row, next_obs)[0]);
     }
   }
 
@@ -83,7 +83,7 @@ class ItemWriter {
     return equal;
   }
 
-  const Layout& layout_;
+  const RowFormat& format_;
   const Id max_age_;
   std::vector<FrameRef> logged_;  // for each column
 };

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 

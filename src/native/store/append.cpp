@@ -9,10 +9,10 @@ constexpr size_t kMinBlockRows = 4;
 constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller one is in the cache
 
 // Whether a step's `obs` is the `next_obs` of a stored row, as far as it isn't in a log.
-bool continues_from(const Layout& layout, const std::byte* previous, const NewSteps& steps,
+bool continues_from(const RowFormat& format, const std::byte* previous, const NewSteps& steps,
                     size_t row) {
-  for (const auto& [obs, next_obs] : layout.inline_observations) {
-    const auto [offset, bytes] = layout.columns[next_obs];
+  for (const auto& [obs, next_obs] : format.inline_observations) {
+    const auto [offset, bytes] = format.columns[next_obs];
     if (std::memcmp(previous + offset, steps.columns[obs] + row * bytes, bytes) != 0) return false;
   }
   return true;
@@ -21,13 +21,13 @@ bool continues_from(const Layout& layout, const std::byte* previous, const NewSt
 // `block` is null unless that has compared and copied the row's values.
 void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t row,
                 const Block* block) {
-  const Layout& layout = store.layout;
+  const RowFormat& format = store.format;
   const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
   const bool same_frames = log_step(store, steps, row, stream);
-  if (const auto previous = store.index.open_step(stream); previous && layout.check_continuity) {
+  if (const auto previous = store.index.open_step(stream); previous && format.check_continuity) {
     const bool same_values = block && *previous < block->first_id
                                  ? block->continues(row)
-                                 : continues_from(layout, store.ring.row(*previous), steps, row);
+                                 : continues_from(format, store.ring.row(*previous), steps, row);
     if (!same_frames || !same_values || (steps.breaks && steps.breaks[row] != std::byte{0})) {
       store.index.end_episode(stream);
       ++store.counters->breaks;
@@ -44,12 +44,12 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
 
 // Everything has been checked and reserved, so this can't fail.
 [[gnu::flatten]] void write_steps(Store& store, StreamTable& table, const NewSteps& steps) {
-  const bool is_large = steps.count * store.layout.row_bytes >= kMinPrefetchedWrite;
+  const bool is_large = steps.count * store.format.row_bytes >= kMinPrefetchedWrite;
   size_t row = 0;
   while (!store.processes.table && row + kMinBlockRows <= steps.count) {
     const Block block(store, table, steps, row);
     for (; row < block.end; ++row) {
-      if (is_large) Block::prefetch_next(store.layout, steps, row);
+      if (is_large) Block::prefetch_next(store.format, steps, row);
       write_step(store, table, steps, row, &block);
     }
   }
@@ -63,7 +63,7 @@ Id append(Store& store, StreamTable& table, const NewSteps& steps) {
   if (priorities.size() > 1 && priorities.size() != steps.count) {
     fail("the arrays of a write differ in length");
   }
-  check_steps(store.layout, steps);
+  check_steps(store.format, steps);
   if (!priorities.empty()) store.require_priorities().check(priorities, "priority");
   if (store.limiter) store.limiter->check_add();
   reserve_rows(store, table, steps, kMaxStreams);

@@ -27,9 +27,9 @@ void Block::compare(const Store& store, const StreamTable& table, const Steps& s
     prefetch(previous[index]);
     if (stream) store.index.prefetch_link(stream);
   }
-  if (!store.layout.check_continuity) return;
-  for (const auto& [obs, next_obs] : store.layout.inline_observations) {
-    const Column column = store.layout.columns[next_obs];
+  if (!store.format.check_continuity) return;
+  for (const auto& [obs, next_obs] : store.format.inline_observations) {
+    const Column column = store.format.columns[next_obs];
     const std::byte* values = steps.columns[obs] + begin * column.bytes;
     with_copier(column.bytes, [&](auto copier) {
       for (size_t index = 0; index < count; ++index, values += column.bytes) {
@@ -42,8 +42,8 @@ void Block::compare(const Store& store, const StreamTable& table, const Steps& s
 void Block::copy(Store& store, const Steps& steps) const {
   const size_t row_bytes = store.ring.row_bytes(), count = end - begin;
   std::byte* const first_row = store.ring.row(first_id);
-  for (const size_t number : store.layout.inline_columns) {
-    const Column column = store.layout.columns[number];
+  for (const size_t number : store.format.inline_columns) {
+    const Column column = store.format.columns[number];
     const std::byte* const values = steps.columns[number] + begin * column.bytes;
     with_copier(column.bytes, [=](auto copy) {
       for (size_t index = 0; index < count; ++index) {

@@ -23,10 +23,10 @@ class Block {
   bool continues(size_t row) const { return !differs_[row - begin]; }
 
   // Begins to fetch the values that lie a block further on, while this row is linked.
-  static void prefetch_next(const Layout& layout, const Steps& steps, size_t row) {
+  static void prefetch_next(const RowFormat& format, const Steps& steps, size_t row) {
     if (row + kMaxRows >= steps.count) return;
-    for (const size_t column : layout.inline_columns) {
-      const size_t bytes = layout.columns[column].bytes;
+    for (const size_t column : format.inline_columns) {
+      const size_t bytes = format.columns[column].bytes;
       const std::byte* values = steps.columns[column] + (row + kMaxRows) * bytes;
       prefetch(values);
       if (bytes > kCacheLine) prefetch(values + kCacheLine);

@@ -2,8 +2,8 @@
 
 namespace relive {
 
-void check_rewards(const Layout& layout, const std::byte* rewards, size_t count) {
-  const size_t width = layout.reward_width();
+void check_rewards(const RowFormat& format, const std::byte* rewards, size_t count) {
+  const size_t width = format.reward_width();
   for (size_t entry = 0; entry < count * width; ++entry) {
     float reward;
     std::memcpy(&reward, rewards + entry * sizeof reward, sizeof reward);
@@ -13,12 +13,12 @@ void check_rewards(const Layout& layout, const std::byte* rewards, size_t count)
   }
 }
 
-void check_steps(const Layout& layout, const Steps& steps) {
-  if (steps.columns.size() != layout.columns.size() ||
+void check_steps(const RowFormat& format, const Steps& steps) {
+  if (steps.columns.size() != format.columns.size() ||
       (steps.streams.size() != 1 && steps.streams.size() != steps.count)) {
     fail("the arrays of a write differ in length");
   }
-  check_rewards(layout, steps.columns[0], steps.count);
+  check_rewards(format, steps.columns[0], steps.count);
 }
 
 void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t max_streams) {

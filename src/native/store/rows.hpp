@@ -5,10 +5,10 @@
 
 namespace relive {
 
-void check_rewards(const Layout& layout, const std::byte* rewards, size_t count);
+void check_rewards(const RowFormat& format, const std::byte* rewards, size_t count);
 
 // Throws unless the arrays fit the store and each other, and the rewards are finite.
-void check_steps(const Layout& layout, const Steps& steps);
+void check_steps(const RowFormat& format, const Steps& steps);
 
 // Checks the stream numbers, and commits all the memory that the steps can need. After it, writing
 // them can't fail.
@@ -23,7 +23,7 @@ inline const std::byte* newest_row(const Store& store, uint32_t stream) {
 // Moves a step's frames and items into their logs. It comes before the eviction, while the step
 // before is sure to be there to share them. Returns whether that step's `next_obs` has the same.
 inline bool log_step(Store& store, const Steps& steps, size_t row, uint32_t stream) {
-  if (store.layout.frame_fields.empty() && !store.items) return true;
+  if (store.format.frame_fields.empty() && !store.items) return true;
   const std::byte* previous = newest_row(store, stream);
   const bool same_frames = store.frame_writer.log(steps, row, store.ring.head(), previous);
   return (!store.items || store.items->log_step(steps, row, store.ring.head(), previous)) &&
@@ -40,8 +40,8 @@ inline Slot make_room(Store& store) {
 
 inline void copy_values(Store& store, const Steps& steps, size_t row, Slot slot) {
   std::byte* target = store.ring.row_in(slot);
-  for (const size_t column : store.layout.inline_columns) {
-    const auto [offset, bytes] = store.layout.columns[column];
+  for (const size_t column : store.format.inline_columns) {
+    const auto [offset, bytes] = store.format.columns[column];
     copy_field(target + offset, steps.columns[column] + row * bytes, bytes);
   }
 }

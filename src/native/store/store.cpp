@@ -2,28 +2,28 @@
 
 namespace relive {
 
-Store::Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
+Store::Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
              const SamplerFactory& make_sampler, const Random::State& seed,
              const std::optional<RateLimit>& limit)
-    : layout(std::move(row_layout)),
+    : format(std::move(row_format)),
       allocator(files),
       processes(allocator),
       counters(allocator, "counters"),
       draws(allocator, seed, processes, *counters),
-      ring(allocator, capacity, layout.row_bytes),
+      ring(allocator, capacity, format.row_bytes),
       save_gate(allocator, processes, ring),
       rewrites(allocator, ring),
       index(allocator, ring),
-      frames(allocator, layout, capacity),
-      frame_writer(layout, frames),
+      frames(allocator, format, capacity),
+      frame_writer(format, frames),
       sampler(make_sampler(allocator, ring, index)),
       prioritized(dynamic_cast<PrioritySampler*>(sampler.get())) {
-  for (const FrameField& field : layout.frame_fields) {
-    if (layout.compressed) dictionaries.emplace_back(allocator, field.stack.frame_bytes());
+  for (const FrameField& field : format.frame_fields) {
+    if (format.compressed) dictionaries.emplace_back(allocator, field.stack.frame_bytes());
   }
   if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
   if (processes.table) undo_log.emplace(allocator, ring);
-  if (!layout.item_fields.empty()) items.emplace(allocator, layout, capacity);
+  if (!format.item_fields.empty()) items.emplace(allocator, format, capacity);
 }
 
 void Store::evict_oldest() {
@@ -105,8 +105,8 @@ void Store::repair() {
   ring.begin_lap_if_due();
   undo_log->repair();
   index.repair();
-  frames.repair(ring, layout);
-  if (items) items->log.repair(ring, layout);
+  frames.repair(ring, format);
+  if (items) items->log.repair(ring, format);
   sampler->repair();
   ++counters->repairs;
   processes.lock.mark_repaired();

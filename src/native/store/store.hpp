@@ -21,7 +21,7 @@ namespace relive {
 class Store {
  public:
   // If `files` hold a store already, this one attaches to it.
-  Store(const FileDescriptors& files, size_t capacity, Layout row_layout,
+  Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
         const SamplerFactory& make_sampler, const Random::State& seed,
         const std::optional<RateLimit>& limit);
 
@@ -50,7 +50,7 @@ class Store {
   // Throws unless the sampler has priorities.
   PrioritySampler& require_priorities() const;
 
-  const Layout layout;  // constant, and so needs no lock
+  const RowFormat format;  // constant, and so needs no lock
   Allocator allocator;
   Processes processes;
   Record<Counters> counters;

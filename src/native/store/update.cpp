@@ -76,8 +76,8 @@ size_t update_steps(Store& store, std::span<const Id> ids, std::span<const Colum
   require_issued(store.ring, ids);
   const std::vector<bool> terminates = plan_terminations(store, ids, terminated);
   for (const auto [column, data] : values) {
-    if (!store.layout.is_inline(column)) fail("items and frames can't be rewritten");
-    if (column == 0) check_rewards(store.layout, data, ids.size());
+    if (!store.format.is_inline(column)) fail("items and frames can't be rewritten");
+    if (column == 0) check_rewards(store.format, data, ids.size());
   }
   store.rewrites.reserve();
   keep_for_save(store, store.save_gate.old_rows, ids,
@@ -87,7 +87,7 @@ size_t update_steps(Store& store, std::span<const Id> ids, std::span<const Colum
     store.rewrites.note(ids[entry]);
     if (store.undo_log) store.undo_log->begin(ids[entry]);
     for (const auto [column, data] : values) {
-      const auto [offset, bytes] = store.layout.column_at(column);
+      const auto [offset, bytes] = store.format.column_at(column);
       copy_field(store.ring.row(ids[entry]) + offset, data + entry * bytes, bytes);
     }
     if (!terminates.empty() && terminates[entry]) store.index.terminate_at(ids[entry]);

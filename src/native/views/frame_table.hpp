@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 

@@ -34,9 +34,9 @@ bool is_flag(OutputKind kind) {
 Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
     : store_(std::move(store)),
       outputs_(std::move(outputs)),
-      plans_(kRowSets, {RowCopier(store_->layout, store_->frames)}),
-      both_ends_(store_->layout, store_->frames),
-      fronts_(store_->layout, store_->frames) {
+      plans_(kRowSets, {RowCopier(store_->format, store_->frames)}),
+      both_ends_(store_->format, store_->frames),
+      fronts_(store_->format, store_->frames) {
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
     // Frame numbers stand for the stack that Python will make of them.
@@ -54,7 +54,7 @@ void Query::plan(const Output& output, size_t number) {
     plan.columns.push_back(number);
     plan.copier.add_column(output.column, number);
     if (is_an_end) both_ends_.add_column(output.column, number);
-    const auto obs = store_->layout.obs_before(output.column);
+    const auto obs = store_->format.obs_before(output.column);
     if (obs && output.rows == RowSet::kFirst) fronts_.add_column(*obs, number);
   } else if (is_flag(output.kind) && !std::exchange(plan.has_flags, true)) {
     plan.copier.add_flags(flags_target(output.rows));
@@ -65,11 +65,11 @@ void Query::plan(const Output& output, size_t number) {
 size_t Query::entry_bytes(const Output& output) const {
   switch (output.kind) {
     case OutputKind::kColumn:
-      if (store_->layout.compressed && store_->layout.frame_field_of(output.column)) {
+      if (store_->format.compressed && store_->format.frame_field_of(output.column)) {
         fail("the kernel can't decode frames");
       }
-      if (store_->layout.item_field_of(output.column)) fail("a ragged field is no plain column");
-      return store_->layout.value_bytes(output.column);
+      if (store_->format.item_field_of(output.column)) fail("a ragged field is no plain column");
+      return store_->format.value_bytes(output.column);
     case OutputKind::kFrameNumbers:
       return frame_field_for(output).stack.frames * sizeof(int64_t);
     case OutputKind::kFrameData:
@@ -79,7 +79,7 @@ size_t Query::entry_bytes(const Output& output) const {
     case OutputKind::kItemOffsets:
       return sizeof(int64_t);
     case OutputKind::kReturn:
-      return store_->layout.columns[0].bytes;
+      return store_->format.columns[0].bytes;
     case OutputKind::kId:
     case OutputKind::kSteps:
     case OutputKind::kStart:
@@ -182,7 +182,7 @@ void Query::build_sequences(const SequenceShape& shape, bool were_drawn) {
 void Query::build_windows(const Request& request) {
   const Ring& ring = store_->ring;
   const auto first = scratch_.first = request.sequence ? scratch_.sequence_steps : scratch_.picked;
-  const WindowRule rule{request.n_step, request.gamma, store_->layout.reward_width()};
+  const WindowRule rule{request.n_step, request.gamma, store_->format.reward_width()};
   const bool overlap = rule.n_step > kLongWindow &&
                        sum_overlapping_windows(ring, store_->index, first, rule, scratch_.windows);
   if (overlap) {
@@ -310,7 +310,7 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
 }
 
 const FrameField& Query::frame_field_for(const Output& output) const {
-  const FrameField* field = store_->layout.frame_field_of(output.column);
+  const FrameField* field = store_->format.frame_field_of(output.column);
   if (!field) fail("column ", output.column, " has no frames");
   return *field;
 }
@@ -320,7 +320,7 @@ template <class Visit>
 void Query::for_each_reference(const Output& output, size_t count, Visit visit) const {
   const auto visit_row = [&](size_t row, Id id, size_t column) {
     size_t entry = row * count;
-    for (const FrameRef one : store_->layout.frames_in(store_->ring.row(id), column))
+    for (const FrameRef one : store_->format.frames_in(store_->ring.row(id), column))
       visit(entry++, one);
   };
   const auto ids = ids_of(output.rows);
@@ -328,14 +328,14 @@ void Query::for_each_reference(const Output& output, size_t count, Visit visit) 
     if (ids[row] != kPadding) visit_row(row, ids[row], output.column);
   }
   const auto& [rows, steps] = scratch_.fronts;
-  const auto obs = store_->layout.obs_before(output.column);
+  const auto obs = store_->format.obs_before(output.column);
   for (size_t front = 0; obs && output.rows == RowSet::kFirst && front < rows.size(); ++front) {
     visit_row(static_cast<size_t>(rows[front]), steps[front], *obs);
   }
 }
 
 Result Query::fill_items(const Output& output) {
-  const ItemField* field = store_->layout.item_field_of(output.column);
+  const ItemField* field = store_->format.item_field_of(output.column);
   if (!field) fail("column ", output.column, " has no items");
   std::vector<FrameRef> items(ids_of(output.rows).size());
   for_each_reference(output, 1, [&](size_t row, FrameRef item) { items[row] = item; });

@@ -5,11 +5,11 @@
 namespace relive {
 
 void RowCopier::add_column(size_t column, size_t target) {
-  const FrameField* field = layout_->frame_field_of(column);
-  if (!field) return add_bytes(layout_->column_at(column), target);
+  const FrameField* field = format_->frame_field_of(column);
+  if (!field) return add_bytes(format_->column_at(column), target);
   stacks_.push_back({column, field->stack, target});
   bytes_per_row_ += field->stack.bytes();
-  add_run(layout_->columns[column]);
+  add_run(format_->columns[column]);
 }
 
 void RowCopier::add_bytes(Column column, size_t target) {
@@ -63,7 +63,7 @@ void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
       continue;
     }
     frames.resize(stack.shape.frames);
-    std::ranges::transform(layout_->frames_in(row, stack.column), frames.begin(),
+    std::ranges::transform(format_->frames_in(row, stack.column), frames.begin(),
                            [&](FrameRef frame) { return frames_->read(frame); });
     join_frames(stack.shape, frames.data(), out);
   }

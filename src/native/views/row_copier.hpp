@@ -10,7 +10,7 @@ namespace relive {
 
 class RowCopier {
  public:
-  RowCopier(const Layout& layout, const FrameLog& frames) : layout_(&layout), frames_(&frames) {}
+  RowCopier(const RowFormat& format, const FrameLog& frames) : format_(&format), frames_(&frames) {}
 
   // Each adds a column, whose array has the number `target`.
   void add_column(size_t column, size_t target);
@@ -67,7 +67,7 @@ class RowCopier {
   void add_run(Column column);
   void copy_stacks(const std::byte* row, size_t index) const;
 
-  const Layout* layout_;
+  const RowFormat* format_;
   const FrameLog* frames_;
   std::vector<Field> fields_;
   std::vector<Stack> stacks_;

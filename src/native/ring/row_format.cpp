@@ -1,10 +1,10 @@
-#include "ring/layout.hpp"
+#include "ring/row_format.hpp"
 
 namespace relive {
 
-Layout::Layout(size_t bytes, std::vector<Column> all_columns, std::vector<ColumnPair> observations,
-               std::vector<FrameField> framed, bool is_compressed, bool checks_continuity,
-               std::vector<ItemField> items)
+RowFormat::RowFormat(size_t bytes, std::vector<Column> all_columns,
+                     std::vector<ColumnPair> observations, std::vector<FrameField> framed,
+                     bool is_compressed, bool checks_continuity, std::vector<ItemField> items)
     : row_bytes(bytes),
       columns(std::move(all_columns)),
       inline_observations(std::move(observations)),
@@ -18,7 +18,7 @@ Layout::Layout(size_t bytes, std::vector<Column> all_columns, std::vector<Column
   }
 }
 
-std::optional<size_t> Layout::obs_before(size_t column) const {
+std::optional<size_t> RowFormat::obs_before(size_t column) const {
   for (const auto& [obs, next_obs] : inline_observations) {
     if (next_obs == column) return obs;
   }
@@ -28,7 +28,7 @@ std::optional<size_t> Layout::obs_before(size_t column) const {
   return items && items->obs != column ? std::optional(items->obs) : std::nullopt;
 }
 
-void Layout::check() const {
+void RowFormat::check() const {
   if (columns.empty() || columns[0].offset != sizeof(Header) || columns[0].bytes == 0 ||
       columns[0].bytes % sizeof(float) != 0) {
     fail("the first column must be the reward");

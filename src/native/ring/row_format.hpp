@@ -30,12 +30,12 @@ struct ItemField {
   size_t unit;  // the bytes of which each value has a whole number
 };
 
-struct Layout {
+struct RowFormat {
   using ColumnPair = std::pair<size_t, size_t>;
 
-  Layout(size_t row_bytes, std::vector<Column> columns, std::vector<ColumnPair> inline_observations,
-         std::vector<FrameField> frame_fields, bool compressed, bool check_continuity,
-         std::vector<ItemField> item_fields);
+  RowFormat(size_t row_bytes, std::vector<Column> columns,
+            std::vector<ColumnPair> inline_observations, std::vector<FrameField> frame_fields,
+            bool compressed, bool check_continuity, std::vector<ItemField> item_fields);
 
   size_t row_bytes;
   // Column 0 is the reward: float32, right after the header.
