@@ -90,7 +90,7 @@ FrameCompressor::Newest FrameCompressor::take_newest(const RowFormat& format, St
     const std::byte* row = open ? newest_row(store, open) : nullptr;
     if (!row || header_of(row).flags & kIsLast) return;
     for (size_t field = 0; field < format.frame_fields.size(); ++field) {
-      for (const FrameRef frame : format.frames_in(row, format.frame_fields[field].next_obs)) {
+      for (const LogRef frame : format.refs_in(row, format.frame_fields[field].next_obs)) {
         const Bytes bytes = store.frames.read(frame);
         stored.emplace_back(field, std::vector(bytes.begin(), bytes.end()));
       }

@@ -64,7 +64,7 @@ NB_MODULE(_kernel, module) {
   module.def("create_shared_file", platform::create_shared_file);
   module.attr("CAN_SHARE") = platform::kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
-  module.attr("FRAME_REFERENCE_BYTES") = sizeof(FrameRef);
+  module.attr("FRAME_REFERENCE_BYTES") = sizeof(LogRef);
   module.attr("MAX_BATCH_BYTES") = kMaxBatchBytes;
   module.attr("MAX_DICTIONARY_FRAMES") = Dictionary::kMaxFrames;
   module.attr("MAX_CAPACITY") = kMaxCapacity;

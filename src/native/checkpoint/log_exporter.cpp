@@ -21,7 +21,7 @@ size_t LogExporter::Log::add(const RowFormat& format, const std::byte* row,
   std::vector<Numbered>& known = newest_of_stream[stream];
   const int64_t bytes_before = totals.bytes;
   for (const size_t column : {columns.first, columns.second}) {
-    for (const FrameRef entry : format.frames_in(row, column)) {
+    for (const LogRef entry : format.refs_in(row, column)) {
       const auto found = std::ranges::find(known, entry, &Numbered::entry);
       const bool is_new = found == known.end();
       known.push_back({entry, is_new ? totals.entries++ : found->number});
@@ -30,7 +30,7 @@ size_t LogExporter::Log::add(const RowFormat& format, const std::byte* row,
       if (run && is_new) run->new_entries.push_back(entry), run->ends.push_back(totals.bytes);
     }
   }
-  const size_t depth = format.frames_in(row, columns.second).size();
+  const size_t depth = format.refs_in(row, columns.second).size();
   known.erase(known.begin(), known.end() - static_cast<ptrdiff_t>(depth));
   return static_cast<size_t>(totals.bytes - bytes_before) + 2 * depth * sizeof(int64_t);
 }

@@ -8,7 +8,7 @@ namespace relive {
 // What some steps bring to one field. Items go as stacks of one frame.
 struct LogRun {
   std::vector<int64_t> numbers;  // for each step, those of `obs` and then of `next_obs`
-  std::vector<FrameRef> new_entries;
+  std::vector<LogRef> new_entries;
   std::vector<int64_t> ends;  // of each new entry, in bytes from the start of the very first
 };
 
@@ -30,7 +30,7 @@ class LogExporter {
 
  private:
   struct Numbered {
-    FrameRef entry;
+    LogRef entry;
     int64_t number;
   };
   struct Log {

@@ -70,7 +70,7 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
   take_journals();
   const RowFormat& format = store_.format;
   LogExporter::Runs logs(exporter ? LogExporter::log_count(format) : 0);
-  Rows rows;
+  RowPointers rows;
   for (size_t bytes = 0; range.first + std::ssize(rows) < range.end;) {
     rows.push_back(row(range.first + std::ssize(rows)));
     bytes += format.row_bytes + (logs.empty() ? 0 : exporter->add(format, rows.back(), &logs));
@@ -108,7 +108,7 @@ void Snapshot::measure(IdRange range, LogExporter& exporter) {
 
 Snapshot::Members Snapshot::rows(std::span<const Id> ids, std::span<const size_t> columns) {
   take_journals();
-  Rows rows;
+  RowPointers rows;
   for (const Id id : ids) {
     check({id, std::min(id, kMaxId) + 1});
     rows.push_back(row(id));
@@ -186,7 +186,7 @@ const std::byte* Snapshot::row(Id id) const {
   return old == old_rows_.end() ? store_.ring.row(id) : old->second.data();
 }
 
-void Snapshot::add_flags_and_columns(std::span<const Id> ids, const Rows& rows,
+void Snapshot::add_flags_and_columns(std::span<const Id> ids, const RowPointers& rows,
                                      std::span<const size_t> columns, Members& members) const {
   if (!std::ranges::is_sorted(ids)) fail("the ids must ascend");
   std::vector<uint8_t> flags(rows.size());

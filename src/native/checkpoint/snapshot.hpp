@@ -54,12 +54,12 @@ class Snapshot {
   void release_before(Id id);
 
  private:
-  using Rows = std::vector<const std::byte*>;
+  using RowPointers = std::vector<const std::byte*>;
 
   void check(IdRange range) const;
   void take_journals();
   const std::byte* row(Id id) const;
-  void add_flags_and_columns(std::span<const Id> ids, const Rows& rows,
+  void add_flags_and_columns(std::span<const Id> ids, const RowPointers& rows,
                              std::span<const size_t> columns, Members& members) const;
 
   Store& store_;

@@ -45,20 +45,20 @@ void FrameLog::reserve(size_t bytes) {
   data_.commit(blocks_.live() + blocks_for(bytes));
 }
 
-bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const FrameRef> previous,
-                   FrameRef* out) {
+bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const LogRef> previous,
+                   LogRef* out) {
   const size_t depth = step_frames.size() / 2;
   bool continues = !previous.empty();
   for (size_t index = 0; index < step_frames.size(); ++index) {
     const Bytes bytes = step_frames[index];
     // In a true stack, `obs` is the last `next_obs`, and `next_obs` is `obs` moved on by a frame.
-    const FrameRef* likely = index < depth ? (previous.empty() ? nullptr : &previous[index])
-                             : index + 1 < step_frames.size() ? &out[index - depth + 1]
-                                                              : nullptr;
+    const LogRef* likely = index < depth ? (previous.empty() ? nullptr : &previous[index])
+                           : index + 1 < step_frames.size() ? &out[index - depth + 1]
+                                                            : nullptr;
     const bool as_expected = likely && same_bytes(read(*likely), bytes);
     if (index < depth) continues = continues && as_expected;
 
-    const FrameRef* equal = as_expected && is_young(*likely, id) ? likely : nullptr;
+    const LogRef* equal = as_expected && is_young(*likely, id) ? likely : nullptr;
     if (!equal) equal = find_among({out, index}, bytes, id);
     if (!equal && !continues) equal = find_among(previous, bytes, id);
     out[index] = equal ? *equal : append(bytes, id);
@@ -67,8 +67,8 @@ bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const Fr
   return continues;
 }
 
-void FrameLog::release(std::span<const FrameRef> frames) {
-  for (const FrameRef frame : frames) release_block(frame.block);
+void FrameLog::release(std::span<const LogRef> frames) {
+  for (const LogRef frame : frames) release_block(frame.block);
 }
 
 void FrameLog::repair(const Ring& ring, const RowFormat& format) {
@@ -80,7 +80,7 @@ void FrameLog::repair(const Ring& ring, const RowFormat& format) {
   for (const FrameField& field : format.frame_fields) {
     for (Id id = ring.tail(); id < ring.head(); ++id) {
       for (const size_t column : {field.obs, field.next_obs}) {
-        for (const FrameRef frame : format.frames_in(ring.row(id), column)) {
+        for (const LogRef frame : format.refs_in(ring.row(id), column)) {
           ++blocks_[frame.block].references;
           if (frame.block != state_->open_block) continue;
           state_->used = std::max(state_->used, frame.offset + frame.bytes);
@@ -91,11 +91,11 @@ void FrameLog::repair(const Ring& ring, const RowFormat& format) {
   blocks_.rebuild([&](uint32_t block) { return blocks_[block].references > 0; });
 }
 
-bool FrameLog::is_young(FrameRef frame, Id id) const {
+bool FrameLog::is_young(LogRef frame, Id id) const {
   return frame.block == state_->open_block || id - blocks_[frame.block].filled_at <= max_age_;
 }
 
-const FrameRef* FrameLog::find_among(std::span<const FrameRef> frames, Bytes bytes, Id id) const {
+const LogRef* FrameLog::find_among(std::span<const LogRef> frames, Bytes bytes, Id id) const {
   frames = frames.last(std::min(frames.size(), kMaxCandidates));
   for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
     const bool tried = std::find(frames.rbegin(), frame, *frame) != frame;
@@ -104,7 +104,7 @@ const FrameRef* FrameLog::find_among(std::span<const FrameRef> frames, Bytes byt
   return nullptr;
 }
 
-FrameRef FrameLog::append(Bytes bytes, Id id) {
+LogRef FrameLog::append(Bytes bytes, Id id) {
   State& state = *state_;
   if (!state.open_block || bytes.size() > block_bytes_ - state.used) {
     const uint32_t full = state.open_block;
@@ -114,7 +114,7 @@ FrameRef FrameLog::append(Bytes bytes, Id id) {
     blocks_[state.open_block].references = 1;
     if (full) release_block(full);
   }
-  const FrameRef frame{state.open_block, state.used, static_cast<uint32_t>(bytes.size())};
+  const LogRef frame{state.open_block, state.used, static_cast<uint32_t>(bytes.size())};
   std::memcpy(const_cast<std::byte*>(read(frame).data()), bytes.data(), bytes.size());
   state.used += frame.bytes;
   return frame;
@@ -124,15 +124,15 @@ void FrameLog::release_block(uint32_t block) {
   if (--blocks_[block].references == 0) blocks_.free(block);
 }
 
-std::pair<ResultMemory, size_t> FrameLog::copy_out(std::span<const FrameRef> frames) const {
+std::pair<ResultMemory, size_t> FrameLog::copy_out(std::span<const LogRef> frames) const {
   size_t bytes = 0;
-  for (const FrameRef frame : frames) {
+  for (const LogRef frame : frames) {
     prefetch(read(frame).data());
     bytes += frame.bytes;
   }
   ResultMemory data = allocate_result(bytes);
   std::byte* out = data.get();
-  for (const FrameRef frame : frames) out = std::ranges::copy(read(frame), out).out;
+  for (const LogRef frame : frames) out = std::ranges::copy(read(frame), out).out;
   return {std::move(data), bytes};
 }
 

@@ -23,13 +23,13 @@ class FrameLog {
   // Stores the frames of the step `id`, those of `obs` and then as many of `next_obs`, and puts a
   // reference to each in `out`. `previous` is the `next_obs` of the stream's last step, or empty.
   // Returns whether `obs` equals it.
-  bool add(Id id, std::span<const Bytes> step_frames, std::span<const FrameRef> previous,
-           FrameRef* out);
-  void release(std::span<const FrameRef> frames);
+  bool add(Id id, std::span<const Bytes> step_frames, std::span<const LogRef> previous,
+           LogRef* out);
+  void release(std::span<const LogRef> frames);
   // Counts the references again, from the stored rows.
   void repair(const Ring& ring, const RowFormat& format);
 
-  Bytes read(FrameRef frame) const {
+  Bytes read(LogRef frame) const {
     if (size_t{frame.offset} + frame.bytes > block_bytes_) {
       fail<std::out_of_range>("a frame lies outside its block");
     }
@@ -37,7 +37,7 @@ class FrameLog {
   }
 
   // The frames end to end, and how many bytes that is.
-  std::pair<ResultMemory, size_t> copy_out(std::span<const FrameRef> frames) const;
+  std::pair<ResultMemory, size_t> copy_out(std::span<const LogRef> frames) const;
 
   size_t block_bytes() const { return block_bytes_; }
   // A frame is shared only for so many steps after its block was filled.
@@ -55,9 +55,9 @@ class FrameLog {
   };
 
   size_t blocks_for(size_t bytes) const { return bytes / (block_bytes_ - max_frame_bytes_) + 1; }
-  bool is_young(FrameRef frame, Id id) const;
-  const FrameRef* find_among(std::span<const FrameRef> frames, Bytes bytes, Id id) const;
-  FrameRef append(Bytes bytes, Id id);
+  bool is_young(LogRef frame, Id id) const;
+  const LogRef* find_among(std::span<const LogRef> frames, Bytes bytes, Id id) const;
+  LogRef append(Bytes bytes, Id id);
   void release_block(uint32_t block);
 
   const size_t max_frame_bytes_, block_bytes_;

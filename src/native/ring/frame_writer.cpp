@@ -86,7 +86,7 @@ size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
 
 bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* previous) {
   bool continues = true;
-  FrameRef* out = logged_.data();
+  LogRef* out = logged_.data();
   for (const auto& [obs, next_obs, stack] : format_.frame_fields) {
     size_t half = 0;
     for (const size_t column : {obs, next_obs}) {
@@ -94,8 +94,7 @@ bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* pr
       find_frames(steps, column, row, stack, spare, &frames_[half * stack.frames]);
       ++half;
     }
-    const auto before =
-        previous ? format_.frames_in(previous, next_obs) : std::span<const FrameRef>();
+    const auto before = previous ? format_.refs_in(previous, next_obs) : std::span<const LogRef>();
     continues &= log_.add(id, {frames_.data(), 2 * stack.frames}, before, out);
     out += 2 * stack.frames;
   }
@@ -103,10 +102,10 @@ bool FrameWriter::log(const Steps& steps, size_t row, Id id, const std::byte* pr
 }
 
 void FrameWriter::write_references(std::byte* row) const {
-  const FrameRef* frames = logged_.data();
+  const LogRef* frames = logged_.data();
   for (const auto& [obs, next_obs, stack] : format_.frame_fields) {
     for (const size_t column : {obs, next_obs}) {
-      std::memcpy(row + format_.columns[column].offset, frames, stack.frames * sizeof(FrameRef));
+      std::memcpy(row + format_.columns[column].offset, frames, stack.frames * sizeof(LogRef));
       frames += stack.frames;
     }
   }
@@ -114,8 +113,8 @@ void FrameWriter::write_references(std::byte* row) const {
 
 void FrameWriter::release(const std::byte* row) {
   for (const FrameField& field : format_.frame_fields) {
-    log_.release(format_.frames_in(row, field.obs));
-    log_.release(format_.frames_in(row, field.next_obs));
+    log_.release(format_.refs_in(row, field.obs));
+    log_.release(format_.refs_in(row, field.next_obs));
   }
 }
 

@@ -26,7 +26,7 @@ class FrameWriter {
 
   const RowFormat& format_;
   FrameLog& log_;
-  std::vector<FrameRef> logged_;  // for each field, the frames of `obs` and then of `next_obs`
+  std::vector<LogRef> logged_;  // for each field, the frames of `obs` and then of `next_obs`
   std::vector<Bytes> frames_;
   std::vector<std::byte> separated_;  // frames that were interleaved
 };

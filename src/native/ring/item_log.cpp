@@ -45,11 +45,11 @@ void ItemLog::trim() {
   }
 }
 
-FrameRef ItemLog::append(Bytes bytes, Id id) {
+LogRef ItemLog::append(Bytes bytes, Id id) {
   if (bytes.empty()) return {};
   State& state = *state_;
   if (!state.open || state.used == kPageBytes) open_page(id);
-  const FrameRef item{state.open, state.used, static_cast<uint32_t>(bytes.size())};
+  const LogRef item{state.open, state.used, static_cast<uint32_t>(bytes.size())};
   while (true) {
     const size_t piece = std::min(bytes.size(), kPageBytes - state.used);
     std::memcpy(data_[state.open - size_t{1}] + state.used, bytes.data(), piece);
@@ -70,11 +70,11 @@ void ItemLog::open_page(Id id) {
   release_page(full);
 }
 
-void ItemLog::hold(FrameRef item) {
+void ItemLog::hold(LogRef item) {
   for_each_piece(item, [&](uint32_t page, Bytes) { ++pages_[page].references; });
 }
 
-void ItemLog::release(FrameRef item) {
+void ItemLog::release(LogRef item) {
   for_each_piece(item, [&](uint32_t page, Bytes) { release_page(page); });
 }
 
@@ -100,8 +100,8 @@ void ItemLog::repair(const Ring& ring, const RowFormat& format) {
   for (uint32_t page = 1; page <= state.created; ++page) pages_[page].references = 0;
   for (Id id = ring.tail(); id < ring.head(); ++id) {
     for (const auto [obs, next_obs, unit] : format.item_fields) {
-      hold(format.frames_in(ring.row(id), obs)[0]);
-      if (next_obs != obs) hold(format.frames_in(ring.row(id), next_obs)[0]);
+      hold(format.refs_in(ring.row(id), obs)[0]);
+      if (next_obs != obs) hold(format.refs_in(ring.row(id), next_obs)[0]);
     }
   }
   for (uint32_t page = state.created; page > 0; --page) {
@@ -111,7 +111,7 @@ void ItemLog::repair(const Ring& ring, const RowFormat& format) {
   }
 }
 
-bool ItemLog::equals(FrameRef item, Bytes bytes) const {
+bool ItemLog::equals(LogRef item, Bytes bytes) const {
   bool equal = item.bytes == bytes.size();
   if (!equal) return false;
   for_each_piece(item, [&](uint32_t, Bytes piece) {
@@ -121,13 +121,13 @@ bool ItemLog::equals(FrameRef item, Bytes bytes) const {
   return equal;
 }
 
-std::pair<ResultMemory, size_t> ItemLog::copy_out(std::span<const FrameRef> items) const {
+std::pair<ResultMemory, size_t> ItemLog::copy_out(std::span<const LogRef> items) const {
   std::vector<size_t> starts(items.size());
   size_t total = 0;
   for (size_t row = 0; row < items.size(); ++row) starts[row] = total, total += items[row].bytes;
   ResultMemory data = allocate_result(total);
   if (total == 0) return {std::move(data), 0};
-  const auto begin_fetch = [&](FrameRef item) {
+  const auto begin_fetch = [&](LogRef item) {
     if (!item.bytes) return;
     prefetch(&pages_[item.block]);
     prefetch(data_[item.block - size_t{1}] + item.offset,

@@ -24,18 +24,18 @@ class ItemLog {
   void catch_up() { commit(state_->created); }
 
   // A new item, with one reference. `id` is its step's.
-  FrameRef append(Bytes bytes, Id id);
-  void hold(FrameRef item);
-  void release(FrameRef item);
+  LogRef append(Bytes bytes, Id id);
+  void hold(LogRef item);
+  void release(LogRef item);
   // Counts the references again, from the stored rows.
   void repair(const Ring& ring, const RowFormat& format);
 
-  bool equals(FrameRef item, Bytes bytes) const;
+  bool equals(LogRef item, Bytes bytes) const;
   // The steps since an item's first page was begun.
-  Id age(FrameRef item, Id id) const { return item.bytes ? id - pages_[item.block].begun_at : 0; }
-  bool is_open(FrameRef item) const { return item.block == state_->open; }
+  Id age(LogRef item, Id id) const { return item.bytes ? id - pages_[item.block].begun_at : 0; }
+  bool is_open(LogRef item) const { return item.block == state_->open; }
   // The items end to end, and how many bytes that is.
-  std::pair<ResultMemory, size_t> copy_out(std::span<const FrameRef> items) const;
+  std::pair<ResultMemory, size_t> copy_out(std::span<const LogRef> items) const;
   size_t nbytes() const;
 
  private:
@@ -57,7 +57,7 @@ class ItemLog {
 
   // Calls `visit(page, bytes)` on each part of an item.
   template <class Visit>
-  void for_each_piece(FrameRef item, Visit visit) const {
+  void for_each_piece(LogRef item, Visit visit) const {
     for (auto [page, offset, left] = item; left > 0; offset = 0) {
       const auto bytes = std::min<uint32_t>(left, kPageBytes - offset);
       const uint32_t next = bytes < left ? pages_[page].next : 0;  // before the page may be freed

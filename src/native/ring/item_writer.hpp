@@ -28,14 +28,14 @@ class ItemWriter {
     bool continues = true;
     for (const auto [obs, next_obs, unit] : format_.item_fields) {
       const Bytes first = steps.items[obs][row];
-      const FrameRef before = previous ? format_.frames_in(previous, next_obs)[0] : FrameRef{};
+      const LogRef before = previous ? format_.refs_in(previous, next_obs)[0] : LogRef{};
       const bool follows = log.equals(before, first);
       if (next_obs == obs) {
         logged_[obs] = store(first, id, follows && may_repeat(before, id), before);
         continue;
       }
       continues &= follows;
-      const FrameRef own = logged_[obs] = store(first, id, follows, before);
+      const LogRef own = logged_[obs] = store(first, id, follows, before);
       const Bytes second = steps.items[next_obs][row];
       logged_[next_obs] = store(second, id, may_repeat(own, id) && log.equals(own, second), own);
     }
@@ -45,15 +45,15 @@ class ItemWriter {
   void write_references(std::byte* row) const {
     for (const auto [obs, next_obs, unit] : format_.item_fields) {
       for (const size_t column : {obs, next_obs}) {
-        std::memcpy(row + format_.columns[column].offset, &logged_[column], sizeof(FrameRef));
+        std::memcpy(row + format_.columns[column].offset, &logged_[column], sizeof(LogRef));
       }
     }
   }
 
   void release(const std::byte* row) {
     for (const auto [obs, next_obs, unit] : format_.item_fields) {
-      log.release(format_.frames_in(row, obs)[0]);
-      if (next_obs != obs) log.release(format_.frames_in(row, next_obs)[0]);
+      log.release(format_.refs_in(row, obs)[0]);
+      if (next_obs != obs) log.release(format_.refs_in(row, next_obs)[0]);
     }
   }
 
@@ -73,11 +73,11 @@ class ItemWriter {
   }
 
   // A small item that went on being shared would pin a whole page, so now and then it is copied.
-  bool may_repeat(FrameRef item, Id id) const {
+  bool may_repeat(LogRef item, Id id) const {
     return item.bytes >= ItemLog::kPageBytes || log.age(item, id) <= max_age_ || log.is_open(item);
   }
 
-  FrameRef store(Bytes bytes, Id id, bool is_shared, FrameRef equal) {
+  LogRef store(Bytes bytes, Id id, bool is_shared, LogRef equal) {
     if (!is_shared) return log.append(bytes, id);
     log.hold(equal);
     return equal;
@@ -85,7 +85,7 @@ class ItemWriter {
 
   const RowFormat& format_;
   const Id max_age_;
-  std::vector<FrameRef> logged_;  // for each column
+  std::vector<LogRef> logged_;  // for each column
 };
 
 }  // namespace relive

@@ -80,7 +80,7 @@ class Ring {
 
   // `row`, for a loop that doesn't change the ring. A local copy stays in registers, while the
   // ring's members would be loaded again after every store of bytes.
-  struct Rows {
+  struct RowLookup {
     const std::byte* data;
     size_t capacity, row_bytes;
     Id lap_start;
@@ -92,7 +92,7 @@ class Ring {
       return data + slot * row_bytes;
     }
   };
-  Rows rows() const { return {row_in(0), capacity_, row_bytes_, state_->lap_start}; }
+  RowLookup row_lookup() const { return {row_in(0), capacity_, row_bytes_, state_->lap_start}; }
 
   // For a row that will soon be written. Past the last slot it does nothing.
   void prefetch_slot(size_t slot) const {

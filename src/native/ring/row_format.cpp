@@ -49,8 +49,8 @@ void RowFormat::check() const {
   for (const ItemField& field : item_fields) {
     for (const size_t column : {field.obs, field.next_obs}) {
       if (column == 0 || field.unit == 0 || item_field_of(column) != &field ||
-          frame_field_of(column) || column_at(column).bytes != sizeof(FrameRef) ||
-          columns[column].offset % alignof(FrameRef) != 0) {
+          frame_field_of(column) || column_at(column).bytes != sizeof(LogRef) ||
+          columns[column].offset % alignof(LogRef) != 0) {
         fail("a ragged field's columns don't match it");
       }
     }
@@ -63,8 +63,8 @@ void RowFormat::check() const {
     if (step_bytes > kMaxRowBytes) fail("a step has too many frames");
     for (const size_t column : {field.obs, field.next_obs}) {
       if (column == 0 || field.obs == field.next_obs || frame_field_of(column) != &field ||
-          column_at(column).bytes != frames * sizeof(FrameRef) ||
-          columns[column].offset % alignof(FrameRef) != 0) {
+          column_at(column).bytes != frames * sizeof(LogRef) ||
+          columns[column].offset % alignof(LogRef) != 0) {
         fail("a stack's columns don't match it");
       }
     }

@@ -10,20 +10,20 @@
 namespace relive {
 
 // Where a frame lies in the frame log, or an item in the item log.
-struct FrameRef {
+struct LogRef {
   uint32_t block, offset, bytes;
 
-  bool operator==(const FrameRef&) const = default;
+  bool operator==(const LogRef&) const = default;
 };
 
 // A large leaf of the observation, whose values lie in the frame log. Its two columns each hold a
-// FrameRef for every frame of the stack.
+// LogRef for every frame of the stack.
 struct FrameField {
   size_t obs, next_obs;
   StackShape stack;
 };
 
-// A field of varying size, whose values lie in the item log. Each of its columns holds a FrameRef.
+// A field of varying size, whose values lie in the item log. Each of its columns holds a LogRef.
 // A leaf of the observation has two, and for any other field both numbers are the same.
 struct ItemField {
   size_t obs, next_obs;
@@ -85,9 +85,9 @@ struct RowFormat {
     return compressed ? bytes + bytes / 256 + 64 : bytes;
   }
 
-  std::span<const FrameRef> frames_in(const std::byte* row, size_t column) const {
-    return {reinterpret_cast<const FrameRef*>(row + columns[column].offset),
-            columns[column].bytes / sizeof(FrameRef)};
+  std::span<const LogRef> refs_in(const std::byte* row, size_t column) const {
+    return {reinterpret_cast<const LogRef*>(row + columns[column].offset),
+            columns[column].bytes / sizeof(LogRef)};
   }
 
  private:

@@ -12,7 +12,7 @@ class Kept final : public Sampler {
   // By rejection, since the archive sees to it that most steps are kept.
   void draw(Random& random, std::span<Id> ids) override {
     if (index_.whole_count() == 0) fail<NotEnoughData>("the archive is empty");
-    const Ring::Rows rows = ring_.rows();
+    const Ring::RowLookup rows = ring_.row_lookup();
     while (!ids.empty()) {
       for (Id& id : ids)
         prefetch(rows[id = ring_.tail() + static_cast<Id>(random.below(ring_.size()))]);

@@ -20,7 +20,7 @@ bool continues_from(const RowFormat& format, const std::byte* previous, const Ne
 
 // `block` is null unless that has compared and copied the row's values.
 void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t row,
-                const Block* block) {
+                const RowBlock* block) {
   const RowFormat& format = store.format;
   const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
   const bool same_frames = log_step(store, steps, row, stream);
@@ -34,7 +34,7 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
     }
   }
   const Slot slot = make_room(store);
-  store.ring.prefetch_slot(slot + (block ? Block::kMaxRows : kMinBlockRows));
+  store.ring.prefetch_slot(slot + (block ? RowBlock::kMaxRows : kMinBlockRows));
   if (!block) copy_values(store, steps, row, slot);
   link_step(store, steps, row, slot, stream);
   const auto& priorities = steps.priorities;
@@ -47,9 +47,9 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
   const bool is_large = steps.count * store.format.row_bytes >= kMinPrefetchedWrite;
   size_t row = 0;
   while (!store.processes.table && row + kMinBlockRows <= steps.count) {
-    const Block block(store, table, steps, row);
+    const RowBlock block(store, table, steps, row);
     for (; row < block.end; ++row) {
-      if (is_large) Block::prefetch_next(store.format, steps, row);
+      if (is_large) RowBlock::prefetch_next(store.format, steps, row);
       write_step(store, table, steps, row, &block);
     }
   }

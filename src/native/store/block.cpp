@@ -5,19 +5,19 @@ namespace {
 
 size_t end_of_block(const Ring& ring, const Steps& steps, size_t begin) {
   const size_t before_wrap = ring.capacity() - ring.slot(ring.head());
-  return std::min(steps.count, begin + std::min(Block::kMaxRows, before_wrap));
+  return std::min(steps.count, begin + std::min(RowBlock::kMaxRows, before_wrap));
 }
 
 }  // namespace
 
-Block::Block(Store& store, const StreamTable& table, const Steps& steps, size_t first_row)
+RowBlock::RowBlock(Store& store, const StreamTable& table, const Steps& steps, size_t first_row)
     : first_id(store.ring.head()), begin(first_row), end(end_of_block(store.ring, steps, begin)) {
   compare(store, table, steps);
   copy(store, steps);
 }
 
-void Block::compare(const Store& store, const StreamTable& table, const Steps& steps) {
-  const Ring::Rows rows = store.ring.rows();
+void RowBlock::compare(const Store& store, const StreamTable& table, const Steps& steps) {
+  const Ring::RowLookup rows = store.ring.row_lookup();
   const size_t count = steps.streams.size() == 1 ? 1 : end - begin;
   const std::byte* previous[kMaxRows];
   for (size_t index = 0; index < count; ++index) {
@@ -39,7 +39,7 @@ void Block::compare(const Store& store, const StreamTable& table, const Steps& s
   }
 }
 
-void Block::copy(Store& store, const Steps& steps) const {
+void RowBlock::copy(Store& store, const Steps& steps) const {
   const size_t row_bytes = store.ring.row_bytes(), count = end - begin;
   std::byte* const first_row = store.ring.row(first_id);
   for (const size_t number : store.format.inline_columns) {

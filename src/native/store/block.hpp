@@ -8,12 +8,12 @@
 
 namespace relive {
 
-class Block {
+class RowBlock {
  public:
   static constexpr size_t kMaxRows = 64;
 
   // Takes rows from `begin` on, as far as the ring goes before it wraps.
-  Block(Store& store, const StreamTable& table, const Steps& steps, size_t begin);
+  RowBlock(Store& store, const StreamTable& table, const Steps& steps, size_t begin);
 
   const Id first_id;
   const size_t begin, end;

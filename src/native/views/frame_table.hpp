@@ -10,18 +10,18 @@ namespace relive {
 class FrameTable {
  public:
   // Frames are numbered in the order in which they first come.
-  int64_t number(FrameRef frame) {
+  int64_t number(LogRef frame) {
     const int64_t key = int64_t{frame.block} << 32 | frame.offset;
     const auto [entry, is_new] = numbers_.try_emplace(key, std::ssize(frames_));
     if (is_new) frames_.push_back(frame);
     return entry->second;
   }
 
-  const std::vector<FrameRef>& frames() const { return frames_; }
+  const std::vector<LogRef>& frames() const { return frames_; }
 
  private:
   std::unordered_map<int64_t, int64_t> numbers_;
-  std::vector<FrameRef> frames_;
+  std::vector<LogRef> frames_;
 };
 
 }  // namespace relive

@@ -320,7 +320,7 @@ template <class Visit>
 void Query::for_each_reference(const Output& output, size_t count, Visit visit) const {
   const auto visit_row = [&](size_t row, Id id, size_t column) {
     size_t entry = row * count;
-    for (const FrameRef one : store_->format.frames_in(store_->ring.row(id), column))
+    for (const LogRef one : store_->format.refs_in(store_->ring.row(id), column))
       visit(entry++, one);
   };
   const auto ids = ids_of(output.rows);
@@ -337,15 +337,15 @@ void Query::for_each_reference(const Output& output, size_t count, Visit visit) 
 Result Query::fill_items(const Output& output) {
   const ItemField* field = store_->format.item_field_of(output.column);
   if (!field) fail("column ", output.column, " has no items");
-  std::vector<FrameRef> items(ids_of(output.rows).size());
-  for_each_reference(output, 1, [&](size_t row, FrameRef item) { items[row] = item; });
+  std::vector<LogRef> items(ids_of(output.rows).size());
+  for_each_reference(output, 1, [&](size_t row, LogRef item) { items[row] = item; });
   if (output.kind == OutputKind::kItemOffsets) {
     std::vector<int64_t> offsets{0};
     const auto unit = static_cast<uint32_t>(std::min(field->unit, kMaxItemBytes));
-    for (const FrameRef item : items) offsets.push_back(offsets.back() + item.bytes / unit);
+    for (const LogRef item : items) offsets.push_back(offsets.back() + item.bytes / unit);
     return copy_as<int64_t>(offsets, offsets.size());
   }
-  for (const FrameRef item : items) scratch_.item_bytes += item.bytes;
+  for (const LogRef item : items) scratch_.item_bytes += item.bytes;
   if (scratch_.item_bytes > kMaxBatchBytes) {
     fail("a batch with ", scratch_.item_bytes, " bytes of ragged fields is past the limit of ",
          kMaxBatchBytes >> 30, " GiB");
@@ -359,7 +359,7 @@ Result Query::fill_from_table(const Output& output) {
   FrameTable& table = scratch_.tables[&field];
   const auto& frames = table.frames();
   if (output.kind == OutputKind::kFrameSizes) {
-    return convert_each<int64_t>(frames, frames.size(), [](FrameRef frame) { return frame.bytes; });
+    return convert_each<int64_t>(frames, frames.size(), [](LogRef frame) { return frame.bytes; });
   }
   if (output.kind == OutputKind::kFrameData) {
     auto [data, bytes] = store_->frames.copy_out(frames);
@@ -370,7 +370,7 @@ Result Query::fill_from_table(const Output& output) {
   auto* out = reinterpret_cast<int64_t*>(result.memory.get());
   std::fill_n(out, ids.size() * field.stack.frames, kPadding);
   for_each_reference(output, field.stack.frames,
-                     [&](size_t entry, FrameRef frame) { out[entry] = table.number(frame); });
+                     [&](size_t entry, LogRef frame) { out[entry] = table.number(frame); });
   return result;
 }
 

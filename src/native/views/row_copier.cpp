@@ -63,15 +63,15 @@ void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
       continue;
     }
     frames.resize(stack.shape.frames);
-    std::ranges::transform(format_->frames_in(row, stack.column), frames.begin(),
-                           [&](FrameRef frame) { return frames_->read(frame); });
+    std::ranges::transform(format_->refs_in(row, stack.column), frames.begin(),
+                           [&](LogRef frame) { return frames_->read(frame); });
     join_frames(stack.shape, frames.data(), out);
   }
 }
 
 void RowCopier::copy_rows(const Ring& ring, std::span<const Id> ids) const {
   for_each_part(ids.size(), bytes_per_row_, [&](size_t begin, size_t end) {
-    copy_and_visit(ring.rows(), ids.data(), begin, end, [](size_t, const std::byte*) {});
+    copy_and_visit(ring.row_lookup(), ids.data(), begin, end, [](size_t, const std::byte*) {});
   });
 }
 

@@ -35,7 +35,8 @@ class RowCopier {
   // The same for the entries in [begin, end). It also calls `visit(index, row)` on each, with null
   // for padding.
   template <class Visit>
-  void copy_and_visit(Ring::Rows ring, const Id* ids, size_t begin, size_t end, Visit visit) const {
+  void copy_and_visit(Ring::RowLookup ring, const Id* ids, size_t begin, size_t end,
+                      Visit visit) const {
     const std::byte* rows[kRowsInFlight];
     size_t fetched = begin;
     for (size_t index = begin; index < end; index += kGroup) {

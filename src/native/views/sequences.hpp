@@ -34,7 +34,7 @@ struct Fronts {
 // Those get the padding id, and the steps that no longer fit are dropped.
 inline void insert_fronts(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
                           Fronts& fronts) {
-  const auto begins = [rows = ring.rows()](Id id) {
+  const auto begins = [rows = ring.row_lookup()](Id id) {
     return id != kPadding && header_of(rows[id]).flags & kIsFirst;
   };
   const size_t width = shape.width();

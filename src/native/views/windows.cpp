@@ -13,7 +13,7 @@ class Walker {
  public:
   Walker(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
          const WindowCopiers& copiers, Windows& windows)
-      : rows_(ring.rows()),
+      : rows_(ring.row_lookup()),
         rule_(rule),
         copiers_(copiers),
         first_(first.data()),
@@ -104,7 +104,7 @@ class Walker {
     last_[window] = kPadding, steps_[window] = 0, discounts_[window] = 0;
   }
 
-  const Ring::Rows rows_;
+  const Ring::RowLookup rows_;
   const WindowRule rule_;
   const WindowCopiers copiers_;
   const Id* const first_;
