@@ -71,7 +71,7 @@ class AnchorMasses {
   }
   // The steps just before an offset into the range: one for each row that a step can have.
   void refresh_before(uint32_t stream, PositionRange range, int64_t end) {
-    const int64_t first = std::max<int64_t>(end - 1 - state_->shape.fronts, 0);
+    const int64_t first = std::max<int64_t>(end - 1 - state_->shape.opening_rows, 0);
     for (int64_t at = first; at < std::min<int64_t>(end, range.length()); ++at) {
       const Slot slot = index_.slot_at({stream, range.first + static_cast<uint32_t>(at)});
       tree_.set(slot, mass_in(slot));

@@ -10,9 +10,9 @@ struct SequenceShape {
   uint32_t length;   // rows from the anchor on
   bool cross_episodes;
   bool pad;
-  // Whether an episode's first step has a front row before its own, which as an anchor it begins
+  // Whether an episode's first step has an opening row before its own, which as an anchor it begins
   // at.
-  bool fronts;
+  bool opening_rows;
 
   bool operator==(const SequenceShape&) const = default;
   size_t width() const { return size_t{burn_in} + length; }
@@ -64,27 +64,27 @@ class FullSequences {
 
   // How many steps at the start of this step's `sequence_range` have too few rows before them.
   int64_t too_early(const Header& step) const {
-    if (!shape_.fronts) return shape_.burn_in;
+    if (!shape_.opening_rows) return shape_.burn_in;
     const PositionRange range = sequence_range(index_, shape_, step);
     int64_t steps = 0;
     for (int64_t missing = shape_.burn_in; missing > 0 && steps < range.length();) {
-      const auto [length, front] = episode_at(step, range.first + static_cast<uint32_t>(steps));
-      const int64_t within = std::max<int64_t>(1, missing - front);
+      const auto [length, opening] = episode_at(step, range.first + static_cast<uint32_t>(steps));
+      const int64_t within = std::max<int64_t>(1, missing - opening);
       if (within < length) return steps + within;
-      steps += length, missing -= length + front;
+      steps += length, missing -= length + opening;
     }
     return steps;
   }
 
   // How many at its end have too few rows from them on.
   int64_t too_late(const Header& step) const {
-    if (!shape_.fronts) return shape_.length - 1;
+    if (!shape_.opening_rows) return shape_.length - 1;
     const PositionRange range = sequence_range(index_, shape_, step);
     int64_t steps = 0;
     for (int64_t missing = shape_.length; steps < range.length();) {
-      const auto [length, front] = episode_at(step, range.end - 1 - static_cast<uint32_t>(steps));
-      if (missing <= length + front) return steps + std::min(missing, length) - 1;
-      steps += length, missing -= length + front;
+      const auto [length, opening] = episode_at(step, range.end - 1 - static_cast<uint32_t>(steps));
+      if (missing <= length + opening) return steps + std::min(missing, length) - 1;
+      steps += length, missing -= length + opening;
     }
     return steps;
   }
@@ -97,7 +97,7 @@ class FullSequences {
   }
 
  private:
-  // The stored steps and front rows of the episode at a position of this step's stream.
+  // The stored steps and opening rows of the episode at a position of this step's stream.
   std::pair<int64_t, int64_t> episode_at(const Header& step, uint32_t position) const {
     const Header& there = index_.episode_range(step).contains(position)
                               ? step

@@ -36,7 +36,7 @@ Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
       outputs_(std::move(outputs)),
       plans_(kRowSets, {RowCopier(store_->format, store_->frames)}),
       both_ends_(store_->format, store_->frames),
-      fronts_(store_->format, store_->frames) {
+      opening_copier_(store_->format, store_->frames) {
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
     // Frame numbers stand for the stack that Python will make of them.
@@ -55,7 +55,7 @@ void Query::plan(const Output& output, size_t number) {
     plan.copier.add_column(output.column, number);
     if (is_an_end) both_ends_.add_column(output.column, number);
     const auto obs = store_->format.obs_before(output.column);
-    if (obs && output.rows == RowSet::kFirst) fronts_.add_column(*obs, number);
+    if (obs && output.rows == RowSet::kFirst) opening_copier_.add_column(*obs, number);
   } else if (is_flag(output.kind) && !std::exchange(plan.has_flags, true)) {
     plan.copier.add_flags(flags_target(output.rows));
     if (is_an_end) both_ends_.add_flags(flags_target(output.rows));
@@ -83,7 +83,7 @@ size_t Query::entry_bytes(const Output& output) const {
     case OutputKind::kId:
     case OutputKind::kSteps:
     case OutputKind::kStart:
-    case OutputKind::kFrontRow:
+    case OutputKind::kOpeningRow:
       return sizeof(int64_t);
     case OutputKind::kDiscount:
     case OutputKind::kWeight:
@@ -118,16 +118,16 @@ void Query::draw_and_fill(const Request& request) {
   scratch_.targets.resize(outputs_.size() + kRowSets);
   scratch_.tables.clear();
   scratch_.item_bytes = 0;
-  scratch_.fronts.rows.clear(), scratch_.fronts.steps.clear();
+  scratch_.openings.rows.clear(), scratch_.openings.steps.clear();
 
   DrawState::Position draws = store_->draws.position();
   pick(request, draws.random);
-  scratch_.has_fronts = request.sequence && request.sequence->fronts;
+  scratch_.has_opening_rows = request.sequence && request.sequence->opening_rows;
   if (request.sequence)
     build_sequences(*request.sequence, std::holds_alternative<Draw>(request.steps));
   build_windows(request);
-  fill_fronts();
-  copy_columns(RowSet::kAnchor), copy_columns(RowSet::kFront);
+  fill_opening_rows();
+  copy_columns(RowSet::kAnchor), copy_columns(RowSet::kOpening);
   add_goals(request, draws.random);
   weigh(request);
   for (size_t number = 0; number < outputs_.size(); ++number) {
@@ -176,7 +176,8 @@ void Query::build_sequences(const SequenceShape& shape, bool were_drawn) {
   const Ring& ring = store_->ring;
   if (!shape.pad && !were_drawn) FullSequences(ring, store_->index, shape).require(scratch_.picked);
   expand_sequences(ring, store_->index, shape, scratch_.picked, scratch_.sequence_steps);
-  if (shape.fronts) insert_fronts(ring, shape, scratch_.sequence_steps, scratch_.fronts);
+  if (shape.opening_rows)
+    insert_opening_rows(ring, shape, scratch_.sequence_steps, scratch_.openings);
 }
 
 void Query::build_windows(const Request& request) {
@@ -202,14 +203,14 @@ void Query::build_windows(const Request& request) {
   copy_columns(RowSet::kWindow), copy_columns(RowSet::kCovered);
 }
 
-void Query::fill_fronts() {
-  const auto& [rows, steps] = scratch_.fronts;
+void Query::fill_opening_rows() {
+  const auto& [rows, steps] = scratch_.openings;
   if (rows.empty()) return;
-  fronts_.point_at(scratch_.targets);
-  for (const Id step : steps) fronts_.prefetch_row(store_->ring.row(step));
-  for (size_t front = 0; front < rows.size(); ++front) {
-    const std::byte* row = store_->ring.row(steps[front]);
-    fronts_.copy_group({&row, 1}, static_cast<size_t>(rows[front]));
+  opening_copier_.point_at(scratch_.targets);
+  for (const Id step : steps) opening_copier_.prefetch_row(store_->ring.row(step));
+  for (size_t opening = 0; opening < rows.size(); ++opening) {
+    const std::byte* row = store_->ring.row(steps[opening]);
+    opening_copier_.copy_group({&row, 1}, static_cast<size_t>(rows[opening]));
   }
 }
 
@@ -294,8 +295,8 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
       return scratch_.relabelled;
     case RowSet::kRelabelledGoal:
       return scratch_.relabelled_goals;
-    case RowSet::kFront:
-      return scratch_.fronts.steps;
+    case RowSet::kOpening:
+      return scratch_.openings.steps;
     case RowSet::kFirst:
       return scratch_.first;
     case RowSet::kLast:
@@ -327,10 +328,11 @@ void Query::for_each_reference(const Output& output, size_t count, Visit visit) 
   for (size_t row = 0; row < ids.size(); ++row) {
     if (ids[row] != kPadding) visit_row(row, ids[row], output.column);
   }
-  const auto& [rows, steps] = scratch_.fronts;
+  const auto& [rows, steps] = scratch_.openings;
   const auto obs = store_->format.obs_before(output.column);
-  for (size_t front = 0; obs && output.rows == RowSet::kFirst && front < rows.size(); ++front) {
-    visit_row(static_cast<size_t>(rows[front]), steps[front], *obs);
+  for (size_t opening = 0; obs && output.rows == RowSet::kFirst && opening < rows.size();
+       ++opening) {
+    visit_row(static_cast<size_t>(rows[opening]), steps[opening], *obs);
   }
 }
 
@@ -374,12 +376,12 @@ Result Query::fill_from_table(const Output& output) {
   return result;
 }
 
-// A front row is valid, and takes the place of its step as the episode's first row.
-Result Query::mark_fronts(const Output& output, Result flags) const {
-  if (!scratch_.has_fronts || output.rows != RowSet::kFirst) return flags;
+// An opening row is valid, and takes the place of its step as the episode's first row.
+Result Query::mark_opening_rows(const Output& output, Result flags) const {
+  if (!scratch_.has_opening_rows || output.rows != RowSet::kFirst) return flags;
   bool* const marks = reinterpret_cast<bool*>(flags.memory.get());
   if (output.kind == OutputKind::kIsFirst) std::fill_n(marks, flags.count, false);
-  for (const int64_t row : scratch_.fronts.rows) marks[row] = true;
+  for (const int64_t row : scratch_.openings.rows) marks[row] = true;
   return flags;
 }
 
@@ -405,14 +407,14 @@ Result Query::derive(const Output& output) {
     case OutputKind::kTruncated:
       return test_flag(flags, kTruncated);
     case OutputKind::kIsFirst:
-      return mark_fronts(output, test_flag(flags, kIsFirst));
+      return mark_opening_rows(output, test_flag(flags, kIsFirst));
     case OutputKind::kIsLast:
       return test_flag(flags, kIsLast);
     case OutputKind::kValid:
-      return mark_fronts(output,
-                         convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; }));
-    case OutputKind::kFrontRow:
-      return copy_as<int64_t>(scratch_.fronts.rows, scratch_.fronts.rows.size());
+      return mark_opening_rows(
+          output, convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; }));
+    case OutputKind::kOpeningRow:
+      return copy_as<int64_t>(scratch_.openings.rows, scratch_.openings.rows.size());
     case OutputKind::kSteps:
       return copy_as<int64_t>(windows.steps, windows.steps.size());
     case OutputKind::kStart: {

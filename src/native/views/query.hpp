@@ -25,7 +25,7 @@ enum class RowSet {
   kGoal,            // the steps that give hindsight goals
   kRelabelled,      // the part of kWindow whose windows have a new goal
   kRelabelledGoal,  // for each of those, the step that gives that goal
-  kFront,           // for each front row of a sequence, the step that follows it
+  kOpening,         // for each opening row of a sequence, the step that follows it
 };
 inline constexpr size_t kRowSets = 9;
 
@@ -37,8 +37,8 @@ enum class OutputKind {
   kTruncated,
   kIsFirst,
   kIsLast,
-  kValid,     // not padding
-  kFrontRow,  // one for each of kFront: where it lies among the rows of kFirst
+  kValid,       // not padding
+  kOpeningRow,  // one for each of kOpening: where it lies among the rows of kFirst
   // One for each window:
   kSteps,
   kStart,  // among the rows of kCovered
@@ -109,11 +109,11 @@ class Query {
   std::span<const Id> ids_of(RowSet rows) const;
   const FrameField& frame_field_for(const Output& output) const;
   Result derive(const Output& output);
-  void fill_fronts();
+  void fill_opening_rows();
   template <class Visit>
   void for_each_reference(const Output& output, size_t count, Visit visit) const;
   Result fill_items(const Output& output);
-  Result mark_fronts(const Output& output, Result flags) const;
+  Result mark_opening_rows(const Output& output, Result flags) const;
   Result fill_from_table(const Output& output);
 
   // What is read from one set of rows.
@@ -130,7 +130,8 @@ class Query {
   std::vector<Output> outputs_;
   std::vector<Plan> plans_;
   RowCopier both_ends_;  // those of kFirst and kLast in one
-  RowCopier fronts_;     // a front row's `next_obs` is the `obs` of the step that follows it
+  RowCopier
+      opening_copier_;  // an opening row's `next_obs` is the `obs` of the step that follows it
   size_t row_bytes_ = 0;
 
   // Working memory, kept between runs under the store's lock.
@@ -140,8 +141,8 @@ class Query {
     std::vector<Id> picked, sequence_steps, window_steps, goals, relabelled, relabelled_goals;
     std::span<const Id> first;
     Windows windows;
-    Fronts fronts;
-    bool has_fronts = false;
+    OpeningRows openings;
+    bool has_opening_rows = false;
     size_t item_bytes = 0;
     std::vector<double> probabilities;
     std::vector<float> weights;

@@ -25,15 +25,15 @@ inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
 }
 
 // The rows that come before episodes' first steps.
-struct Fronts {
+struct OpeningRows {
   std::vector<int64_t> rows;  // among those of all the sequences
   std::vector<Id> steps;      // the first step after each
 };
 
-// Moves the steps of expanded sequences away from their anchors, to make room for the front rows.
+// Moves the steps of expanded sequences away from their anchors, to make room for the opening rows.
 // Those get the padding id, and the steps that no longer fit are dropped.
-inline void insert_fronts(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
-                          Fronts& fronts) {
+inline void insert_opening_rows(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
+                                OpeningRows& openings) {
   const auto begins = [rows = ring.row_lookup()](Id id) {
     return id != kPadding && header_of(rows[id]).flags & kIsFirst;
   };
@@ -42,18 +42,18 @@ inline void insert_fronts(const Ring& ring, const SequenceShape& shape, std::spa
   for (size_t start = 0; start < ids.size(); start += width) {
     const std::span<Id> rows = ids.subspan(start, width);
     std::ranges::copy(rows, steps.begin());
-    const auto put_front = [&](size_t row, Id first_step) {
+    const auto put_opening_row = [&](size_t row, Id first_step) {
       rows[row] = kPadding;
-      fronts.rows.push_back(static_cast<int64_t>(start + row));
-      fronts.steps.push_back(first_step);
+      openings.rows.push_back(static_cast<int64_t>(start + row));
+      openings.steps.push_back(first_step);
     };
     for (size_t row = shape.burn_in, step = row; row < width; ++step) {
-      if (begins(steps[step])) put_front(row++, steps[step]);
+      if (begins(steps[step])) put_opening_row(row++, steps[step]);
       if (row < width) rows[row++] = steps[step];
     }
     for (size_t row = shape.burn_in, step = row; row > 0;) {
       rows[--row] = steps[--step];
-      if (row > 0 && begins(steps[step])) put_front(--row, steps[step]);
+      if (row > 0 && begins(steps[step])) put_opening_row(--row, steps[step]);
     }
   }
 }
