@@ -16,7 +16,7 @@ constexpr uint32_t times_x(uint32_t value, size_t power) {
   return value;
 }
 
-// The remainder of each byte, when 0 to 7 more follow it.
+// `kTables[n][byte]` is the remainder of `byte` followed by n zero bytes.
 constexpr auto kTables = [] {
   std::array<std::array<uint32_t, 256>, 8> tables;
   for (uint32_t byte = 0; byte < 256; ++byte) {
@@ -29,7 +29,8 @@ constexpr auto kTables = [] {
 uint32_t by_tables(std::span<const std::byte> bytes, uint32_t remainder) {
   for (uint64_t word; bytes.size() >= sizeof word; bytes = bytes.subspan(sizeof word)) {
     std::memcpy(&word, bytes.data(), sizeof word);
-    word ^= remainder, remainder = 0;
+    word ^= remainder;
+    remainder = 0;
     for (size_t byte = 0; byte < 8; ++byte) remainder ^= kTables[7 - byte][word >> 8 * byte & 255];
   }
   for (const std::byte byte : bytes) {
@@ -41,8 +42,9 @@ uint32_t by_tables(std::span<const std::byte> bytes, uint32_t remainder) {
 #ifdef RELIVE_CARRYLESS
 constexpr size_t kLanes = 4, kStride = kLanes * sizeof(__m128i);
 
-// Each half of a lane is multiplied by the power of x that moves it a stride on, and added to the
-// bytes there. That keeps the remainder, so at last only one stride is left for the tables.
+// Folds the input down to one stride by carry-less multiplication, and leaves that stride and the
+// odd bytes to the tables. Each half of a lane is multiplied by the power of x that moves it one
+// stride on, and added to the bytes there, which doesn't change the remainder.
 RELIVE_CARRYLESS uint32_t by_folding(std::span<const std::byte> bytes, uint32_t remainder) {
   constexpr int64_t kForLow = int64_t{times_x(1u << 31, 8 * kStride + 32)} << 1;
   constexpr int64_t kForHigh = int64_t{times_x(1u << 31, 8 * kStride - 32)} << 1;

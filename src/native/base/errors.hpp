@@ -7,6 +7,7 @@
 
 namespace relive {
 
+// A draw needs steps or episodes that the buffer doesn't hold yet.
 struct NotEnoughData : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -26,7 +27,8 @@ struct RateLimited : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Out of line, so that building the message costs the hot paths nothing.
+// Throws an `Error` whose message is `parts`, joined. It is never inlined, so that building the
+// message costs the hot paths nothing.
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
   std::ostringstream message;

@@ -18,7 +18,8 @@ inline constexpr size_t kMaxStreams = size_t{1} << 20;  // for each writer
 inline constexpr size_t kMaxSequence = size_t{1} << 28;
 inline constexpr size_t kMaxDepth = 32;
 
-// For a list of ids, each of which will cost at least a cache line to read.
+// Throws if a list of ids is longer than `max_count`, or too long for a batch. Reading a step costs
+// at least a cache line, so each id counts as one.
 inline void check_id_count(size_t count, size_t max_count = SIZE_MAX) {
   if (count > std::min(max_count, kMaxBatchBytes / kCacheLine)) {
     fail("a batch of ", count, " steps or more is past the limit of ", kMaxBatchBytes >> 30,

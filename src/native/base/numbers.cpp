@@ -45,7 +45,8 @@ float widen(Float16 value) {
   return value.bits >> 15 ? -size : size;
 }
 
-// Returns whether `out` is whole. It has no branches, so that a loop over it takes vectors.
+// Casts one value, and returns whether it survived. There are no branches, so that the compiler can
+// vectorise a loop of casts.
 template <class From, class To>
 bool cast_one(From value, To& out) {
   using Limits = std::numeric_limits<To>;
@@ -85,13 +86,15 @@ bool cast_all(const std::byte* values, std::byte* out, size_t count) {
       std::memcpy(&given, values + index * sizeof given, sizeof given);
       const auto value = widen(given);
       lost |= !cast_one(value, result);
-      if constexpr (kIsNarrowFloat<From>) lost |= value != value;  // libraries widen NaNs unalike
+      // Libraries differ in how they widen a NaN.
+      if constexpr (kIsNarrowFloat<From>) lost |= value != value;
       std::memcpy(out + index * sizeof result, &result, sizeof result);
     }
     return !lost;
   }
 }
 
+// `cast_all` for every pair of types, at index `from * kTypes + to`.
 constexpr auto kCasts = []<size_t... pair>(std::index_sequence<pair...>) {
   return std::array{&cast_all<std::tuple_element_t<pair / kTypes, Types>,
                               std::tuple_element_t<pair % kTypes, Types>>...};

@@ -32,7 +32,7 @@ constexpr size_t size_of(Number type) {
   return kSizes[static_cast<size_t>(type)];
 }
 
-// `kind` is NumPy's letter: b, u, i or f.
+// The type that has this size and kind, or `kOther`. `kind` is NumPy's letter: b, u, i or f.
 constexpr Number number_of(char kind, size_t bytes) {
   if (!std::has_single_bit(bytes) || bytes > 8) return Number::kOther;
   const auto wider_than = [&](Number byte_type) {
@@ -45,11 +45,12 @@ constexpr Number number_of(char kind, size_t bytes) {
   return bytes == 2 ? Number::kFloat16 : bytes == 4 ? Number::kFloat32 : Number::kFloat64;
 }
 
-// Casts `count` values, which need no alignment, and returns whether each is sure to be whole: a
-// float may be rounded to another float type short of overflow, and all else must be exact.
+// Casts `count` values, which need no alignment, and returns whether all are sure to have survived.
+// A float may be rounded to another float type if it doesn't overflow. Every other cast must be
+// exact.
 //
-// False doesn't prove a loss. Rare casts are not tried: to 16-bit floats, of a 16-bit NaN, and of
-// integers past the range in which a float type holds them all.
+// False doesn't prove a loss, since three rare casts are always declined: to a 16-bit float, of a
+// 16-bit NaN, and of an integer past the range in which the float type holds every integer.
 bool try_cast(Number from, const std::byte* values, Number to, std::byte* out, size_t count);
 
 }  // namespace relive

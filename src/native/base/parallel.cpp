@@ -18,7 +18,8 @@ namespace {
 constexpr size_t kPartBytes = size_t{128} << 10;
 constexpr size_t kMaxThreads = 4;  // about as many as memory can feed
 
-// Whoever comes takes the next part, so a helper that wakes late or never holds nothing up.
+// One batch's work, in parts. Any free thread takes the next part, so a helper that wakes late, or
+// never, delays nothing.
 struct Job {
   const std::function<void(size_t, size_t)>& work;
   const size_t count, part;
@@ -37,7 +38,8 @@ struct Job {
   }
 };
 
-// Read for each job, since a worker may set either after it has been forked.
+// How many threads a job may use. It is read for each job, since a forked worker may set
+// OMP_NUM_THREADS or its processor affinity afterwards.
 size_t thread_limit() {
   size_t limit = kMaxThreads;
   if (const char* text = std::getenv("OMP_NUM_THREADS")) {
@@ -46,8 +48,8 @@ size_t thread_limit() {
   return limit <= 1 ? 1 : std::min({limit, kMaxThreads, platform::usable_processors()});
 }
 
-// They sleep between jobs, and serve one caller at a time. A fork ends them first, so that neither
-// process is left with threads that it doesn't expect.
+// The helper threads, which sleep between jobs and serve one caller at a time. They are stopped
+// before a fork, so that neither process is left with threads that it doesn't expect.
 class Helpers {
  public:
   // Never destroyed: a daemon thread may still be drawing at exit.
@@ -82,7 +84,8 @@ class Helpers {
 
   void post(Job* job, size_t places) {
     const std::lock_guard guard(mutex_);
-    job_ = job, places_ = places;
+    job_ = job;
+    places_ = places;
   }
 
   void serve() {
@@ -90,7 +93,8 @@ class Helpers {
       posted_.wait(lock, [this] { return places_ > 0 || is_stopping_; });
       if (is_stopping_) return;
       Job& job = *job_;
-      --places_, ++job.helpers_inside;
+      --places_;
+      ++job.helpers_inside;
       lock.unlock();
       job.take_parts();
       --job.helpers_inside;
@@ -111,14 +115,15 @@ class Helpers {
 
   std::atomic_flag is_taken_ = {};  // by a caller, or for a fork. It guards `threads_`
   std::vector<std::thread> threads_;
-  std::mutex mutex_;  // guards the rest
+  std::mutex mutex_;  // guards the members below
   std::condition_variable posted_;
   Job* job_ = nullptr;
-  size_t places_ = 0;
+  size_t places_ = 0;  // how many more helpers may join `job_`
   bool is_stopping_ = false;
 };
 
-// Made when the module loads: a fork in the middle of that would leave the child waiting for it.
+// Made when the module loads. If the first job made it, a fork in the middle of that would leave
+// the child waiting for ever.
 Helpers& helpers = Helpers::get();
 
 }  // namespace

@@ -20,8 +20,8 @@ class Allocator {
     }
   }
 
-  // Where the next array of this name will lie. `claim` then takes room there. Processes that claim
-  // the same sizes in the same order get the same offsets.
+  // Where the next array of this name will lie. `claim` then takes the room there. Processes that
+  // claim the same sizes in the same order get the same offsets.
   Placement placement_for(const char* name) {
     BackingFile* file = files_.contains(name) ? &files_.at(name) : shared_file();
     return {file, file_ends_[file]};

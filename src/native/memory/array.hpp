@@ -1,4 +1,4 @@
-// Everything that a buffer holds is one of these arrays. They contain no pointers, and all zeros is
+// The flat arrays in which a buffer keeps all its state. They contain no pointers, and all zeros is
 // the empty state, so the same code runs on private memory, shared memory and mapped files.
 #pragma once
 
@@ -11,7 +11,8 @@
 
 namespace relive {
 
-// Every index is checked. An element may be touched only once it is committed.
+// An array of fixed size that gets its memory bit by bit. Every index is checked against the size.
+// The caller must commit an element before touching it.
 template <class T>
 class Array {
  public:
@@ -53,7 +54,7 @@ class FixedArray : public Array<T> {
   }
 };
 
-// A single struct.
+// A single value in the allocator's memory, used like a pointer.
 template <class T>
 class Record {
  public:

@@ -9,7 +9,8 @@ BlockArray::BlockArray(Allocator& allocator, const char* name, size_t block_byte
       max_blocks_(max_blocks),
       next_segment_(allocator.placement_for(name)) {
   next_segment_.may_shrink = may_shrink;
-  // Offsets in a file cost nothing until they are used, and all processes must agree on them.
+  // Claim the room of all the segments now: offsets in a file cost nothing until they are used, and
+  // all processes must agree on them.
   size_t room = 0;
   for (size_t blocks = 0; blocks < max_blocks; blocks += segment_blocks(blocks)) {
     room += next_segment_.room_for(segment_blocks(blocks) * block_bytes);
@@ -17,7 +18,7 @@ BlockArray::BlockArray(Allocator& allocator, const char* name, size_t block_byte
   allocator.claim(next_segment_, room);
 }
 
-// The total doubles while it is small, and then grows by a quarter.
+// The size of the next segment. The array doubles while it is small, and later grows by a quarter.
 size_t BlockArray::segment_blocks(size_t blocks_before) const {
   const size_t doubling = std::min(blocks_before, (size_t{32} << 20) / block_bytes_);
   return std::min(std::max({size_t{1}, doubling, blocks_before / 4}), max_blocks_ - blocks_before);
@@ -43,7 +44,8 @@ void BlockArray::grow(size_t blocks) {
 
 std::pair<Region*, size_t> BlockArray::locate(size_t block) const {
   const std::byte* start = (*this)[block];
-  Region* region = std::ranges::upper_bound(segments_, block, {}, &Segment::first_block)[-1].region;
+  const auto next_segment = std::ranges::upper_bound(segments_, block, {}, &Segment::first_block);
+  Region* region = std::prev(next_segment)->region;
   return {region, static_cast<size_t>(start - region->data())};
 }
 

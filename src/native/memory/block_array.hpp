@@ -1,7 +1,8 @@
 // Arrays whose limit is far above their usual size. They reserve address space only as they grow,
 // since a cluster may limit that as it does memory.
 //
-// What another process has committed can be touched here only after the same `commit`.
+// Each process maps its own segments. So it must call `commit` itself before it touches a block,
+// even if another process has committed that block.
 #pragma once
 
 #include <vector>
@@ -24,7 +25,7 @@ class BlockArray {
   void commit(size_t blocks) {
     if (blocks > committed_) grow(std::min(blocks, max_blocks_));
   }
-  // As those of `Region`, for a committed block.
+  // `Region::discard` and `Region::reclaim`, for one committed block.
   void discard(size_t block);
   void reclaim(size_t block);
 
@@ -47,7 +48,7 @@ class BlockArray {
   size_t committed_ = 0;
 };
 
-// The same, with the interface of `Array`.
+// A `BlockArray` of elements, with the interface of `Array`.
 template <class T>
 class PagedArray {
  public:

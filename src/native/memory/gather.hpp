@@ -14,7 +14,8 @@ struct Column {
   size_t offset, bytes;
 };
 
-// Copies in so many chunks of a fixed size, of which the last may overlap the one before.
+// Copies a field as `kChunks` chunks of `kChunk` bytes. The last chunk ends where the field ends,
+// and so may overlap the chunk before.
 template <size_t kChunk, size_t kChunks>
 struct ChunkCopier {
   void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
@@ -34,7 +35,8 @@ struct ChunkCopier {
         differences |= x ^ y;
       }
     };
-    compare(0, kChunk * (kChunks - 1)), compare(bytes - kChunk, kChunk);
+    compare(0, kChunk * (kChunks - 1));
+    compare(bytes - kChunk, kChunk);
     return differences != 0;
   }
 };
@@ -69,11 +71,13 @@ inline void copy_field(std::byte* to, const std::byte* from, size_t bytes) {
 }
 
 inline void gather(std::span<const std::byte* const> rows, Column column, std::byte* out) {
+  constexpr size_t kAhead = 12;
   const size_t offset = column.offset, bytes = column.bytes;
   with_copier(bytes, [=]<class Copy>(Copy copy) {
     for (size_t index = 0; index < rows.size(); ++index) {
-      if (const std::byte* coming = index + 12 < rows.size() ? rows[index + 12] : nullptr) {
-        prefetch(coming + offset), prefetch(coming + offset + bytes - 1);
+      if (const std::byte* coming = index + kAhead < rows.size() ? rows[index + kAhead] : nullptr) {
+        prefetch(coming + offset);
+        prefetch(coming + offset + bytes - 1);
         if constexpr (std::is_same_v<Copy, MemcpyCopier>) {
           for (size_t at = kCacheLine; at < std::min(bytes, kMaxPrefetched); at += kCacheLine)
             prefetch(coming + offset + at);

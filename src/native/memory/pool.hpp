@@ -21,7 +21,7 @@ class Pool {
     if (count > spare) entries_.commit(1 + free_list().live + count);
   }
 
-  // Commits here what other processes have allocated.
+  // Commits, in this process, the records that other processes have allocated.
   void catch_up() { entries_.commit(size_t{1} + free_list().created); }
 
   // Returns the number of a zeroed record.
@@ -53,13 +53,18 @@ class Pool {
     }
   }
 
-  // Rewrites the free list, which a killed process may have torn. No record's value is touched.
+  // Frees every record but those for which `keep(number)` is true. It builds the free list from
+  // nothing, since a killed process may have left it half changed. No record's value is touched.
   template <class Keep>
   void rebuild(Keep keep) {
     free_list().live = free_list().created;
     free_list().first_free = 0;
     for (uint32_t number = free_list().created; number > 0; --number) {
-      keep(number) ? void(entries_[number].next_free = kLive) : free(number);
+      if (keep(number)) {
+        entries_[number].next_free = kLive;
+      } else {
+        free(number);
+      }
     }
   }
   void clear() {
@@ -72,7 +77,7 @@ class Pool {
   size_t nbytes() const { return (size_t{1} + free_list().created) * sizeof(Entry); }
 
  private:
-  static constexpr uint32_t kLive = UINT32_MAX;
+  static constexpr uint32_t kLive = UINT32_MAX;  // the `next_free` of a record in use
 
   struct FreeList {
     uint32_t created, live, first_free;

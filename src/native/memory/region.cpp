@@ -14,8 +14,8 @@ using platform::kHugePage;
 using platform::kPageMultiple;
 
 constexpr size_t kMaxOnHeap = size_t{16} << 10;
-// Smaller arrays must not cost a huge page each. Without them, a tree's upper levels and its last
-// leaves slow a prioritized draw by a tenth.
+// The size from which an array gets huge pages. Smaller arrays must not cost a huge page each. But
+// without huge pages, a tree's upper levels and its last leaves slow a prioritized draw by a tenth.
 constexpr size_t kMinForHugePages = kHugePage * 3 / 8;
 constexpr std::align_val_t kHeapAlignment{kCacheLine};
 
@@ -45,7 +45,8 @@ Region::Region(size_t size, Placement placement)
     : size_(round_up(std::max<size_t>(size, 1), kPageMultiple)),
       file_(placement.file),
       may_shrink_(placement.may_shrink) {
-  // A mapping costs system calls, and a process may have only so many.
+  // A small private region goes on the heap: a mapping costs system calls, and a process may have
+  // only so many mappings.
   if (!file_ && size <= kMaxOnHeap) {
     data_ = static_cast<std::byte*>(operator new[](size, kHeapAlignment));
     std::fill_n(data_, size, std::byte{0});
@@ -92,13 +93,13 @@ void Region::grow_in_file(size_t target) {
   };
   size_t& allocated = *reinterpret_cast<size_t*>(header_);
   if (allocated >= target) return;
-  // Most systems give shared memory huge pages only on this request, which is cheapest while the
-  // page is nearly empty.
-  const bool wants_huge_pages = file_->in_memory() && !may_shrink_;
-  for (size_t end = round_up(allocated + 1, kHugePage); wants_huge_pages && end <= target;
-       end += kHugePage) {
-    allocate(end - 1, end);
-    platform::collapse_into_huge_page(data_ + end - kHugePage);
+  // Most systems give shared memory huge pages only on request. The request is cheapest while the
+  // page is nearly empty, so only the page's last byte is allocated before it.
+  if (file_->in_memory() && !may_shrink_) {
+    for (size_t end = round_up(allocated + 1, kHugePage); end <= target; end += kHugePage) {
+      allocate(end - 1, end);
+      platform::collapse_into_huge_page(data_ + end - kHugePage);
+    }
   }
   allocate(allocated, target);
   allocated = target;

@@ -7,6 +7,7 @@
 
 namespace relive {
 
+// A file that regions lie in. It is `in_memory` if it is shared memory, and not on a disk.
 class BackingFile : public platform::File {
  public:
   BackingFile(int descriptor, bool in_memory) : File(descriptor), in_memory_(in_memory) {}
@@ -21,11 +22,14 @@ class BackingFile : public platform::File {
 struct Placement {
   BackingFile* file = nullptr;
   size_t offset = 0;
-  bool may_shrink = false;  // then it gets no huge pages, which could only be given back whole
+  // Whether parts will be discarded. Such a region gets no huge pages, since a huge page can only
+  // be given back whole.
+  bool may_shrink = false;
 
   // The room that a region of so many bytes takes in the file, with its header page and alignment.
   size_t room_for(size_t bytes) const;
-  // The size for an array of so many bytes, so that its end can lie in a huge page too.
+  // The size to reserve for an array of `bytes`. A large private array is rounded up to whole huge
+  // pages, so that its end can lie in a huge page too.
   size_t padded(size_t bytes) const;
 };
 

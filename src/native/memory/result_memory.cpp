@@ -14,7 +14,7 @@ constexpr size_t kMinCachedBytes = size_t{32} << 10;
 constexpr size_t kMaxCachedBytes = size_t{256} << 20;
 constexpr size_t kCachedPerSize = 8;
 
-// Lies just before the data.
+// What the deleter needs to know of a result. It lies just before the data.
 struct Prefix {
   void* allocation;
   size_t bytes;

@@ -14,7 +14,7 @@ target_link_libraries(_kernel PRIVATE Threads::Threads)
 # it is asked to. It ignores the hints for other compilers (5030), which cost only speed.
 if(MSVC)
   target_compile_options(_kernel PRIVATE /permissive- /utf-8 /wd5030 /wd4146)
-  # Or else a lock crashes where another package has loaded an older msvcp140.dll.
+  # Without this, a lock crashes where another package has loaded an older msvcp140.dll.
   target_compile_definitions(_kernel PRIVATE _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
   return()
 endif()

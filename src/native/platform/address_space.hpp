@@ -9,9 +9,10 @@ namespace relive::platform {
 inline constexpr size_t kPageMultiple = size_t{64} << 10;  // of every page size in use
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
-// The addresses start on a huge page, if the system gives those, and can't be touched yet.
+// Reserves addresses, which can't be touched yet. They start on a huge page, if the system has
+// those.
 [[nodiscard]] std::error_code reserve_addresses(size_t bytes, std::byte*& start);
-// Makes reserved addresses read as zeros.
+// Puts private memory behind reserved addresses. It reads as zeros at first.
 [[nodiscard]] std::error_code commit_memory(std::byte* start, size_t bytes);
 // Ends a reservation or a mapping.
 void release_addresses(std::byte* start, size_t bytes);

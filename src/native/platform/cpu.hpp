@@ -12,7 +12,7 @@
 #elif defined(__x86_64__)
 #include <immintrin.h>
 #define RELIVE_AVX2 [[gnu::target("avx2")]]         // marks a function that needs `has_avx2()`
-#define RELIVE_CARRYLESS [[gnu::target("pclmul")]]  // likewise, since every such processor has this
+#define RELIVE_CARRYLESS [[gnu::target("pclmul")]]  // likewise: every AVX2 processor has PCLMUL
 #endif
 
 namespace relive {
@@ -21,8 +21,8 @@ inline constexpr size_t kCacheLine = 64;
 // Past this many bytes in a row, the processor prefetches by itself.
 inline constexpr size_t kMaxPrefetched = 8 * kCacheLine;
 
-// Into the second cache. It can wait for several times as many lines at once as the first, which
-// halves the time of a draw.
+// Prefetches into the second-level cache. That cache can wait for several times as many lines at
+// once as the first level, which halves the time of a draw.
 inline void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(address, 0, 2);
@@ -38,7 +38,8 @@ inline void prefetch(const std::byte* first, size_t bytes) {
   }
 }
 
-// Keeps the compiler from moving writes across, so that a killed process has made them in order.
+// Keeps the compiler from moving writes across this point. If the process is killed, no write after
+// the barrier has been made without all the writes before it.
 inline void compiler_barrier() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
 #if defined(RELIVE_AVX2) && defined(_WIN32)

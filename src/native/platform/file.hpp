@@ -21,13 +21,14 @@ class File {
 
   int descriptor() const { return descriptor_; }
 
-  // Takes room on the disk for bytes [from, to), and keeps what other processes have put
-  // there. Without such processes they must be unused.
+  // Takes room on the disk for bytes [from, to). Where processes can share a file, it keeps what
+  // they have put there. Elsewhere it may overwrite the bytes, so they must be unused.
   [[nodiscard]] std::error_code allocate(size_t from, size_t to) const;
-  // Gives that room back, where the system can. It must be allocated again before it is touched.
+  // Gives back the room of bytes [from, to), where the system can. They must be allocated again
+  // before they are touched.
   void deallocate(size_t from, size_t to) const;
-  // Maps bytes for every process to see. `start` is null, or reserved addresses, which the
-  // mapping replaces: in place, where the system can.
+  // Maps bytes so that every process sees the same, and sets `start` to their address. If `start`
+  // points to reserved addresses, the mapping replaces them: in place, where the system can.
   [[nodiscard]] std::error_code map(size_t offset, size_t bytes, std::byte*& start) const;
 
  private:

@@ -11,8 +11,8 @@ namespace relive::platform {
 // If false, `create_shared_file` and `initialize` throw, and nothing else here is ever called.
 extern const bool kCanShare;
 
-// The descriptor of a new file in memory, which has no name. Conda's Python lacks
-// `os.memfd_create`.
+// Makes a nameless file in memory, and returns its descriptor. The kernel does this because Conda's
+// Python lacks `os.memfd_create`.
 int create_shared_file();
 
 // A mutex that lies in shared memory.
@@ -20,7 +20,7 @@ class RobustMutex {
  public:
   enum class Result { kLocked, kLockedAfterDeath, kBusy };
 
-  // By one process, before any other has the memory.
+  // One process must call this, before any other process has the memory.
   void initialize();
   Result try_lock();
   // Waits for a few hundredths of a second at most.
@@ -40,7 +40,7 @@ class ByteLock {
   ByteLock& operator=(const ByteLock&) = delete;
 
   [[nodiscard]] std::error_code acquire(const File& file, size_t byte);
-  // In the child of a fork, it leaves the parent's lock in place.
+  // Gives up the lock. In the child of a fork, it leaves the parent's lock in place.
   void release();
 
   static bool is_free(const File& file, size_t byte);

@@ -9,7 +9,7 @@ namespace relive::platform {
 // Unique among the living threads of one process.
 uintptr_t thread_id();
 
-// Those that this thread may run on.
+// How many processors this thread may run on.
 size_t usable_processors();
 
 void sleep_for(std::chrono::microseconds time);
@@ -18,7 +18,7 @@ void sleep_for(std::chrono::microseconds time);
 // A monotonic clock that all processes share. It is cheap, and good to about 16 ms.
 std::chrono::milliseconds coarse_time();
 
-// Has these called around every fork of this process from now on.
+// Registers functions to be called around every later fork of this process.
 void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
 }  // namespace relive::platform

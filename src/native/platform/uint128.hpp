@@ -6,7 +6,7 @@
 
 namespace relive {
 
-#ifdef _WIN32  // under any compiler, so that all of them build the same code there
+#ifdef _WIN32  // not only for MSVC, so that every compiler on Windows builds the same code
 
 struct Uint128 {
   uint64_t high, low;

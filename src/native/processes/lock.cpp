@@ -21,7 +21,10 @@ struct ForkGuard {
   }
   static void before() {
     get().mutex.lock();
-    for (Lock* lock : get().locks) lock->threads_.lock(), ++lock->forks_;
+    for (Lock* lock : get().locks) {
+      lock->threads_.lock();
+      ++lock->forks_;
+    }
   }
   static void after() {
     for (Lock* lock : get().locks) lock->threads_.unlock();
@@ -33,7 +36,7 @@ struct ForkGuard {
   }
 };
 
-bool Lock::finish(platform::RobustMutex::Result second_stage) {
+bool Lock::finish_locking(platform::RobustMutex::Result second_stage) {
   using enum platform::RobustMutex::Result;
   if (second_stage == kLockedAfterDeath) shared_->needs_repair = true;
   if (second_stage == kBusy) threads_.unlock();
@@ -45,7 +48,10 @@ Lock::Lock(Allocator& allocator, std::function<void(uint64_t)> after_fork)
   if (allocator.shared_file()) {
     shared_ = &*Record<SharedStage>(allocator, "lock");
     // The creator gets here before any other process has the file.
-    if (!shared_->initialized) shared_->mutex.initialize(), shared_->initialized = true;
+    if (!shared_->initialized) {
+      shared_->mutex.initialize();
+      shared_->initialized = true;
+    }
   }
   const std::lock_guard guard(ForkGuard::get().mutex);
   ForkGuard::get().locks.insert(this);

@@ -14,7 +14,8 @@ uint64_t ProcessTable::join() {
   if (error) throw std::system_error(error, "can't join the shared buffer");
   state_->highest = std::max(state_->highest, process);
   compiler_barrier();
-  state_->listed[own_ = process] = true;
+  own_ = process;
+  state_->listed[process] = true;
   return state_->joins++;
 }
 
@@ -24,9 +25,9 @@ void ProcessTable::leave() {
 }
 
 bool ProcessTable::is_time_to_reap() {
-  constexpr int64_t kInterval = 250;
+  constexpr int64_t kIntervalMs = 250;
   const int64_t now = platform::coarse_time().count();
-  if (std::abs(now - state_->last_reaped) < kInterval) return false;
+  if (std::abs(now - state_->last_reaped) < kIntervalMs) return false;
   state_->last_reaped = now;
   return true;
 }

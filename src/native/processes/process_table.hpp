@@ -1,8 +1,8 @@
 // The processes that use a shared store.
 //
 // Process number n holds a lock on byte n of the shared file, which the system lifts however the
-// process ends. Unlike a process id, that can't be reused by a stranger, and it works across
-// containers.
+// process ends. Unlike a process id, that lock can't pass to an unrelated process, and it works
+// across containers.
 #pragma once
 
 #include <vector>
@@ -19,16 +19,18 @@ class ProcessTable {
   explicit ProcessTable(Allocator& allocator)
       : state_(allocator, "processes"), file_(*allocator.shared_file()) {}
 
-  // 0 until `join`, and again after `leave`.
+  // This process's number. It is 0 until `join`, and again after `leave`.
   ProcessNumber own() const { return own_; }
-  // Returns how many have joined before.
+  // Gives this process a number. Returns how many joins there have been before.
   uint64_t join();
-  // The others will take this process for dead. After a fork, the parent stays alive to them.
+  // Gives up this process's number, so that the others take it for dead. In the child of a fork, it
+  // leaves the parent's number alive.
   void leave();
 
-  // True a few times a second, in whichever process asks first.
+  // Whether to look for dead processes now. It is true a few times a second, in whichever process
+  // asks first.
   bool is_time_to_reap();
-  // In ascending order. They stay listed until they are removed.
+  // The listed processes that have died, in ascending order. Each stays listed until `remove`.
   std::vector<ProcessNumber> find_dead() const;
   void remove(ProcessNumber process) { state_->listed[process] = false; }
 

@@ -10,7 +10,8 @@
 
 namespace relive {
 
-// Unique among all the threads of all the processes that use a store. All zeros is nobody.
+// Names one thread among all the threads of all the processes that use a store. All zeros is
+// nobody.
 struct ThreadKey {
   ProcessNumber process;
   uintptr_t thread;
@@ -24,18 +25,23 @@ struct Processes {
                                       : std::nullopt),
         lock(allocator, [this](uint64_t forks) {
           forked = true;
-          table ? table->leave() : mark_as_copy(forks);
+          if (table) {
+            table->leave();
+          } else {
+            mark_as_copy(forks);
+          }
         }) {}
 
   ProcessNumber this_process() const { return table ? table->own() : ProcessNumber{1}; }
   ThreadKey this_thread() const { return {this_process(), platform::thread_id()}; }
-  // `number` tells this process's copy of a private store from the other copies.
+  // Makes this copy of a private store switch to a random sequence of its own at its next draw.
+  // `number` tells it from the other copies.
   void mark_as_copy(uint64_t number) { copy_key = Random::from_seed(copy_key + number).bits() | 1; }
 
-  // A fork changes these three through the lock, so they must outlive it.
-  std::optional<ProcessTable> table;  // of a shared store
-  bool forked = false;                // and the store hasn't been used since
-  uint64_t copy_key = 0;              // of a copy that is yet to draw
+  // The lock's fork handler changes these three, so they come before `lock`, and outlive it.
+  std::optional<ProcessTable> table;  // only in a shared store
+  bool forked = false;                // a private store clears this at its next use
+  uint64_t copy_key = 0;              // set by `mark_as_copy`, and 0 after the next draw
   Lock lock;
   // How many processes joined a shared store before this one. A fork joins anew.
   uint64_t join_number = 0;

@@ -14,7 +14,7 @@ namespace relive::platform {
 
 const bool kCanShare = true;
 
-// By its number, since a glibc before 2.27 has no function for it.
+// Makes the system call by its number, since glibc has no `memfd_create` before 2.27.
 int create_shared_file() {
   constexpr unsigned kCloseOnExec = 1;
   const auto descriptor = static_cast<int>(syscall(SYS_memfd_create, "relive", kCloseOnExec));
@@ -73,7 +73,8 @@ Result RobustMutex::try_lock_patiently() {
 
 void RobustMutex::unlock() { pthread_mutex_unlock(native(this)); }
 
-// The file is opened anew, since such a lock belongs to one opening, which duplicates share.
+// The file is opened anew, since an OFD lock belongs to one opening of a file, and duplicates of a
+// descriptor share their opening.
 std::error_code ByteLock::acquire(const File& file, size_t byte) {
   release();
   const std::string path = "/proc/self/fd/" + std::to_string(file.descriptor());

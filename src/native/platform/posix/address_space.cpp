@@ -32,7 +32,7 @@ void release_addresses(std::byte* start, size_t bytes) { munmap(start, bytes); }
 
 void discard_memory(std::byte* start, size_t bytes) {
 #ifdef __APPLE__
-  constexpr int kDiscard = MADV_FREE;  // there the other keeps the contents
+  constexpr int kDiscard = MADV_FREE;  // on macOS, MADV_DONTNEED keeps the contents
 #else
   constexpr int kDiscard = MADV_DONTNEED;
 #endif

@@ -8,7 +8,7 @@
 #include "platform/address_space.hpp"
 #include "platform/windows/system.hpp"
 
-// It needs the types of windows.h.
+// This header needs the types of windows.h, and so comes after it.
 #include <winioctl.h>
 
 #ifdef __MINGW32__  // whose headers leave it out
@@ -19,7 +19,8 @@ extern "C" _invalid_parameter_handler _set_thread_local_invalid_parameter_handle
 namespace relive::platform {
 namespace {
 
-// By default the C runtime ends the process when it is given a descriptor that isn't open.
+// The Windows handle of a descriptor. By default the C runtime ends the process when it is given a
+// descriptor that isn't open, and the empty handler prevents that.
 HANDLE handle_of(int descriptor) {
   const auto before = _set_thread_local_invalid_parameter_handler(
       [](const wchar_t*, const wchar_t*, const wchar_t*, unsigned, uintptr_t) {});

@@ -10,7 +10,7 @@
 
 namespace relive::platform {
 
-// As the `errno` that Python would give it.
+// This thread's last Windows error, as the `errno` that Python would give it.
 inline std::error_code last_error() {
   using enum std::errc;
   switch (GetLastError()) {
