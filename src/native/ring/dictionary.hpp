@@ -1,7 +1,7 @@
 // The dictionary with which Python's codec compresses one frame field: a few of its frames.
 //
-// It only ever grows at the front. Zstandard counts back from a dictionary's end, so whatever was
-// compressed with a shorter one still decodes.
+// New frames only ever go at its start. Zstandard counts back from a dictionary's end, so a frame
+// that was compressed with an earlier, shorter dictionary still decodes.
 #pragma once
 
 #include <vector>
@@ -22,7 +22,7 @@ class Dictionary {
 
   size_t frames() const { return *count_; }
 
-  // It does nothing once the dictionary is full.
+  // Puts a frame at the dictionary's start, unless the dictionary is full.
   void prepend(Bytes frame) {
     if (frame.size() != frame_bytes_) fail("the dictionary's size is off");
     if (*count_ == kMaxFrames) return;

@@ -23,7 +23,8 @@ void EpisodeIndex::reserve(size_t streams, size_t steps) {
   if (stored > counts_->buckets) grow_buckets(stored);
 }
 
-// Eightfold, so that all the relinking together costs little more than one pass.
+// Grows the hash table, and chains all the stored rows again. It grows eightfold, so that all the
+// growths together cost little more than one pass over the ring.
 void EpisodeIndex::grow_buckets(size_t steps) {
   size_t count = size_t{1} << 17;
   while (count < steps) count *= 8;
@@ -73,9 +74,10 @@ void EpisodeIndex::end_episode(uint32_t stream) {
 
 void EpisodeIndex::mark_ended(Stream& record) {
   if (record.episode) {
-    const uint32_t flags = ring_.header(record.newest).flags |= kIsLast;
+    Header& last = ring_.header(record.newest);
+    last.flags |= kIsLast;
     Episode& episode = episodes_[record.episode];
-    if (flags & kCut) episode.intact = false;
+    if (last.flags & kCut) episode.intact = false;
     episode.ended = true;
     if (episode.intact) whole_.insert(episode.start);
   }
@@ -94,7 +96,8 @@ void EpisodeIndex::terminate_at(Id id) {
   if (!episode.ended) {
     streams_[step.stream].resumed = false;
     end_episode(step.stream);
-  } else if (episode.has_start && !std::exchange(episode.intact, true)) {
+  } else if (episode.has_start && !episode.intact) {
+    episode.intact = true;
     whole_.insert(episode.start);
   }
 }
@@ -160,7 +163,7 @@ void EpisodeIndex::unlink_tail() {
   }
 }
 
-// It changes nothing that it relies on, so it may itself be killed and run again.
+// A repair changes nothing that it relies on, so it can be run again if its process is killed.
 void EpisodeIndex::repair() {
   episodes_.clear();
   whole_.clear();
@@ -232,7 +235,7 @@ Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
   const uint32_t phase = (stream - 1) * 2654435769u;
   const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
   uint32_t number = start + position;
-  number -= number >= count ? count : 0;  // which mostly saves the division
+  number -= number >= count ? count : 0;  // this usually saves the division below
   return buckets_[number < count ? number : number % count];
 }
 

@@ -33,13 +33,14 @@ class EpisodeIndex {
   // fail.
   void reserve(size_t streams, size_t steps);
 
-  // Commits here the streams that other processes have opened.
+  // Commits, in this process, the streams that other processes have opened.
   void catch_up() { streams_.catch_up(); }
 
   uint32_t open_stream(ProcessNumber owner);
-  // Ends the stream's episode. The record lives on until its last step is evicted.
+  // Ends the stream's episode, and takes the stream from its owner. The stream's record lives on
+  // until its last step is evicted.
   void release_stream(uint32_t stream);
-  // `owners` is sorted.
+  // Releases every stream of these processes. `owners` is sorted.
   void release_streams_of(std::span<const ProcessNumber> owners);
 
   // The stream's newest step, if that is stored.
@@ -47,27 +48,32 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.stored.length() > 0 ? std::optional(record.newest) : std::nullopt;
   }
-  // The same, unless its episode has ended. So it is the step that the next would continue.
+  // The stored step that the stream's next step would continue: its newest, unless the episode has
+  // ended.
   std::optional<Id> open_step(uint32_t stream) const {
     const Stream& record = streams_[stream];
     return record.episode ? std::optional(record.newest) : std::nullopt;
   }
-  // Those of all streams. They are the only steps whose flags can change without an update
-  // or `cut_short`.
+  // The open steps of all streams. No other step's flags can change, except by an update or by
+  // `cut_short`.
   std::vector<Id> open_steps() const;
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
   void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
-  // Unless a step continues it, the open episode will count as cut short.
+  // Marks a stream as loaded from a checkpoint. If its open episode ends before a new step has
+  // continued it, that episode counts as cut.
   void mark_resumed(uint32_t stream) { streams_[stream].resumed = true; }
-  // Every way in which an episode ends comes here. Its last step then never gets a link.
+  // Ends the stream's episode, if it is in one. All the ways in which an episode can end call this.
+  // The episode's last step then never gets a link.
   void end_episode(uint32_t stream);
   void end_all_episodes();
   // Whether a stored step has no successor, and so may be its episode's last.
   bool can_end_at(Id id) const { return !ring_.header(id).to_next; }
-  // Makes such a step a termination. An episode that a load had cut short there is then complete.
+  // Makes a step a termination. `can_end_at(id)` must be true. If a load had cut the episode at
+  // this step, the episode no longer counts as cut.
   void terminate_at(Id id);
-  // Makes the whole episode of a stored step count as cut short. Any other is left as it is.
+  // Marks the episode of a stored step as cut, so that it is no longer whole. It does nothing to an
+  // episode that isn't whole.
   void cut_short(Id id);
 
   // Fills in the header of the step about to be published, and appends it to its stream.
@@ -82,14 +88,14 @@ class EpisodeIndex {
   PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
   // Whether the first step of this step's episode is stored.
   bool has_start(const Header& step) const { return episodes_[step.episode].has_start; }
-  // The id at each position, all of which are stored or padding, in O(1) each.
+  // Finds the id at each position, in O(1) each. Every position must be stored, or be padding.
   void locate(std::span<const StreamPosition> positions, std::span<Id> ids) const;
-  // The same for one stored step.
+  // Finds the slot of one stored position.
   Slot slot_at(StreamPosition at) const;
 
   void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
   void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
-  // What linking the stream's next step will touch.
+  // Prefetches what `link_head` will touch for the stream's next step.
   void prefetch_link(uint32_t stream) const {
     prefetch_bucket({stream, streams_[stream].stored.end});
     prefetch(&episodes_[streams_[stream].episode]);
@@ -99,7 +105,8 @@ class EpisodeIndex {
     return ring_.row_in(bucket(at.stream, at.position));
   }
 
-  // A whole episode has ended, and has lost no step to an eviction or a cut.
+  // Whether a step's episode is whole: it has ended, has lost no step to an eviction, and isn't
+  // cut.
   bool is_whole(const Header& step) const {
     return episodes_[step.episode].ended && episodes_[step.episode].intact;
   }
@@ -107,7 +114,8 @@ class EpisodeIndex {
   Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
 
   int64_t episodes_ended() const { return counts_->ended; }
-  // A checkpoint keeps this count instead, since a load ends some episodes that were open.
+  // The episodes that have ended or are open. A checkpoint keeps this count and not
+  // `episodes_ended`, since a load ends some episodes that were open.
   int64_t episodes_begun() const;
   void set_episodes_begun(int64_t count) { counts_->ended += count - episodes_begun(); }
   size_t nbytes() const;
@@ -116,16 +124,16 @@ class EpisodeIndex {
   struct Stream {
     Id newest;
     PositionRange stored;
-    uint32_t episode;  // the unfinished one, while any of it is stored
-    bool mid_episode;
-    bool resumed;         // from a checkpoint, with no step since
-    ProcessNumber owner;  // nobody, once it is released
+    uint32_t episode;     // the open episode while any of its steps is stored, else 0
+    bool mid_episode;     // an episode is open, even if all its steps are evicted
+    bool resumed;         // loaded from a checkpoint, with no step added since
+    ProcessNumber owner;  // 0 once the stream is released
   };
   struct Episode {
     PositionRange stored;
     Slot start;      // of its first step
-    bool has_start;  // that step is still stored
-    bool intact;     // likewise, and the episode hasn't been cut short
+    bool has_start;  // its first step is still stored
+    bool intact;     // it has its start, and hasn't been cut
     bool ended;
   };
   struct Counts {
@@ -135,7 +143,7 @@ class EpisodeIndex {
 
   void link(Id id, uint32_t stream, Stream& record, uint32_t flags);
   void grow_buckets(size_t steps);
-  // `end_episode` without the count, as a repair needs it.
+  // Ends the stream's episode without counting it in `episodes_ended`, as a repair must.
   void mark_ended(Stream& record);
   Slot& bucket(uint32_t stream, uint32_t position) const;
 

@@ -13,7 +13,7 @@ size_t max_frame_bytes(const RowFormat& format) {
   return longest;
 }
 
-// A whole number of frames, so that frames of one size waste nothing.
+// A block holds a whole number of the largest frames, so that frames of one size waste nothing.
 size_t block_size(size_t frame) {
   const size_t frames = std::max<size_t>(16, (size_t{64} << 10) / frame);
   return frame * std::min(frames, 2 * kMaxRowBytes / frame);
@@ -52,9 +52,12 @@ bool FrameLog::add(Id id, std::span<const Bytes> step_frames, std::span<const Lo
   for (size_t index = 0; index < step_frames.size(); ++index) {
     const Bytes bytes = step_frames[index];
     // In a true stack, `obs` is the last `next_obs`, and `next_obs` is `obs` moved on by a frame.
-    const LogRef* likely = index < depth ? (previous.empty() ? nullptr : &previous[index])
-                           : index + 1 < step_frames.size() ? &out[index - depth + 1]
-                                                            : nullptr;
+    const LogRef* likely = nullptr;
+    if (index < depth) {
+      if (!previous.empty()) likely = &previous[index];
+    } else if (index + 1 < step_frames.size()) {
+      likely = &out[index - depth + 1];
+    }
     const bool as_expected = likely && same_bytes(read(*likely), bytes);
     if (index < depth) continues = continues && as_expected;
 

@@ -17,12 +17,12 @@ class FrameLog {
 
   // Commits the memory for frames of so many bytes, after which `add` can't fail.
   void reserve(size_t bytes);
-  // Commits here the blocks that other processes have filled.
+  // Commits, in this process, the blocks that other processes have filled.
   void catch_up() { data_.commit(blocks_.created()); }
 
-  // Stores the frames of the step `id`, those of `obs` and then as many of `next_obs`, and puts a
-  // reference to each in `out`. `previous` is the `next_obs` of the stream's last step, or empty.
-  // Returns whether `obs` equals it.
+  // Stores one field's frames for the step `id`, and puts a reference to each frame in `out`.
+  // `step_frames` has the frames of `obs`, and then those of `next_obs`. `previous` is the
+  // `next_obs` of the stream's step before, or empty. Returns whether `obs` equals `previous`.
   bool add(Id id, std::span<const Bytes> step_frames, std::span<const LogRef> previous,
            LogRef* out);
   void release(std::span<const LogRef> frames);
@@ -36,11 +36,11 @@ class FrameLog {
     return {data_[frame.block - size_t{1}] + frame.offset, frame.bytes};
   }
 
-  // The frames end to end, and how many bytes that is.
+  // Copies the frames end to end. Returns the copy and its size in bytes.
   std::pair<ResultMemory, size_t> copy_out(std::span<const LogRef> frames) const;
 
   size_t block_bytes() const { return block_bytes_; }
-  // A frame is shared only for so many steps after its block was filled.
+  // For how many steps after a block has filled up its frames may still be shared.
   size_t max_age() const { return static_cast<size_t>(max_age_); }
   size_t nbytes() const;
 
@@ -50,11 +50,12 @@ class FrameLog {
     Id filled_at;  // the step that found it full
   };
   struct State {
-    uint32_t open_block;  // it holds a reference to itself
-    uint32_t used;        // bytes of that block
+    uint32_t open_block;  // the block being filled, which holds a reference to itself
+    uint32_t used;        // the bytes written to the open block
   };
 
   size_t blocks_for(size_t bytes) const { return bytes / (block_bytes_ - max_frame_bytes_) + 1; }
+  // Whether the step `id` may still share this frame. See `max_age`.
   bool is_young(LogRef frame, Id id) const;
   const LogRef* find_among(std::span<const LogRef> frames, Bytes bytes, Id id) const;
   LogRef append(Bytes bytes, Id id);

@@ -35,20 +35,23 @@ void FrameWriter::reserve(const Steps& steps, size_t capacity) {
       }
     }
   }
-  // That allows for no frame being shared. Where it would be much too much, look more closely.
+  // `bytes` is enough even if no frame is shared. If that is a lot of memory, find a tighter bound.
   const size_t slack = std::max(size_t{8} << 20, log_.nbytes() / 8);
   log_.reserve(bytes <= slack ? bytes : std::min(bytes, bound_new_bytes(steps, capacity)));
 }
 
-// Counts each frame but those that `FrameLog::add` finds where it looks first.
+// An upper bound on the bytes that the steps add to the log. It counts every frame, except those
+// that equal the frame that `FrameLog::add` compares them with first.
 size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
-  std::vector<size_t> gaps(steps.count);  // to the stream's row before in this write, or 0
+  // For each row, how far back its stream's previous row is in this write, or 0 if there is none.
+  std::vector<size_t> gaps(steps.count);
   std::unordered_map<int64_t, size_t> last_rows;
   for (size_t row = 0; row < steps.count; ++row) {
     size_t& last = last_rows.try_emplace(entry_for(steps.streams, row), row).first->second;
     gaps[row] = row - std::exchange(last, row);
   }
-  if (2 * last_rows.size() > steps.count) return SIZE_MAX;  // too little is shared to be worth it
+  // With so few rows for each stream, too few frames are shared to be worth comparing.
+  if (2 * last_rows.size() > steps.count) return SIZE_MAX;
 
   std::vector<size_t> totals(steps.count + 1);
   for (const FrameField& field : format_.frame_fields) {
@@ -61,20 +64,23 @@ size_t FrameWriter::bound_new_bytes(const Steps& steps, size_t capacity) const {
       find_frames(steps, column, row, stack, room, &frames[part * depth]);
     };
     for (size_t row = 0; row < steps.count; ++row) {
-      // Then a frame passes through the whole stack before it is too old to be shared.
+      // Count on sharing only if the stream's rows are so close together that a frame passes
+      // through the whole stack before it is too old to be shared.
       const bool follows = gaps[row] > 0 && gaps[row] * (depth + 1) <= log_.max_age();
       if (follows) find(0, next_obs, row - gaps[row]);
-      find(1, obs, row), find(2, next_obs, row);
+      find(1, obs, row);
+      find(2, next_obs, row);
       for (size_t index = 0; index < depth; ++index) {
-        const Bytes first = frames[depth + index], second = frames[2 * depth + index];
-        if (!(follows && same_bytes(first, frames[index]))) totals[row + 1] += first.size();
-        if (index + 1 == depth || !same_bytes(second, frames[depth + index + 1])) {
-          totals[row + 1] += second.size();
+        const Bytes in_obs = frames[depth + index], in_next_obs = frames[2 * depth + index];
+        if (!(follows && same_bytes(in_obs, frames[index]))) totals[row + 1] += in_obs.size();
+        if (index + 1 == depth || !same_bytes(in_next_obs, frames[depth + index + 1])) {
+          totals[row + 1] += in_next_obs.size();
         }
       }
     }
   }
-  // In a write longer than the ring, the blocks of the first rows serve again.
+  // A write that is longer than the ring evicts its own first rows and reuses their blocks. So only
+  // the largest total over a window of rows has to fit.
   std::partial_sum(totals.begin(), totals.end(), totals.begin());
   const size_t window = std::min(steps.count, capacity + log_.max_age() + 2);
   size_t bytes = 0;

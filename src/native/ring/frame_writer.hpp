@@ -10,13 +10,14 @@ class FrameWriter {
  public:
   FrameWriter(const RowFormat& format, FrameLog& log);
 
-  // Checks frames that come ready made, and commits the memory that the steps can need.
+  // Checks any frames that come separately, and commits all the memory that the steps can need.
   void reserve(const Steps& steps, size_t capacity);
 
-  // Logs the frames of one step, which will have this id. `previous` is the row of the stream's
-  // last step, or null. Returns whether their `obs` is that row's `next_obs`.
+  // Logs the frames of the step in `row`, which will get this id. `previous` is the stored row of
+  // the stream's step before, or null. Returns whether the frames of the new `obs` equal those of
+  // the `next_obs` in `previous`.
   bool log(const Steps& steps, size_t row, Id id, const std::byte* previous);
-  // Puts the references to the frames that were logged last into a row.
+  // Writes into a row the references that the last call of `log` made.
   void write_references(std::byte* row) const;
   // Lets go of the frames of a row that is being evicted.
   void release(const std::byte* row);

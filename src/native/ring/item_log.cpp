@@ -32,7 +32,7 @@ void ItemLog::reserve(size_t bytes) {
   commit(after);
   compiler_barrier();
   state.created = static_cast<uint32_t>(after);
-  // Backwards, so that they are filled in the order of their addresses.
+  // Push the new pages backwards, so that they are filled in the order of their addresses.
   for (size_t page = after; page > before; --page) push(state.spare, static_cast<uint32_t>(page));
 }
 
@@ -55,7 +55,8 @@ LogRef ItemLog::append(Bytes bytes, Id id) {
     std::memcpy(data_[state.open - size_t{1}] + state.used, bytes.data(), piece);
     ++pages_[state.open].references;
     state.used += static_cast<uint32_t>(piece);
-    if ((bytes = bytes.subspan(piece)).empty()) return item;
+    bytes = bytes.subspan(piece);
+    if (bytes.empty()) return item;
     open_page(id);
   }
 }
@@ -93,10 +94,12 @@ uint32_t ItemLog::pop(FreeList& list) {
   return std::exchange(list.first, pages_[list.first].next);
 }
 
-// A stored item's pages were linked before its row was published, and aren't touched since.
+// The links between a stored item's pages can be trusted: they were written before the item's row
+// was published, and don't change while it is stored.
 void ItemLog::repair(const Ring& ring, const RowFormat& format) {
   State& state = *state_;
-  state.open = 0, state.spare = state.discarded = {};
+  state.open = 0;
+  state.spare = state.discarded = {};
   for (uint32_t page = 1; page <= state.created; ++page) pages_[page].references = 0;
   for (Id id = ring.tail(); id < ring.head(); ++id) {
     for (const auto [obs, next_obs, unit] : format.item_fields) {
@@ -124,7 +127,10 @@ bool ItemLog::equals(LogRef item, Bytes bytes) const {
 std::pair<ResultMemory, size_t> ItemLog::copy_out(std::span<const LogRef> items) const {
   std::vector<size_t> starts(items.size());
   size_t total = 0;
-  for (size_t row = 0; row < items.size(); ++row) starts[row] = total, total += items[row].bytes;
+  for (size_t row = 0; row < items.size(); ++row) {
+    starts[row] = total;
+    total += items[row].bytes;
+  }
   ResultMemory data = allocate_result(total);
   if (total == 0) return {std::move(data), 0};
   const auto begin_fetch = [&](LogRef item) {

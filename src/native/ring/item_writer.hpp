@@ -6,7 +6,8 @@
 
 namespace relive {
 
-// Its methods are those of `FrameWriter`.
+// Each public method does for items what its namesake in `FrameWriter` does for frames. `log_step`
+// matches `FrameWriter::log`.
 class ItemWriter {
  public:
   ItemWriter(Allocator& allocator, const RowFormat& format, size_t capacity)
@@ -27,17 +28,18 @@ class ItemWriter {
   bool log_step(const Steps& steps, size_t row, Id id, const std::byte* previous) {
     bool continues = true;
     for (const auto [obs, next_obs, unit] : format_.item_fields) {
-      const Bytes first = steps.items[obs][row];
+      const Bytes obs_item = steps.items[obs][row];
       const LogRef before = previous ? format_.refs_in(previous, next_obs)[0] : LogRef{};
-      const bool follows = log.equals(before, first);
+      const bool follows = log.equals(before, obs_item);
       if (next_obs == obs) {
-        logged_[obs] = store(first, id, follows && may_repeat(before, id), before);
+        logged_[obs] = store(obs_item, id, follows && may_repeat(before, id), before);
         continue;
       }
       continues &= follows;
-      const LogRef own = logged_[obs] = store(first, id, follows, before);
-      const Bytes second = steps.items[next_obs][row];
-      logged_[next_obs] = store(second, id, may_repeat(own, id) && log.equals(own, second), own);
+      const LogRef own = logged_[obs] = store(obs_item, id, follows, before);
+      const Bytes next_obs_item = steps.items[next_obs][row];
+      logged_[next_obs] =
+          store(next_obs_item, id, may_repeat(own, id) && log.equals(own, next_obs_item), own);
     }
     return continues;
   }
@@ -72,11 +74,13 @@ class ItemWriter {
     return bytes;
   }
 
-  // A small item that went on being shared would pin a whole page, so now and then it is copied.
+  // Whether the step `id` may share an item that merely repeats. A small item that was shared for
+  // ever would pin a whole page, so it is copied afresh once it is old.
   bool may_repeat(LogRef item, Id id) const {
     return item.bytes >= ItemLog::kPageBytes || log.age(item, id) <= max_age_ || log.is_open(item);
   }
 
+  // Returns a reference to `equal` if `is_shared`, and otherwise to a new copy of `bytes`.
   LogRef store(Bytes bytes, Id id, bool is_shared, LogRef equal) {
     if (!is_shared) return log.append(bytes, id);
     log.hold(equal);

@@ -18,17 +18,17 @@ enum Flag : uint32_t {
   kTruncated = 2,
   kIsFirst = 4,  // of its episode
   kIsLast = 8,   // of its episode, whatever ended that
-  kCut = 16,     // with kIsLast: the episode was cut short, by a load or by an archive
+  kCut = 16,     // only with kIsLast: a load or an archive has cut the episode
 };
 
 // The start of every row. The reward follows it, and then the other columns.
 struct Header {
   uint32_t flags;
   uint32_t to_next;     // ids from here to the episode's next step, or 0 if there is none
-  uint32_t stream;      // its number in the episode index
-  uint32_t episode;     // likewise
+  uint32_t stream;      // the stream's number in the episode index
+  uint32_t episode;     // the episode's number there
   uint32_t position;    // in the stream, modulo 2^32
-  Slot next_in_bucket;  // the step that had this one's bucket in the episode index before
+  Slot next_in_bucket;  // the next older step in the same bucket of the episode index
 
   const float* reward() const { return reinterpret_cast<const float*>(this + 1); }
 };
@@ -61,7 +61,7 @@ class Ring {
     }
   }
 
-  // id mod capacity without a division, for a stored id or the head.
+  // The slot of a stored id or of the head, found without a division.
   Slot slot(Id id) const {
     const Id offset = id - state_->lap_start;
     return static_cast<Slot>(offset + (offset < 0 ? static_cast<Id>(capacity_) : 0));
@@ -78,8 +78,8 @@ class Ring {
   Header& header_in(Slot slot) const { return *reinterpret_cast<Header*>(row_in(slot)); }
   Header& header(Id id) const { return header_in(slot(id)); }
 
-  // `row`, for a loop that doesn't change the ring. A local copy stays in registers, while the
-  // ring's members would be loaded again after every store of bytes.
+  // Finds rows by id, as `row` does, for a loop that doesn't change the ring. A local copy stays in
+  // registers, whereas the ring's members would be loaded again after every write of bytes.
   struct RowLookup {
     const std::byte* data;
     size_t capacity, row_bytes;
@@ -94,7 +94,7 @@ class Ring {
   };
   RowLookup row_lookup() const { return {row_in(0), capacity_, row_bytes_, state_->lap_start}; }
 
-  // For a row that will soon be written. Past the last slot it does nothing.
+  // Prefetches a row that will soon be written. Past the last slot it does nothing.
   void prefetch_slot(size_t slot) const {
     if (slot >= capacity_) return;
     const std::byte* row = row_in(static_cast<Slot>(slot));
@@ -110,7 +110,7 @@ class Ring {
   void reserve(size_t count) { rows_.commit(slots_used(count) * row_bytes_); }
   size_t nbytes() const { return slots_used() * row_bytes_; }
 
-  // Makes a ring that has never held a step go on from a checkpoint's oldest.
+  // Makes a ring that has never held a step start at the id and slot of a checkpoint's oldest step.
   void start_at(Id id, Slot slot) {
     if (head() != 0 || id < 0 || id > kMaxId || slot >= capacity_) fail("can't start at id ", id);
     *state_ = {.head = id, .tail = id, .lap_start = id - slot, .wrapped = false};
@@ -126,6 +126,8 @@ class Ring {
     ++state_->head;
     begin_lap_if_due();
   }
+  // Wraps around once the head has passed the last slot. A repair calls this too, since a process
+  // may die between advancing the head and wrapping.
   void begin_lap_if_due() {
     if (head() - state_->lap_start != static_cast<Id>(capacity_)) return;
     compiler_barrier();

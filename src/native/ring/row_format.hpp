@@ -23,11 +23,11 @@ struct FrameField {
   StackShape stack;
 };
 
-// A field of varying size, whose values lie in the item log. Each of its columns holds a LogRef.
-// A leaf of the observation has two, and for any other field both numbers are the same.
+// A field of varying size, whose values lie in the item log. Each of its columns holds a LogRef. A
+// leaf of the observation has two columns. Any other field has one, so `obs == next_obs`.
 struct ItemField {
   size_t obs, next_obs;
-  size_t unit;  // the bytes of which each value has a whole number
+  size_t unit;  // each value's size is a multiple of this many bytes
 };
 
 struct RowFormat {
@@ -43,8 +43,10 @@ struct RowFormat {
   // The (obs, next_obs) columns of the leaves that lie in the row itself.
   std::vector<ColumnPair> inline_observations;
   std::vector<FrameField> frame_fields;
-  // Whether Python hands frames over compressed, and wants them back so.
+  // Whether frames are compressed: Python hands them over compressed, and gets them back
+  // compressed.
   bool compressed;
+  // Whether an add ends the episode if its `obs` isn't the stream's last `next_obs`.
   bool check_continuity;
   std::vector<ItemField> item_fields;
   // The columns whose values lie in the row itself.
@@ -56,7 +58,7 @@ struct RowFormat {
   }
   size_t reward_width() const { return columns[0].bytes / sizeof(float); }
 
-  // These two are null for a column of another kind.
+  // The item field or frame field that a column belongs to, or null if it is of another kind.
   const ItemField* item_field_of(size_t column) const {
     for (const ItemField& field : item_fields) {
       if (field.obs == column || field.next_obs == column) return &field;
@@ -74,17 +76,20 @@ struct RowFormat {
   // For a column of `next_obs`, the same leaf's column of `obs`.
   std::optional<size_t> obs_before(size_t column) const;
 
+  // The size of one step's value as a user gives it. For a frame field, that is the whole stack.
   size_t value_bytes(size_t column) const {
     const FrameField* field = frame_field_of(column);
     return field ? field->stack.bytes() : column_at(column).bytes;
   }
 
-  // Data that doesn't compress grows a little. Zstandard promises no more than this.
+  // The most bytes that a stored frame can have. Data that doesn't compress grows a little, and
+  // this is Zstandard's bound on how much.
   size_t max_frame_bytes(const FrameField& field) const {
     const size_t bytes = field.stack.frame_bytes();
     return compressed ? bytes + bytes / 256 + 64 : bytes;
   }
 
+  // The references that a row holds in a column of frames or items.
   std::span<const LogRef> refs_in(const std::byte* row, size_t column) const {
     return {reinterpret_cast<const LogRef*>(row + columns[column].offset),
             columns[column].bytes / sizeof(LogRef)};

@@ -1,5 +1,6 @@
 // A set of slots that finds its k-th member in O(log n): a bitmap under a Fenwick tree of counts.
-// Its order depends on the members alone, not on the history, so a rebuilt set draws alike.
+// Members are ranked by slot, and not by when they came, so a set that a repair has rebuilt gives
+// the same draws.
 #pragma once
 
 #include <bit>

@@ -28,7 +28,8 @@ void with_sizes(const StackShape& stack, Work work) {
   }
 }
 
-// The commonest of them, four grey frames, in a form that the compiler vectorises.
+// The commonest channels-last stack is four grey frames. `split_four` and `join_four` handle it in
+// a form that the compiler vectorises.
 bool is_four_grey_frames(const StackShape& stack) { return stack.frames == 4 && stack.inner == 1; }
 
 void split_four(size_t count, const std::byte* __restrict value, std::byte* __restrict frames) {

@@ -33,7 +33,7 @@ void check_stack(const StackShape& stack);
 // room for the whole value.
 void split_frames(const StackShape& stack, const std::byte* value, std::byte* spare, Bytes* frames);
 
-// The reverse. Each frame has `stack.frame_bytes()` bytes.
+// Puts frames back together as a value. Each frame has `stack.frame_bytes()` bytes.
 void join_frames(const StackShape& stack, const Bytes* frames, std::byte* value);
 
 }  // namespace relive

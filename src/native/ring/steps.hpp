@@ -7,17 +7,18 @@
 
 namespace relive {
 
-// Each array has `count` entries, end to end.
+// The steps of one write, by column. Each array has `count` entries, end to end.
 struct Steps {
   size_t count = 0;
   std::vector<const std::byte*> columns;
-  // A frame field's column may come as separate frames instead, and then its entry above is null.
+  // A frame field's column may come as separate frames instead. Its entry in `columns` is then
+  // null.
   std::vector<std::vector<Bytes>> frames;
   // An item field's column has each step's bytes here, and its entry in `columns` isn't read.
   std::vector<std::vector<Bytes>> items;
   const std::byte* terminated = nullptr;
   const std::byte* truncated = nullptr;
-  // In the writer's own numbers. A single entry serves all the steps.
+  // Each step's stream, as the writer numbers them. A single entry serves all the steps.
   std::vector<int64_t> streams;
 };
 
@@ -31,7 +32,7 @@ inline void find_frames(const Steps& steps, size_t column, size_t row, const Sta
   }
 }
 
-// For an array that has an entry for each row, or one for all.
+// A row's entry in an array that has either an entry for each row, or a single entry for all.
 template <class T>
 const T& entry_for(const std::vector<T>& values, size_t row) {
   return values[values.size() == 1 ? 0 : row];

@@ -17,13 +17,18 @@ class UndoLog {
     mark(id + 1);
   }
   void finish() { mark(0); }
+  // Puts the old row back, if a process died between `begin` and `finish`.
   void repair() {
     if (*pending_) std::memcpy(ring_.row(*pending_ - 1), &copy_[0], copy_.size());
     finish();
   }
 
  private:
-  void mark(Id value) { compiler_barrier(), *pending_ = value, compiler_barrier(); }
+  void mark(Id value) {
+    compiler_barrier();
+    *pending_ = value;
+    compiler_barrier();
+  }
 
   const Ring& ring_;
   Record<Id> pending_;  // the row's id plus one, or 0

@@ -6,9 +6,10 @@ namespace relive {
 namespace {
 
 constexpr size_t kMinBlockRows = 4;
-constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller one is in the cache
+constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller input is in the cache
 
-// Whether a step's `obs` is the `next_obs` of a stored row, as far as it isn't in a log.
+// Whether a step's `obs` is the `next_obs` of the stored row `previous`. It compares only the
+// leaves that lie in the row, since the logs compare the others.
 bool continues_from(const RowFormat& format, const std::byte* previous, const NewSteps& steps,
                     size_t row) {
   for (const auto& [obs, next_obs] : format.inline_observations) {
@@ -18,7 +19,8 @@ bool continues_from(const RowFormat& format, const std::byte* previous, const Ne
   return true;
 }
 
-// `block` is null unless that has compared and copied the row's values.
+// Writes one step and publishes it. `block` is the RowBlock that has already compared and copied
+// the step's values, or null.
 void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t row,
                 const RowBlock* block) {
   const RowFormat& format = store.format;

@@ -1,7 +1,8 @@
 // Compares and copies the values of many steps a column at a time, ahead of their bookkeeping.
 //
-// Short loops take a fraction of the instructions, and their cache misses overlap. But rows are
-// overwritten before they are evicted, so a store that outlives a killed writer can't use this.
+// A short loop over one column takes a fraction of the instructions, and its cache misses overlap.
+// But old rows are overwritten before they are evicted. A shared store must survive a killed
+// writer, and so can't use this.
 #pragma once
 
 #include "store/streams.hpp"
@@ -12,14 +13,14 @@ class RowBlock {
  public:
   static constexpr size_t kMaxRows = 64;
 
-  // Takes rows from `begin` on, as far as the ring goes before it wraps.
+  // Compares and copies up to `kMaxRows` rows from `begin` on. It stops where the ring wraps.
   RowBlock(Store& store, const StreamTable& table, const Steps& steps, size_t begin);
 
   const Id first_id;
   const size_t begin, end;
 
-  // Whether the row's `obs`, as far as it isn't in the frame log, was the `next_obs` of its
-  // stream's open step. That must be older than the block.
+  // Whether the row's `obs` equals the `next_obs` of its stream's open step, in the leaves that lie
+  // in the row. The answer holds only if that open step is older than the block.
   bool continues(size_t row) const { return !differs_[row - begin]; }
 
   // Begins to fetch the values that lie a block further on, while this row is linked.

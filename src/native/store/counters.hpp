@@ -4,7 +4,7 @@
 
 namespace relive {
 
-// The statistics that follow from nothing else. All processes add to them.
+// The statistics that can't be derived from the stored steps. All processes add to them.
 struct Counters {
   int64_t sampled, breaks, stale_updates, repairs;
 };

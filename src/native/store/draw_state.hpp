@@ -9,7 +9,7 @@ namespace relive {
 
 class DrawState {
  public:
-  // A read works on a copy of this, so that one that fails has used up nothing.
+  // A read works on a copy of the position, so that a read that fails has used up nothing.
   struct Position {
     Random random;
     int64_t steps = 0;
@@ -23,7 +23,7 @@ class DrawState {
         position_{Random(seed)} {}
 
   const Position& position() const { return position_; }
-  // Records a read that has succeeded, or with an earlier position takes back those since.
+  // Records a read that has succeeded. Given an earlier position, it takes back the reads since.
   void move_to(const Position& position) {
     counters_.sampled += position.steps - position_.steps;
     position_ = position;
@@ -35,10 +35,11 @@ class DrawState {
     set_random(Random::from_seed(position_.random.bits() ^ Random::from_seed(key).bits()));
     branch_key_ = key;
   }
-  // That of the last branch, or 0.
+  // The key of the last `branch`, or 0.
   uint64_t branch_key() const { return branch_key_; }
 
-  // Returns a number that stays the same for as long as no other thread draws.
+  // Records this thread as the last to draw. Returns a number that stays the same for as long as no
+  // other thread draws.
   uint64_t claim() {
     const ThreadKey thread = processes_.this_thread();
     if (last_drawer_->thread != thread) *last_drawer_ = {thread, last_drawer_->changes + 1};

@@ -1,4 +1,5 @@
-// Old values of steps, which any process may append and the saver takes away.
+// The values that steps had before an update. Any process may append them, and the saver takes
+// them.
 #pragma once
 
 #include <cstring>
@@ -19,23 +20,26 @@ class Journal {
 
   size_t max_entries() const { return max_entries_; }
   size_t room() const { return state_->limit - std::min(state_->limit, state_->used); }
-  // Empties it, and lets it take up to so many entries.
+  // Empties the journal, and lets it take up to `limit` entries.
   void reset(size_t limit) { *state_ = {0, std::min(limit, max_entries_)}; }
 
   // After this, so many calls of `append` can't fail.
   void reserve(size_t count) { blocks_.commit(blocks_for(state_->used + count)); }
-  // An entry counts only once it is whole, and before the value that it keeps is changed.
+  // Appends a step's old value. The barriers make sure that the entry is complete before it counts,
+  // and counts before the caller changes the step.
   void append(Id id, const void* value) {
     std::byte* target = entry(state_->used);
     std::memcpy(target, &id, sizeof id);
     std::memcpy(target + sizeof id, value, value_bytes_);
-    compiler_barrier(), ++state_->used, compiler_barrier();
+    compiler_barrier();
+    ++state_->used;
+    compiler_barrier();
   }
 
   // Calls `visit(id, value)` on each entry, oldest first.
   template <class Visit>
   void for_each(Visit visit) {
-    reserve(0);  // another process may have appended them
+    reserve(0);  // commits the entries that other processes have appended
     for (size_t index = 0; index < state_->used; ++index) {
       Id id;
       std::memcpy(&id, entry(index), sizeof id);

@@ -2,9 +2,9 @@
 //
 //   lead = samples_per_insert * (added - min_size) - sampled
 //
-// A call has to wait if its first step would take the lead past the tolerance. Its size has no
-// say: otherwise small calls would starve large ones, and short episodes be drawn more than long
-// ones.
+// A call has to wait if its first step would take the lead past the tolerance. The size of the call
+// doesn't matter: if it did, small calls would starve large ones, and short episodes would be drawn
+// more often than long ones.
 #pragma once
 
 #include <iomanip>
@@ -40,7 +40,8 @@ class RateLimiter {
     if (lead() - 1 < -limit_.tolerance) fail_limited("a draw needs more adds");
   }
 
-  // A checkpoint may come from a run at another rate, which this one need not make up for.
+  // Brings the lead within the tolerance after a load. The checkpoint may come from a run at
+  // another rate, which the new run need not make up for.
   void reset_lead() {
     const double to_fill =
         static_cast<double>(limit_.min_size - std::min(limit_.min_size, ring_.size()));
@@ -62,7 +63,7 @@ class RateLimiter {
   const RateLimit limit_;
   const Ring& ring_;
   const int64_t& sampled_;
-  Record<double> offset_;
+  Record<double> offset_;  // how much of the lead `reset_lead` has forgiven
 };
 
 }  // namespace relive

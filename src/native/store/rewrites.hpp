@@ -1,6 +1,7 @@
 // When each step was last rewritten, so that an incremental save can find those that changed.
 //
-// Time counts in epochs, of which each such save begins one. Before the first, nothing is kept.
+// Time counts in epochs, and each incremental save begins a new one. Nothing is recorded before the
+// first epoch.
 #pragma once
 
 #include "memory/block_array.hpp"
@@ -27,12 +28,13 @@ class Rewrites {
     if (state_->epoch) epochs_[ring_.slot(id)] = state_->epoch;
   }
 
-  // Among the stored steps from `first` to `end`.
+  // The steps in [first, end) whose slots were rewritten in `epoch` or later. All must be stored.
   std::vector<Id> since(Epoch epoch, Id first, Id end) {
     std::vector<Id> ids;
     const size_t slots = state_->slots;
-    epochs_.commit(slots);  // another process may have
-    for (Id id = first; slots > 0 && id < end; ++id) {
+    epochs_.commit(slots);  // another process may have reserved them
+    if (slots == 0) return ids;
+    for (Id id = first; id < end; ++id) {
       if (const Slot slot = ring_.slot(id); slot < slots && epochs_[slot] >= epoch) {
         ids.push_back(id);
       }
@@ -44,7 +46,7 @@ class Rewrites {
  private:
   struct State {
     Epoch epoch;
-    size_t slots;  // that have memory
+    size_t slots;  // how many slots of `epochs_` are committed
   };
 
   const Ring& ring_;

@@ -5,6 +5,7 @@
 
 namespace relive {
 
+// Throws unless the rewards of all `count` steps are finite.
 void check_rewards(const RowFormat& format, const std::byte* rewards, size_t count);
 
 // Throws unless the arrays fit the store and each other, and the rewards are finite.
@@ -20,8 +21,9 @@ inline const std::byte* newest_row(const Store& store, uint32_t stream) {
   return newest ? store.ring.row(*newest) : nullptr;
 }
 
-// Moves a step's frames and items into their logs. It comes before the eviction, while the step
-// before is sure to be there to share them. Returns whether that step's `next_obs` has the same.
+// Moves a step's frames and items into their logs. Call it before `make_room`, which may evict the
+// stream's step before, whose frames and items the new step shares. Returns whether the logged
+// leaves of `obs` equal those of that step's `next_obs`.
 inline bool log_step(Store& store, const Steps& steps, size_t row, uint32_t stream) {
   if (store.format.frame_fields.empty() && !store.items) return true;
   const std::byte* previous = newest_row(store, stream);
@@ -30,8 +32,8 @@ inline bool log_step(Store& store, const Steps& steps, size_t row, uint32_t stre
          same_frames;
 }
 
-// A step is written at the head in three stages. The caller then tells the sampler, and publishes
-// the head.
+// A step is written at the head by `make_room`, `copy_values` and `link_step`. The caller then
+// tells the sampler, and publishes the head.
 
 inline Slot make_room(Store& store) {
   if (store.ring.size() == store.ring.capacity()) store.evict_oldest();
@@ -46,7 +48,7 @@ inline void copy_values(Store& store, const Steps& steps, size_t row, Slot slot)
   }
 }
 
-// The step's frames and items must have been logged.
+// Writes the step's header and its references. `log_step` must have logged its frames and items.
 inline void link_step(Store& store, const Steps& steps, size_t row, Slot slot, uint32_t stream,
                       uint32_t flags = 0) {
   store.frame_writer.write_references(store.ring.row_in(slot));

@@ -1,7 +1,7 @@
 // Keeps the steps that a save has yet to read as they were when it began.
 //
-// The save reads from the oldest step on. An eviction waits until it has passed. An update leaves
-// the old value in a journal, and waits only if that is full.
+// The save reads from the oldest step on. An eviction waits until the save has read its step. An
+// update leaves the old value in a journal, and waits only if the journal is full.
 #pragma once
 
 #include "processes/processes.hpp"
@@ -11,9 +11,9 @@ namespace relive {
 
 // The most that a call will do to the stored steps.
 struct Change {
-  size_t added = 0;
-  Id drops_before = 0;
-  size_t rows = 0, priorities = 0;  // that it rewrites
+  size_t added = 0;                 // how many steps it adds
+  Id drops_before = 0;              // it evicts the steps before this id
+  size_t rows = 0, priorities = 0;  // how many of each it rewrites
 };
 
 class SaveGate {
@@ -29,26 +29,29 @@ class SaveGate {
   bool is_saving() const { return state_->process != 0; }
   // False if another thread is saving. The saver itself may begin again, as a signal handler does.
   bool may_begin() const { return !is_saving() || saver() == processes_.this_thread(); }
-  // A save that `pauses` holds back every change. One that begins within another must.
+  // Begins a save. A save that `pauses` holds back every change. A save that begins within another
+  // save must pause.
   void begin(bool pauses) {
     if (!is_saving()) {
       state_->thread = processes_.this_thread().thread;
       state_->saves = state_->pauses = 0;
       state_->next = ring_.tail();
       state_->end = ring_.head();
-      old_rows.reset(SIZE_MAX), old_priorities.reset(SIZE_MAX);
+      old_rows.reset(SIZE_MAX);
+      old_priorities.reset(SIZE_MAX);
     }
     ++state_->saves;
     state_->pauses += pauses;
     state_->process = processes_.this_process();
   }
-  // It needs only `Lock::lock_threads`, so that a stopped process can't keep a save from ending.
+  // Ends a save. The caller needs only `Lock::lock_threads`, so a stopped process that holds the
+  // lock can't keep a save from ending.
   void end(bool paused) {
     if (!is_saving() || state_->process != processes_.this_process()) return;
     state_->pauses -= paused;
     if (--state_->saves == 0) state_->process = 0;
   }
-  // For a saver that no longer exists.
+  // Cancels the save of this process, if it has one, because the saving thread no longer exists.
   void cancel_save_of(ProcessNumber process) {
     if (state_->process == process) state_->process = 0;
   }
@@ -58,7 +61,7 @@ class SaveGate {
   bool guards(Id id) const { return id >= state_->next && id < state_->end; }
   bool guards_any() const { return is_saving() && state_->next < state_->end; }
 
-  // Throws if the caller would be waiting for itself.
+  // Whether a change has to wait for the save. It throws if the caller would be waiting for itself.
   bool must_wait(const Change& change) const {
     if (!is_saving() || admits(change)) [[likely]]
       return false;
@@ -72,7 +75,7 @@ class SaveGate {
 
  private:
   static constexpr size_t kRowJournalBytes = size_t{16} << 20;
-  static constexpr size_t kEntryOverhead = 96;  // in the saver's own table
+  static constexpr size_t kEntryOverhead = 96;  // bytes for each entry of the Snapshot's map
   static constexpr size_t kPriorityJournalEntries = size_t{1} << 16;
 
   struct State {

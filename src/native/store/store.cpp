@@ -18,8 +18,10 @@ Store::Store(const FileDescriptors& files, size_t capacity, RowFormat row_format
       frame_writer(format, frames),
       sampler(make_sampler(allocator, ring, index)),
       prioritized(dynamic_cast<PrioritySampler*>(sampler.get())) {
-  for (const FrameField& field : format.frame_fields) {
-    if (format.compressed) dictionaries.emplace_back(allocator, field.stack.frame_bytes());
+  if (format.compressed) {
+    for (const FrameField& field : format.frame_fields) {
+      dictionaries.emplace_back(allocator, field.stack.frame_bytes());
+    }
   }
   if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
   if (processes.table) undo_log.emplace(allocator, ring);
@@ -50,11 +52,11 @@ PrioritySampler& Store::require_priorities() const {
 void Store::handle_process_events() {
   if (closed_) fail("the buffer is closed");
   if (!processes.table) {
-    // The files would be shared with the parent, and the lock and the index not.
+    // The child would share the files with its parent, but not the lock or the index.
     if (allocator.uses_files()) {
       fail("a buffer with scratch_dir can't be used after a fork, unless it has shared=True");
     }
-    // The thread that was saving doesn't exist here.
+    // If a thread of the parent was saving, that thread doesn't exist in this child.
     save_gate.cancel_save_of(processes.this_process());
     processes.forked = false;
     return;
@@ -74,8 +76,8 @@ void Store::join() {
   if (processes.join_number > 0) draws.branch(processes.join_number);
 }
 
-// A copy in another process parts from its original only now, so that a child that was forked to
-// save writes the parent's state.
+// A copy of a private store gets its own random sequence only now, at its first draw. So a child
+// that was forked to save a checkpoint writes the parent's random state.
 Store::SavedDrawState Store::begin_draws() {
   if (const uint64_t key = std::exchange(processes.copy_key, 0)) {
     draws.branch(key);
@@ -99,8 +101,8 @@ void Store::reap_dead_processes() {
   for (const ProcessNumber process : dead) processes.table->remove(process);
 }
 
-// The rows from the tail to the head are whole, whenever the lock's holder died. All the rest
-// follows from them.
+// Repairs the store after a process has died with the lock. Whenever it died, the rows from the
+// tail to the head are complete, and everything else is rebuilt from them.
 void Store::repair() {
   ring.begin_lap_if_due();
   undo_log->repair();

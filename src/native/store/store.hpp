@@ -1,8 +1,8 @@
 // A buffer's state. The store owns the parts, and does what concerns several of them at once.
 //
-// The operations on it are functions in the files beside this one, in views/ and in checkpoint/.
-// Their caller holds `processes.lock`, and has called `ensure_usable`. One that throws has changed
-// nothing.
+// The operations on a store are functions in this folder, in views/ and in checkpoint/. Their
+// caller holds `processes.lock`, and has called `ensure_usable`. An operation that throws has
+// changed nothing.
 #pragma once
 
 #include "ring/dictionary.hpp"
@@ -36,12 +36,12 @@ class Store {
   void close();
   void end_save(bool paused);
 
-  // All that draws change, so that those of a failed read can be taken back.
+  // All the state that a draw changes, so that the draws of a failed read can be taken back.
   struct SavedDrawState {
     DrawState::Position position;
     std::vector<int64_t> sampler_state;
   };
-  // Comes before any use of random numbers.
+  // Returns the state for `undo_draws`. Call it before any use of random numbers.
   SavedDrawState begin_draws();
   void undo_draws(const SavedDrawState& saved);
 
@@ -65,8 +65,8 @@ class Store {
   const std::unique_ptr<Sampler> sampler;
   PrioritySampler* const prioritized;  // the same sampler if it has priorities, else null
   std::optional<RateLimiter> limiter;
-  std::optional<UndoLog> undo_log;  // of a shared store
-  std::optional<ItemWriter> items;  // if it has ragged fields
+  std::optional<UndoLog> undo_log;  // only in a shared store
+  std::optional<ItemWriter> items;  // only if there are ragged fields
 
  private:
   void handle_process_events();

@@ -12,14 +12,15 @@ inline uint32_t find_stream(const StreamTable& table, size_t number) {
   return number < table.size() ? table[number] : 0;
 }
 
-// Room for it must have been reserved.
+// The episode index's stream for a writer's `number`, opened if need be. `reserve_rows` must have
+// made room for it.
 inline uint32_t find_or_open_stream(Store& store, StreamTable& table, int64_t number) {
   uint32_t& stream = table[static_cast<size_t>(number)];
   if (!stream) stream = store.index.open_stream(store.processes.this_process());
   return stream;
 }
 
-// With no number, it ends those of all the streams.
+// Ends the episode of the writer's stream `number` or, with no number, of all its streams.
 inline void end_episodes(Store& store, const StreamTable& table, std::optional<size_t> number) {
   if (number) {
     if (const uint32_t stream = find_stream(table, *number)) store.index.end_episode(stream);

@@ -15,7 +15,8 @@ void require_issued(const Ring& ring, std::span<const Id> ids) {
   }
 }
 
-// The entries of an update whose steps are stored. It counts those that have been evicted.
+// The positions in `ids` of the steps that are still stored. The evicted steps are counted in
+// `stale_updates`.
 std::vector<size_t> entries_to_apply(Store& store, std::span<const Id> ids) {
   std::vector<size_t> entries(ids.size());
   const Id tail = store.ring.tail();
@@ -31,8 +32,8 @@ std::vector<size_t> entries_to_apply(Store& store, std::span<const Id> ids) {
   return entries;
 }
 
-// Whether each entry terminates its step, or nothing if no flags are given. The last of duplicates
-// decides.
+// For each entry, whether it makes its step a termination. The result is empty if no flags are
+// given. If an id comes more than once, its last entry decides.
 std::vector<bool> plan_terminations(const Store& store, std::span<const Id> ids,
                                     std::span<const std::byte> terminated) {
   if (!terminated.empty() && terminated.size() != ids.size())
@@ -54,7 +55,7 @@ std::vector<bool> plan_terminations(const Store& store, std::span<const Id> ids,
   return terminates;
 }
 
-// Journals the old values that a save still needs. `value_in` gives the address of a slot's.
+// Journals the old values that a save still needs. `value_in(slot)` points to a slot's value.
 template <class ValueIn>
 void keep_for_save(Store& store, Journal& journal, std::span<const Id> ids, ValueIn value_in) {
   if (!store.save_gate.guards_any()) return;
@@ -102,8 +103,10 @@ size_t update_priorities(Store& store, std::span<const Id> ids, std::span<const 
   require_issued(store.ring, ids);
   sampler.check(errors, "errors");
   PrioritySampler::PackedPriority old;
-  keep_for_save(store, store.save_gate.old_priorities, ids,
-                [&](Slot slot) { return &(old = sampler.packed(slot)); });
+  keep_for_save(store, store.save_gate.old_priorities, ids, [&](Slot slot) {
+    old = sampler.packed(slot);
+    return &old;
+  });
   const std::vector<size_t> entries = entries_to_apply(store, ids);
   std::vector<Slot> slots(entries.size());
   std::vector<PrioritySampler::PackedPriority> updated(entries.size());
