@@ -1,8 +1,9 @@
-// A second tree of masses, in which steps that anchor no full sequence have none.
+// A second tree of masses, in which a step has no mass unless it anchors a full sequence.
 //
-// Under `pad=False` those steps are never drawn, so their priorities never fall, and in time they
-// hold nearly all the mass. The tree is built when that first defeats rejection, for that shape of
-// sequence, and is kept exact from then on. So draws don't depend on when it was built.
+// Under `pad=False` the other steps are never drawn, so their priorities never fall, and in time
+// they hold nearly all the mass. Rejection then fails. This tree is built the first time that
+// happens, for that shape of sequence, and is kept exact from then on. So draws don't depend on
+// when it was built.
 #pragma once
 
 #include "samplers/full_sequences.hpp"
@@ -20,6 +21,7 @@ class AnchorMasses {
         state_(allocator, "anchor shape"),
         tree_(allocator, "anchor masses", ring.capacity()) {}
 
+  // The tree for this shape. It is built now, unless it is being kept for the same shape already.
   const WideTree<Sum>& for_shape(const SequenceShape& shape) {
     if (state_->active && state_->shape == shape) return tree_;
     tree_.reserve(ring_.slots_used());
@@ -31,19 +33,19 @@ class AnchorMasses {
 
   void drop() { state_->active = false; }
 
-  // Each of the rest is called after the same change to the masses.
+  // The sampler calls each of the next four methods after making the same change to its own masses.
 
   void reserve(size_t slots) {
     if (state_->active) tree_.reserve(slots);
   }
-  // A new step completes the sequences that end with its rows.
+  // A new step turns into anchors the steps whose sequences end with its rows.
   void added(Slot slot) {
     if (!state_->active) return;
     const Header& step = ring_.header_in(slot);
     const PositionRange range = sequence_range(index_, state_->shape, step);
     refresh_before(step.stream, range, range.length() - full().too_late(step));
   }
-  // An evicted one spoils those that began with them.
+  // Once a step is evicted, the steps whose sequences began with its rows are no longer anchors.
   void evicted(Slot slot) {
     if (!state_->active) return;
     tree_.set(slot, 0);
@@ -69,7 +71,8 @@ class AnchorMasses {
   double mass_in(Slot slot) const {
     return full().at(ring_.header_in(slot)) ? masses_.leaf(slot) : 0;
   }
-  // The steps just before an offset into the range: one for each row that a step can have.
+  // Recomputes the masses of the steps just before the offset `end` into `range`. A step brings one
+  // row or, with opening rows, up to two, so that many steps are recomputed.
   void refresh_before(uint32_t stream, PositionRange range, int64_t end) {
     const int64_t first = std::max<int64_t>(end - 1 - state_->shape.opening_rows, 0);
     for (int64_t at = first; at < std::min<int64_t>(end, range.length()); ++at) {

@@ -3,7 +3,7 @@
 namespace relive {
 namespace {
 
-// One level's work, for the rows from `row` on.
+// Moves the points from `row` on down one level, one point at a time.
 void step_singly(const WideTree<Sum>& tree, size_t level, std::span<double> points,
                  std::span<size_t> nodes, size_t row) {
   const auto children = tree.at_level(level + 1), below = tree.at_level(level + 2);

@@ -5,7 +5,8 @@
 
 namespace relive {
 
-// `points` is used up. The tree must have some mass, and the leaves found all have.
+// Finds the leaf of each point, and overwrites `points` on the way. The tree must have some mass.
+// Every leaf that is found has mass.
 void descend(const WideTree<Sum>& tree, std::span<double> points, std::span<size_t> leaves);
 
 // Which of eight children a point `offset` into their total mass falls in. `offset` becomes the

@@ -10,8 +10,8 @@ struct SequenceShape {
   uint32_t length;   // rows from the anchor on
   bool cross_episodes;
   bool pad;
-  // Whether an episode's first step has an opening row before its own, which as an anchor it begins
-  // at.
+  // Whether each episode's first step has an opening row before its own row. If such a step is the
+  // anchor, its opening row takes the anchor's place, at index `burn_in`.
   bool opening_rows;
 
   bool operator==(const SequenceShape&) const = default;
@@ -31,9 +31,11 @@ class FullSequences {
       : ring_(ring), index_(index), shape_(shape) {}
 
   const SequenceShape& shape() const { return shape_; }
+  // Whether the sequence around this step needs no padding.
   bool at(const Header& step) const { return anchors_in_episode(step).contains(step.position); }
   bool at(Id id) const { return at(ring_.header(id)); }
 
+  // Throws unless every one of the steps is an anchor.
   void require(std::span<const Id> ids) const {
     for (const Id id : ids) {
       if (!at(id))
@@ -49,6 +51,7 @@ class FullSequences {
     fail_none_found();
   }
 
+  // The positions of the anchors in this step's episode.
   PositionRange anchors_in_episode(const Header& step) const {
     const PositionRange range = sequence_range(index_, shape_, step);
     const PositionRange episode = index_.episode_range(step);
@@ -76,7 +79,7 @@ class FullSequences {
     return steps;
   }
 
-  // How many at its end have too few rows from them on.
+  // How many steps at the end of this step's `sequence_range` have too few rows from them on.
   int64_t too_late(const Header& step) const {
     if (!shape_.opening_rows) return shape_.length - 1;
     const PositionRange range = sequence_range(index_, shape_, step);
@@ -89,7 +92,7 @@ class FullSequences {
     return steps;
   }
 
-  // `what` completes the message: "a whole episode with a", for one.
+  // Throws NotEnoughData. `what` goes before "full window", as in "a whole episode with a".
   [[noreturn]] void fail_none_found(const char* what = "a") const {
     fail<NotEnoughData>("pad=False needs ", what, " full window of ", shape_.width(),
                         " steps in one ", shape_.cross_episodes ? "stream" : "episode",
@@ -97,7 +100,8 @@ class FullSequences {
   }
 
  private:
-  // The stored steps and opening rows of the episode at a position of this step's stream.
+  // For the episode at a position of this step's stream: how many steps it has stored, and how many
+  // opening rows (1, or 0 if its first step is evicted).
   std::pair<int64_t, int64_t> episode_at(const Header& step, uint32_t position) const {
     const Header& there = index_.episode_range(step).contains(position)
                               ? step

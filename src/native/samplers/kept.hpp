@@ -1,4 +1,5 @@
-// Every step of a whole episode alike. An archive marks the episodes that it evicts as cut.
+// An archive's sampler: uniform over the steps of whole episodes. The archive marks the episodes
+// that it evicts as cut, so they are no longer drawn.
 #pragma once
 
 #include "samplers/sampler.hpp"
@@ -9,15 +10,20 @@ class Kept final : public Sampler {
  public:
   Kept(const Ring& ring, const EpisodeIndex& index) : Sampler(ring), index_(index) {}
 
-  // By rejection, since the archive sees to it that most steps are kept.
+  // Draws by rejection, which is quick because the archive makes sure that most steps are kept.
   void draw(Random& random, std::span<Id> ids) override {
     if (index_.whole_count() == 0) fail<NotEnoughData>("the archive is empty");
     const Ring::RowLookup rows = ring_.row_lookup();
     while (!ids.empty()) {
-      for (Id& id : ids)
-        prefetch(rows[id = ring_.tail() + static_cast<Id>(random.below(ring_.size()))]);
+      for (Id& id : ids) {
+        id = ring_.tail() + static_cast<Id>(random.below(ring_.size()));
+        prefetch(rows[id]);
+      }
       size_t kept = 0;
-      for (const Id id : ids) ids[kept] = id, kept += index_.is_whole(header_of(rows[id]));
+      for (const Id id : ids) {
+        ids[kept] = id;
+        kept += index_.is_whole(header_of(rows[id]));
+      }
       ids = ids.subspan(kept);
     }
   }

@@ -1,4 +1,5 @@
-// Whole episodes uniformly, then the same number of steps from each. Both are with replacement.
+// Draws whole episodes uniformly, and then the same number of steps from each. Both draws are with
+// replacement.
 #pragma once
 
 #include "samplers/sampler.hpp"
@@ -27,7 +28,8 @@ class PerEpisode final : public Sampler {
   }
 
  private:
-  // Returns false if no episode is suitable.
+  // Draws episodes for which `suitable(first id)` is true, and then steps from each episode's
+  // `range_of(first header)`. Returns false if no episode is suitable.
   template <class Suitable, class RangeOf>
   bool draw_within(Random& random, std::span<Id> ids, Suitable suitable, RangeOf range_of) {
     if (ids.size() % steps_ != 0) {

@@ -38,8 +38,9 @@ class PrioritySampler : public Sampler {
     }
   }
 
-  // The bits of p, with the sign bit set if p was given and not inherited. As integers, they order
-  // like p, with the explicit ones above the rest. So the largest is what a new step inherits.
+  // The bits of p, with the sign bit set if p is explicit: given by the user, and not inherited. As
+  // integers they order like p, with all explicit priorities above the rest. So the root of a tree
+  // of maxima is the largest explicit priority, if there is one, which a new step inherits.
   using PackedPriority = uint64_t;
   PackedPriority packed(Slot slot) const { return priorities_.leaf(slot); }
   static double unpack(PackedPriority packed) { return std::bit_cast<double>(packed & ~kExplicit); }
@@ -47,7 +48,7 @@ class PrioritySampler : public Sampler {
   PackedPriority pack_error(double error) const {
     return std::bit_cast<PackedPriority>(from_error(error)) | kExplicit;
   }
-  // A checkpoint's priority, checked, and under this sampler's floor.
+  // Checks a priority from a checkpoint and, if it is explicit, raises it to this sampler's floor.
   PackedPriority repack(PackedPriority saved) const {
     const double priority = unpack(saved);
     check({&priority, 1}, "priority");
@@ -76,7 +77,8 @@ class PrioritySampler : public Sampler {
                              ? least_probability()
                              : *std::min_element(probabilities.begin(), probabilities.end());
     for (size_t row = 0; row < out.size(); ++row) {
-      // The weight is float32 anyway, and its power is much the faster, where the ratio fits.
+      // The weight is float32 anyway, and `pow` is much faster on floats. So doubles are used only
+      // for a ratio that is too small for a float.
       const double ratio = least / probabilities[row];
       out[row] = ratio > 1e-30 ? std::pow(static_cast<float>(ratio), static_cast<float>(beta))
                                : static_cast<float>(std::pow(ratio, beta));
@@ -85,7 +87,8 @@ class PrioritySampler : public Sampler {
 
   void reserve(size_t steps) override { priorities_.reserve(ring_.slots_used(steps)); }
   void evicted(Slot slot) override { priorities_.set(slot, 0); }
-  // The stored steps' priorities are the truth. The slot of an unfinished add counts as used.
+  // Rebuilds the tree from the stored steps' priorities, which are always intact. It covers one
+  // slot more than the ring has used, since an unfinished add may have written there.
   void repair() override {
     reserve(1);
     priorities_.rebuild(ring_.slots_used(1), [&](Slot slot) {

@@ -21,7 +21,10 @@ void Proportional::draw(Random& random, std::span<Id> ids) {
 
 void Proportional::draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
   const WideTree<Sum>& masses = anchor_masses_.for_shape(full.shape());
-  if (masses.root() <= 0) anchor_masses_.drop(), full.fail_none_found();
+  if (masses.root() <= 0) {
+    anchor_masses_.drop();
+    full.fail_none_found();
+  }
   draw_from(masses, random, ids);
 }
 
@@ -36,7 +39,8 @@ void Proportional::draw_from(const WideTree<Sum>& masses, Random& random, std::s
   for (size_t row = 0; row < ids.size(); ++row) {
     ids[row] = ring_.id_in(static_cast<Slot>(nodes[row]));
   }
-  // In slot order, a part of the batch would cover only a part of the buffer.
+  // The ids are in slot order. Without a shuffle, a part of the batch would cover only a part of
+  // the buffer.
   random.shuffle(ids);
 }
 
@@ -50,7 +54,8 @@ void Proportional::update(std::span<const Slot> slots, std::span<const PackedPri
   masses_.set_all(slots, masses);
   anchor_masses_.updated(slots);
   priorities_.set_all(slots, priorities);
-  for (size_t entry = 0; least_ && entry < slots.size(); ++entry) {
+  if (!least_) return;
+  for (size_t entry = 0; entry < slots.size(); ++entry) {
     update_least(slots[entry], masses[entry]);
   }
 }
@@ -75,7 +80,8 @@ void Proportional::reserve(size_t steps) {
 
 void Proportional::insert(Slot slot, PackedPriority priority) {
   priorities_.set(slot, priority);
-  // Most steps inherit the priority of the one before, and a power costs as much as the rest.
+  // Most steps get the same priority as the step before, so its mass is cached: `pow` costs as much
+  // as the rest of the insert.
   if (priority != last_inserted_.priority) last_inserted_ = {priority, mass_of(unpack(priority))};
   const double mass = last_inserted_.mass;
   masses_.set(slot, mass);

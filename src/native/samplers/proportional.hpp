@@ -35,7 +35,8 @@ class Proportional final : public PrioritySampler {
   } last_inserted_{0, 0};
   WideTree<Sum> masses_;
   AnchorMasses anchor_masses_;
-  // The complement of a positive mass's bits, so that the largest entry is the least mass.
+  // Only if weights are normalized by the buffer. Each leaf is the complement of a positive mass's
+  // bits, so the largest leaf stands for the least mass.
   std::optional<WideTree<Largest>> least_;
 };
 

@@ -30,7 +30,8 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
   std::vector<size_t> ranks(ids.size());
   for (size_t row = 0, least = 0; row < ids.size(); ++row) {
     const double point = (static_cast<double>(row) + random.fraction()) * slice;
-    ranks[row] = least = std::max(least, law_.rank_at(point, ring_.size()));  // despite rounding
+    // `select` needs ascending ranks, which rounding could otherwise upset.
+    ranks[row] = least = std::max(least, law_.rank_at(point, ring_.size()));
   }
   std::vector<Key> keys(ids.size());
   keys_.select(ranks, keys);
@@ -47,7 +48,8 @@ void RankBased::draw(Random& random, std::span<Id> ids) {
 
 void RankBased::update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) {
   ++*changes_;
-  NumberSet seen(slots.size());  // going backwards, the first entry for a slot is the one that wins
+  // A slot's last entry wins, so go backwards and skip the slots that have been seen.
+  NumberSet seen(slots.size());
   std::vector<Key> old_keys, new_keys;
   old_keys.reserve(slots.size());
   new_keys.reserve(slots.size());

@@ -7,8 +7,9 @@
 
 namespace relive {
 
-// Sums of r^-alpha over the first ranks, and their inverse. The first terms are tabulated. Each of
-// the rest is the integral of x^-alpha around r, off by alpha (alpha + 1) / (24 r^2) of itself.
+// Sums of r^-alpha over the first ranks, and their inverse. The first `kTabulated` terms are exact.
+// Each later term is taken as the integral of x^-alpha around r, which has a relative error of
+// alpha (alpha + 1) / (24 r^2).
 class PowerLaw {
  public:
   explicit PowerLaw(double alpha);
@@ -50,14 +51,16 @@ class RankBased final : public PrioritySampler {
  private:
   using Key = SortedKeys::Key;
 
+  // Both halves are complemented, so the smallest key is the largest priority's newest step.
   static Key key(PackedPriority priority, Id id) {
     return from_halves(~std::bit_cast<uint64_t>(unpack(priority)), ~static_cast<uint64_t>(id));
   }
 
   PowerLaw law_;
   SortedKeys keys_;
-  Record<uint64_t> changes_;
-  // The last draw's ids and ranks, which are asked for next. They hold until the next change.
+  Record<uint64_t> changes_;  // counts the changes to the ranks, by any process
+  // The last draw's ids and ranks, kept because `probabilities` is asked for them next. They are
+  // valid while `*changes_` equals `drawn_at_`.
   std::vector<std::pair<Id, size_t>> drawn_;
   uint64_t drawn_at_ = 0;
 };

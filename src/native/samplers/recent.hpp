@@ -19,7 +19,8 @@ class Recent final : public Sampler {
   }
 
  private:
-  // The whole part of an exponential variable, cut off at the oldest step, is geometric.
+  // Draws among the steps up to `newest`. A step's age is geometric: it is the integer part of an
+  // exponential variable, whose range is limited to the stored steps.
   void draw_up_to(Id newest, Random& random, std::span<Id> ids) const {
     const auto size = static_cast<double>(newest + 1 - ring_.tail());
     const double covered = -std::expm1(-rate_ * size);
@@ -29,7 +30,8 @@ class Recent final : public Sampler {
     }
   }
 
-  // The likeliest steps are too new to anchor a full sequence, so it starts behind them.
+  // The likeliest steps are too new to anchor a full sequence, so this proposes only steps up to
+  // the newest anchor.
   void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
     const Id newest = full.newest();
     ids = draw_by_rejection(ids, full, 8 * ids.size() + ring_.size() / 16,

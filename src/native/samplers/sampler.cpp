@@ -12,8 +12,8 @@ void Sampler::draw_anchors(Random& random, std::span<Id> ids, const FullSequence
   random.shuffle(ids);
 }
 
-// After as many tries as a scan of the ring would cost, the scan settles it, and also tells when
-// there is none.
+// Goes on rejecting until that has cost as much as a scan of the ring. Then it scans for all the
+// anchors and draws among them, or finds that there are none.
 void Sampler::draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) {
   ids = draw_by_rejection(ids, full, ring_.size() / 16,
                           [&](std::span<Id> part) { draw(random, part); });
@@ -51,7 +51,10 @@ void draw_distinct(Random& random, size_t bound, std::span<Id> out) {
   size_t largest = bound - out.size();
   for (Id& chosen : out) {
     size_t number = random.below(largest + 1);
-    if (!taken.insert(number)) taken.insert(number = largest);
+    if (!taken.insert(number)) {
+      number = largest;
+      taken.insert(number);
+    }
     chosen = static_cast<Id>(number);
     ++largest;
   }

@@ -17,18 +17,21 @@ class Sampler {
 
   // Fills `ids` with stored steps, or throws NotEnoughData. The ring is not empty.
   virtual void draw(Random& random, std::span<Id> ids) = 0;
-  // The same, given that each step anchors a sequence with no padding.
+  // Like `draw`, but only among the steps that anchor a sequence with no padding.
   virtual void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
 
-  // False for a step that is still stored, but counts as gone. `draw` throws if all do.
+  // False for a step that is still stored but counts as gone, as in an episode that an archive has
+  // evicted. `draw` throws if no step counts.
   virtual bool counts(Id /*id*/) const { return true; }
 
-  // Commits the memory for so many more steps, after which the next two can't fail.
+  // Commits the memory for so many more steps, after which `added` and `evicted` can't fail.
   virtual void reserve(size_t /*steps*/) {}
-  // `error` is the step's own `priority=`, which is given as a TD error is, or null.
+  // Takes in a new step. `error` is the step's `priority=` argument, or null if it has none. That
+  // argument is treated as a TD error.
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
   virtual void evicted(Slot /*slot*/) {}
-  // Makes its state fit the ring again, after a process has died in any method, this one included.
+  // Makes the sampler's state fit the ring again, after a process has died in any of its methods,
+  // including `repair`.
   virtual void repair() {}
 
   // What a checkpoint must keep, beyond the priorities and the random state.
@@ -37,19 +40,20 @@ class Sampler {
     fail("this sampler keeps no state");
   }
 
-  // Drops what it has planned to draw, in a copy that is to differ from its original.
+  // Drops any draws that are planned ahead, so that a copy of a store differs from its original.
   virtual void restart() {}
 
   virtual size_t nbytes() const { return 0; }
 
  protected:
-  // For `draw_anchors`, once a few tries for each step have not been enough.
+  // The fallback of `draw_anchors`, for the ids that a few rounds of rejection have left unfilled.
   virtual void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
-  // Fills the front of `ids` with those proposals that are anchors, and returns the rest.
+  // Fills `ids` from its start with the proposed steps that are anchors. Returns the part of `ids`
+  // that is still unfilled after `max_tries` proposals.
   std::span<Id> draw_by_rejection(std::span<Id> ids, const FullSequences& full, size_t max_tries,
                                   const std::function<void(std::span<Id>)>& propose) const;
-  // The probabilities of stored steps, listed oldest first, up to a common factor. Some may be 0.
-  // If all the anchors' are, the draw raises NotEnoughData.
+  // The probabilities of the stored steps `ids`, up to a common factor. `ids` is oldest first. A
+  // probability may be 0, and if every anchor's is, the draw throws NotEnoughData.
   virtual void relative_probabilities(std::span<const Id> /*ids*/, std::span<double> out) const {
     std::fill(out.begin(), out.end(), 1);
   }
@@ -71,7 +75,10 @@ class NumberSet {
     for (size_t probe = (number * 0x9e3779b97f4a7c15u) >> 24;; ++probe) {
       uint32_t& cell = table_[probe & (table_.size() - 1)];
       if (cell == entry) return false;
-      if (cell == 0) return cell = entry, true;
+      if (cell == 0) {
+        cell = entry;
+        return true;
+      }
     }
   }
 
@@ -79,8 +86,8 @@ class NumberSet {
   std::vector<uint32_t> table_;
 };
 
-// Distinct numbers below `bound`, every ordering of every choice alike, in O(out.size()) time.
-// `out` is no longer than `bound`.
+// Fills `out` with distinct numbers below `bound`, in O(out.size()) time. Every choice and every
+// order is equally likely. `out` must be no longer than `bound`.
 void draw_distinct(Random& random, size_t bound, std::span<Id> out);
 
 // The first ids of whole episodes, drawn uniformly.

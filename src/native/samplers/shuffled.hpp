@@ -1,4 +1,5 @@
-// Passes: each step that was stored when a pass began comes once in it, unless evicted first.
+// Draws in passes. A pass gives each step that was stored when it began once, unless the step is
+// evicted first.
 #pragma once
 
 #include <numeric>
@@ -18,8 +19,9 @@ class Shuffled final : public Sampler {
         order_(allocator, "order", ring.capacity()) {}
 
   void draw(Random& random, std::span<Id> ids) override {
-    while (!(ids = draw_from_pass(random, ids, [](Id) { return true; })).empty()) {
-    }
+    do {
+      ids = draw_from_pass(random, ids, [](Id) { return true; });
+    } while (!ids.empty());
   }
 
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
@@ -28,7 +30,8 @@ class Shuffled final : public Sampler {
     if (ids.empty()) return;
     const std::span<Id> whole_pass = ids;
     ids = draw_from_pass(random, ids, is_anchor);
-    // That has found all the anchors, so the passes that fit in whole need not look for them.
+    // If `ids` still isn't full, that call went through a whole new pass and found every anchor.
+    // Further whole passes can shuffle those anchors, and need not search for them.
     const auto anchors = whole_pass.first(whole_pass.size() - ids.size());
     if (anchors.empty()) full.fail_none_found();
     for (; ids.size() >= anchors.size(); ids = ids.subspan(anchors.size())) {
@@ -53,7 +56,7 @@ class Shuffled final : public Sampler {
       pass_->taken = state[3];
       return;
     }
-    // A pass over more steps than a smaller ring holds is given up.
+    // A saved pass is given up if it has more steps than this ring can hold.
     const bool fits = static_cast<size_t>(state[1]) <= ring_.capacity();
     begin_pass(state[0], fits ? state[1] : 0, state[2]);
     std::vector<Id> discarded(1024);
@@ -63,7 +66,7 @@ class Shuffled final : public Sampler {
     }
   }
 
-  // A pass that a process has died in may have lost a step, so it is given up.
+  // If a process died while changing the pass, the pass may have lost a step, so it is given up.
   void repair() override {
     if (*changing_) *pass_ = {};
     set_changing(false);
@@ -77,12 +80,12 @@ class Shuffled final : public Sampler {
   struct Pass {
     Id first_id;
     int64_t size, seed, taken;
-    int64_t shuffled;  // how much of the order is settled, which is at least what is taken
+    int64_t shuffled;  // how many entries of `order_` are settled: at least `taken`
     Random::State random;
   };
 
-  // Takes suitable steps from this pass or, if it is over, from a new one. Returns the part of
-  // `ids` that the pass couldn't fill.
+  // Takes suitable steps from the current pass or, if that is over, from a new pass. Returns the
+  // part of `ids` that the pass couldn't fill.
   template <class Suitable>
   std::span<Id> draw_from_pass(Random& random, std::span<Id> ids, Suitable suitable) {
     if (pass_->taken == pass_->size) {
@@ -107,7 +110,11 @@ class Shuffled final : public Sampler {
     set_changing(false);
   }
 
-  void set_changing(bool begins) { compiler_barrier(), *changing_ = begins, compiler_barrier(); }
+  void set_changing(bool is_changing) {
+    compiler_barrier();
+    *changing_ = is_changing;
+    compiler_barrier();
+  }
 
   // Fills as much of `ids` as the pass has left, and returns how much that is.
   size_t take(std::span<Id> ids) {
@@ -116,7 +123,8 @@ class Shuffled final : public Sampler {
     const auto shuffled = static_cast<size_t>(pass_->shuffled);
     const size_t more = std::max(taken + count, shuffled) - shuffled;
     Random random(pass_->random);
-    // The partners are chosen first, so that their cache misses overlap.
+    // Choose every swap's partner before swapping, so that the cache misses overlap. `ids` holds
+    // the partners meanwhile.
     for (size_t index = 0; index < more; ++index) {
       const size_t partner = shuffled + index + random.below(size - shuffled - index);
       prefetch(&order_[partner]);

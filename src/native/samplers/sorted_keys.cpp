@@ -7,21 +7,23 @@ namespace {
 
 using Key = SortedKeys::Key;
 
-// These two have no branch, since none could be predicted.
+// How many of the sorted keys are below `key`. This binary search and the next have no branches,
+// since the processor couldn't predict them.
 size_t count_below(const Key* keys, size_t count, Key key) {
   size_t first = 0;
   for (; count > 1; count -= count / 2) first += (keys[first + count / 2 - 1] < key) * (count / 2);
   return first + (count > 0 && keys[first] < key);
 }
 
-// The last bound that isn't above the key. The first never is.
+// The index of the last bound that isn't above the key. The first bound is never above it.
 size_t find_bound(const Key* bounds, size_t count, Key key) {
   size_t first = 0;
   for (; count > 1; count -= count / 2) first += (bounds[first + count / 2] <= key) * (count / 2);
   return first;
 }
 
-// These two change lists that have `length` entries, and room for one more.
+// These two open or close a gap at `index` in each of the lists. Every list has `length` entries,
+// and `open_gap` needs room for one more.
 template <class... T>
 void open_gap(size_t index, size_t length, T*... lists) {
   (std::copy_backward(lists + index, lists + length, lists + length + 1), ...);
@@ -52,10 +54,13 @@ void SortedKeys::reserve(size_t keys) {
   const size_t chunks = max_chunks(keys), pages = max_pages(keys);
   chunks_.reserve(chunks - std::min(chunks, chunks_.live()));
   pages_.reserve(pages - std::min(pages, pages_.live()));
-  bounds_.commit(pages), numbers_.commit(pages), counts_.commit(pages);
+  bounds_.commit(pages);
+  numbers_.commit(pages);
+  counts_.commit(pages);
   if (*length_ > 0) return;
   *length_ = 1;
-  bounds_[0] = {}, counts_[0] = 0;
+  bounds_[0] = {};
+  counts_[0] = 0;
   numbers_[0] = pages_.allocate();
   page_at(0).length = 1;
   page_at(0).numbers[0] = chunks_.allocate();
@@ -67,7 +72,8 @@ SortedKeys::Location SortedKeys::find(Key key) const {
   return {index, find_bound(page.bounds, page.length, key)};
 }
 
-// The searches within the pages halve together, so that their cache misses overlap.
+// `find` for many keys. The binary searches within the pages take each step together, so that their
+// cache misses overlap.
 void SortedKeys::find_all(std::span<const Key> keys, std::span<Location> locations) const {
   std::vector<const Page*> pages(keys.size());
   for (size_t index = 0; index < keys.size(); ++index) {
@@ -84,7 +90,8 @@ void SortedKeys::find_all(std::span<const Key> keys, std::span<Location> locatio
   }
 }
 
-// A location that was found earlier may have moved, by splits and merges since.
+// Whether `at` is still the chunk for this key. Splits and merges may have moved the chunk since it
+// was found.
 bool SortedKeys::is_home_of(Location at, Key key) const {
   if (at.page >= *length_) return false;
   const Page& page = page_at(at.page);
@@ -120,7 +127,11 @@ void SortedKeys::replace_all(std::span<const Key> old_keys, std::span<const Key>
 void SortedKeys::insert_at(Location at, Key key) {
   Page& page = page_at(at.page);
   if (page.counts[at.chunk] == kChunkSize) {
-    page.length == kPageSize ? split_page(at.page) : split_chunk(page, at.chunk);
+    if (page.length == kPageSize) {
+      split_page(at.page);
+    } else {
+      split_chunk(page, at.chunk);
+    }
     return insert(key);
   }
   Key* keys = keys_in(page, at.chunk);
@@ -137,7 +148,8 @@ void SortedKeys::erase_at(Location at, Key key) {
   if (index == count || keys[index] != key)
     fail<std::out_of_range>("a step is missing from the ranks");
   close_gap(index, count, keys);
-  --page.counts[at.chunk], --counts_[at.page];
+  --page.counts[at.chunk];
+  --counts_[at.page];
   const size_t length = page.length;
   merge_chunks_if_sparse(page, at.chunk);
   if (at.chunk > 0) merge_chunks_if_sparse(page, at.chunk - 1);
@@ -167,7 +179,8 @@ void SortedKeys::split_page(size_t index) {
   std::copy_n(first.counts + kHalf, kHalf, second.counts);
   first.length = second.length = kHalf;
   bounds_[index + 1] = second.bounds[0];
-  counts_[index] -= counts_[index + 1] = std::accumulate(second.counts, second.counts + kHalf, 0u);
+  counts_[index + 1] = std::accumulate(second.counts, second.counts + kHalf, 0u);
+  counts_[index] -= counts_[index + 1];
 }
 
 void SortedKeys::merge_chunks_if_sparse(Page& page, size_t first) {
@@ -203,7 +216,8 @@ void SortedKeys::select(std::span<const size_t> ascending_ranks, std::span<Key> 
   for (size_t row = 0; row < out.size(); ++row) {
     const size_t rank = ascending_ranks[row];
     while (index < *length_ && before_page + counts_[index] <= rank) {
-      before_chunk = before_page += counts_[index++];
+      before_page += counts_[index++];
+      before_chunk = before_page;
       chunk = 0;
     }
     if (index == *length_ || rank < before_chunk) fail<std::out_of_range>("a rank is out of range");
@@ -211,7 +225,8 @@ void SortedKeys::select(std::span<const size_t> ascending_ranks, std::span<Key> 
     while (chunk + 1 < page.length && before_chunk + page.counts[chunk] <= rank) {
       before_chunk += page.counts[chunk++];
     }
-    prefetch(found[row] = keys_in(page, chunk) + (rank - before_chunk));
+    found[row] = keys_in(page, chunk) + (rank - before_chunk);
+    prefetch(found[row]);
   }
   std::transform(found.begin(), found.end(), out.begin(), [](const Key* key) { return *key; });
 }

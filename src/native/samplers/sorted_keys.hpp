@@ -19,14 +19,15 @@ class SortedKeys {
   SortedKeys(Allocator& allocator, size_t capacity);
 
   void clear();
-  // Commits the memory for so many keys. It must come before the methods below, which can't fail.
+  // Commits the memory for so many keys. Call it before the methods below, which then can't fail.
   void reserve(size_t keys);
   void insert(Key key) { insert_at(find(key), key); }
   void erase(Key key) { erase_at(find(key), key); }
-  // Erases each of `old_keys` and inserts its partner in `new_keys`. The old ones are distinct.
+  // Erases all of `old_keys`, which must be distinct, and inserts as many `new_keys`.
   void replace_all(std::span<const Key> old_keys, std::span<const Key> new_keys);
 
-  // Ranks count from 0, at the smallest key. Each call goes over the directory once.
+  // The key at each rank, and the rank of each key. Ranks count from 0, at the smallest key. Each
+  // call goes over the directory once.
   void select(std::span<const size_t> ascending_ranks, std::span<Key> out) const;
   void ranks_of(std::span<const Key> keys, std::span<size_t> out) const;
 
@@ -37,6 +38,7 @@ class SortedKeys {
   struct Chunk {
     Key keys[kChunkSize];
   };
+  // For each of `length` chunks: its lower bound, its number in `chunks_`, and its count of keys.
   struct Page {
     Key bounds[kPageSize];
     uint32_t numbers[kPageSize], counts[kPageSize];
@@ -47,7 +49,8 @@ class SortedKeys {
     size_t page, chunk;
   };
 
-  // Any two neighbours in a page hold more than half a chunk between them, and likewise for pages.
+  // The most chunks and pages that so many keys can need. Any two neighbouring chunks of a page
+  // hold more than half a chunk between them, and likewise for pages.
   static size_t max_chunks(size_t keys) { return keys / (kChunkSize / 4 - 1) + 8; }
   static size_t max_pages(size_t keys) { return max_chunks(keys) / (kPageSize / 4) + 3; }
 

@@ -1,4 +1,4 @@
-// Every stored step alike.
+// Draws every stored step with the same probability.
 #pragma once
 
 #include "samplers/sampler.hpp"
@@ -16,7 +16,7 @@ class Uniform final : public Sampler {
   }
 };
 
-// The same, without replacement.
+// Draws uniformly, and no step twice in one batch.
 class UniformWithoutReplacement final : public Sampler {
  public:
   using Sampler::Sampler;
@@ -30,7 +30,7 @@ class UniformWithoutReplacement final : public Sampler {
     for (Id& id : ids) id += ring_.tail();
   }
 
-  // Draws ever more steps until enough of them fit.
+  // Draws ever larger sets of steps, until one set has enough anchors.
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
     for (size_t count = 2 * ids.size();; count *= 4) {
       std::vector<Id> drawn(std::min(count, ring_.size()));

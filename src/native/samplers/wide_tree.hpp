@@ -69,12 +69,14 @@ class WideTree {
     if (slots <= reserved_) return;
     size_t nodes = slots;
     for (size_t level = levels_.size(); level-- > 0; nodes /= kFanOut) {
-      levels_[level].commit(nodes = round_to_groups(nodes));
+      nodes = round_to_groups(nodes);
+      levels_[level].commit(nodes);
     }
     reserved_ = round_to_groups(slots);
   }
   static size_t nbytes(size_t slots) { return (slots + slots / (kFanOut - 1)) * sizeof(Value); }
 
+  // Sets a leaf and recomputes its ancestors, up to the first that doesn't change.
   void set(Slot slot, Value value) {
     size_t index = slot;
     for (const Array<Value>* level = &levels_.back(); (*level)[index] != value; --level) {
@@ -99,7 +101,8 @@ class WideTree {
         differs[entry] = std::bit_cast<uint64_t>(parents[index]) != std::bit_cast<uint64_t>(value);
         parents[index] = value;
       }
-      // A loop of its own: a store whose place depends on a cache miss holds up the loads after it.
+      // Keep only the nodes that changed. This is a separate loop, because a write whose address
+      // depends on a cache miss holds up the loads after it.
       size_t kept = 0;
       for (size_t entry = 0; entry < count; ++entry) {
         changed[kept] = changed[entry];
@@ -130,7 +133,8 @@ class WideTree {
 
   Value& node(size_t level, size_t index) const { return levels_[level][index]; }
 
-  std::vector<Array<Value>> levels_;  // apart, so that each is committed as the ring fills
+  // Each level is an array of its own, so that each can be committed as the ring fills.
+  std::vector<Array<Value>> levels_;
   size_t reserved_ = 0;
 };
 

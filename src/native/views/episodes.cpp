@@ -9,7 +9,8 @@ EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
   for (const Id id : ids) {
     const uint32_t length = index.episode_range(ring.header(id)).length();
     steps.lengths.push_back(length);
-    check_id_count(total += length, max_steps);
+    total += length;
+    check_id_count(total, max_steps);
   }
   std::vector<StreamPosition> positions;
   positions.reserve(total);

@@ -10,8 +10,8 @@ struct EpisodeSteps {
   std::vector<int64_t> lengths;
 };
 
-// The stored steps of the episode that each of `ids` belongs to. More than `max_steps` in all
-// are refused.
+// The stored steps of the episode that each of `ids` belongs to. It throws if they come to more
+// than `max_steps` in all.
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
                                 std::span<const Id> ids, size_t max_steps);
 

@@ -9,7 +9,7 @@ namespace relive {
 
 class FrameTable {
  public:
-  // Frames are numbered in the order in which they first come.
+  // The frame's number in the table. A frame that is new to the table gets the next number.
   int64_t number(LogRef frame) {
     const int64_t key = int64_t{frame.block} << 32 | frame.offset;
     const auto [entry, is_new] = numbers_.try_emplace(key, std::ssize(frames_));

@@ -20,7 +20,8 @@ std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& ind
         anywhere ? PositionRange{step.position, step.position + 1} : index.episode_range(step);
     if (rule.strategy == GoalStrategy::kFuture) range.first = step.position;
     if (rule.strategy == GoalStrategy::kFinal) range.first = range.end - 1;
-    // A goal is drawn for every row, since a branch on the ratio couldn't be predicted.
+    // A goal is drawn for every row, since a branch on the ratio couldn't be predicted. Multiplying
+    // the stream by 0 turns an unwanted goal into padding.
     const uint32_t position = range.first + static_cast<uint32_t>(random.below(range.length()));
     positions[row] = {step.stream * (random.fraction() < rule.ratio), position};
     index.prefetch_bucket(positions[row]);

@@ -12,8 +12,8 @@ struct GoalRule {
   double ratio;
 };
 
-// For each step, the position of the step whose outcome becomes its goal, or padding if it keeps
-// its own.
+// Draws, for each step, the position of the step whose outcome becomes its goal. A step that keeps
+// its own goal gets padding.
 std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
                                        const Sampler& sampler, const GoalRule& rule, Random& random,
                                        std::span<const Id> steps);

@@ -26,7 +26,8 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   std::ranges::sort(sorted, {},
                     [](const Window& w) { return uint64_t{w.episode} << 32 | w.offset; });
 
-  // How many of a window's steps the one before it has too. Their ends are in order as well.
+  // How many steps a window shares with the window before it. Within an episode, windows that are
+  // sorted by their starts are sorted by their ends too.
   const auto overlap = [&](size_t at) -> size_t {
     if (at == 0 || sorted[at - 1].episode != sorted[at].episode) return 0;
     return std::max(sorted[at - 1].offset + sorted[at - 1].steps, sorted[at].offset) -
@@ -39,8 +40,10 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   std::vector<Id>& ids = windows.shared_steps;
   std::vector<double> rewards;
   ids.clear();
-  windows.last.assign(first.size(), kPadding), windows.steps.assign(first.size(), 0);
-  windows.starts.assign(first.size(), 0), windows.discounts.assign(first.size(), 0);
+  windows.last.assign(first.size(), kPadding);
+  windows.steps.assign(first.size(), 0);
+  windows.starts.assign(first.size(), 0);
+  windows.discounts.assign(first.size(), 0);
   for (size_t at = 0; at < sorted.size(); ++at) {
     const auto [episode, offset, steps, row] = sorted[at];
     windows.starts[row] = static_cast<int64_t>(ids.size() - overlap(at));
@@ -58,8 +61,9 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   return true;
 }
 
-// A window is split at `middle`. The sums up to there are tabulated backwards, and the rest grows
-// forwards. Nothing is ever subtracted, so a large reward can't spoil the windows after it.
+// Each window is split at `middle`. The sums from every start up to `middle` are tabulated
+// backwards, and the sum past `middle` grows forwards, in `past_middle`. Nothing is ever
+// subtracted, so a large reward can't spoil the windows after it.
 std::vector<double> discounted_sums(std::span<const double> rewards, size_t width,
                                     std::span<const int64_t> starts, std::span<const int64_t> steps,
                                     double gamma) {
@@ -79,20 +83,23 @@ std::vector<double> discounted_sums(std::span<const double> rewards, size_t widt
   std::vector<double> sums(starts.size() * width), up_to_middle(static_cast<size_t>(length));
   for (size_t part = 0; part < width; ++part) {
     size_t middle = 0, reached = 0;
-    double rest = 0, scale = 1;
+    double past_middle = 0, scale = 1;
     for (const size_t row : order) {
       const auto start = static_cast<size_t>(starts[row]);
       const size_t end = start + static_cast<size_t>(steps[row]);
       if (start >= middle || end < reached) {
-        middle = reached = end, rest = 0, scale = 1;
+        middle = reached = end;
+        past_middle = 0;
+        scale = 1;
         double sum = 0;
         for (size_t at = end; at-- > start;) {
           up_to_middle[at] = sum = rewards[at * width + part] + gamma * sum;
         }
       }
       for (; reached < end; ++reached, scale *= gamma)
-        rest += scale * rewards[reached * width + part];
-      sums[row * width + part] = up_to_middle[start] + std::pow(gamma, middle - start) * rest;
+        past_middle += scale * rewards[reached * width + part];
+      sums[row * width + part] =
+          up_to_middle[start] + std::pow(gamma, middle - start) * past_middle;
     }
   }
   return sums;

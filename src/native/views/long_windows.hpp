@@ -5,11 +5,11 @@
 
 namespace relive {
 
-// Shorter windows are always walked.
+// Windows of up to this many steps are always walked.
 inline constexpr size_t kLongWindow = 32;
 
-// As `walk_windows`, in time that is linear in the distinct steps. Returns false, having done
-// nothing, if the windows overlap too little to gain from that.
+// Fills `windows` as `walk_windows` does, in time that is linear in the distinct steps, but copies
+// no columns. Returns false, having done nothing, if the windows overlap too little to gain by it.
 bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::span<const Id> first,
                              const WindowRule& rule, Windows& windows);
 

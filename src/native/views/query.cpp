@@ -39,7 +39,7 @@ Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
       opening_copier_(store_->format, store_->frames) {
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
-    // Frame numbers stand for the stack that Python will make of them.
+    // Frame numbers count towards the batch's size as the stack that Python will make of them.
     const bool stands_for_stack = output.kind == OutputKind::kFrameNumbers;
     row_bytes_ += stands_for_stack ? frame_field_for(output).stack.bytes() : entry_bytes(output);
     plan(output, number);
@@ -56,7 +56,8 @@ void Query::plan(const Output& output, size_t number) {
     if (is_an_end) both_ends_.add_column(output.column, number);
     const auto obs = store_->format.obs_before(output.column);
     if (obs && output.rows == RowSet::kFirst) opening_copier_.add_column(*obs, number);
-  } else if (is_flag(output.kind) && !std::exchange(plan.has_flags, true)) {
+  } else if (is_flag(output.kind) && !plan.has_flags) {
+    plan.has_flags = true;
     plan.copier.add_flags(flags_target(output.rows));
     if (is_an_end) both_ends_.add_flags(flags_target(output.rows));
   }
@@ -118,7 +119,8 @@ void Query::draw_and_fill(const Request& request) {
   scratch_.targets.resize(outputs_.size() + kRowSets);
   scratch_.tables.clear();
   scratch_.item_bytes = 0;
-  scratch_.openings.rows.clear(), scratch_.openings.steps.clear();
+  scratch_.openings.rows.clear();
+  scratch_.openings.steps.clear();
 
   DrawState::Position draws = store_->draws.position();
   pick(request, draws.random);
@@ -127,7 +129,8 @@ void Query::draw_and_fill(const Request& request) {
     build_sequences(*request.sequence, std::holds_alternative<Draw>(request.steps));
   build_windows(request);
   fill_opening_rows();
-  copy_columns(RowSet::kAnchor), copy_columns(RowSet::kOpening);
+  copy_columns(RowSet::kAnchor);
+  copy_columns(RowSet::kOpening);
   add_goals(request, draws.random);
   weigh(request);
   for (size_t number = 0; number < outputs_.size(); ++number) {
@@ -187,9 +190,11 @@ void Query::build_windows(const Request& request) {
   const bool overlap = rule.n_step > kLongWindow &&
                        sum_overlapping_windows(ring, store_->index, first, rule, scratch_.windows);
   if (overlap) {
-    copy_columns(RowSet::kFirst), copy_columns(RowSet::kLast);
+    copy_columns(RowSet::kFirst);
+    copy_columns(RowSet::kLast);
   } else {
-    allocate_columns(RowSet::kFirst, first.size()), allocate_columns(RowSet::kLast, first.size());
+    allocate_columns(RowSet::kFirst, first.size());
+    allocate_columns(RowSet::kLast, first.size());
     both_ends_.point_at(scratch_.targets);
     walk_windows(ring, first, rule,
                  {plan_of(RowSet::kFirst).copier, plan_of(RowSet::kLast).copier, both_ends_},
@@ -200,7 +205,8 @@ void Query::build_windows(const Request& request) {
     check_batch_size(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
     list_window_steps(ring, first, scratch_.windows, scratch_.window_steps);
   }
-  copy_columns(RowSet::kWindow), copy_columns(RowSet::kCovered);
+  copy_columns(RowSet::kWindow);
+  copy_columns(RowSet::kCovered);
 }
 
 void Query::fill_opening_rows() {
@@ -316,13 +322,15 @@ const FrameField& Query::frame_field_for(const Output& output) const {
   return *field;
 }
 
-// Calls `visit(entry, reference)` on the `count` references of each row that isn't padding.
+// Calls `visit(entry, reference)` on the `count` references of each row that isn't padding. For a
+// column of `next_obs`, an opening row has the references of the following step's `obs`.
 template <class Visit>
 void Query::for_each_reference(const Output& output, size_t count, Visit visit) const {
   const auto visit_row = [&](size_t row, Id id, size_t column) {
     size_t entry = row * count;
-    for (const LogRef one : store_->format.refs_in(store_->ring.row(id), column))
-      visit(entry++, one);
+    for (const LogRef reference : store_->format.refs_in(store_->ring.row(id), column)) {
+      visit(entry++, reference);
+    }
   };
   const auto ids = ids_of(output.rows);
   for (size_t row = 0; row < ids.size(); ++row) {
@@ -330,8 +338,8 @@ void Query::for_each_reference(const Output& output, size_t count, Visit visit) 
   }
   const auto& [rows, steps] = scratch_.openings;
   const auto obs = store_->format.obs_before(output.column);
-  for (size_t opening = 0; obs && output.rows == RowSet::kFirst && opening < rows.size();
-       ++opening) {
+  if (!obs || output.rows != RowSet::kFirst) return;
+  for (size_t opening = 0; opening < rows.size(); ++opening) {
     visit_row(static_cast<size_t>(rows[opening]), steps[opening], *obs);
   }
 }
@@ -376,7 +384,8 @@ Result Query::fill_from_table(const Output& output) {
   return result;
 }
 
-// An opening row is valid, and takes the place of its step as the episode's first row.
+// Corrects a kValid or kIsFirst output for opening rows. An opening row is valid, and is its
+// episode's first row in place of the step that follows it.
 Result Query::mark_opening_rows(const Output& output, Result flags) const {
   if (!scratch_.has_opening_rows || output.rows != RowSet::kFirst) return flags;
   bool* const marks = reinterpret_cast<bool*>(flags.memory.get());
@@ -385,7 +394,7 @@ Result Query::mark_opening_rows(const Output& output, Result flags) const {
   return flags;
 }
 
-// An output that isn't a plain copy of a column.
+// Computes an output that isn't a plain copy of a column.
 Result Query::derive(const Output& output) {
   const auto ids = ids_of(output.rows);
   const auto& flags = scratch_.flags[static_cast<size_t>(output.rows)];

@@ -18,13 +18,13 @@ namespace relive {
 // The rows that an output is taken from.
 enum class RowSet {
   kFirst,           // the first step of each window. In a sequence, every step is a window
-  kLast,            // its last step
+  kLast,            // the last step of each window
   kWindow,          // every step of every window, end to end
-  kCovered,         // the same or, where long windows overlap much, each of their steps once
+  kCovered,         // kWindow or, where long windows overlap much, each of their steps once
   kAnchor,          // the steps picked: in a sequence, those that the rest are built around
   kGoal,            // the steps that give hindsight goals
   kRelabelled,      // the part of kWindow whose windows have a new goal
-  kRelabelledGoal,  // for each of those, the step that gives that goal
+  kRelabelledGoal,  // for each step of kRelabelled, the step that gives its goal
   kOpening,         // for each opening row of a sequence, the step that follows it
 };
 inline constexpr size_t kRowSets = 9;
@@ -38,10 +38,10 @@ enum class OutputKind {
   kIsFirst,
   kIsLast,
   kValid,       // not padding
-  kOpeningRow,  // one for each of kOpening: where it lies among the rows of kFirst
+  kOpeningRow,  // for each opening row, its index among the rows of kFirst
   // One for each window:
   kSteps,
-  kStart,  // among the rows of kCovered
+  kStart,  // the index of its first step among the rows of kCovered
   kReturn,
   kDiscount,
   // One for each step picked:
@@ -49,7 +49,7 @@ enum class OutputKind {
   kProbability,
   // A frame field's column as numbers in a table of distinct frames:
   kFrameNumbers,
-  // That table, as far as the outputs before have filled it:
+  // The frames of that table, as far as the earlier outputs have filled it:
   kFrameData,
   kFrameSizes,
   // An item field's column: the rows' bytes end to end, and where each row begins, in units:
@@ -64,10 +64,12 @@ struct Output {
   size_t column;  // for OutputKind::kColumn and the kinds that concern frames or items
 };
 
+// Asks the sampler for so many steps.
 struct Draw {
   size_t count;
 };
 
+// What one read asks for. `steps` are either drawn, or given by their ids.
 struct Request {
   std::variant<Draw, std::vector<Id>> steps;
   size_t n_step;
@@ -82,13 +84,14 @@ struct Result {
   size_t count;  // along the first axis
 };
 
+// A prepared read. Its outputs are fixed, and it can run any number of requests.
 class Query {
  public:
   Query(std::shared_ptr<Store> store, std::vector<Output> outputs);
   Query(const Query&) = delete;
 
   Store& store() const { return *store_; }
-  // The size of one entry of an output, and of one of each.
+  // The size of one entry of an output, and the total of those sizes over all the outputs.
   size_t entry_bytes(const Output& output) const;
   size_t row_bytes() const { return row_bytes_; }
 
@@ -119,19 +122,20 @@ class Query {
   // What is read from one set of rows.
   struct Plan {
     RowCopier copier;
-    std::vector<size_t> columns = {};  // the numbers of the outputs that it fills
+    std::vector<size_t> columns = {};  // the numbers of the outputs that `copier` fills
     bool is_wanted = false, has_flags = false;
   };
   Plan& plan_of(RowSet rows) { return plans_.at(static_cast<size_t>(rows)); }
-  // A copier's targets are the outputs, and then each set's flags.
+  // The number of the array that takes a row set's flags. A copier's targets are numbered with the
+  // outputs first, and then one such array for each row set.
   size_t flags_target(RowSet rows) const { return outputs_.size() + static_cast<size_t>(rows); }
 
   std::shared_ptr<Store> store_;
   std::vector<Output> outputs_;
   std::vector<Plan> plans_;
-  RowCopier both_ends_;  // those of kFirst and kLast in one
-  RowCopier
-      opening_copier_;  // an opening row's `next_obs` is the `obs` of the step that follows it
+  RowCopier both_ends_;  // copies the columns of both kFirst and kLast, for one-step windows
+  // Fills each opening row's `next_obs` with the `obs` of the step that follows the row.
+  RowCopier opening_copier_;
   size_t row_bytes_ = 0;
 
   // Working memory, kept between runs under the store's lock.

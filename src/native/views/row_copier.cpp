@@ -44,7 +44,11 @@ void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index)
     with_copier(field.bytes, [=](auto copy) {
       std::byte* out = field.out + index * field.bytes;
       for (const std::byte* row : rows) {
-        row ? copy(out, row + field.offset, field.bytes) : void(std::memset(out, 0, field.bytes));
+        if (row) {
+          copy(out, row + field.offset, field.bytes);
+        } else {
+          std::memset(out, 0, field.bytes);
+        }
         out += field.bytes;
       }
     });
@@ -53,7 +57,8 @@ void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index)
   for (const std::byte* row : rows) copy_stacks(row, index++);
 }
 
-// A row's stacks share most frames, which the first leaves in the cache for the rest.
+// Copies all the stacks of one row together. They share most of their frames, so the first stack
+// brings those into the cache for the others.
 void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
   thread_local std::vector<Bytes> frames;
   for (const Stack& stack : stacks_) {

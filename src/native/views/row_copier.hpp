@@ -12,10 +12,11 @@ class RowCopier {
  public:
   RowCopier(const RowFormat& format, const FrameLog& frames) : format_(&format), frames_(&frames) {}
 
-  // Each adds a column, whose array has the number `target`.
+  // These two add a column, or the header's flags, to what is copied. `target` is the number of the
+  // array to fill.
   void add_column(size_t column, size_t target);
   void add_flags(size_t target) { add_bytes({offsetof(Header, flags), sizeof(uint32_t)}, target); }
-  // Takes the arrays of one read, by their numbers.
+  // Sets the arrays that one read fills. `targets` is indexed by the `target` numbers.
   void point_at(std::span<std::byte* const> targets);
 
   bool empty() const { return fields_.empty() && stacks_.empty(); }
@@ -32,8 +33,8 @@ class RowCopier {
   // Fills an entry for each id, which is stored or padding.
   void copy_rows(const Ring& ring, std::span<const Id> ids) const;
 
-  // The same for the entries in [begin, end). It also calls `visit(index, row)` on each, with null
-  // for padding.
+  // Like `copy_rows`, for the entries in [begin, end). It also calls `visit(index, row)` on each
+  // entry, with a null row for padding.
   template <class Visit>
   void copy_and_visit(Ring::RowLookup ring, const Id* ids, size_t begin, size_t end,
                       Visit visit) const {
@@ -42,7 +43,8 @@ class RowCopier {
     for (size_t index = begin; index < end; index += kGroup) {
       for (; fetched < std::min(end, index + kRowsInFlight); ++fetched) {
         const std::byte* row = ids[fetched] == kPadding ? nullptr : ring[ids[fetched]];
-        if ((rows[(fetched - begin) % kRowsInFlight] = row)) prefetch_row(row);
+        rows[(fetched - begin) % kRowsInFlight] = row;
+        if (row) prefetch_row(row);
       }
       const std::span group(&rows[(index - begin) % kRowsInFlight], std::min(kGroup, end - index));
       copy_group(group, index);
@@ -72,7 +74,8 @@ class RowCopier {
   const FrameLog* frames_;
   std::vector<Field> fields_;
   std::vector<Stack> stacks_;
-  std::vector<Column> runs_{{0, sizeof(Header) + sizeof(float)}};  // to prefetch, in order
+  // The runs of a row's bytes to prefetch, by offset. The first run always covers the header.
+  std::vector<Column> runs_{{0, sizeof(Header) + sizeof(float)}};
   size_t bytes_per_row_ = 0;
 };
 

@@ -5,7 +5,8 @@
 
 namespace relive {
 
-// `shape.width()` ids for each anchor. Positions out of range are padding.
+// Lists the `shape.width()` ids of each anchor's sequence. A position outside the anchor's
+// `sequence_range` gets the padding id.
 inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
                              const SequenceShape& shape, std::span<const Id> anchors,
                              std::vector<Id>& ids) {
@@ -24,17 +25,19 @@ inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
   index.locate(positions, ids);
 }
 
-// The rows that come before episodes' first steps.
+// The opening rows of a batch. An opening row comes before an episode's first step, and holds the
+// episode's first observation.
 struct OpeningRows {
-  std::vector<int64_t> rows;  // among those of all the sequences
-  std::vector<Id> steps;      // the first step after each
+  std::vector<int64_t> rows;  // each one's index among the rows of all the sequences
+  std::vector<Id> steps;      // the step that follows each one
 };
 
-// Moves the steps of expanded sequences away from their anchors, to make room for the opening rows.
-// Those get the padding id, and the steps that no longer fit are dropped.
+// Inserts opening rows into expanded sequences, and lists them in `openings`. An opening row gets
+// the padding id. Steps move away from the anchor to make room, and are dropped if they no longer
+// fit.
 inline void insert_opening_rows(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
                                 OpeningRows& openings) {
-  const auto begins = [rows = ring.row_lookup()](Id id) {
+  const auto begins_episode = [rows = ring.row_lookup()](Id id) {
     return id != kPadding && header_of(rows[id]).flags & kIsFirst;
   };
   const size_t width = shape.width();
@@ -48,12 +51,12 @@ inline void insert_opening_rows(const Ring& ring, const SequenceShape& shape, st
       openings.steps.push_back(first_step);
     };
     for (size_t row = shape.burn_in, step = row; row < width; ++step) {
-      if (begins(steps[step])) put_opening_row(row++, steps[step]);
+      if (begins_episode(steps[step])) put_opening_row(row++, steps[step]);
       if (row < width) rows[row++] = steps[step];
     }
     for (size_t row = shape.burn_in, step = row; row > 0;) {
       rows[--row] = steps[--step];
-      if (row > 0 && begins(steps[step])) put_opening_row(--row, steps[step]);
+      if (row > 0 && begins_episode(steps[step])) put_opening_row(--row, steps[step]);
     }
   }
 }

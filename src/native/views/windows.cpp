@@ -7,8 +7,9 @@
 namespace relive {
 namespace {
 
-constexpr size_t kWalksAtOnce = 64;  // the bits of a word
+constexpr size_t kWalksAtOnce = 64;  // one for each bit of a uint64_t
 
+// Walks a range of windows along their episodes' links, and writes their entries of `Windows`.
 class Walker {
  public:
   Walker(const Ring& ring, std::span<const Id> first, const WindowRule& rule,
@@ -38,7 +39,8 @@ class Walker {
     const auto fetch_group = [&](size_t first) {
       for (size_t window = first; window < std::min(end, first + kWalksAtOnce); ++window) {
         const std::byte* row = first_[window] == kPadding ? nullptr : rows_[first_[window]];
-        if ((coming[window - first] = row)) copiers_.first.prefetch_row(row);
+        coming[window - first] = row;
+        if (row) copiers_.first.prefetch_row(row);
       }
     };
     for (fetch_group(begin); begin < end; begin += kWalksAtOnce) {
@@ -75,10 +77,18 @@ class Walker {
   // there is no link: at the end of its episode, and at the newest step of its stream.
   bool go_on(size_t window, const std::byte*& row, size_t taken, double discount) const {
     const Header& step = header_of(row);
-    if (taken >= rule_.n_step || !step.to_next) return stop(window, step, taken, discount), false;
-    row = rows_[last_[window] += step.to_next];
-    // Mid-window, the header and reward will do.
-    taken + 1 < rule_.n_step ? prefetch(row) : copiers_.last.prefetch_row(row);
+    if (taken >= rule_.n_step || !step.to_next) {
+      stop(window, step, taken, discount);
+      return false;
+    }
+    last_[window] += step.to_next;
+    row = rows_[last_[window]];
+    // In the middle of a window, only the header and the reward are read.
+    if (taken + 1 < rule_.n_step) {
+      prefetch(row);
+    } else {
+      copiers_.last.prefetch_row(row);
+    }
     return true;
   }
 
@@ -101,7 +111,9 @@ class Walker {
 
   void leave_empty(size_t window) const {
     std::fill_n(returns_ + window * rule_.reward_width, rule_.reward_width, 0);
-    last_[window] = kPadding, steps_[window] = 0, discounts_[window] = 0;
+    last_[window] = kPadding;
+    steps_[window] = 0;
+    discounts_[window] = 0;
   }
 
   const Ring::RowLookup rows_;
@@ -125,7 +137,11 @@ void walk_windows(const Ring& ring, std::span<const Id> first, const WindowRule&
   windows.discounts.resize(first.size());
   for_each_part(first.size(), copiers.both.bytes_per_row(), [&](size_t begin, size_t end) {
     const Walker walker(ring, first, rule, copiers, windows);
-    rule.n_step > 1 ? walker.walk(begin, end) : walker.take_single_steps(begin, end);
+    if (rule.n_step > 1) {
+      walker.walk(begin, end);
+    } else {
+      walker.take_single_steps(begin, end);
+    }
   });
 }
 

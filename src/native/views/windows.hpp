@@ -15,7 +15,8 @@ struct Windows {
   std::vector<int64_t> steps;
   std::vector<double> returns;  // `reward_width` for each row
   std::vector<float> discounts;
-  // Only if they overlap much: each of their steps once, and where each window starts among those.
+  // Only for long windows that overlap much: each of their steps once, and where each window starts
+  // in that list. Otherwise `shared_steps` is empty.
   std::vector<Id> shared_steps;
   std::vector<int64_t> starts;
 };
@@ -26,10 +27,10 @@ struct WindowRule {
   size_t reward_width;
 };
 
-// What is copied from a window's steps as they are passed.
+// The copiers for a window's first and last step, which run while the walk has the row at hand.
 struct WindowCopiers {
   const RowCopier &first, &last;
-  const RowCopier& both;  // the same two, for one-step windows
+  const RowCopier& both;  // does the work of both, for one-step windows
 };
 
 // Follows each episode from `first` for up to `n_step` steps. A padding id gives an empty window.
