@@ -16,11 +16,12 @@ void check(std::span<const Catalogue::Piece> pieces) {
 
 }  // namespace
 
-// The lowest go first, so what is evicted is a front of those kept and a front of those admitted.
+// The lowest ranks are evicted first. So a newcomer evicts a prefix of the pieces already kept
+// (`old`), and a prefix of the newcomers admitted before it (`fresh`).
 Catalogue::Plan Catalogue::plan(std::span<const Piece> newcomers, int64_t capacity) const {
   check(newcomers);
   if (capacity < steps_ || capacity > kMaxId) fail("the capacity is out of range");
-  std::map<Rank, int64_t> admitted;  // and their positions
+  std::map<Rank, int64_t> admitted;  // each with its position among the newcomers
   auto lowest = ranked_.begin();
   int64_t free = capacity - steps_;
   for (size_t position = 0; position < newcomers.size(); ++position) {
@@ -33,11 +34,17 @@ Catalogue::Plan Catalogue::plan(std::span<const Piece> newcomers, int64_t capaci
       const Rank old_rank = old == ranked_.end() ? rank : old->first;
       const Rank fresh_rank = fresh == admitted.end() ? rank : fresh->first;
       if (std::min(old_rank, fresh_rank) >= rank) break;
-      room += old_rank < fresh_rank ? old++->second.length
-                                    : newcomers[static_cast<size_t>(fresh++->second)].length;
+      if (old_rank < fresh_rank) {
+        room += old->second.length;
+        ++old;
+      } else {
+        room += newcomers[static_cast<size_t>(fresh->second)].length;
+        ++fresh;
+      }
     }
     if (room < length) continue;
-    lowest = old, free = room - length;
+    lowest = old;
+    free = room - length;
     admitted.erase(admitted.begin(), fresh);
     admitted.emplace(rank, position);
   }
@@ -63,7 +70,8 @@ void Catalogue::insert(std::span<const Piece> pieces) {
     in_ring_.emplace_back(first, entry.first);
     steps_ += length;
   }
-  arrivals_ += pieces.size(), end_ = end;
+  arrivals_ += pieces.size();
+  end_ = end;
 }
 
 std::vector<Catalogue::Piece> Catalogue::evict_lowest(size_t count) {
@@ -86,7 +94,8 @@ std::vector<Catalogue::Piece> Catalogue::oldest(int64_t max_steps) const {
   int64_t steps = 0;
   for (const auto& [first, entry] : in_ring_) {
     if (entry == ranked_.end()) continue;
-    if ((steps += entry->second.length) > max_steps && !pieces.empty()) break;
+    steps += entry->second.length;
+    if (steps > max_steps && !pieces.empty()) break;
     pieces.push_back(piece(entry));
     if (steps >= max_steps) break;
   }
@@ -96,12 +105,14 @@ std::vector<Catalogue::Piece> Catalogue::oldest(int64_t max_steps) const {
 void Catalogue::move_oldest(size_t count, Id first) {
   if (count > size() || first > kMaxId) fail("the pieces can't move there");
   if (first < end_) return;
-  for (end_ = first; count > 0; --count, forget_evicted()) {
+  end_ = first;
+  for (; count > 0; --count) {
     const Ranked::iterator entry = in_ring_.front().second;
     in_ring_.emplace_back(end_, entry);
     in_ring_.pop_front();
     entry->second.first = end_;
     end_ += entry->second.length;
+    forget_evicted();
   }
 }
 

@@ -1,8 +1,8 @@
 // `add`, `add_batch` and `extend` without a Python frame, which would cost more than the add.
 //
 // `with_fast_path(function)` is a method that tries `self._writer.fast_path` with the call's
-// arguments, and otherwise calls `function`. The class itself gives that plain function, so that
-// whatever inspects the class, as Ray does an actor's, finds the usual.
+// arguments, and calls `function` if that declines. Looked up on the class, it gives the plain
+// `function`. So code that inspects the class, as Ray does for an actor, finds an ordinary method.
 #include "binding/writer.hpp"
 
 namespace relive::binding {
@@ -15,11 +15,13 @@ struct AddMethod {
   Method method;
 };
 
-// Interned, as the keywords of nearly all calls are, and kept for the life of the process.
+// The names are interned, as the keywords of nearly all calls are, so they can be compared by
+// identity. All these objects are kept for the life of the process.
 nb::handle keywords[kArguments], streams_keyword, writer_name, fast_path_name;
 nb::handle no_extras, stream_zero;
 
-// Sorts a call's arguments, without `self`. `extras` holds the dict, if one is needed.
+// Puts a call's arguments, without `self`, into `bound` in the order of `Argument`. Returns false
+// if there are too many, or one is missing. Other keywords go into a dict, which `extras` owns.
 bool bind_arguments(Method method, std::span<PyObject* const> positional, PyObject* names,
                     PyObject* (&bound)[kArguments], nb::object& extras) {
   if (positional.size() > kExtras) return false;
@@ -41,7 +43,10 @@ bool bind_arguments(Method method, std::span<PyObject* const> positional, PyObje
       continue;
     }
     // A keyword that is misplaced or not interned lands here too, and then matches no field.
-    if (!extras.is_valid()) bound[kExtras] = (extras = nb::dict()).ptr();
+    if (!extras.is_valid()) {
+      extras = nb::dict();
+      bound[kExtras] = extras.ptr();
+    }
     if (PyDict_SetItem(extras.ptr(), name.ptr(), value)) throw nb::python_error();
   }
   return std::ranges::count(bound, nullptr) == 0;

@@ -87,14 +87,16 @@ void ArrayView::view_ndarray(PyArrayObject* array) {
 
 [[gnu::noinline]] void ArrayView::view_tensor(nb::handle value) {
   dlpack::Tensor tensor;
-  if (!(owner = describe_tensor(value, tensor)).is_valid()) return;
+  owner = describe_tensor(value, tensor);
+  if (!owner.is_valid()) return;
   number = number_of_tensor(tensor);
   if (!set_axes(tensor.axes, tensor.shape, tensor.strides, size_of(number))) return;
   data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
 [[gnu::noinline]] void ArrayView::view_buffer(nb::handle value) {
-  if (!(owner = nb::steal(PyMemoryView_FromObject(value.ptr()))).is_valid()) return forget_error();
+  owner = nb::steal(PyMemoryView_FromObject(value.ptr()));
+  if (!owner.is_valid()) return forget_error();
   const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(owner.ptr());
   if (buffer.suboffsets) return;
   number = number_of_format(buffer.format, static_cast<size_t>(buffer.itemsize));
@@ -104,7 +106,10 @@ void ArrayView::view_ndarray(PyArrayObject* array) {
 
 template <class Size>
 bool ArrayView::set_axes(int count, const Size* shape, const Size* strides, size_t stride_unit) {
-  if (static_cast<size_t>(count) > kMaxAxes) return number = Number::kOther, false;
+  if (static_cast<size_t>(count) > kMaxAxes) {
+    number = Number::kOther;
+    return false;
+  }
   axes_ = static_cast<size_t>(count);
   size_t dense = size_of(number);
   for (size_t axis = axes_; axis-- > 0; dense *= static_cast<size_t>(shape[axis])) {
@@ -124,10 +129,15 @@ bool ArrayView::is_contiguous() const {
 }
 
 void ArrayView::copy_to(std::byte* out) const {
-  axes_ ? void(copy_from(0, data, out)) : void(std::memcpy(out, data, size_of(number)));
+  if (axes_ > 0) {
+    copy_from(0, data, out);
+  } else {
+    std::memcpy(out, data, size_of(number));
+  }
 }
 
-// Returns the end of what it wrote.
+// Copies the part of the array that begins at `from` and spans `axis` and the later axes. Returns
+// the end of what it wrote.
 std::byte* ArrayView::copy_from(size_t axis, const std::byte* from, std::byte* out) const {
   const npy_intp length = shape_[axis], stride = strides_[axis];
   size_t run = size_of(number);  // the bytes that lie together, in each entry of this axis

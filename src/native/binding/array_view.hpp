@@ -12,9 +12,9 @@ inline constexpr size_t kScalarBytes = 8;
 
 class ArrayView {
  public:
-  // Takes a Python or NumPy scalar, an ndarray, a torch tensor on the CPU, or whatever has the
-  // buffer protocol, as a JAX array on the CPU does. Subclasses may mean something else by their
-  // bytes, as a masked array does, and so give a view that is false, like all other values.
+  // Takes a Python or NumPy scalar, an ndarray, a torch tensor on the CPU, or anything with the
+  // buffer protocol, such as a JAX array on the CPU. Any other value gives a view that is false. So
+  // does a subclass, which may mean something else by its bytes, as a masked array does.
   explicit ArrayView(nb::handle value);
   ArrayView(const ArrayView&) = delete;
 

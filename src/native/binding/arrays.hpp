@@ -13,7 +13,8 @@ namespace relive::binding {
 
 inline constexpr size_t kMaxAxes = 32;  // NumPy 1.26's limit
 
-// `Number::kOther` for any but NumPy's own real numbers, in this machine's byte order.
+// A dtype's type of number. It is `kOther` unless the dtype is one of NumPy's own real types, in
+// this machine's byte order.
 inline Number number_in(PyArray_Descr* dtype) {
   const bool is_plain = PyTypeNum_ISNUMBER(dtype->type_num) && dtype->type_num != NPY_LONGDOUBLE &&
                         PyArray_ISNBO(dtype->byteorder);
@@ -41,7 +42,7 @@ inline PyArrayObject* plain_array(nb::handle value) {
   return PyArray_ISCARRAY_RO(array) ? array : nullptr;
 }
 
-// Of an array that the kernel has made itself.
+// The data of an array that the kernel has made itself, and that therefore needs no checks.
 template <class T = std::byte>
 T* data_of(nb::handle array) {
   return static_cast<T*>(PyArray_DATA(plain_array(array)));
@@ -50,7 +51,7 @@ T* data_of(nb::handle array) {
 // The data of a plain array, which must have exactly so many bytes.
 const std::byte* bytes_of(nb::handle value, size_t bytes);
 
-// Copies of plain arrays, which another thread can't change once they have been checked.
+// These two copy a plain array, so that another thread can't change values that have been checked.
 std::vector<int64_t> read_integers(nb::handle value);
 std::vector<double> read_floats(nb::handle value);
 

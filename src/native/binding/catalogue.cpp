@@ -24,7 +24,9 @@ nb::tuple to_arrays(const Pieces& pieces) {
   std::vector<double> scores;
   std::vector<int64_t> firsts, lengths;
   for (const auto [score, first, length] : pieces) {
-    scores.push_back(score), firsts.push_back(first), lengths.push_back(length);
+    scores.push_back(score);
+    firsts.push_back(first);
+    lengths.push_back(length);
   }
   return nb::make_tuple(to_array(scores, NPY_DOUBLE), to_array(firsts, NPY_INT64),
                         to_array(lengths, NPY_INT64));
@@ -44,7 +46,7 @@ void bind_catalogue(nb::module_& module) {
              const Catalogue::Plan plan = self.plan(read_pieces(scores, firsts, lengths), capacity);
              return nb::make_tuple(to_array(plan.admitted, NPY_INT64), plan.evicted);
            })
-      // In one call, so that Ctrl-C can't come between the two.
+      // Evicts and inserts in one call, so that Ctrl-C can't come between the two.
       .def("replace_lowest",
            [](Catalogue& self, size_t count, nb::handle scores, nb::handle firsts,
               nb::handle lengths) {

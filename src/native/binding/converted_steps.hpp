@@ -6,7 +6,8 @@
 
 namespace relive::binding {
 
-// Each frame's bytes, from a tuple of an array of bytes, and the starts and sizes within it.
+// Finds each frame's or item's bytes. `frames` is a tuple of three arrays: all the bytes, and each
+// entry's start and size within them.
 inline std::vector<Bytes> read_frames(nb::tuple frames) {
   const size_t total = nb::len(nb::object(frames[0]));
   const std::byte* data = bytes_of(frames[0], total);
@@ -21,9 +22,9 @@ inline std::vector<Bytes> read_frames(nb::tuple frames) {
   return found;
 }
 
-// `arrays` has one for each column, and then `terminated` and `truncated`. A frame field may come
-// as separate frames, and an item field always does. `steps` points into them. Returns the bytes of
-// their values.
+// Points `steps` at the arrays of a write, and returns the total size of their values. `arrays` has
+// an entry for each column, and then `terminated` and `truncated`. A frame field's entry may be a
+// tuple for `read_frames`, and an item field's always is.
 inline size_t read_converted_steps(const RowFormat& format, size_t count, nb::tuple arrays,
                                    nb::handle streams, Steps& steps) {
   const size_t columns = format.columns.size();

@@ -20,7 +20,7 @@ nb::object copy_as(const ArrayView& view, Number number) {
   return try_cast(view, count, number, data_of(copy)) ? copy : nb::none();
 }
 
-// In its own dtype, or float32 for bfloat16.
+// Copies an array in its own dtype. NumPy has no bfloat16, so that becomes float32.
 nb::object copy_array(nb::handle value) {
   const ArrayView view(value);
   if (!view || !view.owner.is_valid()) return nb::none();
@@ -75,8 +75,8 @@ nb::object replace_rows(nb::handle array, nb::handle keep, nb::handle others, nb
   return copy;
 }
 
-// A nest of dicts and tuples, with `function` applied to its leaves, if they are all writable,
-// contiguous ndarrays.
+// Applies `function` to each leaf of a nest of dicts and tuples. Returns None unless every leaf is
+// a writable, contiguous ndarray of numbers that isn't empty.
 nb::object map_arrays(nb::handle function, nb::handle nest, size_t depth) {
   if (PyArrayObject* array = plain_array(nest)) {
     if (!PyArray_ISWRITEABLE(array) || !PyArray_ISNUMBER(array) || PyArray_SIZE(array) == 0)

@@ -28,7 +28,8 @@ uint32_t checksum(nb::handle array, uint32_t so_far) {
   return crc32(bytes, so_far);
 }
 
-// Each piece is an array, its place in the file, and the checksum that it continues.
+// Writes each piece to the file, if there is one, and returns their checksums. A piece is an array,
+// its offset in the file, and the checksum of the bytes before it.
 std::vector<uint32_t> write_pieces(
     std::optional<int> descriptor,
     const std::vector<std::tuple<nb::object, size_t, uint32_t>>& pieces) {

@@ -6,8 +6,9 @@
 namespace relive::binding {
 namespace {
 
-// An earlier frame that equals `frames[index]`, or `index` if none is found. `frames` has the
-// stream's last `next_obs`, which may be empty, then `obs`, and then `next_obs`.
+// The index of an earlier frame that equals `frames[index]`, or `index` if none is found. `frames`
+// has three stacks: the stream's last `next_obs`, whose frames are empty if there is none, then
+// `obs`, and then `next_obs`.
 size_t find_equal(std::span<const Bytes> frames, size_t index) {
   const size_t depth = frames.size() / 3;
   const size_t likely = index < 2 * depth ? index - depth : index - depth + 1;
@@ -68,7 +69,8 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
                     frame_bytes);
         newest.compressed[first_frame + index] = compressed[2 * depth + index];
       }
-      first_frame += depth, first_byte += stack.bytes();
+      first_frame += depth;
+      first_byte += stack.bytes();
     }
   }
   for (const FrameField& field : format.frame_fields) {
@@ -78,7 +80,8 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
   return write;
 }
 
-// What is remembered is taken out, since it is wrong if the write then fails or is interrupted.
+// A stream's newest frames, from `remembered_` or else from the store. They are removed from
+// `remembered_`, where they would be wrong if the write then failed or was interrupted.
 FrameCompressor::Newest FrameCompressor::take_newest(const RowFormat& format, Streams* streams,
                                                      int64_t stream) {
   if (auto node = remembered_.extract(stream)) return std::move(node.mapped());

@@ -12,7 +12,8 @@ nb::object empty_bytes(size_t count) {
   return wrap_bytes(allocate_result(count), count);
 }
 
-// `numbers` has `stack.frames` entries for each value. A padding number gives a frame of zeros.
+// Builds stacks from numbered frames. `number_array` has `depth` numbers for each stack. A padding
+// number gives a frame of zeros.
 nb::object join(nb::handle frames, size_t frame_count, nb::handle number_array, size_t outer,
                 size_t depth, size_t inner) {
   const StackShape stack{outer, depth, inner};

@@ -51,7 +51,10 @@ std::optional<size_t> count_rows(nb::handle value) {
   std::optional<WithoutGil> released;
   if (bytes > kLongCopy) released.emplace();
   if (view.is_contiguous()) return try_cast(view.number, view.data, to, out, count);
-  if (view.number == to) return view.copy_to(out), true;
+  if (view.number == to) {
+    view.copy_to(out);
+    return true;
+  }
   const ResultMemory dense = allocate_result(bytes);
   view.copy_to(dense.get());
   return try_cast(view.number, dense.get(), to, out, count);
@@ -87,7 +90,8 @@ const std::byte* InputReader::read_integers(nb::handle value, std::optional<size
   if (wanted.elements() == 0 || wanted.elements() > kMaxBatchBytes) return nullptr;
   std::byte* out = allocate(wanted.bytes());
   if (!read_item(list, wanted, out)) return nullptr;
-  // NumPy takes a list of both kinds as floats, and so not every integer exactly.
+  // NumPy converts a list that mixes floats with other numbers to floats, which may round an
+  // integer. So such a list is left to Python.
   return is_integer(wanted.number) && kinds_ > kFloats ? nullptr : out;
 }
 
@@ -102,7 +106,8 @@ bool InputReader::read_item(nb::handle item, const Wanted& wanted, std::byte* ou
   const Wanted part = without_first_axis(wanted);
   const auto length = wanted.rows ? static_cast<npy_intp>(*wanted.rows) : wanted.entry[0];
   for (npy_intp index = 0; index < length; ++index, out += part.bytes()) {
-    // Each time, since reading an item may let another thread change the list.
+    // The size is checked for each item, since reading an item may let another thread change the
+    // list.
     if (PySequence_Fast_GET_SIZE(item.ptr()) != length) return false;
     if (!read_item(nb::borrow(PySequence_Fast_GET_ITEM(item.ptr(), index)), part, out))
       return false;

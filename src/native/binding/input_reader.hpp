@@ -1,7 +1,7 @@
 // Reads users' values straight from their Python objects, with the casts that lose nothing.
 //
-// It never raises for a value. Whatever it isn't sure of it declines, and the schema in Python
-// then converts that or says what is wrong.
+// A bad value raises nothing here. The reader declines any value that it isn't sure of, and the
+// schema in Python then converts the value or says what is wrong with it.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,8 @@
 
 namespace relive::binding {
 
-// An array that a value has to fill: one entry of a field or, with `rows`, so many of them.
+// The type and shape that a value has to have: one entry of a field or, with `rows`, so many
+// entries.
 struct Wanted {
   Number number;
   std::optional<size_t> rows;
@@ -31,12 +32,13 @@ std::optional<size_t> count_rows(nb::handle value);
 // Casts a view's elements, of which there are `count`, into `out`. See `try_cast`.
 bool try_cast(const ArrayView& view, size_t count, Number to, std::byte* out);
 
-// The values of one call, and whatever keeps them alive until `clear`.
+// Reads the values of one call, and keeps their bytes alive until `clear`.
 class InputReader {
  public:
-  // Returns the bytes of the wanted array, which may be the value's own, or null.
+  // Returns the bytes of the wanted array, or null to decline. They may be the value's own bytes.
   const std::byte* read(nb::handle value, const Wanted& wanted);
-  // The same, but it declines bools and floats, which can't be meant as ids or streams.
+  // Like `read` for int64, but it declines bools and floats, which can't be meant as ids or
+  // streams.
   const std::byte* read_integers(nb::handle value, std::optional<size_t> rows);
 
   std::byte* allocate(size_t bytes);

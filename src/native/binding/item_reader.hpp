@@ -9,7 +9,8 @@
 
 namespace relive::binding {
 
-// `element` is the type of one entry along the varying axis, or null for text.
+// Appends one value's bytes to `items`, or returns false to decline. `element` is the type of one
+// entry along the varying axis, or null for text.
 inline bool read_item(InputReader& input, nb::handle value, const ArrayType* element,
                       std::vector<Bytes>& items) {
   if (!element) {
@@ -17,12 +18,17 @@ inline bool read_item(InputReader& input, nb::handle value, const ArrayType* ele
     const char* text =
         PyUnicode_Check(value.ptr()) ? PyUnicode_AsUTF8AndSize(value.ptr(), &size) : nullptr;
     const auto bytes = static_cast<size_t>(size);
-    if (!text || bytes > kMaxItemBytes) return PyErr_Clear(), false;
+    if (!text || bytes > kMaxItemBytes) {
+      PyErr_Clear();
+      return false;
+    }
     std::byte* copy = input.allocate(bytes);
     std::memcpy(copy, text, bytes);
-    return items.emplace_back(copy, bytes), true;
+    items.emplace_back(copy, bytes);
+    return true;
   }
-  // `InputReader` would take a column for a vector, and that would be one more meaning of a shape.
+  // The number of axes is checked here, since `InputReader` would accept shape (n, 1) for (n,).
+  // That would give a ragged value's shape a second meaning.
   const ArrayView view(value);
   if (!view || view.shape().size() != element->shape.size() + 1) return false;
   const auto length = static_cast<size_t>(view.shape()[0]);
@@ -32,7 +38,7 @@ inline bool read_item(InputReader& input, nb::handle value, const ArrayType* ele
   return data;
 }
 
-// One value or, with `rows`, a list or tuple of them.
+// Reads one value into `items` or, with `rows`, a list or tuple of so many values.
 inline bool read_items(InputReader& input, nb::handle value, const ArrayType* element,
                        std::optional<size_t> rows, std::vector<Bytes>& items) {
   items.clear();

@@ -15,13 +15,16 @@ namespace relive::binding {
 inline constexpr size_t kLongCopy = size_t{256} << 10;
 inline constexpr size_t kManyIds = 4096;
 
-// The lock isn't fair. `kReleaseAndYield` lets others have it between the pieces of a long job.
+// What to do with the GIL while working under the lock. `kKeep` releases it only if the lock is
+// busy. The lock isn't fair, so `kReleaseAndYield` also sleeps first, which lets others have the
+// lock between the pieces of a long job.
 enum class Gil { kKeep, kRelease, kReleaseAndYield };
 
 inline Gil release_if(bool is_long) { return is_long ? Gil::kRelease : Gil::kKeep; }
 
-// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack, and C++ would
-// abort the process for that. Park the thread instead, as Python 3.14 itself does.
+// Runs `work`, which may ask for the GIL. At exit, Python ends a daemon thread that asks for the
+// GIL by unwinding its stack, and C++ would abort the process for that. This parks the thread
+// instead, as Python 3.14 itself does.
 template <class Work>
 [[gnu::noinline]] void parking_at_exit(Work work) {
   struct ParkIfUnwound {
@@ -34,7 +37,7 @@ template <class Work>
   guard.unwound = false;
 }
 
-// Calls a function that may give up the GIL. Null means that it has set an error.
+// Calls a Python function, which may give up the GIL. A null result means that an error is set.
 template <class... Handles>
 nb::object call_unless_exiting(nb::handle function, const Handles&... arguments) {
   PyObject* const all[] = {arguments.ptr()..., nullptr};
@@ -56,7 +59,7 @@ class WithoutGil {
   PyThreadState* thread_;
 };
 
-// Ends a wait for Ctrl-C or, in a prefetching thread, once its batches are no longer wanted.
+// Throws, to end a wait, after Ctrl-C or once a prefetching thread's batches are no longer wanted.
 inline void check_interrupts() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
   const nb::object check = nb::module_::import_("relive._util.waiting").attr("raise_if_cancelled");
@@ -86,7 +89,8 @@ auto with_lock(Store& store, Gil gil, Work work, Callback while_waiting = check_
   }
 }
 
-// For work that changes the store and returns a value. It waits for as long as a save needs.
+// `with_lock` for work that changes the store. It first waits until any save admits the `change`.
+// `work` must return a value.
 template <class Work>
 auto with_lock_to_write(Store& store, Gil gil, const Change& change, Work work) {
   for (;; check_interrupts()) {
@@ -99,20 +103,25 @@ auto with_lock_to_write(Store& store, Gil gil, const Change& change, Work work) 
   }
 }
 
-// For a report, which must not count a dead process's episodes as open.
+// `with_lock` for a report, which must not count a dead process's episodes as open.
 template <class Work>
 auto with_lock_to_report(Store& store, Gil gil, Work work) {
-  return with_lock(store, gil, [&] { return store.reap_dead_processes(), work(); });
+  return with_lock(store, gil, [&] {
+    store.reap_dead_processes();
+    return work();
+  });
 }
 
-// A `while_waiting` for where Ctrl-C can't reach, or has already come.
+// A `while_waiting` that throws after some seconds. It is for waits that Ctrl-C can't end, or that
+// come after Ctrl-C.
 inline auto give_up_after(int seconds) {
   return [end = platform::coarse_time() + std::chrono::seconds(seconds)] {
     if (platform::coarse_time() > end) fail("the lock is stuck");
   };
 }
 
-// For giving something up. If the store can't be used, there is nothing to give up.
+// `with_lock` for a clean-up, which throws only Python's errors. If the store can't be used, there
+// is nothing to clean up.
 template <class Work, class Callback>
 void with_lock_to_clean_up(Store& store, Work work, Callback while_waiting) {
   try {

@@ -8,8 +8,8 @@ namespace relive::binding {
 
 class Nesting {
  public:
-  // `pattern` has ints below `leaf_count` for leaves. A tuple in it may have a namedtuple's
-  // `_fields`.
+  // `pattern` is a nest whose leaves are ints below `leaf_count`. A tuple in it may have a
+  // namedtuple's `_fields`.
   Nesting(nb::handle pattern, size_t leaf_count, size_t depth = 0) {
     if (depth > kMaxDepth + 1) fail("the nesting is too deep");
     if (PyDict_CheckExact(pattern.ptr())) {
@@ -22,13 +22,14 @@ class Nesting {
       kind_ = Kind::kTuple;
       names_ = nb::getattr(pattern, "_fields", nb::handle());
       for (const nb::handle child : pattern) children_.emplace_back(child, leaf_count, depth + 1);
-    } else if ((leaf_ = nb::cast<size_t>(pattern)) >= leaf_count) {
-      fail("leaf ", leaf_, " is out of range");
+    } else {
+      leaf_ = nb::cast<size_t>(pattern);
+      if (leaf_ >= leaf_count) fail("leaf ", leaf_, " is out of range");
     }
   }
 
-  // Calls `accept(leaf number, value)` on each leaf. Returns false as soon as that does, or if
-  // `value` is nested otherwise.
+  // Calls `accept(leaf number, value)` on each leaf. Returns false as soon as `accept` does, or if
+  // `value` isn't nested like the pattern.
   template <class Accept>
   bool match(nb::handle value, Accept& accept) const {
     return kind_ == Kind::kLeaf ? accept(leaf_, value) : match_children(value, accept);
@@ -71,7 +72,8 @@ class Nesting {
     return true;
   }
 
-  // A namedtuple with other names is left to Python, which matches them.
+  // False for a namedtuple whose `_fields` differ from the pattern's. Such a tuple is left to
+  // Python, which matches the fields by name.
   bool is_in_order(nb::handle tuple) const {
     if (!names_.is_valid() || PyTuple_CheckExact(tuple.ptr()) || tuple.type().is(known_type_))
       return true;
@@ -80,8 +82,8 @@ class Nesting {
     return true;
   }
 
-  nb::object names_;
-  mutable nb::object known_type_;  // the last that had those names
+  nb::object names_;               // the pattern's `_fields`, if it has any
+  mutable nb::object known_type_;  // the last type of tuple whose `_fields` matched
   Kind kind_ = Kind::kLeaf;
   size_t leaf_ = 0;
   std::vector<nb::object> keys_;

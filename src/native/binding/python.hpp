@@ -26,7 +26,8 @@ inline nb::object checked(PyObject* created) {
   return nb::steal(created);
 }
 
-// After a call that a slower path will make again. Ctrl-C and the like are thrown instead.
+// Clears the error of a call that a slower path will make again. An error that isn't an
+// `Exception`, such as Ctrl-C, is thrown instead.
 inline void forget_error() {
   if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
   PyErr_Clear();

@@ -77,7 +77,8 @@ class Reader {
   Nesting nesting_;
   std::vector<ArrayType> types_;
   std::vector<bool> is_item_data_;
-  size_t last_item_bytes_ = 0;  // the best guess at the next read's
+  // The size of the last read's ragged fields, which is the best guess at the next read's.
+  size_t last_item_bytes_ = 0;
   std::vector<bool> per_step_;  // whether an output has an entry for each step of a sequence
 };
 

@@ -17,6 +17,7 @@ namespace {
 // an episode.
 using KeptStreams = std::vector<std::tuple<size_t, int64_t, bool>>;
 
+// A `Restorer` that takes Python's arrays, and holds the store's lock for each call.
 class LockingRestorer {
  public:
   LockingRestorer(std::shared_ptr<Store> store, Id first_id, Slot first_slot)
@@ -37,7 +38,10 @@ class LockingRestorer {
       steps.priorities.assign(packed.begin(), packed.end());
     }
     with_compressed_frames(compressor, *store_, nullptr, steps, [&] {
-      return with_lock(*store_, Gil::kRelease, [&] { return restorer_.append(steps), true; });
+      return with_lock(*store_, Gil::kRelease, [&] {
+        restorer_.append(steps);
+        return true;
+      });
     });
   }
 

@@ -1,4 +1,4 @@
-// One function for each sampler. It returns the factory with which a store builds its own.
+// One function for each sampler. Each returns a factory, with which a store builds its sampler.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
@@ -51,7 +51,7 @@ void bind_samplers(nb::module_& module) {
       "rank_based",
       [](double alpha, bool normalize_by_buffer) -> SamplerFactory {
         return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
-          // The least floor there is: an error of 0 ranks last, and p is never 0.
+          // The floor is the smallest normal double, so an error of 0 ranks last, and p is never 0.
           const PriorityRule rule{alpha, 0, std::numeric_limits<double>::min(),
                                   normalize_by_buffer};
           return std::make_unique<RankBased>(allocator, ring, rule);

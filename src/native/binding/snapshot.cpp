@@ -19,7 +19,8 @@ nb::list to_list(Snapshot::Members members) {
   return arrays;
 }
 
-// Holds the save gate from its construction until `close`.
+// A `Snapshot` that holds the store's lock for each call, and the save gate from its construction
+// until `close`.
 class LockingSnapshot {
  public:
   LockingSnapshot(std::shared_ptr<Store> store, Streams* own, const std::vector<uint32_t>& names,
@@ -36,7 +37,10 @@ class LockingSnapshot {
       store_->save_gate.begin(pauses_);
       return true;
     };
-    for (; !with_lock(*store_, Gil::kKeep, try_begin); check_interrupts()) sleep_a_moment();
+    while (!with_lock(*store_, Gil::kKeep, try_begin)) {
+      sleep_a_moment();
+      check_interrupts();
+    }
   }
   ~LockingSnapshot() { close(); }
 
@@ -64,12 +68,13 @@ class LockingSnapshot {
 
   nb::tuple steps(Id first, Id end, size_t max_bytes, const Columns& columns,
                   LogExporter* exporter) {
-    auto [count, members] = read(
-        in_turn(), [&] { return snapshot_->steps({first, end}, max_bytes, columns, exporter); });
+    auto [count, members] = read(gil_for_long_read(), [&] {
+      return snapshot_->steps({first, end}, max_bytes, columns, exporter);
+    });
     return nb::make_tuple(count, to_list(std::move(members)));
   }
   void measure(Id first, Id end, LogExporter& exporter) {
-    read(in_turn(), [&] { snapshot_->measure({first, end}, exporter); });
+    read(gil_for_long_read(), [&] { snapshot_->measure({first, end}, exporter); });
   }
   nb::list totals(const LogExporter& exporter) {
     nb::list all;
@@ -81,9 +86,10 @@ class LockingSnapshot {
   }
   nb::list rows(nb::handle id_array, const Columns& columns) {
     const auto ids = read_integers(id_array);
-    return to_list(read(in_turn(), [&] { return snapshot_->rows(ids, columns); }));
+    return to_list(read(gil_for_long_read(), [&] { return snapshot_->rows(ids, columns); }));
   }
-  // These three are short, and to get the GIL back from a busy thread takes milliseconds.
+  // These three keep the GIL: they are short, and getting it back from a busy thread takes
+  // milliseconds.
   nb::list priorities(Id first, Id end) {
     return to_list(read(Gil::kKeep, [&] { return snapshot_->priorities({first, end}); }));
   }
@@ -95,10 +101,13 @@ class LockingSnapshot {
     read(Gil::kKeep, [&] { snapshot_->release_before(id); });
   }
 
-  Rewrites::Epoch epoch = 0;  // that it began
+  Rewrites::Epoch epoch = 0;  // the epoch that this snapshot began, or 0
 
  private:
-  Gil in_turn() { return std::exchange(has_read_, true) ? Gil::kReleaseAndYield : Gil::kRelease; }
+  // Every long read but the first lets others have the lock before it.
+  Gil gil_for_long_read() {
+    return std::exchange(has_read_, true) ? Gil::kReleaseAndYield : Gil::kRelease;
+  }
 
   template <class Work>
   std::invoke_result_t<Work> read(Gil gil, Work work) {
@@ -121,7 +130,7 @@ void bind_snapshot(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Store>, Streams*, const std::vector<uint32_t>&, uint32_t, bool,
                     bool>(),
            "store"_a, "own"_a.none(), "names"_a, "name_count"_a, "pauses"_a, "begins_epoch"_a)
-      // With no Python code in these two, Ctrl-C can't leave the gate shut.
+      // These two run no Python code, so Ctrl-C can't keep `close` from ending the save.
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](LockingSnapshot& self, nb::args) { self.close(); })
       .def_ro("epoch", &LockingSnapshot::epoch)

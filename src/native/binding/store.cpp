@@ -148,7 +148,8 @@ void restore_draw_state(Store& store, const SavedDrawState& saved) {
     // After another thread's draw, going back would repeat its batch.
     if (store.draws.claim() == saved.claim) store.undo_draws(saved.state);
   };
-  with_lock_to_clean_up(store, restore, give_up_after(1));  // this may be the way out of Ctrl-C
+  // The caller may be handling Ctrl-C, which must not have to wait long for a stopped process.
+  with_lock_to_clean_up(store, restore, give_up_after(1));
 }
 
 nb::object episode_ids(Store& store, Id id) {
@@ -159,7 +160,8 @@ nb::object episode_ids(Store& store, Id id) {
   return to_array(steps.ids, NPY_INT64);
 }
 
-// `list` makes the result from the first ids of the episodes that are drawn.
+// Draws whole episodes, and returns an array of ids and an array of lengths. `list` makes the two
+// from the first ids of the episodes.
 template <class List>
 nb::tuple draw_and_list(Store& store, size_t count, bool replace, size_t max_steps, List list) {
   const EpisodeSteps steps = with_lock_to_report(store, release_if(count > kManyIds), [&] {
@@ -198,7 +200,8 @@ nb::tuple episode_table(Store& store) {
                         to_array(table.returns, NPY_DOUBLE));
 }
 
-// Also returns the two arguments with which the next call finds those that end from now on.
+// Returns the result of `find_ended_episodes`, and then the open steps and the head. Given those
+// two, the next call finds the episodes that end after this call.
 nb::tuple ended_episodes(Store& store, nb::handle open_array, Id from) {
   const auto was_open = read_integers(open_array);
   const auto [starts, open, head] = with_lock_to_report(store, Gil::kKeep, [&] {
@@ -208,7 +211,8 @@ nb::tuple ended_episodes(Store& store, nb::handle open_array, Id from) {
   return nb::make_tuple(to_array(starts, NPY_INT64), to_array(open, NPY_INT64), head);
 }
 
-// Nothing keeps the old flags for a save, so it waits for all of one, as `clear` does.
+// Marks the whole episodes of these steps as cut. No journal keeps the old flags for a save, so
+// this waits until a save has read all its steps, as `clear` does.
 void cut_episodes(Store& store, nb::handle id_array) {
   const auto ids = read_integers(id_array);
   with_lock_to_write(store, Gil::kKeep, {.drops_before = kMaxId}, [&] {

@@ -7,8 +7,8 @@
 
 namespace relive::binding {
 
-// Ctrl-C can't reach a destructor, so it waits only some seconds for a stopped process. The
-// episodes then end with this one.
+// Ctrl-C can't reach a destructor, so it waits only some seconds for a stopped process that holds
+// the lock. If it gives up, the episodes end when this process does.
 Streams::~Streams() { release(give_up_after(3)); }
 
 void Streams::release(const std::function<void()>& while_waiting) {
@@ -17,8 +17,10 @@ void Streams::release(const std::function<void()>& while_waiting) {
 }
 
 void Streams::end_episodes(std::optional<size_t> number) {
-  with_lock_to_write(*store_, Gil::kKeep, {},
-                     [&] { return relive::end_episodes(*store_, table(), number), true; });
+  with_lock_to_write(*store_, Gil::kKeep, {}, [&] {
+    relive::end_episodes(*store_, table(), number);
+    return true;
+  });
 }
 
 nb::object Streams::newest_ids(nb::handle numbers) {

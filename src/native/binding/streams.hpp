@@ -31,7 +31,8 @@ class Streams {
   nb::object newest_ids(nb::handle numbers);
   void close() { release(check_interrupts); }
 
-  // The fast path declines once so many steps are written, so that Python can look them over.
+  // The fast path declines once `steps_written` reaches `pause_at`, so that Python can check the
+  // steps that were collected.
   size_t steps_written = 0, pause_at = SIZE_MAX;  // guarded by the GIL
 
  private:

@@ -50,11 +50,14 @@ bool is_tensor(nb::handle value) {
 
 nb::object describe_tensor(nb::handle tensor, dlpack::Tensor& out) {
   nb::object owner = export_tensor(tensor, out);
-  if (!owner.is_valid()) return forget_error(), owner;
+  if (!owner.is_valid()) {
+    forget_error();
+    return owner;
+  }
   const bool on_host = out.device_type == dlpack::kCpu || out.device_type == dlpack::kPinnedCpu;
   if (!on_host || !out.data) return {};
   if (out.code == dlpack::kBool) return owner;
-  // DLPack leaves out that a view such as `z.conj().imag` stands for the negative of its bytes.
+  // A view such as `z.conj().imag` stands for the negative of its bytes, and DLPack doesn't say so.
   const nb::object is_negative = call_unless_exiting(is_neg, tensor);
   if (!is_negative.is_valid()) forget_error();
   return is_negative.ptr() == Py_False ? owner : nb::object();

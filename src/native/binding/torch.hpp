@@ -1,4 +1,4 @@
-// What the kernel knows of torch. It is looked up once a tensor has been seen, and never imported.
+// Reads torch tensors. The kernel never imports torch, and looks it up once it has seen a tensor.
 #pragma once
 
 #include "binding/dlpack.hpp"
@@ -6,11 +6,11 @@
 
 namespace relive::binding {
 
-// Whether it is exactly a `torch.Tensor` or a `Parameter`.
+// Whether the value's type is exactly `torch.Tensor` or `Parameter`.
 bool is_tensor(nb::handle value);
 
-// For a value that `is_tensor`. Returns what keeps `out` valid, or null if the tensor's values
-// don't lie in the host's memory as they are.
+// Describes a value that `is_tensor` in `out`, and returns the object that keeps `out` valid.
+// Returns null unless the tensor's values can be read straight from the host's memory.
 nb::object describe_tensor(nb::handle tensor, dlpack::Tensor& out);
 
 }  // namespace relive::binding

@@ -90,7 +90,7 @@ PyType_Slot writer_slots[] = {{Py_tp_methods, fast_methods}, {}};
 }  // namespace
 
 // Lends the writer's working memory to one call, so that a write allocates nothing. A second thread
-// that comes in meanwhile makes its own.
+// that writes meanwhile gets new working memory.
 class FastWriter::BorrowedScratch {
  public:
   explicit BorrowedScratch(std::unique_ptr<Scratch>& owner)
@@ -138,7 +138,10 @@ nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
   const bool has_items = !streams_->store().format.item_fields.empty();
   if (has_items && method == Method::kAddWhere) return nb::none();
   std::optional<size_t> rows;
-  if (method != Method::kAdd && !(rows = count_rows(arguments[kTerminatedFlag]))) return nb::none();
+  if (method != Method::kAdd) {
+    rows = count_rows(arguments[kTerminatedFlag]);
+    if (!rows) return nb::none();
+  }
   const BorrowedScratch borrowed(scratch_);
   auto& [input, leaves, steps] = *borrowed;
   steps.count = rows.value_or(1);
@@ -171,7 +174,8 @@ bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> r
   const auto accept = [&](size_t leaf, nb::handle value) {
     if (forms_[leaf] != Form::kFixed) [[unlikely]]
       return accept_items(leaf, value, rows, scratch);
-    return (leaves[leaf] = scratch.input.read(value, wanted_for(types_[leaf], rows))) != nullptr;
+    leaves[leaf] = scratch.input.read(value, wanted_for(types_[leaf], rows));
+    return leaves[leaf] != nullptr;
   };
   for (size_t index = 0; index <= kExtras; ++index) {
     if (!nestings_[index].match(arguments[index], accept)) return false;
@@ -188,6 +192,8 @@ bool FastWriter::accept_items(size_t leaf, nb::handle value, std::optional<size_
   return read_items(scratch.input, value, element, rows, scratch.steps.items[leaf]);
 }
 
+// Keeps only the rows that the mask selects, each on the stream of its row number. Returns false if
+// the mask can't be read, or selects no row.
 bool FastWriter::select_rows(nb::handle mask, Scratch& scratch) const {
   auto& [input, leaves, steps] = scratch;
   const std::byte* selected = input.read(mask, {Number::kBool, steps.count});
@@ -200,14 +206,17 @@ bool FastWriter::select_rows(nb::handle mask, Scratch& scratch) const {
     kept += selected[row] != std::byte{0};
   }
   if (kept == steps.count) return true;
-  rows.resize(steps.count = kept);
+  steps.count = kept;
+  rows.resize(kept);
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
     const size_t bytes = types_[leaf].bytes;
     std::byte* out = input.allocate(kept * bytes);
     const std::byte* all = std::exchange(leaves[leaf], out);
     with_copier(bytes, [&](auto copy) {
-      for (const int64_t row : rows)
-        copy(out, all + static_cast<size_t>(row) * bytes, bytes), out += bytes;
+      for (const int64_t row : rows) {
+        copy(out, all + static_cast<size_t>(row) * bytes, bytes);
+        out += bytes;
+      }
     });
   }
   return kept > 0;

@@ -1,4 +1,5 @@
-// One kernel call for each write, straight from the user's values where they allow it.
+// The fast path of a write: one kernel call, which reads the user's values without converting them
+// in Python first.
 #pragma once
 
 #include "binding/frame_compressor.hpp"

@@ -27,7 +27,10 @@ size_t LogExporter::Log::add(const RowFormat& format, const std::byte* row,
       known.push_back({entry, is_new ? totals.entries++ : found->number});
       if (is_new) totals.bytes += entry.bytes;
       if (run) run->numbers.push_back(known.back().number);
-      if (run && is_new) run->new_entries.push_back(entry), run->ends.push_back(totals.bytes);
+      if (run && is_new) {
+        run->new_entries.push_back(entry);
+        run->ends.push_back(totals.bytes);
+      }
     }
   }
   const size_t depth = format.refs_in(row, columns.second).size();

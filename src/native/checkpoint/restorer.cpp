@@ -48,7 +48,7 @@ StreamTable Restorer::take_streams(std::span<const KeptStream> kept) {
     if (taken[number]) continue;
     if (old_number < table_.size()) taken[number] = std::exchange(table_[old_number], 0);
     if (taken[number]) continue;
-    // None of its steps is stored.
+    // The checkpoint has no step of this stream, so it is opened afresh.
     taken[number] = store_.index.open_stream(store_.processes.this_process());
     if (mid_episode) store_.index.resume_episode(taken[number]);
   }

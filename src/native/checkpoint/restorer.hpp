@@ -16,7 +16,7 @@ struct SavedSteps : Steps {
 
 class Restorer {
  public:
-  // The store must never have held a step. Its oldest will have this id and slot.
+  // The store must never have held a step. The first step restored gets this id and slot.
   Restorer(Store& store, Id first_id, Slot first_slot) : store_(store) {
     store.ring.start_at(first_id, first_slot);
   }
@@ -24,9 +24,11 @@ class Restorer {
   void append(SavedSteps& steps);
   // The episode index's number for each of the checkpoint's streams so far.
   const StreamTable& streams() const { return table_; }
-  // Returns the table of the streams that are kept, and cuts the others' episodes short.
+  // Hands the `kept` streams over, as the table of the buffer's own writer. It releases all the
+  // other streams, whose open episodes then count as cut.
   StreamTable take_streams(std::span<const KeptStream> kept);
-  // An empty `sampler_state` and a `random` of zeros leave the store's own in place.
+  // Restores the counters, the sampler's state and the random state. If `sampler_state` is empty or
+  // `random` is all zeros, the store keeps its own.
   void restore_state(const ResumeState& state);
 
  private:

@@ -12,7 +12,8 @@ struct ResumeState {
   Id first_id = 0;
   Slot first_slot = 0;
   size_t steps = 0;
-  int64_t sampled = 0, breaks = 0, episodes = 0, stale_updates = 0;  // episodes begun
+  // `episodes` counts the episodes that have begun, and so includes those that are open.
+  int64_t sampled = 0, breaks = 0, episodes = 0, stale_updates = 0;
   Random::State random{};
   std::vector<int64_t> sampler_state;
 };

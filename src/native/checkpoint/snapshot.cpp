@@ -58,7 +58,8 @@ std::vector<Id> Snapshot::open_steps() const {
 std::vector<KeptStream> Snapshot::kept_streams() const {
   std::vector<KeptStream> kept = own_;
   for (auto& [number, stream, mid_episode] : kept) {
-    stream = size_t{stream < names_.of_stream.size() ? names_.of_stream[stream] : 0} - 1;
+    const size_t name_plus_one = stream < names_.of_stream.size() ? names_.of_stream[stream] : 0;
+    stream = name_plus_one - 1;
   }
   return kept;
 }
@@ -83,8 +84,9 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
   members.push_back(member_of<uint32_t>(rows.size(), [&](size_t index) {
     const uint32_t stream = header_of(rows[index]).stream;
     if (stream >= names_.of_stream.size()) names_.of_stream.resize(stream + size_t{1});
-    uint32_t& name = names_.of_stream[stream];
-    return (name ? name : name = ++names_.count) - 1;
+    uint32_t& name_plus_one = names_.of_stream[stream];
+    if (!name_plus_one) name_plus_one = ++names_.count;
+    return name_plus_one - 1;
   }));
   add_flags_and_columns(ids, rows, columns, members);
   for (size_t log = 0; log < logs.size(); ++log) {
@@ -97,7 +99,7 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
   return {rows.size(), std::move(members)};
 }
 
-// No update rewrites a reference, so the ring's own rows will do.
+// No update rewrites a reference to a frame or an item, so this can ignore `old_rows_`.
 void Snapshot::measure(IdRange range, LogExporter& exporter) {
   check(range);
   take_journals();
@@ -156,13 +158,14 @@ void Snapshot::check(IdRange range) const {
   if (range.first < unread_.first || range.first > range.end || range.end > unread_.end) {
     fail("the range is outside the steps that are left to read");
   }
-  // In the child of a fork, the gate has let go of them.
+  // In the child of a fork the gate no longer guards the steps, so they may have been evicted.
   if (range.first < std::min(range.end, store_.ring.tail())) {
     fail<std::runtime_error>("the save began before a fork");
   }
 }
 
-// A step's first entry is the one from the snapshot's moment.
+// Moves the journals' entries into this snapshot, which makes room for more updates. Only a step's
+// first entry is kept, since it has the value from the snapshot's moment.
 void Snapshot::take_journals() {
   if (pauses_) return;
   const auto take = [&](Journal& journal, auto& held, size_t journals, auto convert) {

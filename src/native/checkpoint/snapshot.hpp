@@ -1,7 +1,7 @@
-// A store's steps as they were at one moment, as the members of a checkpoint.
+// Reads a store's steps as they were at one moment, into the arrays ("members") of a checkpoint.
 //
-// It is read in pieces, oldest first, and each piece under the store's lock. In between the store
-// goes on changing, as far as the save gate allows.
+// The steps are read in runs, oldest first, and each run under the store's lock. Between runs the
+// store goes on changing, as far as the save gate allows.
 #pragma once
 
 #include <map>
@@ -17,9 +17,10 @@ struct IdRange {
   Id first, end;
 };
 
-// The numbers that streams have in a file. One that has none gets the next when it first comes.
+// The numbers ("names") that streams have in a checkpoint. A stream gets the next unused name when
+// its first step is read.
 struct StreamNames {
-  std::vector<uint32_t> of_stream;  // plus one, by the episode index's number
+  std::vector<uint32_t> of_stream;  // by the episode index's number: the name plus one, or 0
   uint32_t count = 0;
 };
 
@@ -28,29 +29,33 @@ class Snapshot {
   using Member = std::pair<ResultMemory, size_t>;  // bytes, and how many
   using Members = std::vector<Member>;
 
-  // It has a use only if the save gate begins under the same hold of the lock. `own` are the
-  // streams that a load is to go on with. If the save `pauses`, nothing is journalled for it.
+  // The caller must begin the save gate under the same hold of the lock, or the steps may change
+  // before they are read. `own` are the streams that a load is to go on with. A save that `pauses`
+  // holds back all changes, and so uses no journals.
   Snapshot(Store& store, const StreamTable& own, StreamNames names, bool pauses);
 
   const ResumeState& resume_state() const { return state_; }
   std::vector<Id> open_steps() const;
   const StreamNames& names() const { return names_; }
-  // Their `number_in_checkpoint` is -1 unless the stream has a name by now.
+  // The `own` streams. `number_in_checkpoint` is -1 for a stream that has no name yet.
   std::vector<KeptStream> kept_streams() const;
 
-  // As many of the steps as come to `max_bytes`, and at least one. The members are `stream`, the
-  // five flags, these columns and, with an exporter, `references`, `ends` and `data` of each log.
+  // Reads steps from the start of `range` until they reach `max_bytes`, and so at least one.
+  // Returns their count, and these members: `stream`, the five flags, `columns` and, with an
+  // exporter, `references`, `ends` and `data` of each log.
   std::pair<size_t, Members> steps(IdRange range, size_t max_bytes, std::span<const size_t> columns,
                                    LogExporter* exporter);
-  // Gives the exporter the steps, only to learn its totals.
+  // Passes the steps to the exporter without copying them, so that it learns its totals.
   void measure(IdRange range, LogExporter& exporter);
-  // The five flags and these columns, for any steps.
+  // Reads the five flags and `columns` of the steps `ids`, which must ascend.
   Members rows(std::span<const Id> ids, std::span<const size_t> columns);
-  // `priority` and `priority_is_explicit`.
+  // Reads the members `priority` and `priority_is_explicit`.
   Members priorities(IdRange range);
-  // It may list steps that were rewritten only after the snapshot's moment.
+  // The steps that were rewritten in the epoch `since` or later. It may also list steps that were
+  // rewritten only after the snapshot's moment.
   std::vector<Id> rewritten(IdRange range, Rewrites::Epoch since);
-  // Older steps won't be read again, and so may change and go.
+  // Declares that the steps before `id` won't be read again, so that they may be changed or
+  // evicted.
   void release_before(Id id);
 
  private:
@@ -67,8 +72,10 @@ class Snapshot {
   ResumeState state_;
   IdRange unread_;
   StreamNames names_;
-  std::vector<KeptStream> own_;                      // by the episode index's numbers
-  std::vector<std::pair<Id, uint32_t>> open_flags_;  // ascending
+  std::vector<KeptStream> own_;  // by the episode index's numbers
+  // Each open step and its flags at the snapshot's moment, in the order of their ids.
+  std::vector<std::pair<Id, uint32_t>> open_flags_;
+  // The values at the snapshot's moment of unread steps that have been updated since.
   std::map<Id, std::vector<std::byte>> old_rows_;
   std::map<Id, uint64_t> old_priorities_;
 };
