@@ -317,9 +317,9 @@ def test_episodes_that_a_resume_cuts_short_are_not_whole(path, capsys):
 
 
 def test_a_version_2_file_opens_whole(path):
-    """Its dictionary has two frames. A file that needs no more than version 1 still says 1."""
+    """Its dictionary has two frames."""
     buffer = blank_then_patterned()
     assert_same(everything(relive.Buffer.load(DATA / "version-2.relive")), everything(buffer))
-    for one, version in ((buffer, 2), (varied_buffer(compress=True), 1)):
+    for one in (buffer, varied_buffer(compress=True)):
         assert_same(everything(reloaded(one, path)), everything(one))
-        assert json.loads(np.load(path)["manifest.json"])["version"] == version
+        assert json.loads(np.load(path)["manifest.json"])["version"] == 2

@@ -259,7 +259,9 @@ def test_200_kills_and_full_disks_never_cost_a_completed_save(folder):
     code = """
     import resource, select
     rng, untidy, full = random.Random(0), 0, 0
-    for kill in range(200):
+    for kill in range(2000):
+        if kill >= 200 and buffer.stats().added > 600:  # a busy disk completes fewer saves
+            break
         (reader, writer), delay = os.pipe(), rng.uniform(0, 0.03)
         if not (child := os.fork()):
             if kill % 5 == 0:

@@ -19,7 +19,7 @@ STACKED = {
 
 
 def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
-    layout = {
+    row_format = {
         "row_bytes": HEADER + 16,
         "columns": [(HEADER, 4), (HEADER + 4, 8)],
         "inline_observations": [],
@@ -27,8 +27,8 @@ def store(capacity=4, sampler=None, seed=(1, 2, 3, 4), **changes):
         "compressed": False,
         "check_continuity": True,
     }
-    layout = _kernel.Layout(**layout | changes)
-    return _kernel.Store({}, capacity, layout, sampler or _kernel.uniform(True), seed)
+    row_format = _kernel.RowFormat(**row_format | changes)
+    return _kernel.Store({}, capacity, row_format, sampler or _kernel.uniform(True), seed)
 
 
 def catalogue(firsts, lengths, evicted=0):
@@ -97,8 +97,8 @@ def sequences(burn_in, length):
     return reader().read(1, 1, 1.0, 0.0, _kernel.SequenceShape(burn_in, length, False, True, False))
 
 
-def update(column, size, **layout):
-    return store(**layout).update(np.int64([-1]), [(column, np.zeros(size, np.uint8))])
+def update(column, size, **row_format):
+    return store(**row_format).update(np.int64([-1]), [(column, np.zeros(size, np.uint8))])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_the_core_takes_nothing_from_the_package_root_but_the_kernel():
             imported |= set(
                 re.findall(r"^ *(?:from relive import|import relive\b).*", path.read_text(), re.M)
             )
-    assert imported == {"from relive import _kernel", "from relive import _kernel, samplers"}
+    others = ("", ", _migrations", ", samplers")
+    assert imported == {f"from relive import _kernel{other}" for other in others}
 
 
 def test_only_the_binding_knows_python():

@@ -95,7 +95,7 @@ void bind_reader(nb::module_& module) {
       .value("GOAL", RowSet::kGoal)
       .value("RELABELLED", RowSet::kRelabelled)
       .value("RELABELLED_GOAL", RowSet::kRelabelledGoal)
-      .value("FRONT", RowSet::kOpening);
+      .value("OPENING", RowSet::kOpening);
 
   nb::enum_<GoalStrategy>(module, "GoalStrategy")
       .value("future", GoalStrategy::kFuture)
@@ -115,7 +115,7 @@ void bind_reader(nb::module_& module) {
       .value("IS_FIRST", OutputKind::kIsFirst)
       .value("IS_LAST", OutputKind::kIsLast)
       .value("VALID", OutputKind::kValid)
-      .value("FRONT_ROW", OutputKind::kOpeningRow)
+      .value("OPENING_ROW", OutputKind::kOpeningRow)
       .value("STEPS", OutputKind::kSteps)
       .value("START", OutputKind::kStart)
       .value("RETURN", OutputKind::kReturn)

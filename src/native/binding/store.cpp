@@ -230,13 +230,13 @@ void bind_store(nb::module_& module) {
   nb::class_<SavedDrawState>(module, "SavedDrawState")
       .def_ro("branch_key", &SavedDrawState::branch_key);
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
-  nb::class_<RowFormat>(module, "Layout")
+  nb::class_<RowFormat>(module, "RowFormat")
       .def("__init__", create_row_format, "row_bytes"_a, "columns"_a, "inline_observations"_a,
            "frame_fields"_a, "compressed"_a, "check_continuity"_a, "item_fields"_a = nb::tuple());
   nb::class_<Store>(module, "Store")
       .def(nb::init<const FileDescriptors&, size_t, RowFormat, const SamplerFactory&,
                     const Random::State&, std::optional<RateLimit>>(),
-           "files"_a, "capacity"_a, "layout"_a, "sampler"_a, "seed"_a,
+           "files"_a, "capacity"_a, "row_format"_a, "sampler"_a, "seed"_a,
            "limit"_a.none() = nb::none())
       .def("files",
            [](Store& store) {

@@ -25,7 +25,7 @@ _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.ID: INT64,
     OutputKind.STEPS: INT64,
     OutputKind.START: INT64,
-    OutputKind.FRONT_ROW: INT64,
+    OutputKind.OPENING_ROW: INT64,
     OutputKind.TERMINATED: BOOL,
     OutputKind.TRUNCATED: BOOL,
     OutputKind.IS_FIRST: BOOL,

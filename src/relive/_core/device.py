@@ -129,14 +129,16 @@ class DeviceStorage(Storage):
         on_host = [output for output, there in zip(outputs, on_device, strict=True) if not there]
         row_sets = list(dict.fromkeys(output.rows for output in outputs if output not in on_host))
         has_openings = any(output.opening for output in outputs)
-        row_sets += [RowSet.FRONT] * has_openings
+        row_sets += [RowSet.OPENING] * has_openings
         ids_of = tuple(Output(row_set, OutputKind.ID) for row_set in row_sets)
-        openings_at = (Output(RowSet.FRONT, OutputKind.FRONT_ROW),) * has_openings
+        openings_at = (Output(RowSet.OPENING, OutputKind.OPENING_ROW),) * has_openings
         read_host = prepare_read(self.store, self.row_format, (tuple(on_host), ids_of, openings_at))
 
         def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
             def gather(output: Output) -> torch.Tensor:
-                openings = (output.opening, slots[RowSet.FRONT][0], *at) if output.opening else None
+                openings = (
+                    (output.opening, slots[RowSet.OPENING][0], *at) if output.opening else None
+                )
                 return rows.gather(output.what, *slots[output.rows], openings)
 
             with rows.lock:

@@ -73,7 +73,7 @@ class RowFormat:
         self.row_bytes = end + (padding if padding <= end // 16 else -end % 8)
 
         column = self.column_of
-        self.for_kernel = _kernel.Layout(
+        self.for_kernel = _kernel.RowFormat(
             self.row_bytes,
             list(zip(offsets, sizes.values(), strict=True)),
             [(column[obs], column[next_obs]) for obs, next_obs in pairs.items()],

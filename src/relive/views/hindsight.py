@@ -114,9 +114,9 @@ class _Relabeller:
         goals_at = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
         read = self.storage.reader(_plan, view.fields, view.gamma is not None, *goals_at)
         rule = _kernel.GoalRule(_STRATEGIES[hindsight.strategy], hindsight.ratio)
-        values: Values
-        values, parts = read(rows, view.n_step, view.gamma or 0.0, beta, rule)
-        parts = self.storage.to_host(parts)
+        both = read(rows, view.n_step, view.gamma or 0.0, beta, rule)
+        values: Values = both[0]
+        parts = self.storage.to_host(both[1])
 
         # A "row" is one of the batch, and an "entry" is one step of one row's window.
         relabelled, rewards, lengths = values["relabelled"], values["reward"], values["steps"]
