@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-import relive
 from relive.io import from_d4rl, read, steps
 from support.datasets import (
     ACTIONS,
@@ -225,10 +224,11 @@ def test_no_option_is_ignored(write, tmp_path):
         read(source, keys={"step": "t"})
 
 
-def test_from_d4rl_reads_d3rlpy_s_ends_and_warns_of_a_limit_that_it_does_not_need(tmp_path):
+def test_from_d4rl_reads_d3rlpy_s_ends_and_refuses_a_limit_that_it_does_not_need(tmp_path):
     path = hdf5(tmp_path / "a.h5", five_rows() | D3RLPY | {"version": "1.0"})
-    with pytest.warns(relive.ReliveWarning, match="so it isn't used"):
-        assert steps_of(from_d4rl(path, max_episode_steps=4)[0]) == FIRST_TERMINATES
+    with pytest.raises(ValueError, match="max_episode_steps is for data without timeouts"):
+        from_d4rl(path, max_episode_steps=4)
+    assert steps_of(from_d4rl(path)[0]) == FIRST_TERMINATES
 
 
 def test_lerobot_s_pictures_are_decoded_and_its_videos_named(tmp_path):

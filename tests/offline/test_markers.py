@@ -1,11 +1,14 @@
 """A column that looks as if it marks episodes is used, or the read is refused."""
 
+import ast
 import math
+import re
 
 import numpy as np
 import pytest
 
 import relive
+from relive.cli import main
 from relive.io import from_d4rl, read
 from support.datasets import FINAL_OBS_KEPT, FINAL_OBS_LOST, OBS, five_rows, hdf5, steps_of
 
@@ -67,62 +70,96 @@ def test_every_way_to_mark_the_same_ends(columns, options):
     assert steps_of(read(five_rows(**columns, next_obs=OBS + 1), **options)[0]) == FINAL_OBS_KEPT
 
 
-@pytest.mark.parametrize(
-    ("cause", "columns"),
-    [
-        (
-            "'timeouts', 'truncations' disagree.*keys={'truncated'",
-            {"timeouts": NEVER, "truncations": THIRD},
-        ),
-        (
-            "dones ends an episode in row 2, where neither.*keys={'done'",
-            {"timeouts": NEVER, "dones": BOTH},
-        ),
-        (
-            "Discounts looks as if .*keys={'continues': 'Discounts'}",
-            {"timeouts": NEVER, "Discounts": [1, 1, 0, 1, 0]},
-        ),
-        ("masks looks as if it marks episodes", {"timeouts": NEVER, "masks": [1, 0, 1, 1, 1]}),
-        (
-            "game_done looks as if .*keys={'ignore': 'game_done'}",
-            {"timeouts": NEVER, "game_done": THIRD},
-        ),
-        ("resets looks as if .*keys={'start'", {"timeouts": NEVER, "resets": STARTS}),
-        ("infos/timeout looks as if", {"timeouts": NEVER, "infos/timeout": THIRD}),
-        ("all episodes have 2 steps, so terminals says", {"terminals": [0, 1, 0, 1, 0]}),
-        (
-            "keys={'truncated': 'info/TimeLimit.truncated'}",
-            {"terminals": BOTH, "info/TimeLimit.truncated": THIRD},
-        ),
-        ("keys={'terminated': 'has_terminated'}", {"timeouts": THIRD, "has_terminated": THIRD}),
-        ("episode_ends looks as if", {"timeouts": NEVER, "episode_ends": [3, 5]}),
-        ("dones looks as if", {"timeouts": NEVER, "dones": np.zeros((5, 2))}),
-        ("step_type looks as if", {"timeouts": NEVER, "step_type": [0, 1, 2, 0, 2]}),
-        ("game_over looks as if", {"timeouts": NEVER, "game_over": THIRD}),
-        ("actions: row 1 is NaN", {"timeouts": NEVER, "actions": [0, np.nan, 0, 0, 0]}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_read_refuses_where_from_d4rl_warns(cause, columns, tmp_path):
-    rows = five_rows(**{"terminals": LAST, "next_observations": OBS + 1} | columns)
-    for source in (rows, hdf5(tmp_path / "a.h5", rows)):
-        with pytest.raises(relive.SchemaError, match=cause):
+AMBIGUOUS = [
+    (
+        "'timeouts', 'truncations' disagree.*keys={'truncated'",
+        {"timeouts": NEVER, "truncations": THIRD},
+    ),
+    (
+        "dones ends an episode in row 2, where neither.*keys={'done'",
+        {"timeouts": NEVER, "dones": BOTH},
+    ),
+    (
+        "Discounts looks as if .*keys={'continues': 'Discounts'}",
+        {"timeouts": NEVER, "Discounts": [1, 1, 0, 1, 0]},
+    ),
+    ("masks looks as if it marks episodes", {"timeouts": NEVER, "masks": [1, 0, 1, 1, 1]}),
+    (
+        "game_done looks as if .*keys={'ignore': 'game_done'}",
+        {"timeouts": NEVER, "game_done": THIRD},
+    ),
+    ("resets looks as if .*keys={'start'", {"timeouts": NEVER, "resets": STARTS}),
+    ("infos/timeout looks as if", {"timeouts": NEVER, "infos/timeout": THIRD}),
+    ("all episodes have 2 steps, so terminals says", {"terminals": [0, 1, 0, 1, 0]}),
+    (
+        "keys={'truncated': 'info/TimeLimit.truncated'}",
+        {"terminals": BOTH, "info/TimeLimit.truncated": THIRD},
+    ),
+    ("keys={'terminated': 'has_terminated'}", {"timeouts": THIRD, "has_terminated": THIRD}),
+    ("episode_ends looks as if", {"timeouts": NEVER, "episode_ends": [3, 5]}),
+    ("dones looks as if", {"timeouts": NEVER, "dones": np.zeros((5, 2))}),
+    ("step_type looks as if", {"timeouts": NEVER, "step_type": [0, 1, 2, 0, 2]}),
+    ("game_over looks as if", {"timeouts": NEVER, "game_over": THIRD}),
+    ("t: row 1 repeats a step", {"timeouts": NEVER, "t": [5, 3, 3, 4, 9]}),
+    ("looks like OGBench's data, but r may be", {"rewards": None, "r": np.ones(5)}),
+]
+NAN = ("actions: row 1 is NaN", {"timeouts": NEVER, "actions": [0, np.nan, 0, 0, 0]})
+
+
+def doubtful(columns):
+    return five_rows(**{"terminals": LAST, "next_observations": OBS + 1} | columns)
+
+
+def by_cause(value):
+    return value if isinstance(value, str) else ""
+
+
+@pytest.mark.parametrize(("cause", "columns"), [*AMBIGUOUS, NAN], ids=by_cause)
+def test_every_reader_refuses_with_the_same_message(cause, columns, tmp_path, capsys):
+    path = hdf5(tmp_path / "a.h5", rows := doubtful(columns))
+    for source in (rows, path):
+        with pytest.raises(relive.SchemaError, match=cause) as refusal:
             read(source)
-        with pytest.warns(relive.ReliveWarning, match=cause):
-            assert len(from_d4rl(source)[0]) == 5
+        with pytest.raises(relive.SchemaError, match=f"^{re.escape(str(refusal.value))}$"):
+            from_d4rl(source)
+    for command in (["inspect", str(path)], ["convert", str(path), str(tmp_path / "out")]):
+        assert main(command) == 2
+        assert capsys.readouterr() == ("", f"relive: {refusal.value}\n")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("cause", "columns"), AMBIGUOUS, ids=by_cause)
+def test_a_refusal_s_advice_works_in_python_and_on_the_command_line(cause, columns, tmp_path):
+    path = hdf5(tmp_path / "a.h5", doubtful(columns))
+    with pytest.raises(relive.SchemaError, match=cause) as refusal:
+        from_d4rl(path)
+    if advice := re.findall(r"keys=(\{.*?\})", str(refusal.value)):
+        keys = ast.literal_eval(advice[-1])
+        options, flags = {"keys": keys}, ["--keys", *(f"{r}={name}" for r, name in keys.items())]
+    else:
+        options, flags = {"max_episode_steps": math.inf}, ["--max-episode-steps", "inf"]
+    buffer, _ = from_d4rl(path, **options)
+    assert len(buffer) == 5
+    assert main(["convert", str(path), str(tmp_path / "out"), *flags]) == 0
+    assert steps_of(relive.Buffer.load(tmp_path / "out")) == steps_of(buffer)
 
 
 @pytest.mark.parametrize(
-    "others",
+    ("others", "keys"),
     [
-        {"step": [0, 4, 9, 12, 99], "episodes": [[1], [2, 3]]},
-        {"episode": NEVER, "t": [0, 1, 2, 0, 1]},
-        {"valids": np.ones(5), "masks": [1, 1, 1, 1, 0]},
+        ({"step": [0, 4, 9, 12, 99], "episodes": [[1], [2, 3]]}, {"step": None}),
+        ({"episode": NEVER, "t": [0, 1, 2, 0, 1]}, {"episode": None, "step": None}),
+        ({"valids": np.ones(5), "masks": [1, 1, 1, 1, 0]}, {}),
     ],
 )
-def test_from_d4rl_reads_as_before_beside_keys_that_say_nothing_of_ends(others):
-    buffer, _ = from_d4rl(five_rows(terminals=LAST) | others, max_episode_steps=3)
+def test_keys_that_say_nothing_of_ends_can_be_left_out(others, keys):
+    buffer, _ = from_d4rl(five_rows(terminals=LAST) | others, keys=keys, max_episode_steps=3)
     assert steps_of(buffer) == FINAL_OBS_LOST
+
+
+def test_a_named_count_of_steps_is_not_taken_for_ogbench_s_valids():
+    rows = five_rows(terminals=LAST, tick=[0, 1, 2, 0, 1])
+    assert steps_of(read(rows, keys={"step": "tick"})[0]) == FINAL_OBS_LOST
 
 
 def test_a_copy_of_terminals_does_not_show_that_nothing_timed_out():
@@ -189,6 +226,7 @@ def test_a_saved_batch_comes_back(tmp_path):
         (ValueError, "state: missing from the data", {"keys": {"obs": "state"}}),
         (ValueError, "layout must be one of 'd4rl'", {"layout": "rlds"}),
         (ValueError, "'lerobot' doesn't come as such a source", {"layout": "lerobot"}),
+        (ValueError, "extras: every step has its own 'reward'", {"extras": ["reward"]}),
         (TypeError, "keys must be a dict", {"keys": ["obs"]}),
     ],
 )

@@ -2,15 +2,13 @@
 
 import argparse
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from relive.buffer import Buffer
-from relive.io import Report
+from relive.io import Buffer, Report, read
 from relive.io.files import kind_of
-from relive.io.options import Options
-from relive.io.reading import LAYOUTS, MINARI, read_with
+from relive.io.options import LAYOUTS
+from relive.io.reading import MINARI
 
 HELP = "a checkpoint, a dataset's file or folder, or minari:ID"
 
@@ -20,14 +18,15 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keys",
         nargs="+",
+        action="extend",
         type=_role_and_names,
-        default=(),
+        default=[],
         metavar="ROLE=COLUMN",
-        help="such as obs=state, obs=arm,camera or ignore=masks",
+        help="what a message calls keys={...}, such as obs=state, obs=arm,camera or step=None",
     )
     parser.add_argument(
         "--max-episode-steps",
-        type=lambda text: math.inf if text == "inf" else int(text),
+        type=_limit,
         metavar="N",
         help="the env's time limit, or inf, for data that doesn't mark its timeouts",
     )
@@ -37,7 +36,7 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
-    """Anything else is left to the reader of checkpoints, which says what is wrong with it."""
+    """Tells a dataset from a checkpoint. A file of no known format may be a damaged checkpoint."""
     if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
         return True
     if source.startswith(MINARI):
@@ -46,13 +45,31 @@ def is_dataset(source: str, flags: argparse.Namespace) -> bool:
 
 
 def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tuple[Buffer, Report]:
-    options = Options.of(dict(flags.keys), flags.max_episode_steps, flags.extras)
-    is_plain = not (flags.keys or flags.layout)  # then it reads as `from_d4rl` does
-    return read_with(source, flags.layout, replace(options, lenient=is_plain), settings)
+    keys = {}
+    for role, names in flags.keys:
+        if role in keys:
+            raise ValueError(f"--keys has {role} twice. List several columns as {role}=one,other")
+        keys[role] = names
+    return read(
+        source,
+        layout=flags.layout,
+        keys=keys,
+        max_episode_steps=flags.max_episode_steps,
+        extras=flags.extras,
+        **settings,
+    )
 
 
 def _role_and_names(text: str) -> tuple[str, str | list[str] | None]:
     role, sign, names = text.partition("=")
     if not sign:
         raise argparse.ArgumentTypeError(f"expected ROLE=COLUMN, got {text!r}")
-    return role, names.split(",") if "," in names else names or None
+    if names in ("", "None"):
+        return role, None
+    return role, names.split(",") if "," in names else names
+
+
+def _limit(text: str) -> float:
+    if text != "inf" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number of steps or inf, got {text!r}")
+    return math.inf if text == "inf" else int(text)

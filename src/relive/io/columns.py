@@ -1,18 +1,19 @@
-"""Finds the column for each role in one file or group, and remembers which were used."""
+"""Finds the column for each role in one file or group."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from relive._util.casting import BOOL, Array, cast, is_tensor, to_array
-from relive._util.nests import Nest, leaves
+from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError
-from relive.io.lazy import Texts, decode, is_encoded_text
+from relive.io.lazy import Texts, decode, is_encoded_text, window
+from relive.io.messages import listed
 from relive.io.options import Options
-from relive.io.report import listed
 from relive.io.tables import Table, of_cells
 
 # Each role's usual names, as `plain` spells them. The first is D4RL's.
@@ -43,169 +44,217 @@ NAMES = {
     "step": ("step", "t", "timestep", "stepindex", "frameindex"),
 }
 D4RL_FLAGS = ("terminals", "timeouts", "terminations", "truncations")
-TASK = "task"  # a column of instructions, which layouts that keep those elsewhere are given
+TASK = "task"  # the column that a layout makes of instructions that are kept apart from the rows
 
 
-@lru_cache(4096)  # a dataset's groups all have the same few
+@lru_cache(4096)  # all groups of a dataset have the same few names
 def plain(name: Any) -> str:
-    """A name without its case and punctuation."""
+    """Spells a name without its case and punctuation."""
     return re.sub(r"[\W_]", "", str(name)).lower()
 
 
-class Columns:
-    def __init__(self, tree: Mapping[str, Any], options: Options) -> None:
-        self.tree, self.options, self.names = tree, options, list(tree)
-        self.roles: dict[str, str] = {}
-        self.used: set[str] = set()
-        self.settled: set[str] = set()  # markers that need not agree with the ends
-        self.select: Callable[[Nest], Nest] = lambda nest: nest  # puts the rows in order
-        self._vectors = _numbered(self.names) if isinstance(tree, Table) else {}
-        self._known: dict[str, list[str]] = {}
-        for name in dict.fromkeys(
-            [*(str(n).partition("/")[0] for n in self.names), *self._vectors]
-        ):
-            self._known.setdefault(plain(name), []).append(name)
-        named = [name for names in options.keys.values() for name in _as_list(names)]
-        self._spoken_for = {
-            found for name in named for found in ([name] if name in tree else self.usual("", name))
-        }
+@dataclass(frozen=True)
+class Column:
+    """An array of the data, or a nest of arrays, with its name for messages and the report."""
 
-    def candidates(self, role: str, *usual: str) -> list[str]:
-        """The columns that the caller has named for a role, or else those with a usual name."""
+    name: str
+    values: Nest
+    sources: Sequence[str] = ()  # the file's top-level entries that the values come from
+    first_row: int = 0  # the file's number for the first row of `values`
+
+    def count_rows(self) -> int:
+        shape = next((leaf.shape for leaf in leaves(self.values)), ())
+        if not shape or not shape[0]:
+            raise SchemaError(f"{self.name}: expected at least one row")
+        return int(shape[0])
+
+    def per_row(self) -> Array:
+        """Reads a column that must have one number in each row."""
+        has_rows = bool(getattr(self.values, "shape", ()))
+        values = to_array(self.name, self.values[:] if has_rows else self.values)
+        if not values.ndim or values.size != len(values):
+            raise SchemaError(
+                f"{self.name}: expected one value for each row, got shape {values.shape}"
+            )
+        return values.reshape(-1)
+
+    def as_flags(self) -> Array:
+        values = self.per_row()
+        try:
+            return cast(self.name, values, BOOL)
+        except SchemaError as error:
+            row = ((values != 0) & (values != 1)).argmax()
+            raise SchemaError(f"{error} in row {row}") from None
+
+    def without_first_row(self) -> "Column":
+        return replace(self, values=window(self.values, 1), first_row=self.first_row + 1)
+
+
+Found: TypeAlias = dict[str, Column]  # by role; a role that has no column is absent
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Looks columns up by role or by name. No lookup changes what another one finds."""
+
+    tree: Mapping[str, Any]
+    options: Options
+    own_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # in place of `NAMES`
+    understood: Sequence[str] = ()  # entries that have no role, and that the layout accounts for
+    order: Array | None = None  # of the rows, if the file's own order is wrong
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.tree)
+
+    def spelled(self, *names: str) -> list[str]:
+        """Lists the columns that have one of these names, in any case and punctuation."""
+        return [name for wanted in names for name in self._by_spelling.get(plain(wanted), ())]
+
+    def usual(self, role: str) -> list[str]:
+        return self.spelled(*self._usual_names(role))
+
+    def candidates(self, role: str) -> list[str]:
+        """Lists the columns that the caller has named for a role, or else the usual ones."""
         if role in self.options.keys:
             return _as_list(self.options.keys[role])
-        return [name for name in self.usual(role, *usual) if name not in self._spoken_for]
+        return [name for name in self.usual(role) if name not in self._named_in_keys]
 
-    def usual(self, role: str, *names: str) -> list[str]:
-        spellings = map(plain, names) if names else NAMES.get(role, ())
-        return [name for spelling in spellings for name in self._known.get(spelling, ())]
+    def find(self, *roles: str) -> Found:
+        """Takes each role's first candidate, or all the columns that `keys` lists for the role."""
+        found = {}
+        for role in roles:
+            if names := self.candidates(role):
+                named = self.options.keys.get(role)
+                found[role] = self.take(named if isinstance(named, dict) else names[0])
+        return found
 
-    def pick(self, role: str, *usual: str, required: bool = False) -> Nest | None:
-        """A list or a dict of names in `keys` gives a dict."""
-        names = self.candidates(role, *usual)
-        if not names:
-            if required:
+    def require(self, *roles: str) -> Found:
+        for role in roles:
+            if not self.candidates(role):
+                hint = ". Or is there a title above the header?"
                 raise SchemaError(
-                    f"{(usual or NAMES[role])[0]}: missing from the data, which has "
+                    f"{self._usual_names(role)[0]}: missing from the data, which has "
                     f"{listed(self.names)}. Name its column, as in keys={{{role!r}: ...}}"
-                    + ". Or is there a title above the header?"
-                    * isinstance(self.tree, Table)
+                    + (hint if isinstance(self.tree, Table) else "")
                 )
-            return None
-        if isinstance(named := self.options.keys.get(role), dict):
-            return self.take_all(role, named)
-        self.roles[role] = names[0]
-        return self.take(names[0])
+        return self.find(*roles)
 
-    def take_all(self, role: str, names: Mapping[str, str]) -> Nest:
-        self.roles[role] = " + ".join(names.values())
-        return {key: self.take(name) for key, name in names.items()}
+    def flags(self, *roles: str) -> Found:
+        """Reads each role's flag as an array of bools."""
+        return {role: flag for role in roles if (flag := self._flag(role))}
 
-    def flags(self, role: str, *usual: str) -> Array | None:
-        """Columns that have the same role must agree."""
-        names = self.candidates(role, *usual)
-        if not usual and role not in self.options.keys:  # `check_markers` judges the others
+    def take(self, name: str | Mapping[str, str]) -> Column:
+        """Takes one column by name, or makes a dict from a mapping of new names to columns."""
+        if not isinstance(name, str):
+            members = {key: self.take(member) for key, member in name.items()}
+            return merge(list(members.values()), {key: members[key].values for key in members})
+        values, sources = self._look_up(name)
+        if self.order is not None:
+            values = map_leaves(partial(_reordered, self.order), values)
+        return Column(name, values, sources)
+
+    def unused(self, taken: Iterable[Column]) -> list[str]:
+        used = {source for column in taken for source in column.sources}.union(self.understood)
+        return [name for name in self.names if name not in used]
+
+    def is_per_row(self, name: str) -> bool:
+        """Tells whether a column has one value for each action."""
+        shape, actions = self._shape_of(name), self.candidates("action")
+        rows = self._shape_of(actions[0])[:1] if actions else ()
+        return bool(shape) and shape[1:] in ((), (1,)) and rows in ((), shape[:1])
+
+    def _flag(self, role: str) -> Column | None:
+        """Merges the candidates for a flag, which must agree unless the caller has listed them."""
+        names, is_named = self.candidates(role), role in self.options.keys
+        if not is_named and role not in self.own_names:
+            # A column that only has a flag's name is left to `check_markers`.
             names = [name for name in names if name in D4RL_FLAGS or self._is_binary(name)]
         if not names:
             return None
-        self.roles[role] = " + ".join(names)
-        first, *others = found = [as_flags(name, self.take(name)) for name in names]
-        require_rows(dict(zip(names, found, strict=True)), len(first), names[0])
-        if role not in self.options.keys and any((first != other).any() for other in others):
-            self.options.ambiguous(
+        columns = [self.take(name) for name in names]
+        flags = [column.as_flags() for column in columns]
+        require_rows(columns, len(flags[0]), names[0])
+        if not is_named and any((flags[0] != other).any() for other in flags[1:]):
+            raise SchemaError(
                 f"{listed(names)} disagree. Name the right one, as in "
                 f"keys={{{role!r}: {names[-1]!r}}}"
             )
-        return np.asarray(np.logical_or.reduce(found))
+        return merge(columns, np.logical_or.reduce(flags))
 
-    def extras(self) -> dict[str, Nest]:
-        return {name: self.take(name) for name in self.options.extras}
+    def _look_up(self, name: str) -> tuple[Nest, list[str]]:
+        """Returns the values under a name, and the top-level entries that hold them.
 
-    def take(self, name: str) -> Nest:
-        """A column or a group, a member such as `infos/qpos`, or numbered columns as a vector."""
-        return self.select(self._find(name))
-
-    def _find(self, name: str) -> Nest:
+        The name is that of a column, a group, a member such as `infos/qpos`, or numbered columns.
+        """
         group, _, member = name.partition("/")
-        members = [key for key in self.names if str(key).startswith(f"{name}/")]  # of an .npz
         if name in self.tree:
-            self.used.add(name if name in self.names else group)
-            return _nest(name, self.tree[name])
-        if members:
-            self.used.update(members)
-            return {key.removeprefix(f"{name}/"): _nest(key, self.tree[key]) for key in members}
+            return _nest(name, self.tree[name]), [name if name in self.names else group]
+        # An .npz file has no groups, only names with slashes.
+        if paths := [path for path in self.names if str(path).startswith(f"{name}/")]:
+            return {p.removeprefix(f"{name}/"): _nest(p, self.tree[p]) for p in paths}, paths
         if name in self._vectors:
-            return self._vector(name)
+            numbers, parts = zip(*sorted(self._vectors[name]), strict=True)
+            if numbers[0] > 1 or (np.diff(numbers) != 1).any():
+                raise SchemaError(
+                    f"{name}: its columns are numbered {listed(numbers)}, with a gap or a repeat"
+                )
+            return np.stack([to_array(part, self.tree[part][:]) for part in parts], 1), list(parts)
         if isinstance(self.tree.get(group), Mapping) and member in self.tree[group]:
-            self.used.add(group)
-            return _nest(name, self.tree[group][member])
-        if len(alike := self._known.get(plain(name), [])) == 1 and alike != [name]:
-            return self._find(alike[0])  # in another case
+            return _nest(name, self.tree[group][member]), [group]
+        if len(alike := self.spelled(name)) == 1 and alike != [name]:
+            return self._look_up(alike[0])
         raise SchemaError(f"{name}: missing from the data, which has {listed(self.names)}")
 
-    def peek(self, name: str) -> Nest:
-        """As `take`, but the column still counts as unused."""
-        used = set(self.used)
-        column, self.used = self.take(name), used
-        return column
+    def _usual_names(self, role: str) -> Sequence[str]:
+        return self.own_names.get(role) or NAMES.get(role, ())
 
-    def unused(self) -> list[str]:
-        return [name for name in self.names if name not in self.used]
-
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        """That of a group is (), as is that of a setting of the whole file."""
-        return tuple(getattr(self.peek(name), "shape", ()))
-
-    def is_per_row(self, name: str) -> bool:
-        """Whether a column has one value for each action."""
-        shape, actions = self.shape_of(name), self.candidates("action")
-        rows = self.shape_of(actions[0])[:1] if actions else ()
-        return bool(shape) and shape[1:] in ((), (1,)) and rows in ((), shape[:1])
+    def _shape_of(self, name: str) -> tuple[int, ...]:
+        """Returns a column's shape, or () for a group or a setting of the whole file."""
+        return tuple(getattr(self._look_up(name)[0], "shape", ()))
 
     def _is_binary(self, name: str) -> bool:
-        if isinstance(self.tree, Table):  # there any other value is a fault
+        if isinstance(self.tree, Table):  # any other value is then a fault, which `as_flags` names
             return True
-        return self.is_per_row(name) and bool(np.isin(self.peek(name)[:], (0, 1)).all())
+        return self.is_per_row(name) and bool(np.isin(self.take(name).values[:], (0, 1)).all())
 
-    def _vector(self, name: str) -> Array:
-        numbered = self._vectors[name]
-        numbers = [number for number, _ in numbered]
-        if numbers != list(range(numbers[0], numbers[0] + len(numbers))) or numbers[0] > 1:
-            raise SchemaError(
-                f"{name}: its columns are numbered {listed(numbers)}, with a gap or a repeat"
-            )
-        self.used.update(column for _, column in numbered)
-        return np.stack([to_array(column, self.tree[column][:]) for _, column in numbered], 1)
+    @cached_property
+    def _vectors(self) -> dict[str, list[tuple[int, str]]]:
+        """Groups a table's numbered columns: `obs` has (0, `obs_0`), (1, `obs_1`) and so on."""
+        vectors: dict[str, list[tuple[int, str]]] = {}
+        if isinstance(self.tree, Table):
+            for name in self.names:
+                if match := re.fullmatch(r"(.*?[^\W_\d])[ _.\[-]*([0-9]+)\]?", name):
+                    vectors.setdefault(match[1], []).append((int(match[2]), name))
+        return vectors
 
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[str]]:
+        top_level = [str(name).partition("/")[0] for name in self.names]
+        spellings: dict[str, list[str]] = {}
+        for name in dict.fromkeys([*top_level, *self._vectors]):
+            spellings.setdefault(plain(name), []).append(name)
+        return spellings
 
-def per_row(name: str, column: Any) -> Array:
-    values = to_array(name, column if isinstance(column, dict) or not column.shape else column[:])
-    if not values.ndim or values.size != len(values):
-        raise SchemaError(f"{name}: expected one value for each row, got shape {values.shape}")
-    return values.reshape(-1)
-
-
-def as_flags(name: str, column: Any) -> Array:
-    values = per_row(name, column)
-    try:
-        return cast(name, values, BOOL).copy()
-    except SchemaError as error:
-        raise SchemaError(f"{error} in row {((values != 0) & (values != 1)).argmax()}") from None
-
-
-def count_rows(name: str, nest: Nest) -> int:
-    shape = next((leaf.shape for leaf in leaves(nest)), ())
-    if not shape or not shape[0]:
-        raise SchemaError(f"{name}: expected at least one row")
-    return int(shape[0])
+    @cached_property
+    def _named_in_keys(self) -> set[str]:
+        named = [name for names in self.options.keys.values() for name in _as_list(names)]
+        misspelled = [name for name in named if name not in self.tree]
+        return {*named, *self.spelled(*misspelled)}
 
 
-def require_rows(columns: Mapping[str, Nest], count: int, reason: str) -> None:
-    for name, nest in columns.items():
-        for leaf in leaves(() if nest is None else nest):
+def merge(columns: Sequence[Column], values: Nest) -> Column:
+    """Makes one column of values that were computed from several."""
+    sources = [source for column in columns for source in column.sources]
+    return Column(" + ".join(column.name for column in columns), values, sources)
+
+
+def require_rows(columns: Iterable[Column], count: int, reason: str) -> None:
+    for column in columns:
+        for leaf in leaves(column.values):
             if tuple(leaf.shape[:1]) != (count,):
                 raise SchemaError(
-                    f"{name}: expected as many rows as {reason} has, {count:,}, "
+                    f"{column.name}: expected as many rows as {reason} has, {count:,}, "
                     f"got shape {leaf.shape}"
                 )
 
@@ -214,16 +263,12 @@ def _as_list(names: str | dict[str, str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list((names or {}).values())
 
 
-def _numbered(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
-    """`obs_0`, `obs_1` and so on, under `obs`."""
-    vectors: dict[str, list[tuple[int, str]]] = {}
-    for name in names:
-        if match := re.fullmatch(r"(.*?[^\W_\d])[ _.\[-]*([0-9]+)\]?", name):
-            vectors.setdefault(match[1], []).append((int(match[2]), name))
-    return {stem: sorted(numbered) for stem, numbered in vectors.items()}
+def _reordered(order: Array, leaf: Any) -> Any:
+    return np.asarray(leaf[:])[order] if leaf.shape[:1] == order.shape else leaf
 
 
 def _nest(name: str, node: Any) -> Nest:
+    """Turns an entry of the data into a nest whose leaves have a shape and can be sliced."""
     if isinstance(node, Mapping):
         return {key: _nest(f"{name}/{key}", node[key]) for key in node}
     if is_tensor(node):
@@ -231,9 +276,9 @@ def _nest(name: str, node: Any) -> Nest:
     if is_encoded_text(node):
         return Texts(node, partial(decode, name))
     if hasattr(node, "shape") and not hasattr(node, "iloc") and not isinstance(node, np.ndarray):
-        return node
+        return node  # such as an HDF5 array, which is read a slice at a time
     try:
-        array = np.asarray(node)  # of a pandas column too, so that rows go by position
-    except ValueError:  # its rows differ in length
+        array = np.asarray(node)  # a pandas column loses its index, so that rows go by position
+    except ValueError:  # the rows differ in length
         array = np.fromiter(node, object, len(node))
     return of_cells(name, array) if array.dtype == object and array.ndim == 1 else array

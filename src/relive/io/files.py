@@ -1,6 +1,5 @@
 """Opens a file as a mapping from names to columns, or to groups of them."""
 
-import os
 import re
 import zipfile
 import zlib
@@ -12,7 +11,7 @@ from typing import Any
 from relive._checkpoint.folder.manifest import NAME as FOLDER_MANIFEST
 from relive._checkpoint.manifest import NAME
 from relive._checkpoint.zip_file import LOCAL_HEADER
-from relive.errors import SchemaError, needs
+from relive.errors import needs
 from relive.io.lazy import npy_member
 from relive.io.tables import read_csv, read_parquet
 
@@ -20,7 +19,7 @@ CSV_SUFFIXES = {".csv", ".tsv"}
 
 
 def kind_of(path: Path) -> str | None:
-    """By the first bytes, which even a file that was cut short has."""
+    """Tells a file's format by its first bytes, which even an incomplete file has."""
     if path.is_dir():
         return "checkpoint" if (path / FOLDER_MANIFEST).exists() else "folder"
     with path.open("rb") as file:
@@ -37,14 +36,18 @@ def kind_of(path: Path) -> str | None:
     for sign, kind in signs.items():
         if start.startswith(sign):
             return kind
+    if not start:
+        return None
     if b"\x89HDF" in (start[:4], start[512:516]) or path.suffix.lower() in (".h5", ".hdf5"):
-        return "hdf5" if start else None
-    return "csv" if start and CSV_SUFFIXES & {suffix.lower() for suffix in path.suffixes} else None
+        return "hdf5"
+    return "csv" if CSV_SUFFIXES & {suffix.lower() for suffix in path.suffixes} else None
 
 
 @contextmanager
 def opened(path: Path, as_table: bool = False) -> Iterator[Mapping[str, Any]]:
     kind = kind_of(path)
+    if not path.stat().st_size:
+        raise ValueError("the file is empty")
     if kind == "npz":
         try:
             with zipfile.ZipFile(path) as archive:
@@ -55,7 +58,7 @@ def opened(path: Path, as_table: bool = False) -> Iterator[Mapping[str, Any]]:
     elif kind == "parquet":
         with read_parquet(path) as table:
             yield table
-    elif kind == "csv" or (as_table and kind is None and path.stat().st_size):
+    elif kind == "csv" or (as_table and kind is None):
         yield read_csv(path)
     elif kind == "LFS":
         raise ValueError("this is a Git LFS pointer, and not the data: run `git lfs pull`")
@@ -64,8 +67,6 @@ def opened(path: Path, as_table: bool = False) -> Iterator[Mapping[str, Any]]:
             "this is a pickle, which relive never loads. If you trust it, load it yourself and "
             "pass a dict of arrays"
         )
-    elif not path.stat().st_size:
-        raise ValueError("the file is empty")
     else:
         with _hdf5(path) as groups:
             yield groups
@@ -85,20 +86,7 @@ def _hdf5(path: Path) -> Any:
         raise OSError(f"{path} is damaged, or was cut short: {error}") from error
 
 
-@contextmanager
-def within(place: str | os.PathLike[str] | None) -> Iterator[None]:
-    """Puts the name of a file or an episode in front of any complaint about the data."""
-    try:
-        yield
-    except ValueError as error:
-        if not place:
-            raise
-        kind = SchemaError if isinstance(error, SchemaError) else ValueError
-        raise kind(f"{os.fspath(place)}: {error}") from error.__cause__
-
-
 def by_number(name: Any) -> list[Any]:
-    """A key for sorting, under which `demo_2` comes before `demo_10`."""
-    return [
-        int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", str(name)))
-    ]
+    """Makes a key for sorting, under which `demo_2` comes before `demo_10`."""
+    parts = re.split(r"([0-9]+)", str(name))  # text and digits take turns
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]

@@ -11,18 +11,18 @@ from numpy.lib import format as npy
 from relive._util.casting import Array
 from relive._util.nests import Nest, map_leaves
 
-ReadNext = Callable[[int], Array]  # about so many more rows, and at least one
+ReadNext = Callable[[int], Array]  # reads about that many more rows, and at least one
 
 
 class Streamed:
-    """For a source that can only be read from its start. Slices that move forward cost no more."""
+    """A column that can only be read from its start. Only a slice that moves back begins anew."""
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], begin: Callable[[], ReadNext]
     ) -> None:
         self.shape, self.dtype, self._begin = shape, dtype, begin
         self._read_next: ReadNext | None = None
-        self._held, self._end = np.empty(0), 0  # the newest rows, and the number of the next
+        self._held, self._end = np.empty(0), 0  # the rows read last, and the next row's number
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
@@ -67,7 +67,7 @@ class Texts:
 
 
 def is_encoded_text(column: Any) -> bool:
-    """HDF5 gives its strings as bytes, whether their length is fixed or not."""
+    """Tells whether a column has strings as bytes, as HDF5 gives them at any length."""
     dtype = getattr(column, "dtype", None)
     if not isinstance(dtype, np.dtype) or not column.shape or column.shape[1:] not in ((), (1,)):
         return False
@@ -83,7 +83,7 @@ def decode(name: str, text: bytes | str) -> str:
 
 
 def npy_member(archive: zipfile.ZipFile, name: str) -> Any:
-    """An array of an .npz file. One of Python objects has its shape, and can't be read."""
+    """Opens an array of an .npz file. An array of pickled objects raises only when it is read."""
 
     def opened() -> tuple[Any, Any]:
         member = archive.open(name)

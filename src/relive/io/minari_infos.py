@@ -1,6 +1,7 @@
 """Maps extras to Minari's `infos` and back. An info has T + 1 rows: one for each observation."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ PAIRS_KEY = "relive_obs_info"
 
 
 def possible_pairs(schema: Schema) -> list[str]:
-    """The extras that have a twin named `next_*`, as `record(obs_info=...)` gives them."""
+    """Lists the extras that have a twin named `next_*`, as `record(obs_info=...)` gives them."""
     forms = map_leaves(lambda field: (field.shape, field.dtype), schema.fields)
     return [
         name
@@ -26,7 +27,7 @@ def possible_pairs(schema: Schema) -> list[str]:
 
 
 def jumps(before: Nest, after: Nest) -> Array:
-    """For each step but the last, whether the next step starts elsewhere than this one led."""
+    """Tells for each step but the last whether its `after` differs from the next one's `before`."""
 
     def differ(first: Array, second: Array) -> Array:
         if first.dtype == TEXT:
@@ -38,12 +39,12 @@ def jumps(before: Nest, after: Nest) -> Array:
 
 
 def joined(before: Nest, after: Nest) -> Nest:
-    """The T + 1 rows of a chain of steps."""
+    """Joins T rows of `before` and the last row of `after` into T + 1 rows."""
     return map_leaves(lambda a, b: np.concatenate([a, b[-1:]]), before, after)
 
 
 def to_infos(steps: Mapping[str, Nest], extras: Iterable[str], pairs: Collection[str]) -> Nest:
-    """An extra of the step gets zeros, or "", in the first row, which is the reset's."""
+    """Makes an episode's infos. An extra that isn't in a pair gets 0 or "" in the reset's row."""
     twins = {f"next_{name}" for name in pairs}
     return {
         name: joined(steps[name], steps[f"next_{name}"])
@@ -54,20 +55,19 @@ def to_infos(steps: Mapping[str, Nest], extras: Iterable[str], pairs: Collection
     }
 
 
-def with_lists(nest: Nest) -> Nest:
-    """Minari takes a column of text as a list."""
-    return map_leaves(lambda rows: rows.tolist() if rows.dtype == TEXT else rows, nest)
-
-
 def source_of(name: str, infos: Mapping[str, Nest]) -> str:
-    """The key of `infos` from which an extra comes."""
+    """Finds the key of `infos` from which an extra comes."""
     return name if name in infos else name.removeprefix("next_")
 
 
 def to_extras(
     infos: Mapping[str, Nest], names: Collection[str], pairs: Collection[str], steps: int, id: int
 ) -> dict[str, Nest]:
-    """An info is as the step gave it, unless it is one of `pairs` or its `next_*` is named too."""
+    """Takes the named extras from the infos of episode `id`, with a row for each step.
+
+    An extra gets the rows that the steps returned, which go with `next_obs`. It gets the rows of
+    `obs` if it is one of `pairs`, or if its `next_*` is named too and comes from the same info.
+    """
     extras = {}
     for name in names:
         if (key := source_of(name, infos)) not in infos:
@@ -78,16 +78,14 @@ def to_extras(
                 "for every observation"
             )
         has_twin = f"next_{name}" in names and f"next_{name}" not in infos
-        extras[name] = _step_rows(infos[key], steps, of_obs=name in pairs or has_twin)
+        extras[name] = map_leaves(partial(_step_rows, steps, name in pairs or has_twin), infos[key])
     return extras
 
 
-def _step_rows(nest: Nest, steps: int, of_obs: bool) -> Nest:
-    """Some datasets have no row for the reset."""
-    part = slice(None, -1) if of_obs else slice(1, None)
-    return map_leaves(lambda rows: _decoded(rows[part] if len(rows) == steps + 1 else rows), nest)
-
-
-def _decoded(rows: Array) -> Array | list[str]:
-    """Minari hands the text in `infos` over as HDF5 does, in bytes."""
-    return [row.decode() for row in rows] if len(rows) and isinstance(rows[0], bytes) else rows
+def _step_rows(steps: int, of_obs: bool, rows: Array) -> Array:
+    """Takes a row for each step from one array of the infos."""
+    if len(rows) == steps + 1:  # some datasets have no row for the reset
+        rows = rows[:-1] if of_obs else rows[1:]
+    if len(rows) and isinstance(rows[0], bytes):  # Minari leaves text as HDF5 gives it
+        return np.array([row.decode() for row in rows], TEXT)
+    return rows

@@ -1,53 +1,60 @@
-"""What the caller of a read has said."""
+"""The options of a read, and their types."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from relive._util import arguments
-from relive.errors import SchemaError, warn
 
-ROLES = (
-    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
-    *("done", "start", "continues", "episode", "step", "ignore"),
-)
+# fmt: off
+Layout: TypeAlias = Literal[
+    "d4rl", "table", "stable-baselines", "d3rlpy-1.0", "d3rlpy-1.1", "d3rlpy-2", "ogbench",
+    "robomimic", "maniskill", "imitation", "drq", "dreamer", "lerobot", "minari", "checkpoint",
+]
+"""The names that `layout=` takes."""
+Role: TypeAlias = Literal[
+    "obs", "action", "reward", "next_obs", "terminated", "truncated",
+    "done", "start", "continues", "episode", "step", "ignore",
+]
+"""What `keys=` can say that a column is."""
+# fmt: on
+Keys: TypeAlias = Mapping[Role, str | Sequence[str] | Mapping[str, str] | None]
+"""For each role a column, a list of columns, a dict from new names to columns, or None."""
+
+LAYOUTS, ROLES = get_args(Layout), get_args(Role)
+STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
 class Options:
-    keys: dict[str, str | dict[str, str] | None]  # in a dict, each column is under its new name
+    keys: dict[str, str | dict[str, str] | None]  # a dict maps each new name to its column
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
-    lenient: bool = False  # an ambiguity is a warning, and not an error
 
     @classmethod
-    def of(cls, keys: Mapping[str, Any] | None, limit: Any, extras: Iterable[str]) -> "Options":
+    def of(cls, keys: Keys | None, limit: float | None, extras: Iterable[str]) -> "Options":
+        """Checks what the caller has passed to `read`."""
         if not isinstance(keys, Mapping | None):
             raise TypeError(f'keys must be a dict such as {{"obs": "state"}}, got {keys!r}')
-        named = {
-            arguments.choice("a role in keys", role, ROLES): names
-            for role, names in (keys or {}).items()
-        }
-        for role, names in named.items():
-            if not isinstance(names, str | None):
+        named: dict[str, Any] = {}
+        for role, names in (keys or {}).items():
+            arguments.choice("a role in keys", role, ROLES)
+            if isinstance(names, str | None):
+                named[role] = names
+            else:
                 named[role] = dict(names) if isinstance(names, Mapping) else {n: n for n in names}
         if limit is not None and limit != math.inf:
             limit = arguments.integer("max_episode_steps", limit)
-        return cls(named, limit, (extras,) if isinstance(extras, str) else tuple(extras))
-
-    def ambiguous(self, message: str) -> None:
-        if not self.lenient:
-            raise SchemaError(message)
-        warn(f"{message}. relive.io.read takes these options, and would refuse to guess")
+        extras = (extras,) if isinstance(extras, str) else tuple(extras)
+        if taken := [name for name in extras if name in STEP_FIELDS]:
+            raise ValueError(f"extras: every step has its own {taken[0]!r}, so no extra can")
+        return cls(named, limit, extras)
 
     def refuse_limit(self, reason: str) -> None:
         if self.limit is not None:
-            message = f"max_episode_steps is for data without timeouts, and {reason}"
-            if not self.lenient:
-                raise ValueError(message)
-            warn(f"{message}, so it isn't used")
+            raise ValueError(f"max_episode_steps is for data without timeouts, and {reason}")
 
     def refuse_keys(self, layout: str, allowed: Iterable[str] = ()) -> None:
-        for role in sorted(self.keys.keys() - set(allowed)):
-            raise ValueError(f"keys: the layout {layout!r} has no use for {role!r}")
+        if useless := self.keys.keys() - set(allowed):
+            raise ValueError(f"keys: the layout {layout!r} has no use for {min(useless)!r}")

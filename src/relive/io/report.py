@@ -1,10 +1,4 @@
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
-
-from relive.buffer import Buffer
-
-MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -36,34 +30,3 @@ class Report:
         found = (f"{name}: {fact}" for name, fact in facts.items() if fact)
         counts = f"{self.steps:,} steps in {self.episodes:,} episodes"
         return "\n".join([counts, *found, *dropped, *self.notes])
-
-
-def report(
-    steps: int, episodes: int, dropped: dict[str, int], notes: Mapping[str, object]
-) -> Report:
-    """Keeps the reasons and notes whose value isn't zero or empty."""
-    return Report(
-        steps,
-        episodes,
-        {reason: int(count) for reason, count in dropped.items() if count},
-        tuple(note for note, applies in notes.items() if applies),
-    )
-
-
-def listed(names: Iterable[object]) -> str:
-    """For a message, which a file of 100,000 groups mustn't fill."""
-    shown = [repr(name)[:60] for name in islice(names, MOST_LISTED + 1)]
-    return ", ".join(shown[:MOST_LISTED] + ["..."] * (len(shown) > MOST_LISTED)) or "nothing"
-
-
-def episodes_in(buffer: Buffer) -> int:
-    """The buffer was filled an episode at a time, so only the oldest can lack its start."""
-    stats = buffer.stats()
-    if stats.added == len(buffer):
-        return stats.episodes
-    oldest = buffer.get_sequences([stats.added - len(buffer)], 1, fields=())
-    return buffer.num_episodes + (not oldest.is_first.any())
-
-
-def overflow(steps: int, capacity: int) -> dict[str, int]:
-    return {"the oldest steps, which the capacity doesn't hold": max(steps - capacity, 0)}

@@ -1,10 +1,7 @@
-"""Turns the rows that a layout has found into steps, in bounded memory."""
+"""Turns the rows that a layout has found into a buffer's steps, in bounded memory."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,212 +12,41 @@ from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
 from relive.buffer import Buffer
 from relive.errors import SchemaError
-from relive.io.columns import Columns, require_rows
-from relive.io.ends import check_markers
-from relive.io.files import within
-from relive.io.options import Options
-from relive.io.report import Report, episodes_in, listed, overflow, report
+from relive.io.columns import Column, require_rows
+from relive.io.messages import within
+from relive.io.others import check_markers
+from relive.io.report import Report
+from relive.io.rows import Dataset, Rows
+from relive.io.tally import Tally
 
-RUN_BYTES = 4 << 20
-
-
-@dataclass
-class Rows:
-    """N rows, of one episode or of many end to end. Only the flags need be in memory.
-
-    Without `next_obs`, a row's successor is the row after it. A last row has none: if it terminated
-    it takes its own observation, and otherwise it is dropped, and the row before is truncated.
-    """
-
-    columns: Columns
-    obs: Nest
-    action: Nest
-    reward: Any  # or None
-    terminated: Array
-    is_last: Array  # the row after it isn't its successor
-    truncated: Array
-    next_obs: Nest = None
-    extras: dict[str, Nest] = field(default_factory=dict)
-    ends_with_obs: bool = False  # a last row holds the final observation, and is no step
-    place: str = ""
-    first_row: int = 0  # of the actions and rewards in the file, for messages
-
-    def __post_init__(self) -> None:
-        self.is_last[-1] = True
-
-    @property
-    def is_dropped(self) -> Array:
-        if self.ends_with_obs:
-            return self.is_last
-        dropped: Array = self.is_last & ~self.terminated & (self.next_obs is None)
-        return dropped
+RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
 
-@dataclass
-class Dataset:
-    """`parts` is called twice, the first time to count the steps."""
-
-    layout: str
-    ends: str
-    parts: Callable[[], Iterable[Rows]]
-    notes: list[str] = field(default_factory=list)
-
-
-def fill(dataset: Dataset, options: Options, settings: dict[str, Any]) -> tuple[Buffer, Report]:
-    tally, total = _Tally(), 0
-    for rows in dataset.parts():
-        with within(rows.place):
-            _check(rows)
-        total += tally.count(rows)
+def fill(layout: str, dataset: Dataset, settings: dict[str, Any]) -> tuple[Buffer, Report]:
+    tally = Tally()
+    parts, total = _checked(dataset.parts(), tally), dataset.steps
+    if total is None:
+        for _ in parts:
+            pass
+        parts, total = dataset.parts(), tally.steps
     buffer = Buffer(**{"capacity": max(total, 1), **settings})
-    runs = (run for rows in dataset.parts() for run in _runs(rows, options, tally))
+    runs = (run for rows in parts for run in _runs(rows, tally))
     with progress("importing", total) as advance:
-        for place, step, is_end in read_ahead(runs):
+        for place, steps, is_final_run in read_ahead(runs):
             with within(place):
-                advance(len(buffer.extend(**step)))
-            if is_end:
+                advance(len(buffer.extend(**steps)))
+            if is_final_run:
                 buffer.end_episode()
-    stats = buffer.stats()
-    found = report(
-        len(buffer),
-        episodes_in(buffer),
-        tally.dropped | overflow(total, buffer.capacity),
-        tally.notes(stats.breaks),
-    )
-    roles, notes = tuple(tally.roles.items()), (*dataset.notes, *found.notes)
-    return buffer, replace(
-        found, layout=dataset.layout, columns=roles, ends=dataset.ends, notes=notes
-    )
+    return buffer, tally.report(layout, dataset, buffer)
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.dropped: dict[str, int] = Counter()
-        self.roles: dict[str, str] = {}
-        self.unused: dict[str, None] = {}
-        self.placeholders = self.repeats = self.unrewarded = self.timeouts = self.leaks = 0
-
-    def count(self, rows: Rows) -> int:
-        """Returns the number of steps."""
-        self.roles |= rows.columns.roles
-        self.unused |= dict.fromkeys(rows.columns.unused())
-        dropped = rows.is_dropped
-        if not rows.ends_with_obs:
-            unfinished = int(dropped[-1] and not rows.truncated[-1])
-            reason = "whose next observation isn't in the data"
-            self.dropped[f"timeout rows, {reason}"] += int(dropped.sum()) - unfinished
-            self.dropped[f"the last row, {reason}"] += unfinished
-        if rows.next_obs is None:
-            self.placeholders += int((rows.is_last & ~dropped).sum())
-        self.repeats += int((rows.terminated[1:] & rows.terminated[:-1]).sum())
-        self.unrewarded += rows.reward is None
-        return len(dropped) - int(dropped.sum())
-
-    def notes(self, breaks: int) -> dict[str, object]:
-        counted = {
-            "terminal rows have their own observation as next_obs": self.placeholders,
-            "terminal rows follow another, and so are episodes of one step": self.repeats,
-            "episodes end where the observations jump, with no flag": breaks,
-        }
-        leak = (
-            f"the next_obs of {self.leaks:,} timeouts is the next episode's first observation. If "
-            "the env was reset there, those steps are wrong: pass keys={'next_obs': None}"
-        )
-        return {f"{count:,} {what}": count for what, count in counted.items()} | {
-            leak: self.leaks == self.timeouts > 0,
-            "there are no rewards, so each is 0": self.unrewarded,
-            f"not imported: {listed(self.unused)}": self.unused,
-        }
-
-
-def _check(rows: Rows) -> None:
-    names = rows.columns.roles
-    given = {names.get(r, r): getattr(rows, r) for r in ("obs", "action", "reward", "next_obs")}
-    given |= {names.get(r, r): getattr(rows, r) for r in ("terminated", "truncated")}
-    require_rows(
-        given | rows.extras, len(rows.is_last), "its episode" if rows.place else "the rest"
-    )
-    check_markers(rows.columns, rows.terminated, rows.truncated, rows.is_last)
-
-
-def _runs(
-    rows: Rows, options: Options, tally: _Tally
-) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """The arguments of each `extend`, and whether it is the last."""
-    dropped, truncated = rows.is_dropped, rows.truncated.copy()
-    truncated[:-1] |= dropped[1:] & ~rows.terminated[:-1]
-    kept = np.flatnonzero(~dropped)
-    columns = leaves((rows.obs, rows.obs, rows.action, rows.extras))
-    row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in columns)
-    size = max(RUN_BYTES // max(row_bytes, 1), 1)
-    for start in range(0, len(kept), size):
-        at = kept[start : start + size]
-        with within(rows.place):
-            step = _read(rows, at, options) | {
-                "terminated": rows.terminated[at],
-                "truncated": truncated[at],
-            }
-        if rows.next_obs is not None and not rows.place:
-            _count_leaks(step, tally)
-        yield rows.place, step, start + size >= len(kept)
-
-
-def _read(rows: Rows, at: Array, options: Options) -> dict[str, Any]:
-    """Files are quick for a slice, and slow for a list of rows."""
-    first, end = int(at[0]), int(at[-1]) + 1
-
-    def select(chosen: Array, block: Array) -> Array:
-        if chosen is at and len(at) == end - first:  # no row is dropped, so no copy is needed
-            return block[: len(at)]
-        return block.take(chosen - first, 0)
-
-    def read(nest: Nest) -> Nest:
-        return map_leaves(lambda column: select(at, np.asarray(column[first:end])), nest)
-
-    if rows.next_obs is None:
-        blocks = map_leaves(lambda column: np.asarray(column[first : end + 1]), rows.obs)
-        step = {"obs": at, "next_obs": at + ~rows.is_last[at]}
-        step = {name: map_leaves(partial(select, chosen), blocks) for name, chosen in step.items()}
-    else:
-        step = {"obs": read(rows.obs), "next_obs": read(rows.next_obs)}
-    step["action"] = read(rows.action)
-    for role, nest in step.items():
-        for leaf in leaves(nest):
-            if leaf.dtype.kind == "f" and leaf.size and np.isnan(leaf.min()):
-                options.ambiguous(_where_nan(rows, role, at[np.isnan(leaf).nonzero()[0][0]]))
-    return {**step, "reward": _rewards(rows, at, read), **read(rows.extras)}
-
-
-def _where_nan(rows: Rows, role: str, row: int) -> str:
-    names = rows.columns.roles
-    if role not in names:  # a `next_obs` that is the following row's `obs`
-        return f"{names['obs']}: row {row + 1} is NaN"
-    return f"{names[role]}: row {row + rows.first_row * (role == 'action')} is NaN"
-
-
-def _rewards(rows: Rows, at: Array, read: Callable[[Nest], Nest]) -> Array:
-    if rows.reward is None:
-        return np.zeros(len(at), FLOAT32)
-    name = rows.columns.roles["reward"]
-    values = cast(name, to_array(name, read(rows.reward)), FLOAT32)
-    if not (finite := np.isfinite(values)).all():
-        raise SchemaError(
-            f"{name}: row {at[(~finite).nonzero()[0][0]] + rows.first_row} isn't finite"
-        )
-    return values.reshape(-1) if values.size == len(values) else values
-
-
-def _count_leaks(step: dict[str, Any], tally: _Tally) -> None:
-    """`next_obs` may have been made by shifting `obs`, across the resets too."""
-    ends = np.flatnonzero((step["truncated"] & ~step["terminated"])[:-1])
-    finals = map_leaves(lambda rows: rows[ends], step["next_obs"])
-    firsts = map_leaves(lambda rows: rows[ends + 1], step["obs"])
-    tally.timeouts += len(ends)
-    tally.leaks += int(follows(finals, firsts).sum())
+def rows_per_run(nest: Nest) -> int:
+    row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves(nest))
+    return max(RUN_BYTES // max(row_bytes, 1), 1)
 
 
 def follows(next_obs: Nest, obs: Nest) -> Array:
-    """For each row, whether both are equal."""
+    """Tells for each row whether `obs` equals `next_obs`."""
 
     def equal(a: Array, b: Array) -> Any:
         if a.dtype == object or a.shape != b.shape:
@@ -228,3 +54,95 @@ def follows(next_obs: Nest, obs: Nest) -> Array:
         return equal_or_nan(a, b).all(axis=tuple(range(1, a.ndim)))
 
     return np.asarray(np.all(list(leaves(map_leaves(equal, next_obs, obs))), axis=0))
+
+
+def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
+    """Yields each part, once it has been checked and counted."""
+    for rows in parts:
+        found, count = rows.found, len(rows.ends.is_last)
+        columns = [found[role] for role in ("obs", "action", "reward", "next_obs") if role in found]
+        with within(rows.place):
+            if rows.has_final_obs:
+                reason = f"{found['action'].name}, and the final observation,"
+                require_rows([columns.pop(0)], count + 1, reason)
+            reason = "its episode" if rows.place else "the rest"
+            require_rows([*columns, *rows.others.extras], count, reason)
+            check_markers(rows.others, found, rows.ends)
+        tally.count(rows)
+        yield rows
+
+
+def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]]:
+    """Yields each run's place, its arguments for `extend`, and whether it ends the rows."""
+    is_dropped, terminated, truncated = rows.is_dropped, rows.ends.terminated, rows.ends.truncated
+    truncated = truncated.copy()
+    truncated[:-1] |= is_dropped[1:] & ~terminated[:-1]
+    kept = np.flatnonzero(~is_dropped)
+    obs, action = rows.found["obs"], rows.found["action"]
+    size = rows_per_run(tuple(column.values for column in (obs, obs, action, *rows.others.extras)))
+    for start in range(0, len(kept), size):
+        at = kept[start : start + size]
+        with within(rows.place):
+            steps = _read(rows, at) | {"terminated": terminated[at], "truncated": truncated[at]}
+        if "next_obs" in rows.found and not rows.place:
+            _count_leaks(steps, tally)
+        yield rows.place, steps, start + size >= len(kept)
+
+
+def _read(rows: Rows, at: Array) -> dict[str, Any]:
+    """Reads the steps in the rows `at`, but for their flags."""
+    first, end, found = int(at[0]), int(at[-1]) + 1, rows.found
+
+    def read(column: Column, stop: int = end) -> Nest:
+        """Reads all rows from the run's first, since files are slow for a list of rows."""
+        return map_leaves(lambda leaf: np.asarray(leaf[first:stop]), column.values)
+
+    def kept(block: Nest) -> Nest:
+        if len(at) == end - first:  # no row is dropped, so no copy is needed
+            return map_leaves(lambda leaf: leaf[: len(at)], block)
+        return map_leaves(lambda leaf: leaf.take(at - first, 0), block)
+
+    if "next_obs" in found:
+        obs, next_obs, next_at = kept(read(found["obs"])), kept(read(found["next_obs"])), at
+    else:
+        block = read(found["obs"], end + 1)
+        obs = kept(block)
+        if rows.has_final_obs:
+            next_obs, next_at = map_leaves(lambda leaf: leaf[1:], block), at + 1
+        else:
+            next_at = np.where(rows.ends.is_last[at], at, at + 1)
+            next_obs = map_leaves(lambda leaf: leaf.take(next_at - first, 0), block)
+    action = kept(read(found["action"]))
+    _refuse_nan(found["obs"], obs, at)
+    _refuse_nan(found.get("next_obs", found["obs"]), next_obs, next_at)
+    _refuse_nan(found["action"], action, at)
+    if "reward" in found:
+        reward = _as_rewards(found["reward"], kept(read(found["reward"])), at)
+    else:
+        reward = np.zeros(len(at), FLOAT32)
+    extras = {column.name: kept(read(column)) for column in rows.others.extras}
+    return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extras}
+
+
+def _refuse_nan(column: Column, values: Nest, at: Array) -> None:
+    for leaf in leaves(values):
+        if leaf.dtype.kind == "f" and leaf.size and np.isnan(leaf.min()):
+            row = column.first_row + at[np.isnan(leaf).nonzero()[0][0]]
+            raise SchemaError(f"{column.name}: row {row} is NaN")
+
+
+def _as_rewards(column: Column, values: Nest, at: Array) -> Array:
+    rewards = cast(column.name, to_array(column.name, values), FLOAT32)
+    if not (is_finite := np.isfinite(rewards)).all():
+        row = column.first_row + at[(~is_finite).nonzero()[0][0]]
+        raise SchemaError(f"{column.name}: row {row} isn't finite")
+    return rewards.reshape(-1) if rewards.size == len(rewards) else rewards
+
+
+def _count_leaks(steps: dict[str, Any], tally: Tally) -> None:
+    """Counts the signs that `next_obs` was made by shifting `obs`, across the resets too."""
+    timeouts = np.flatnonzero((steps["truncated"] & ~steps["terminated"])[:-1])
+    finals = map_leaves(lambda leaf: leaf[timeouts], steps["next_obs"])
+    firsts = map_leaves(lambda leaf: leaf[timeouts + 1], steps["obs"])
+    tally.timeouts += len(timeouts)
+    tally.leaks += int(follows(finals, firsts).sum())

@@ -20,7 +20,7 @@ _LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W_eE]*|(array|tensor)\(.*|\[.*\]", re.DOT
 
 
 class Table(Mapping[str, Any]):
-    """A column is converted, and so checked, only when it is wanted."""
+    """Columns by name. Each is converted, and so checked, only when it is wanted."""
 
     def __init__(self, names: list[Any], convert: Callable[[int], Any]) -> None:
         names = [str(name).strip() for name in names]
@@ -46,8 +46,8 @@ class Table(Mapping[str, Any]):
 
 
 def of_frame(frame: Any) -> Table:
-    """A pandas, Polars or Arrow table. Rows go by position, whatever the index says."""
-    if any(getattr(getattr(frame, "index", None), "names", ())):  # as `set_index` leaves it
+    """Wraps a pandas, Polars or Arrow table. Rows go by position, whatever the index says."""
+    if any(getattr(getattr(frame, "index", None), "names", ())):  # `set_index` has moved columns
         frame = frame.reset_index(drop=bool(set(frame.index.names) & set(frame.columns)))
     names = list(getattr(frame, "column_names", frame.columns))
     return Table(names, lambda at: of_cells(str(names[at]), np.asarray(frame[names[at]])))
@@ -116,6 +116,7 @@ def read_parquet(path: Path) -> Iterator[Table]:
 
 
 def of_arrow(name: str, values: Any, first_row: int = 0) -> Array:
+    """Converts an Arrow column, which may hold nested lists or encoded pictures."""
     import pyarrow
 
     if values.null_count:
@@ -134,7 +135,7 @@ def of_arrow(name: str, values: Any, first_row: int = 0) -> Array:
 
 
 def of_cells(name: str, cells: Array, first_row: int = 0) -> Array:
-    """Numbers, text, or an array of objects if the rows are arrays of different lengths."""
+    """Converts a column's cells to numbers, to text, or to objects if their lengths differ."""
     if not len(cells):
         raise SchemaError(f"{name}: expected at least one row")
     if cells.dtype != object or cells.ndim > 1:
@@ -154,21 +155,18 @@ def of_cells(name: str, cells: Array, first_row: int = 0) -> Array:
 
 
 def _parsed(name: str, row: int, cell: Any) -> Array:
-    """pandas writes an array in a cell as text, such as `[0.1 0.2]`."""
+    """Converts one cell to numbers. pandas writes an array as text, such as `[0.1 0.2]`."""
     if isinstance(cell, bytes):
         raise SchemaError(f"{name}: row {row} isn't text in UTF-8")
     if isinstance(cell, str):
         text = cell.strip()
         brackets = text[:1] + text[-1:]  # in a spreadsheet, (5) is a negative number
         is_vector = brackets == "[]" or (brackets == "()" and ", " in text)
-        words = (
-            re.split(r"\s*,\s+|\s+" if " " in text else ",", text[1:-1].strip())
-            if is_vector
-            else [text]
-        )
+        separator = r"\s*,\s+|\s+" if " " in text else ","
+        numbers = re.split(separator, text[1:-1].strip()) if is_vector else text
         for dtype in (np.int64, np.float64):
             try:
-                return np.array(words if is_vector else text).astype(dtype)
+                return np.array(numbers).astype(dtype)
             except (ValueError, OverflowError):
                 continue
         hint = " If it has a decimal comma, use pandas.read_csv(decimal=',') and pass the frame"

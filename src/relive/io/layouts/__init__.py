@@ -1,1 +1,1 @@
-"""Each layout finds the rows of one family of datasets."""
+"""Each layout takes a source and the read's options, and returns the `Dataset` that it found."""

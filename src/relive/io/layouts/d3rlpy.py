@@ -1,101 +1,75 @@
 """d3rlpy's files. Two of its versions give the same keys different meanings."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from relive.errors import SchemaError
-from relive.io.columns import Columns, as_flags, count_rows, require_rows
-from relive.io.files import within
-from relive.io.layouts.flat import without_unit_axis
+from relive.io.columns import Column, Columns, require_rows
+from relive.io.ends import Ends
+from relive.io.layouts.flat import with_scalar_action
+from relive.io.messages import within
 from relive.io.options import Options
-from relive.io.steps import Dataset, Rows
+from relive.io.others import find_others
+from relive.io.rows import Dataset, Rows
 
 SETTINGS = ("version", "discrete_action", "create_mask", "mask_size")
+ARRAYS = {"obs": "observations", "action": "actions", "reward": "rewards"}
 
 
 def version_1_1(tree: Mapping[str, Any], options: Options) -> Dataset:
     rows = _flat_rows(tree, options, "d3rlpy-1.1")
     ends = "episode_terminals ends episodes, and terminals counts only there"
-    return Dataset("d3rlpy-1.1", ends, lambda: [rows])
+    return Dataset(ends, lambda: [rows])
 
 
 def version_1_0(tree: Mapping[str, Any], options: Options) -> Dataset:
-    """An episode's last row is its final observation, and a step's reward is on the next row."""
-    rows = _flat_rows(tree, options, "d3rlpy-1.0")
-    rows.ends_with_obs, rows.reward = True, np.roll(rows.reward[:], -1, 0)
-    rows.terminated = np.roll(rows.terminated, -1)
+    """Reads files whose last rows are final observations, and whose rewards come a row late."""
+    late = _flat_rows(tree, options, "d3rlpy-1.0")
+    reward = replace(late.found["reward"], values=np.roll(late.found["reward"].values[:], -1, 0))
+    flags = replace(late.ends, terminated=np.roll(late.ends.terminated, -1))
+    rows = Rows(late.found | {"reward": reward}, flags, late.others, ends_with_obs=True)
     ends = "each episode's last row is its final observation, and terminals counts only there"
-    return Dataset("d3rlpy-1.0", ends, lambda: [rows], ["each reward is taken from the next row"])
+    return Dataset(ends, lambda: [rows], ["each reward is taken from the next row"])
 
 
 def _flat_rows(tree: Mapping[str, Any], options: Options, layout: str) -> Rows:
     options.refuse_keys(layout, ("obs", "action", "reward", "terminated", "done", "ignore"))
     options.refuse_limit("a d3rlpy file says where each episode ends")
-    columns = Columns(tree, options)
-    columns.used.update(SETTINGS)
-    obs, action, reward = (columns.pick(r, required=True) for r in ("obs", "action", "reward"))
-    columns.pick("terminated", required=True)
-    terminals, is_last = columns.flags("terminated"), columns.flags("done", "episode_terminals")
-    assert terminals is not None
-    is_last = terminals.copy() if is_last is None else is_last
-    flags = {"terminals": terminals, "episode_terminals": is_last}
-    require_rows(flags, count_rows("rewards", reward), "rewards")
-    terminated, action = terminals & is_last, without_unit_axis(action)
-    return Rows(
-        columns,
-        obs,
-        action,
-        reward,
-        terminated,
-        is_last.copy(),
-        is_last & ~terminated,
-        extras=columns.extras(),
-    )
+    columns = Columns(tree, options, {"done": ["episode_terminals"]}, understood=SETTINGS)
+    found = columns.require(*ARRAYS, "terminated") | columns.flags("terminated", "done")
+    terminals, last_rows = found["terminated"], found.get("done", found["terminated"])
+    is_last, is_terminal = last_rows.as_flags(), terminals.as_flags()
+    require_rows([terminals, last_rows], found["reward"].count_rows(), "rewards")
+    ends = Ends.at(is_last, is_terminal & is_last)
+    return Rows(with_scalar_action(found), ends, find_others(columns, found))
 
 
 def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("d3rlpy-2")
     options.refuse_limit("a d3rlpy file says where each episode ends")
+    if "num_episodes" not in tree:
+        raise SchemaError("num_episodes: missing from the data")
+    others = find_others(Columns({}, options), {})  # this layout has no column for an extra
 
-    def part(name: str, number: int) -> Any:
-        if f"{name}_{number}" in tree:
-            return tree[f"{name}_{number}"]
+    def array(name: str) -> Any:
+        if name in tree:
+            return tree[name]
         members: list[Any] = []  # of a tuple observation
-        while (member := f"{name}_{number}_{len(members)}") in tree:
+        while (member := f"{name}_{len(members)}") in tree:
             members.append(tree[member])
         if not members:
-            raise SchemaError(f"{name}_{number}: missing from the data")
+            raise SchemaError(f"{name}: missing from the data")
         return tuple(members)
 
-    def episodes() -> Iterator[Rows]:
-        if "num_episodes" not in tree:
-            raise SchemaError("num_episodes: missing from the data")
+    def parts() -> Iterator[Rows]:
         for number in range(int(tree["num_episodes"][()])):
             with within(place := f"episode {number}"):
-                names = {"obs": "observations", "action": "actions", "reward": "rewards"}
-                obs, action, reward = (part(name, number) for name in names.values())
-                columns = Columns({}, options)
-                columns.roles = names | {"terminated": "terminated"}
-                is_last = np.zeros(count_rows("actions", action), bool)
-                is_last[-1] = True
-                terminated = is_last & as_flags(
-                    "terminated", np.ravel(part("terminated", number)[()])
-                )
-                action, extras = without_unit_axis(action), columns.extras()
-            yield Rows(
-                columns,
-                obs,
-                action,
-                reward,
-                terminated,
-                is_last,
-                is_last & ~terminated,
-                extras=extras,
-                place=place,
-            )
+                found = {role: Column(n, array(f"{n}_{number}")) for role, n in ARRAYS.items()}
+                flag = Column("terminated", np.ravel(array(f"terminated_{number}")[()]))
+                ends = Ends.of_episode(found["action"].count_rows(), flag.as_flags()[-1])
+                yield Rows(with_scalar_action(found) | {"terminated": flag}, ends, others, place)
 
-    return Dataset(
-        "d3rlpy-2", "each episode has its own arrays, and says if it terminated", episodes
-    )
+    return Dataset("each episode has its own arrays, and says if it terminated", parts)

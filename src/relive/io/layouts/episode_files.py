@@ -4,65 +4,69 @@ Each array has a row for each observation, with the action and the reward that l
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from relive._util.nests import Nest
 from relive.errors import SchemaError
-from relive.io.columns import Columns, count_rows, per_row, require_rows
-from relive.io.files import by_number, opened, within
-from relive.io.lazy import window
+from relive.io.columns import Columns, Found, require_rows
+from relive.io.ends import Ends
+from relive.io.files import by_number, opened
+from relive.io.messages import within
 from relive.io.options import Options
-from relive.io.steps import Dataset, Rows
+from relive.io.others import find_others
+from relive.io.rows import Dataset, Rows
 
+# A file's columns, its observation and flags, and whether its episode terminated.
+Episode = tuple[Columns, Found, bool]
 NOT_OBSERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob")
 
 
 def files_in(source: Path) -> list[Path]:
-    """DrQ-v2's go by the index in their names, since several may share a second."""
+    """Lists the episodes' files in order."""
 
-    def place(file: Path) -> list[Any]:
+    def rank(file: Path) -> list[Any]:
+        # DrQ-v2's names are `time_index_length`, and several files may share a second.
         indexed = re.fullmatch(r"[0-9T]+_(\d+)_\d+", file.stem)
         return by_number(indexed[1] if indexed else file.name)
 
     if source.is_file():
         return [source]
     found = [*source.glob("[!.]*.npz")] or [*source.glob("buffer/[!.]*.npz")]
-    return sorted(found, key=place)
+    return sorted(found, key=rank)
 
 
 def drq(source: Path, options: Options) -> Dataset:
-    def episode(columns: Columns) -> tuple[Nest, bool]:
-        discounts = columns.pick("continues", "discount", required=True)
-        return columns.pick("obs", required=True), per_row("discount", discounts)[-1] == 0
+    def episode(tree: Mapping[str, Any]) -> Episode:
+        columns = Columns(tree, options, {"continues": ["discount"]})
+        found = columns.require("continues", "obs")
+        return columns, found, found["continues"].per_row()[-1] == 0
 
     ends = "each file is an episode, which terminated if its last discount is 0"
-    return Dataset("drq", ends, _each(source, options, episode))
+    return Dataset(ends, _each_file(source, options, episode))
 
 
 def dreamer(source: Path, options: Options) -> Dataset:
-    def episode(columns: Columns) -> tuple[Nest, bool]:
-        columns.used.update(("is_first", "is_last", "discount"))
-        if (first := columns.flags("start", "is_first")) is not None and first[1:].any():
-            raise SchemaError(f"is_first: row {first[1:].argmax() + 1} begins a second episode")
-        flags = columns.flags("terminated", "is_terminal")
-        names = [n for n in columns.names if n not in NOT_OBSERVED and not re.match("log[_/]", n)]
-        names = [name for name in names if name not in options.extras]
-        if "obs" in options.keys or len(names) < 2:
-            obs = columns.pick("obs", *names, required=True)
+    def episode(tree: Mapping[str, Any]) -> Episode:
+        not_observed = (*NOT_OBSERVED, *options.extras)
+        observed = [n for n in tree if n not in not_observed and not re.match("log[_/]", n)]
+        names = {"obs": observed, "start": ["is_first"], "terminated": ["is_terminal"]}
+        columns = Columns(tree, options, names, understood=("is_first", "is_last", "discount"))
+        found = columns.flags("start", "terminated")
+        if "start" in found and (restarts := found["start"].values[1:]).any():
+            raise SchemaError(f"is_first: row {restarts.argmax() + 1} begins a second episode")
+        if "obs" in options.keys or len(observed) < 2:
+            found |= columns.require("obs")
         else:
-            obs = columns.take_all("obs", {name: name for name in names})
-        return obs, flags is not None and flags[-1]
+            found["obs"] = columns.take({name: name for name in observed})
+        return columns, found, "terminated" in found and found["terminated"].values[-1]
 
     ends = "each file is an episode, which terminated if its last is_terminal is set"
-    return Dataset("dreamer", ends, _each(source, options, episode))
+    return Dataset(ends, _each_file(source, options, episode))
 
 
-def _each(
-    source: Path, options: Options, episode: Callable[[Columns], tuple[Nest, bool]]
+def _each_file(
+    source: Path, options: Options, episode: Callable[[Mapping[str, Any]], Episode]
 ) -> Callable[[], Iterator[Rows]]:
     options.refuse_keys("a file for each episode", ("obs", "action", "reward", "ignore"))
     options.refuse_limit("each episode is a file of its own here")
@@ -77,28 +81,15 @@ def _each(
                         "this is a chunk of DreamerV3's replay, which relive can't read. Its rows "
                         "look like DreamerV2's, but hold the action that was chosen next"
                     )
-                obs, is_terminal = episode(columns := Columns(tree, options))
-                action, reward = columns.pick("action", required=True), columns.pick("reward")
-                extras, count = columns.extras(), count_rows("action", action)
-                require_rows(
-                    {columns.roles["obs"]: obs, "reward": reward} | extras, count, "action"
-                )
-                if count == 1:
+                columns, found, has_terminated = episode(tree)
+                late = columns.require("action") | columns.find("reward")
+                others, count = find_others(columns, found | late), late["action"].count_rows()
+                require_rows([found["obs"], *late.values(), *others.extras], count, "action")
+                if count == 1:  # the episode has its first observation, and no step
                     continue
-                is_last = np.arange(count - 1) == count - 2
-                action, extras = window((action, extras), 1)
-                reward = reward if reward is None else window(reward, 1)
-                flags = is_last & is_terminal, is_last, is_last & (not is_terminal)
-                yield Rows(
-                    columns,
-                    window(obs, 0, -1),
-                    action,
-                    reward,
-                    *flags,
-                    window(obs, 1),
-                    extras,
-                    place=file.name,
-                    first_row=1,
-                )
+                found |= {role: column.without_first_row() for role, column in late.items()}
+                others = others._replace(extras=[c.without_first_row() for c in others.extras])
+                ends = Ends.of_episode(count - 1, has_terminated)
+                yield Rows(found, ends, others, file.name, has_final_obs=True)
 
     return parts

@@ -1,144 +1,134 @@
-"""Combines the flags of flat data, in whatever way it marks its episodes' ends."""
+"""Combines the flags of flat data, in whatever way the data marks its episodes' ends."""
 
 import math
 
 import numpy as np
 
 from relive._util.casting import Array
-from relive._util.nests import Nest, leaves, map_leaves
-from relive.io.columns import Columns, per_row, plain, require_rows
-from relive.io.ends import by_limit, lengths_so_far, only_ended, timed_out
-from relive.io.layouts.order import Cuts
+from relive._util.nests import map_leaves
+from relive.errors import SchemaError
+from relive.io.columns import Columns, Found, plain, require_rows
+from relive.io.ends import Ends, by_limit, lengths_so_far, only_ended, timed_out
+from relive.io.layouts.order import Order
 from relive.io.lazy import window
-from relive.io.steps import RUN_BYTES, follows
+from relive.io.options import Options
+from relive.io.steps import follows, rows_per_run
+
+MEANINGS = {"terminated": "terminations", "continues": "terminations", "truncated": "timeouts"}
 
 
-class Flags:
-    """`terminated` and `truncated` for each row, and the `reasons` for them."""
+def find_flags(columns: Columns, count: int) -> Found:
+    found = columns.flags("terminated", "truncated", "done", "start") | columns.find("continues")
+    require_rows(found.values(), count, "the rest")
+    if "continues" in found and "terminated" in found and "done" not in found:
+        # `continues` has the terminations, so the other column only says "ended".
+        found["done"] = found.pop("terminated")
+    return found
 
-    def __init__(self, columns: Columns, count: int, cuts: Cuts | None) -> None:
-        self._options, self._names = columns.options, columns.roles
-        self._cuts = np.zeros(count, bool) if cuts is None else cuts.after
-        self._used_limit = False
-        terminated, truncated, done, start = _read_flags(columns, count)
-        self.terminated = np.zeros(count, bool) if terminated is None else terminated
-        self.truncated = np.zeros(count, bool) if truncated is None else truncated
-        meanings = {
-            "terminated": "terminations",
-            "continues": "terminations",
-            "truncated": "timeouts",
-        }
-        self.reasons = [
-            f"{self._names[r]} marks {m}" for r, m in meanings.items() if r in self._names
-        ]
 
-        name = self._names.get("done") or self._names.get("start", "")
-        if start is not None and terminated is None and done is None:
-            done = np.append(start[1:], True)  # the last episode is complete
-        elif start is not None:
-            self._cuts = self._cuts | np.append(start[1:], False)
-        if done is not None and terminated is not None and not (done & ~terminated).any():
-            done = None  # a mere copy doesn't show that there were no timeouts
-        self._knows_timeouts = any(flag is not None for flag in (truncated, done, start))
-        self._knows_timeouts |= cuts is not None and cuts.are_all_ends
+def decide_ends(found: Found, count: int, order: Order, options: Options) -> tuple[Ends, list[str]]:
+    """Returns each row's flags, and the reasons for them that the report gives."""
+    never = np.zeros(count, bool)
+    terminated = found["terminated"].values if "terminated" in found else never
+    if "continues" in found:
+        terminated = found["continues"].per_row() == 0
+    truncated = found["truncated"].values if "truncated" in found else never
+    has_terminated, has_truncated = (
+        "terminated" in found or "continues" in found,
+        "truncated" in found,
+    )
+    reasons = [f"{found[role].name} marks {m}" for role, m in MEANINGS.items() if role in found]
 
-        if done is not None:
-            self._explain(name, done, terminated is not None, truncated is not None)
-        elif truncated is None and "terminated" not in self._options.keys:
-            self._doubt_terminals()
-        if (unflagged := self._cuts & ~self.terminated & ~self.truncated).any():
-            self.truncated |= unflagged
-            self.reasons.append(f"{unflagged.sum():,} episodes stop with no flag, and count as cut")
+    # `done` only says that an episode ended. `stops` are the ends that no flag need mark.
+    name, done = (found["done"].name, found["done"].values) if "done" in found else ("", None)
+    stops = never | order.stops
+    if "start" in found and not has_terminated and done is None:
+        # The last episode is complete.
+        name, done = found["start"].name, np.append(found["start"].values[1:], True)
+    elif "start" in found:
+        stops |= np.append(found["start"].values[1:], False)
+    if done is not None and has_terminated and not (done & ~terminated).any():
+        done = None  # a mere copy of the terminations doesn't show that there were no timeouts
+    may_hold_timeouts = done is None and not has_truncated and "terminated" not in options.keys
+    if may_hold_timeouts and _terminals_hold_timeouts(found, terminated, stops, options):
+        name, done, has_terminated, reasons = found["terminated"].name, terminated, False, []
 
-    def apply_limit(self, obs: Nest, next_obs: Nest) -> None:
-        """Counts the timeouts if nothing marks them, and otherwise refuses a needless limit."""
-        options, limit = self._options, self._options.limit
-        if self._knows_timeouts:
-            if limit is not None and self._names.get("truncated") in ("timeouts", "truncations"):
-                raise ValueError(
-                    "max_episode_steps is for data without timeouts, and this has them"
-                )
-            if not self._used_limit:
-                options.refuse_limit("this says where each episode ends")
-            return
-        if next_obs is not None:
-            self.reasons.append("a jump in the observations ends an episode")
-        elif limit is None and options.keys.get("terminated"):
-            self.reasons.append(
-                "no episode ends in any other way, since there is no max_episode_steps"
+    uses_limit = False
+    if done is not None and not has_terminated and not has_truncated:
+        truncated, uses_limit = never.copy(), True
+        truncated[done] = timed_out(name, lengths_so_far(done | stops)[done], options)
+        terminated = done & ~truncated
+        reasons.append(by_limit(name, options))
+    elif done is not None:
+        unexplained = done & ~terminated & ~truncated
+        if not has_terminated:
+            terminated = unexplained
+            reasons.append(f"any other end in {name} is a termination")
+        elif not has_truncated or "done" in options.keys:
+            truncated = truncated | unexplained
+            reasons.append(f"any other end in {name} is a cut")
+        elif unexplained.any():
+            raise SchemaError(
+                f"{name} ends an episode in row {unexplained.argmax()}, where neither flag is set. "
+                f"To count that as a cut, pass keys={{'done': {name!r}}}"
             )
-        elif limit is None:
-            raise ValueError(
-                "the data has neither timeouts nor next_observations, so nothing shows where a "
-                "time limit reset the env. Give max_episode_steps: the env's limit, or inf if it "
-                "has none"
-            )
-        if limit is not None and limit != math.inf:
-            ended = self.terminated | self.truncated
-            if next_obs is not None:
-                ended[:-1] |= _jumps(obs, next_obs, len(ended))
-            self.truncated |= lengths_so_far(ended) % int(limit) == 0
-            self.reasons.append(f"timeouts are counted, every {limit} steps")
+    if (unflagged := stops & ~terminated & ~truncated).any():
+        truncated = truncated | unflagged
+        reasons.append(f"{unflagged.sum():,} episodes stop with no flag, and count as cut")
 
-    def _explain(self, name: str, done: Array, has_terminated: bool, has_truncated: bool) -> None:
-        """For a flag that only says that an episode ended."""
-        rest = done & ~self.terminated & ~self.truncated
-        if has_terminated and has_truncated and "done" not in self._options.keys:
-            if rest.any():
-                self._options.ambiguous(
-                    f"{name} ends an episode in row {rest.argmax()}, where neither flag is set. To "
-                    f"count that as a cut, pass keys={{'done': {name!r}}}"
-                )
-        elif has_terminated:
-            self.truncated |= rest
-            self.reasons.append(f"any other end in {name} is a cut")
-        elif has_truncated:
-            self.terminated |= rest
-            self.reasons.append(f"any other end in {name} is a termination")
-        else:
-            self._split_by_length(name, done)
-
-    def _doubt_terminals(self) -> None:
-        """Many files put their timeouts in `terminals`, and then all episodes have one length."""
-        name, limit = self._names.get("terminated", ""), self._options.limit
-        places = lengths_so_far(self.terminated | self._cuts)
-        lengths = places[self.terminated]
-        are_alike = len(lengths) > 1 and lengths.min() == places.max()
-        if not are_alike or plain(name) not in ("terminals", "terminal"):
-            return
-        if limit is None:
-            self._options.ambiguous(
-                f"all episodes have {lengths[0]:,} steps, so {only_ended(name)}"
-            )
-        elif limit >= lengths[0]:
-            self.reasons.clear()
-            self._split_by_length(name, self.terminated)
-
-    def _split_by_length(self, name: str, done: Array) -> None:
-        lengths = lengths_so_far(done | self._cuts)[done]
-        self.truncated[done] = timed_out(name, lengths, self._options)
-        self.terminated = done & ~self.truncated
-        self._used_limit = self._knows_timeouts = True
-        self.reasons.append(by_limit(name, self._options))
+    if not (has_truncated or done is not None or "start" in found or order.has_all_ends):
+        timeouts, more_reasons = _count_timeouts(found, terminated | truncated, options)
+        truncated, reasons = truncated | timeouts, reasons + more_reasons
+    elif not uses_limit:
+        options.refuse_limit("this says where each episode ends")
+    return Ends(terminated, truncated, terminated | truncated), reasons
 
 
-def _read_flags(columns: Columns, count: int) -> list[Array | None]:
-    flags = {role: columns.flags(role) for role in ("terminated", "truncated", "done", "start")}
-    continues, names = columns.pick("continues"), columns.roles
-    given = {names[role]: flag for role, flag in flags.items() if role in names}
-    require_rows(given | {names.get("continues", ""): continues}, count, "the rest")
-    if continues is not None:
-        if flags["done"] is None and "terminated" in names:  # that column then only says "ended"
-            flags["done"], names["done"] = flags["terminated"], names.pop("terminated")
-        flags["terminated"] = per_row(names["continues"], continues) == 0
-    return list(flags.values())
+def _terminals_hold_timeouts(found: Found, flags: Array, stops: Array, options: Options) -> bool:
+    """Tells whether `terminals` only says "ended". The sign is that episodes are all one length."""
+    if "terminated" not in found or plain(found["terminated"].name) not in (
+        "terminals",
+        "terminal",
+    ):
+        return False
+    places = lengths_so_far(flags | stops)
+    lengths = places[flags]
+    if len(lengths) < 2 or lengths.min() != places.max():
+        return False
+    if options.limit is None:
+        raise SchemaError(
+            f"all episodes have {lengths[0]:,} steps, so {only_ended(found['terminated'].name)}"
+        )
+    return bool(options.limit >= lengths[0])
 
 
-def _jumps(obs: Nest, next_obs: Nest, count: int) -> Array:
-    row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves(obs))
-    size, pair = RUN_BYTES // (row_bytes + 1) + 1, (window(next_obs, 0, -1), window(obs, 1))
+def _count_timeouts(found: Found, ended: Array, options: Options) -> tuple[Array, list[str]]:
+    """Finds the timeouts of data that doesn't mark them, by counting each episode's steps."""
+    limit, reasons = options.limit, []
+    if "next_obs" in found:
+        reasons.append("a jump in the observations ends an episode")
+    elif limit is None and options.keys.get("terminated"):
+        reasons.append("no episode ends in any other way, since there is no max_episode_steps")
+    elif limit is None:
+        raise ValueError(
+            "the data has neither timeouts nor next_observations, so nothing shows where a "
+            "time limit reset the env. Give max_episode_steps: the env's limit, or inf if it "
+            "has none"
+        )
+    if limit is None or limit == math.inf:
+        return np.zeros_like(ended), reasons
+    if "next_obs" in found:
+        ended = ended | _jumps(found, len(ended))
+    reasons.append(f"timeouts are counted, every {limit} steps")
+    return lengths_so_far(ended) % int(limit) == 0, reasons
+
+
+def _jumps(found: Found, count: int) -> Array:
+    """Tells for each row whether its `next_obs` differs from the next row's `obs`."""
+    pair = window(found["next_obs"].values, 0, -1), window(found["obs"].values, 1)
+    size = rows_per_run(found["obs"].values)
 
     def jumps_from(start: int) -> Array:
-        return ~follows(*map_leaves(lambda column: np.asarray(column[start : start + size]), pair))
+        return ~follows(*map_leaves(lambda leaf: np.asarray(leaf[start : start + size]), pair))
 
-    return np.concatenate([np.zeros(0, bool), *map(jumps_from, range(0, count - 1, size))])
+    return np.concatenate([*map(jumps_from, range(0, count - 1, size)), [False]])

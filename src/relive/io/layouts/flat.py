@@ -1,62 +1,62 @@
 """A row for each step, with the episodes end to end: D4RL, stable-baselines and plain tables."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from relive._util.nests import Nest, leaves
+from relive._util.nests import leaves
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Columns, count_rows, require_rows
-from relive.io.layouts.flags import Flags
-from relive.io.layouts.order import put_in_order
+from relive.io.columns import NAMES, Columns, Found, require_rows
+from relive.io.layouts.flags import decide_ends, find_flags
+from relive.io.layouts.order import find_order
 from relive.io.options import Options
-from relive.io.steps import Dataset, Rows
+from relive.io.others import find_others
+from relive.io.rows import Dataset, Rows
 
 
-def d4rl(tree: Mapping[str, Any], options: Options, layout: str = "d4rl") -> Dataset:
-    columns = Columns(tree, options)
-    cuts, names = put_in_order(columns), columns.roles
-    obs, action = columns.pick("obs", required=True), columns.pick("action", required=True)
-    next_obs, reward = _next_obs(columns), columns.pick("reward")
-    counted = names.get("reward", names["action"])
-    count = count_rows(counted, action if reward is None else reward)
-    require_rows({names["obs"]: obs, names.get("next_obs", ""): next_obs}, count, counted)
+def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
+    order = find_order(Columns(tree, options))
+    columns = Columns(tree, options, order=order.rows)
+    observed = columns.require("obs") | _next_obs(columns)
+    found = order.found | observed | columns.require("action") | columns.find("reward")
+    counted = found.get("reward", found["action"])
+    count = counted.count_rows()
+    require_rows(observed.values(), count, counted.name)
 
-    flags = Flags(columns, count, cuts)
-    flags.apply_limit(obs, next_obs)
-    ends = flags.terminated, flags.terminated | flags.truncated, flags.truncated
-    rows = Rows(columns, obs, action, reward, *ends, next_obs, columns.extras())
-    return Dataset(layout, "; ".join(flags.reasons) or "nothing marks them", lambda: [rows])
-
-
-def table(tree: Mapping[str, Any], options: Options) -> Dataset:
-    return d4rl(tree, options, "table")
+    found |= find_flags(columns, count)
+    ends, reasons = decide_ends(found, count, order, options)
+    rows = Rows(found, ends, find_others(columns, found))
+    return Dataset("; ".join(reasons) or "nothing marks them", lambda: [rows])
 
 
 def stable_baselines(tree: Mapping[str, Any], options: Options) -> Dataset:
-    dataset = d4rl(tree, options, "stable-baselines")
+    dataset = d4rl(tree, options)
     (rows,) = dataset.parts()
-    if any(leaf.dtype.kind in "US" for leaf in leaves(rows.obs)):
+    if any(leaf.dtype.kind in "US" for leaf in leaves(rows.found["obs"].values)):
         raise SchemaError(
             "obs: these are the names of picture files. Load those, and pass a dict of arrays"
         )
-    rows.action = without_unit_axis(rows.action)
-    return dataset
+    rows = replace(rows, found=with_scalar_action(rows.found))
+    return Dataset(dataset.ends, lambda: [rows])
 
 
-def without_unit_axis(action: Nest) -> Nest:
-    """Some writers keep a discrete action as a column."""
-    is_column = getattr(action, "shape", ())[1:] == (1,) and action.dtype.kind in "iu"
-    return action[:].reshape(-1) if is_column else action
+def with_scalar_action(found: Found) -> Found:
+    """Drops the axis of size 1 that some writers give a discrete action."""
+    values = found["action"].values
+    if getattr(values, "shape", ())[1:] == (1,) and values.dtype.kind in "iu":
+        return found | {"action": replace(found["action"], values=values[:].reshape(-1))}
+    return found
 
 
-def _next_obs(columns: Columns) -> Nest:
-    """`next_state` goes with `keys={"obs": "state"}`."""
+def _next_obs(columns: Columns) -> Found:
+    """Finds the next observation, which is `next_state` under `keys={"obs": "state"}`."""
     named = columns.options.keys.get("obs")
     if named is None or "next_obs" in columns.options.keys:
-        return columns.pick("next_obs")
+        return columns.find("next_obs")
     if isinstance(named, str):
-        return columns.pick("next_obs", f"next_{named}", f"{named}_next", *NAMES["next_obs"])
-    twins = {key: columns.usual("", f"next_{n}", f"{n}_next") for key, n in named.items()}
+        names = (f"next_{named}", f"{named}_next", *NAMES["next_obs"])
+        return replace(columns, own_names={"next_obs": names}).find("next_obs")
+    twins = {key: columns.spelled(f"next_{name}", f"{name}_next") for key, name in named.items()}
     if not all(twins.values()):
-        return None
-    return columns.take_all("next_obs", {name: found[0] for name, found in twins.items()})
+        return {}
+    return {"next_obs": columns.take({key: names[0] for key, names in twins.items()})}

@@ -7,16 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from relive._util.nests import Nest
 from relive.errors import SchemaError, needs
-from relive.io.columns import TASK, Columns, per_row
-from relive.io.ends import by_limit, lengths_so_far, only_ended, timed_out
-from relive.io.files import by_number, opened, within
+from relive.io.columns import TASK, Columns, Found
+from relive.io.ends import Ends, by_limit, lengths_so_far, only_ended, timed_out
+from relive.io.files import by_number, opened
 from relive.io.lazy import Texts
+from relive.io.messages import listed, within
 from relive.io.options import Options
-from relive.io.report import listed
-from relive.io.steps import Dataset, Rows
+from relive.io.others import find_others
+from relive.io.rows import Dataset, Rows
 from relive.io.tables import Table
+
+NAMES = {
+    "episode": ["episode_index"],
+    "step": ["frame_index"],
+    "reward": ["next.reward"],
+    "done": ["next.done"],
+}
 
 
 def lerobot(folder: Path, options: Options) -> Dataset:
@@ -27,33 +34,28 @@ def lerobot(folder: Path, options: Options) -> Dataset:
     if not (files := sorted(folder.glob("data/**/[!.]*.parquet"), key=by_number)):
         raise ValueError("this LeRobot folder has no parquet file under data/")
     with within(files[0].name), opened(files[0]) as first:
-        done = Columns(first, options).candidates("done", "next.done")
+        done = Columns(first, options, NAMES).candidates("done")
     if "terminated" in options.keys:
         ends = f"episode_index groups the rows, and {options.keys['terminated']} marks terminations"
+    elif done:
+        ends = by_limit(done[0], options)
     else:
-        ends = (
-            by_limit(done[0], options) if done else "episode_index groups the rows, and each is cut"
-        )
+        ends = "episode_index groups the rows, and each is cut"
     if "terminated" in options.keys or not done:
         options.refuse_limit("episode_index says where each episode ends")
-
     tasks = _tasks(folder / "meta")
 
     def parts() -> Iterator[Rows]:
         for file in files:
             with within(place := file.relative_to(folder).as_posix()), opened(file) as tree:
-                yield _rows(Columns(_with_tasks(tree, tasks), options), cameras, place)
+                yield _rows(Columns(_with_tasks(tree, tasks), options, NAMES), cameras, place)
 
-    return Dataset(
-        "lerobot",
-        ends,
-        parts,
-        [f"cameras in video files are left out: {listed(cameras)}"] * bool(cameras),
-    )
+    notes = [f"cameras in video files are left out: {listed(cameras)}"] if cameras else []
+    return Dataset(ends, parts, notes)
 
 
 def _tasks(meta: Path) -> dict[int, str]:
-    """The instruction for each `task_index`. Version 3 has the texts as a frame's index."""
+    """Reads the instruction for each `task_index`. Version 3 has the texts as a frame's index."""
     if (path := meta / "tasks.parquet").exists():
         with needs("pyarrow", "tables"):
             from pyarrow import parquet
@@ -68,6 +70,7 @@ def _tasks(meta: Path) -> dict[int, str]:
 
 
 def _with_tasks(tree: Mapping[str, Any], tasks: dict[int, str]) -> Mapping[str, Any]:
+    """Adds a column of instructions to a file's table."""
     if not tasks or TASK in tree or "task_index" not in tree:
         return tree
 
@@ -83,45 +86,36 @@ def _with_tasks(tree: Mapping[str, Any], tasks: dict[int, str]) -> Mapping[str, 
 
 
 def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
-    obs, action = _features(columns, "obs", "observation"), _features(columns, "action", "action")
-    if obs is None or action is None:
-        missing = (
-            "action" if action is None else f"observation outside the videos of {listed(cameras)}"
-        )
+    options = columns.options
+    found = _features(columns, "obs", "observation") | _features(columns, "action", "action")
+    if "obs" not in found or "action" not in found:
+        no_obs = f"observation outside the videos of {listed(cameras)}"
+        missing = no_obs if "action" in found else "action"
         raise SchemaError(f"there is no {missing}: the columns are {listed(columns.names)}")
-    episodes = per_row("episode_index", columns.pick("episode", "episode_index", required=True))
+    found |= columns.require("episode") | columns.find("step", "reward") | columns.flags("done")
+    episodes = found["episode"].per_row()
     is_last = np.append(episodes[1:] != episodes[:-1], True)
-    if (frames := columns.pick("step", "frame_index")) is not None:  # some may have been removed
-        is_last[:-1] |= np.diff(per_row("frame_index", frames)) != 1
+    if "step" in found:  # frames may have been removed from an episode
+        is_last[:-1] |= np.diff(found["step"].per_row()) != 1
 
-    terminated = columns.flags("terminated") if "terminated" in columns.options.keys else None
-    done = columns.flags("done", "next.done")
-    if terminated is None:
-        terminated = np.zeros_like(is_last) if done is None else done & is_last
-        lengths = lengths_so_far(is_last)[terminated]
-        if lengths.size and columns.options.limit is None and "next.success" in columns.names:
+    terminated = np.zeros_like(is_last)
+    if options.keys.get("terminated"):
+        found |= columns.flags("terminated")
+        terminated = found["terminated"].values
+    elif "done" in found:
+        ended = found["done"].values & is_last
+        if ended.any() and options.limit is None and "next.success" in columns.names:
             raise SchemaError(
                 f"{only_ended('next.done')}. Or, if a success is what terminates, pass "
                 "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
             )
-        terminated[terminated] = ~timed_out("next.done", lengths, columns.options)
-    reward = columns.pick("reward", "next.reward")
-    return Rows(
-        columns,
-        obs,
-        action,
-        reward,
-        terminated,
-        is_last,
-        is_last & ~terminated,
-        extras=columns.extras(),
-        place=place,
-    )
+        terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
+    return Rows(found, Ends.at(is_last, terminated), find_others(columns, found), place)
 
 
-def _features(columns: Columns, role: str, stem: str) -> Nest:
-    """One feature is an array, and several are a dict."""
+def _features(columns: Columns, role: str, stem: str) -> Found:
+    """Finds the features `stem.*`. One feature gives an array, and several give a dict."""
     names = [name for name in columns.names if name.partition(".")[0] == stem]
     if role in columns.options.keys or len(names) < 2 or stem in names:
-        return columns.pick(role, stem, *names)
-    return columns.take_all(role, {name.removeprefix(f"{stem}."): name for name in names})
+        return Columns(columns.tree, columns.options, {role: [stem, *names]}).find(role)
+    return {role: columns.take({name.removeprefix(f"{stem}."): name for name in names})}

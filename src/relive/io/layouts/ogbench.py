@@ -6,35 +6,34 @@ from typing import Any
 import numpy as np
 
 from relive.errors import SchemaError
-from relive.io.columns import Columns, count_rows, per_row, require_rows
+from relive.io.columns import Columns, require_rows
+from relive.io.ends import Ends
 from relive.io.options import Options
-from relive.io.steps import Dataset, Rows
+from relive.io.others import find_others
+from relive.io.rows import Dataset, Rows
+
+NAMES = {"truncated": ["terminals"], "valid": ["valids"], "continues": ["masks"]}
 
 
-def is_ogbench(columns: Columns) -> bool:
-    """Whether it has one of that library's forms, and the caller hasn't explained the ends."""
-    explained = columns.options.keys.keys() & {
-        "terminated",
-        "truncated",
-        "done",
-        "start",
-        "episode",
-    }
-    if "terminals" not in columns.tree or explained or columns.usual("truncated"):
+def is_ogbench(tree: Mapping[str, Any], options: Options) -> bool:
+    """Tells whether data has one of OGBench's forms, and the caller hasn't explained its ends."""
+    explained = options.keys.keys() & {"terminated", "truncated", "done", "start", "episode"}
+    if "terminals" not in tree or explained:
         return False
-    valids, masks = (
-        list(filter(columns.is_per_row, columns.candidates(role, name)))
-        for role, name in (("step", "valids"), ("continues", "masks"))
-    )
-    if (valids and not np.all(columns.peek(valids[0])[:])) or (masks and columns.usual("next_obs")):
+    columns = Columns(tree, options, NAMES)
+    valids = list(filter(columns.is_per_row, columns.candidates("valid")))
+    masks = list(filter(columns.is_per_row, columns.candidates("continues")))
+    if valids and not np.all(columns.take(valids[0]).values[:]):
+        return True
+    if masks and columns.usual("next_obs"):
         return True
     if columns.candidates("reward"):
         return False
     known = {"observations", "actions", "terminals", "next_observations", *valids, *masks}
-    for name in filter(columns.is_per_row, sorted(set(map(str, columns.names)) - known)):
+    if unknown := next(filter(columns.is_per_row, sorted(set(map(str, tree)) - known)), None):
         raise SchemaError(
-            f"with terminals and no rewards, this looks like OGBench's data, but {name} may be the "
-            f"rewards. Pass keys={{'reward': {name!r}}}, or layout='ogbench'"
+            f"with terminals and no rewards, this looks like OGBench's data, but {unknown} may be "
+            f"the rewards. Pass keys={{'reward': {unknown!r}}}, or layout='ogbench'"
         )
     return True
 
@@ -42,39 +41,19 @@ def is_ogbench(columns: Columns) -> bool:
 def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("ogbench", ("obs", "action", "reward", "next_obs", "continues", "ignore"))
     options.refuse_limit("OGBench's terminals say where each trajectory ends")
-    columns = Columns(tree, options)
-    obs, action = columns.pick("obs", required=True), columns.pick("action", required=True)
-    columns.pick("truncated", "terminals", required=True)
-    stops, valid = columns.flags("truncated", "terminals"), columns.flags("step", "valids")
-    assert stops is not None
-    reward, next_obs, masks = (
-        columns.pick("reward"),
-        columns.pick("next_obs"),
-        columns.pick("continues", "masks"),
-    )
-    require_rows(
-        {"terminals": stops, "valids": valid, "masks": masks},
-        count_rows("actions", action),
-        "actions",
-    )
-    terminated = np.zeros_like(stops) if masks is None else per_row("masks", masks) == 0
+    columns = Columns(tree, options, NAMES)
+    found = columns.require("obs", "action", "truncated") | columns.find("reward", "next_obs")
+    flags = columns.flags("truncated", "valid") | columns.find("continues")
+    require_rows(flags.values(), found["action"].count_rows(), "actions")
+    found |= flags
 
-    is_last = stops.copy() if valid is None else ~valid  # the compact form flags the last two rows
-    ends_with_obs = valid is not None or (next_obs is None and reward is None)
-    truncated = np.zeros_like(stops) if ends_with_obs else stops
-    rows = Rows(
-        columns,
-        obs,
-        action,
-        reward,
-        terminated,
-        is_last,
-        truncated,
-        next_obs,
-        columns.extras(),
-        ends_with_obs,
-    )
-    ends = "terminals cuts trajectories, and " + (
-        "none terminates" if masks is None else "masks is 0 at terminations"
-    )
-    return Dataset("ogbench", ends, lambda: [rows])
+    terminals = found["truncated"].values
+    never = np.zeros_like(terminals)
+    terminated = found["continues"].per_row() == 0 if "continues" in found else never
+    # The compact form, which has `valids`, sets `terminals` in each trajectory's last two rows.
+    is_last = ~found["valid"].values if "valid" in found else terminals
+    ends_with_obs = "valid" in found or not ("next_obs" in found or "reward" in found)
+    ends = Ends(terminated, never if ends_with_obs else terminals, is_last)
+    rows = Rows(found, ends, find_others(columns, found), ends_with_obs=ends_with_obs)
+    rule = "masks is 0 at terminations" if "continues" in found else "none terminates"
+    return Dataset(f"terminals cuts trajectories, and {rule}", lambda: [rows])

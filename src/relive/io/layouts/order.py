@@ -1,51 +1,48 @@
-"""Puts the rows of a table in order, by its columns of episodes and steps."""
+"""Finds the order of flat data's rows, from its columns of envs, episodes and steps."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from relive._util.casting import Array
-from relive._util.nests import map_leaves
 from relive.errors import SchemaError
-from relive.io.columns import Columns, per_row, require_rows
+from relive.io.columns import Columns, Found, merge, require_rows
 from relive.io.files import by_number
 
 
-class Cuts(NamedTuple):
-    after: Array  # the rows whose successor isn't the next
-    are_all_ends: bool
+class Order(NamedTuple):
+    found: Found  # the columns that give the order
+    rows: Array | None = None  # the file's rows in that order; None if they are in order already
+    stops: Array | bool = False  # for each ordered row, whether the next one isn't its successor
+    has_all_ends: bool = False  # every episode ends at a stop
 
 
-def put_in_order(columns: Columns) -> Cuts | None:
-    """From here on, `columns` hands out its rows in that order. None if nothing orders them."""
-    options = columns.options
+def find_order(columns: Columns) -> Order:
     episodes = _labels(columns, "episode")
-    envs = [] if "episode" in options.keys else _labels(columns, "env")
-    steps = [] if options.lenient else _labels(columns, "step")[:1]
-    if not (names := [*envs, *episodes, *steps]):
-        return None
-    found = {name: columns.take(name) for name in names}
-    require_rows(found, count := found[names[0]].shape[0], names[0])
-    for role, given in (("episode", envs + episodes), ("step", steps)):
-        columns.roles |= {role: " + ".join(given)} if given else {}
+    envs = [] if "episode" in columns.options.keys else _labels(columns, "env")
+    labels = [columns.take(name) for name in envs + episodes]
+    steps = [columns.take(name) for name in _labels(columns, "step")[:1]]
+    if not (given := labels + steps):
+        return Order({})
+    require_rows(given, count := given[0].count_rows(), given[0].name)
 
-    ranks = [_ranks(found[name][:].reshape(-1)) for name in envs + episodes]
+    ranks = [_ranks(column.values[:].reshape(-1)) for column in labels]
     groups = np.array(ranks or [np.zeros(count, int)])
-    order = np.lexsort(groups[::-1])
-    changes = (np.diff(groups[:, order]) != 0).any(0)
-    has_episodes = bool(episodes) and (not options.lenient or changes.any())
-    are_all_ends, after = has_episodes, np.append(changes, has_episodes)
-    if steps and np.ptp(times := per_row(steps[0], found[steps[0]]).astype(np.float64)):
+    rows = np.lexsort(groups[::-1])
+    changes = (np.diff(groups[:, rows]) != 0).any(0)
+    has_all_ends = has_episodes = bool(episodes)
+    stops = np.append(changes, has_episodes)
+    found = {"episode": merge(labels, groups)} if labels else {}
+    if steps:
+        found["step"] = steps[0]
+    if steps and np.ptp(times := steps[0].per_row().astype(np.float64)):
         by_time = np.lexsort((times, *groups[::-1]))
-        # A count that comes again within a group starts afresh in each episode.
+        # If a step's number comes twice within a group, the count restarts in each episode.
         restarts = bool((np.diff(times[by_time]) == 0)[~changes].any())
-        order = order if restarts else by_time
-        after[:-1] |= _interruptions(steps[0], times, order, changes, has_episodes)
-        are_all_ends |= restarts
-    if (np.diff(order) != 1).any():
-        columns.select = partial(map_leaves, partial(_reordered, order))
-    return Cuts(after, are_all_ends)
+        rows = rows if restarts else by_time
+        stops[:-1] |= _interruptions(steps[0].name, times, rows, changes, has_episodes)
+        has_all_ends |= restarts
+    return Order(found, rows if (np.diff(rows) != 1).any() else None, stops, has_all_ends)
 
 
 def _labels(columns: Columns, role: str) -> list[str]:
@@ -56,7 +53,7 @@ def _labels(columns: Columns, role: str) -> list[str]:
 def _interruptions(
     name: str, times: Array, order: Array, changes: Array, has_episodes: bool
 ) -> Array:
-    """Where the count starts again, or steps are missing."""
+    """Finds the rows after which the count of steps starts again, or steps are missing."""
     gaps = np.diff(times[order])
     is_reset = (gaps <= 0) & ~changes
     is_wrong = is_reset & (has_episodes | (times[order][1:] != times.min()))
@@ -67,19 +64,16 @@ def _interruptions(
             "this is no count of steps, pass keys={'step': None}"
         )
     forward = gaps[~changes & ~is_reset]
-    if not len(forward) or (times != np.round(times)).any():  # a time in seconds only orders
+    if not len(forward) or (times != np.round(times)).any():  # seconds can't show a missing step
         return np.asarray(is_reset)
-    stride = 1 if forward.min() == 1 else np.median(forward)  # as with a frame skip
+    stride = 1 if forward.min() == 1 else np.median(forward)  # a frame skip makes it larger
     return np.asarray(is_reset | (gaps >= 2 * stride))
 
 
 def _ranks(labels: Array) -> Array:
+    """Numbers the labels in their order, in which `run 9` comes before `run 10`."""
     distinct, ranks = np.unique(labels, return_inverse=True)
     if labels.dtype.kind in "OUS":
         order = sorted(range(len(distinct)), key=lambda at: by_number(distinct[at]))
         ranks = np.argsort(order)[ranks]
     return ranks
-
-
-def _reordered(order: Array, column: Any) -> Any:
-    return np.asarray(column[:])[order] if column.shape[:1] == order.shape else column

@@ -1,0 +1,68 @@
+"""Tells a dataset's layout from its keys, or from the files in its folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from relive.io.columns import Columns
+from relive.io.files import opened
+from relive.io.layouts.episode_files import files_in
+from relive.io.layouts.ogbench import is_ogbench
+from relive.io.messages import listed, within
+from relive.io.options import Layout, Options
+from relive.io.tables import Table
+
+
+def layout_of_folder(folder: Path) -> Layout:
+    if (folder / "meta/info.json").exists():
+        return "lerobot"
+    if (folder / "data/metadata.json").exists() or (folder / "metadata.json").exists():
+        return "minari"
+    if any(folder.glob("[!.]*.arrow")):
+        return "imitation"
+    if files := files_in(folder):
+        with within(files[0].name), opened(files[0]) as tree:
+            if layout := _layout_of_an_episode(tree):
+                return layout
+            raise ValueError(f"expected an episode of DrQ-v2, ExORL or Dreamer, got {listed(tree)}")
+    held = sorted(entry.name for entry in folder.iterdir())
+    raise ValueError(f"this folder has no layout that relive knows: it holds {listed(held)}")
+
+
+def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
+    """Tells a file's layout. Several layouts have all of D4RL's keys, so D4RL comes last."""
+    if isinstance(tree, Table):
+        return "table"
+    if isinstance(tree.get("data"), Mapping) and any(n.startswith("demo_") for n in tree["data"]):
+        return "robomimic"
+    if "actions" not in tree and any(
+        str(name).startswith("traj_") and isinstance(tree[name], Mapping) for name in tree
+    ):
+        return "maniskill"
+    if "columns" in tree and "num_episodes" in tree:
+        return "d3rlpy-2"
+    if isinstance(tree.get("episode_0"), Mapping):
+        raise ValueError("this is a part of a Minari dataset: pass the folder that holds `data`")
+    if "acts" in tree and "indices" in tree:
+        return "imitation"
+    columns = Columns(tree, options)
+    has_d4rl_options = bool(columns.usual("truncated") or columns.usual("next_obs"))
+    if ("episode_terminals" in tree or "discrete_action" in tree) and not has_d4rl_options:
+        is_old = "version" not in tree and ("discrete_action" in tree or "create_mask" in tree)
+        return "d3rlpy-1.0" if is_old else "d3rlpy-1.1"
+    if "episode_starts" in tree and "obs" in tree:
+        return "stable-baselines"
+    if not columns.usual("truncated") and is_ogbench(tree, options):
+        return "ogbench"
+    if "action" in tree and _layout_of_an_episode(tree) and not columns.candidates("next_obs"):
+        raise ValueError(
+            "this may be one episode of Dreamer or DrQ-v2, whose rows hold the action that led to "
+            "their observation, or ordinary steps. Pass layout='dreamer', 'drq' or 'd4rl'"
+        )
+    return "d4rl"
+
+
+def _layout_of_an_episode(tree: Mapping[str, Any]) -> Layout | None:
+    if "stepid" in tree or "is_first" in tree:
+        return "dreamer"
+    return "drq" if "observation" in tree and "discount" in tree else None

@@ -1,0 +1,107 @@
+"""Minari's datasets, through Minari's own API. Their flags are trusted, whatever the infos say."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relive._util.nests import Nest, leaves, map_leaves
+from relive.errors import SchemaError, needs
+from relive.io.columns import Column, require_rows
+from relive.io.ends import Ends
+from relive.io.messages import within
+from relive.io.minari_infos import PAIRS_KEY, source_of, to_extras
+from relive.io.options import Options
+from relive.io.others import Others
+from relive.io.rows import Dataset, Rows
+from relive.schema import Schema
+
+COLUMNS = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+}
+
+
+def minari(source: Any, options: Options) -> Dataset:
+    options.refuse_keys("minari")
+    options.refuse_limit("Minari's flags say where each episode ends")
+    dataset = _open(source)
+    Schema.from_spaces(dataset.observation_space, dataset.action_space)  # refuses a space by name
+    pairs = dataset.storage.metadata.get(PAIRS_KEY, ())
+
+    def parts() -> Iterator[Rows]:
+        for episode in dataset.iterate_episodes():
+            if len(episode.rewards):
+                yield _rows(episode, options.extras, pairs)
+
+    # Minari loads each episode whole, so a pass to count the steps would double the time.
+    return Dataset("as its flags say", parts, jpeg_notes(dataset), int(dataset.total_steps))
+
+
+def jpeg_notes(dataset: Any) -> list[str]:
+    from gymnasium import spaces
+    from minari.dataset.minari_storage import is_image_space
+
+    def has_images(space: Any) -> bool:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            return any(map(has_images, space.values() if isinstance(space, spaces.Dict) else space))
+        return bool(is_image_space(space))
+
+    # The storage knows the default encoding, which holds when the metadata names none.
+    both = dataset.observation_space, dataset.action_space
+    if dataset.storage.jpeg_encoding and any(map(has_images, both)):
+        return ["the dataset keeps its images as JPEG, so they differ a little from the env's"]
+    return []
+
+
+def _open(source: Any) -> Any:
+    """Returns the `MinariDataset` for an id or a folder. A string that is both is an id."""
+    with needs("minari", "minari"):
+        from minari import MinariDataset, load_dataset
+        from minari.storage import get_dataset_path
+    if not isinstance(source, str | os.PathLike):
+        return source
+    if isinstance(source, str) and (not os.path.isdir(source) or get_dataset_path(source).exists()):
+        try:
+            return load_dataset(source)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"the Minari dataset {source!r} was not found. `minari list local` shows those on "
+                "this machine, and `minari download` fetches one"
+            ) from None
+    folder = Path(source)
+    try:
+        return MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+    except KeyError as error:
+        raise ValueError(f"{folder}: Minari needs {error} in the dataset's metadata.json") from None
+
+
+def _rows(episode: Any, names: Collection[str], pairs: Collection[str]) -> Rows:
+    count, infos = len(episode.rewards), episode.infos or {}
+    found = {role: Column(name, _arrays(getattr(episode, name))) for role, name in COLUMNS.items()}
+    with within(place := f"episode {episode.id}"):
+        if any(len(leaf) != count + 1 for leaf in leaves(episode.observations)):
+            raise SchemaError(f"observations: expected one more than its {count:,} steps")
+        flags = found["terminated"], found["truncated"]
+        require_rows(flags, count, "rewards")
+        ends = Ends(flags[0].as_flags(), flags[1].as_flags(), np.zeros(count, bool))
+    extras = to_extras(infos, names, pairs, count, episode.id)
+    unused = sorted(infos.keys() - {source_of(name, infos) for name in names})
+    notes = [
+        f"{name} is as each step returned it, and so goes with next_obs. For that of obs, pass "
+        f"extras=[{name!r}, 'next_{name}']"
+        for name in names
+        if "mask" in name and name in infos and name not in pairs and f"next_{name}" not in names
+    ]
+    others = Others([Column(name, values) for name, values in extras.items()], unused)
+    return Rows(found, ends, others, place, has_final_obs=True, notes=notes)
+
+
+def _arrays(nest: Nest) -> Nest:
+    """Turns each column of text, which Minari gives as a list, into an array."""
+    return map_leaves(lambda leaf: np.array(leaf, object) if isinstance(leaf, list) else leaf, nest)

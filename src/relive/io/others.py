@@ -1,0 +1,92 @@
+"""The columns that have no role: extras, unused ones, and those that may mark episodes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from relive._util.casting import Array
+from relive.errors import SchemaError
+from relive.io.columns import NAMES, Column, Columns, Found, plain
+from relive.io.ends import Ends
+
+# The role that an unused column may have, by its name. The first match counts.
+_MARKERS = {
+    "continues": r"^(masks?|discounts?|valids?|cont|continues?|notdones?|no[nt]terminals?)$",
+    "start": r"^(is|episode|ep|new)?(first|starts?|resets?|begins?)$|^newepisode$|^firststep$",
+    "truncated": r"truncat|timeout|timelimit|^trunc$",
+    "terminated": r"terminal|terminat|^term$",
+    "done": r"done|^(is|episode|ep|game)?(last|ends?|over|finished)$|endofepisode|^laststep$"
+    r"|^steptype$",
+}
+
+
+class Others(NamedTuple):
+    extras: Sequence[Column]
+    unused: Sequence[str] = ()
+    markers: Sequence[tuple[str, Column]] = ()  # each with the role that its name suggests
+
+
+def find_others(columns: Columns, found: Found) -> Others:
+    """Sorts the columns that a layout has given no role."""
+    options = columns.options
+    extras = [columns.take(name) for name in options.extras]
+    unused = columns.unused([*found.values(), *extras])
+    overridden = [name for role in options.keys for name in columns.usual(role)]
+    settled = {*options.extras, *columns.candidates("ignore"), *overridden}
+    markers = []
+    for name in map(str, unused):
+        is_info = plain(name) in ("infos", "info") and isinstance(columns.tree[name], Mapping)
+        paths = [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]
+        for path in paths:
+            if not settled & {name, path} and (role := _role_by_name(path)):
+                markers.append((role, columns.take(path)))
+    return Others(extras, unused, markers)
+
+
+def check_markers(others: Others, found: Found, ends: Ends) -> None:
+    """Refuses an unused column that seems to mark episodes, and disagrees with their ends."""
+    for role, column in others.markers:
+        if not _agrees(role, column, found, ends):
+            raise SchemaError(
+                f"{column.name} looks as if it marks episodes, and disagrees with the ends that "
+                f"were found. Give it a role, as in keys={{{role!r}: {column.name!r}}}, or leave "
+                f"it out with keys={{'ignore': {column.name!r}}}"
+            )
+
+
+def _agrees(role: str, marker: Column, found: Found, ends: Ends) -> bool:
+    terminated, ended = ends.terminated, ends.terminated | ends.is_last
+    shape, spelling = tuple(getattr(marker.values, "shape", ())), plain(marker.name)
+    if shape in ((len(ended),), (len(ended), 1)):
+        values = np.ravel(marker.values[:])
+        if role == "continues":
+            all_are_steps = spelling.startswith("valid") and bool(values.all())
+            return all_are_steps or _zeros_agree(values == 0, terminated, ended)
+        if np.isin(values, (0, 1)).all():
+            # If no other column has the terminations, a `done` at any end could be one.
+            knows_terminations = found.keys() & {"terminated", "done", "continues"}
+            may_be_set = {
+                "start": np.roll(ended, 1),
+                "truncated": ends.truncated | (ended & ~terminated),
+                "terminated": terminated,
+                "done": ended if knows_terminations else terminated,
+            }
+            return not ((values != 0) & ~may_be_set[role]).any()
+    # The column is no flag, so it is refused only if it has a marker's exact name.
+    return not shape or spelling not in (*NAMES.get(role, ()), "steptype")
+
+
+def _zeros_agree(is_zero: Array, terminated: Array, ended: Array) -> bool:
+    """Tells whether a mask or a discount is 0 exactly at the terminations, or at all ends."""
+    # The data's last row is left out, since it may or may not end an episode.
+    is_at_all_ends = is_zero[:-1].any() and (is_zero == ended)[:-1].all()
+    return bool(is_at_all_ends or (is_zero == terminated).all())
+
+
+@lru_cache(4096)
+def _role_by_name(name: str) -> str | None:
+    spelling = plain(name.rpartition("/")[2])
+    return next((role for role, pattern in _MARKERS.items() if re.search(pattern, spelling)), None)

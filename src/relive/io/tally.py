@@ -1,0 +1,66 @@
+"""Counts what a read keeps, drops and notices, for its report."""
+
+from collections import Counter
+
+from relive.buffer import Buffer
+from relive.io.messages import listed
+from relive.io.report import Report
+from relive.io.rows import Dataset, Rows
+
+NO_SUCCESSOR = "whose next observation isn't in the data"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.timeouts = 0  # that have both a `next_obs` and a row after them
+        self.leaks = 0  # the timeouts whose `next_obs` is the next episode's first observation
+        self._dropped: Counter[str] = Counter()
+        self._names: dict[str, str] = {}  # of the columns, by role
+        self._unused: dict[str, None] = {}  # this and `_notes` are sets that keep their order
+        self._notes: dict[str, None] = {}
+        self._placeholders = self._repeats = 0
+
+    def count(self, rows: Rows) -> None:
+        self._names |= {role: column.name for role, column in rows.found.items()}
+        self._unused |= dict.fromkeys(rows.others.unused)
+        self._notes |= dict.fromkeys(rows.notes)
+        if "reward" not in rows.found:
+            self._notes["there are no rewards, so each is 0"] = None
+        ends, is_dropped = rows.ends, rows.is_dropped
+        dropped = int(is_dropped.sum())
+        self.steps += len(is_dropped) - dropped
+        self._repeats += int((ends.terminated[1:] & ends.terminated[:-1]).sum())
+        if not rows.has_successors and not rows.ends_with_obs:
+            unfinished = int(is_dropped[-1] and not ends.truncated[-1])
+            self._dropped[f"timeout rows, {NO_SUCCESSOR}"] += dropped - unfinished
+            self._dropped[f"the last row, {NO_SUCCESSOR}"] += unfinished
+            self._placeholders += int(ends.is_last.sum()) - dropped
+
+    def report(self, layout: str, dataset: Dataset, buffer: Buffer) -> Report:
+        stats = buffer.stats()
+        overflow = {"the oldest steps, which the capacity doesn't hold": self.steps - len(buffer)}
+        dropped = {
+            reason: count for reason, count in {**self._dropped, **overflow}.items() if count
+        }
+        counts = {
+            "terminal rows have their own observation as next_obs": self._placeholders,
+            "terminal rows follow another, and so are episodes of one step": self._repeats,
+            "episodes end where the observations jump, with no flag": stats.breaks,
+        }
+        notes = [*dataset.notes, *(f"{n:,} {what}" for what, n in counts.items() if n)]
+        if self.leaks and self.leaks == self.timeouts:
+            notes.append(
+                f"the next_obs of {self.leaks:,} timeouts is the next episode's first observation. "
+                "If the env was reset there, those steps are wrong: pass keys={'next_obs': None}"
+            )
+        notes += self._notes
+        if self._unused:
+            notes.append(f"not imported: {listed(self._unused)}")
+        episodes = stats.episodes
+        if stats.added > len(buffer):
+            # The buffer was filled an episode at a time, so only the oldest can lack its start.
+            oldest = buffer.get_sequences([stats.added - len(buffer)], 1, fields=())
+            episodes = buffer.num_episodes + (not oldest.is_first.any())
+        columns = tuple(self._names.items())
+        return Report(len(buffer), episodes, dropped, tuple(notes), layout, columns, dataset.ends)
