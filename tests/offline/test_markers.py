@@ -100,7 +100,7 @@ AMBIGUOUS = [
     ("dones looks as if", {"timeouts": NEVER, "dones": np.zeros((5, 2))}),
     ("step_type looks as if", {"timeouts": NEVER, "step_type": [0, 1, 2, 0, 2]}),
     ("game_over looks as if", {"timeouts": NEVER, "game_over": THIRD}),
-    ("t: row 1 repeats a step", {"timeouts": NEVER, "t": [5, 3, 3, 4, 9]}),
+    ("t: row 2 repeats a step", {"timeouts": NEVER, "t": [0, 3, 3, 4, 9]}),
     ("looks like OGBench's data, but r may be", {"rewards": None, "r": np.ones(5)}),
 ]
 NAN = ("actions: row 1 is NaN", {"timeouts": NEVER, "actions": [0, np.nan, 0, 0, 0]})

@@ -19,7 +19,7 @@ BAD_CHECKPOINT, FAILED, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for a bad checkpoint, or 2 for any other failure."""
+    """Runs a command, and returns 0, 1 for a bad checkpoint, or 2 for any other failure."""
     parser = argparse.ArgumentParser(
         "relive", description="Record, check and convert replay buffers."
     )
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the output's encoding may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
 
     def show_warning(message: Any, *details: Any) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from relive.cli.sources import HELP, declare_reading, read_source
 from relive.cli.text import printable
@@ -27,9 +26,10 @@ def run(options: argparse.Namespace) -> None:
     paths = Path(source).expanduser(), Path(target).expanduser()
     if all(map(Path.exists, paths)) and Path.samefile(*paths):
         raise ValueError("the target is the source, which would be lost")
-    images: dict[str, Any] = {"compress": True} if options.compress else {}
-    images |= {"frame_stack": options.frame_stack} if options.frame_stack is not None else {}
-    buffer, report = read_source(source, options, **images)
+    # A flag that is left out mustn't override a checkpoint's own setting.
+    images = {"compress": options.compress or None, "frame_stack": options.frame_stack}
+    given = {name: value for name, value in images.items() if value is not None}
+    buffer, report = read_source(source, options, **given)
     if report.layout != "checkpoint":
         _show(source, str(report))
     if target.startswith(MINARI):

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         draw(summary, printable(options.file), options.plot)
     facts = describe(summary)
     lines = [*str(report).split("\n"), ""] if report else []
-    if report:  # the rest describes a checkpoint that nobody asked for
+    if report:  # the file's size would be that of the temporary checkpoint
         facts |= {"report": asdict(report) | {"columns": dict(report.columns)}, "file_bytes": None}
     if kept is not None:
         facts["kept_steps"] = kept
@@ -49,9 +49,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _summarize(options: argparse.Namespace) -> tuple[Summary, int | None, Report | None]:
+    """Returns the summary, an archive's count of kept steps, and a dataset's report."""
     if not is_dataset(options.file, options):
         return *summarize_file(options.file), None
-    # On the disk, since it may be larger than memory.
+    # The buffer and its checkpoint go to the disk, since a dataset may be larger than memory.
     with cast(BinaryIO, tempfile.TemporaryFile()) as file:
         buffer, report = read_source(options.file, options, scratch_dir=tempfile.gettempdir())
         with buffer:
@@ -88,50 +89,45 @@ def describe(summary: Summary) -> dict[str, Any]:
 def _describe_field(field: Field, summary: Summary) -> dict[str, Any]:
     if field.dtype == TEXT:
         texts = summary.texts.get(field.name, [])
-        shown = [text[:MAX_SHOWN] + "..." * (len(text) > MAX_SHOWN) for text in texts]
+        shown = [text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}..." for text in texts]
         return {"dtype": "text", "shape": [], "examples": shown}
-    return {"dtype": field.dtype.name, "shape": [None] * field.ragged + list(field.shape)}
+    shape = [None, *field.shape] if field.ragged else list(field.shape)
+    return {"dtype": field.dtype.name, "shape": shape}
 
 
 def _warnings(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Yields the kind and the message of each sign of a collection bug."""
     state = summary.checkpoint.manifest.state
     added = state.first_id + state.steps
     if 2 * state.breaks > added:
-        yield (
-            "mostly_breaks",
-            (
-                f"{state.breaks / added:.0%} of all steps had an obs that wasn't the last "
-                "next_obs. "
-                "Do several envs share a stream, or does the env overwrite its arrays?"
-            ),
-        )
+        fact = f"{state.breaks / added:.0%} of all steps had an obs that wasn't the last next_obs"
+        question = "Do several envs share a stream, or does the env overwrite its arrays?"
+        yield "mostly_breaks", f"{fact}. {question}"
     if state.steps and not summary.terminations + summary.truncations:
         yield "no_episode_ends", "no stored step is terminated or truncated. Are the flags passed?"
     for name, count in summary.nans.items():
         yield "nan", f"{name} has {count:,} NaN values"
     if state.steps >= 100 and summary.top_share > 0.5:
-        yield (
-            "concentrated_priorities",
-            (
-                f"{summary.top_count:,} of {state.steps:,} steps hold "
-                f"{summary.top_share:.0%} of the priority. Did the TD errors blow up?"
-            ),
-        )
+        fact = f"{summary.top_count:,} of {state.steps:,} steps hold {summary.top_share:.0%}"
+        yield "concentrated_priorities", f"{fact} of the priority. Did the TD errors blow up?"
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    rows = {
-        "steps": f"{facts['steps']:,} of {facts['capacity']:,} ({facts['added']:,} ever added)",
-        "streams": f"{facts['streams']:,}",
-        "file": byte_size(facts["file_bytes"] or 0) + ", frames compressed" * facts["compressed"],
-        "sampler": facts["sampler"],
+    rows = {}
+    if "report" not in facts:
+        compressed = ", frames compressed" if facts["compressed"] else ""
+        rows = {
+            "steps": f"{facts['steps']:,} of {facts['capacity']:,} ({facts['added']:,} ever added)",
+            "streams": f"{facts['streams']:,}",
+            "file": byte_size(facts["file_bytes"]) + compressed,
+            "sampler": facts["sampler"],
+        }
+    rows |= {
         "episodes": f"{facts['whole_episodes']:,} whole",
         "ends": f"{facts['terminations']:,} terminated, {facts['truncations']:,} truncated, "
         f"{facts['unflagged_ends']:,} with no flag",
         "breaks": f"{facts['breaks']:,} ever",
     }
-    if "report" in facts:
-        del rows["steps"], rows["streams"], rows["file"], rows["sampler"]
     for name in ("returns", "lengths", "rewards", "priorities"):
         if facts[name]:
             rows[name] = ", ".join(f"{key} {value:,.5g}" for key, value in facts[name].items())

@@ -45,8 +45,10 @@ def draw(summary: Summary, title: str, path: str) -> None:
 
 
 def _begin(axes: Any, series: Distribution, title: str, if_empty: str) -> bool:
-    sampled = len(series.sample) < series.count
-    axes.set_title(title + f" (a random {len(series.sample):,} of {series.count:,})" * sampled)
+    """Gives a panel its title, and tells whether the panel has anything to draw."""
+    if len(series.sample) < series.count:
+        title += f" (a random {len(series.sample):,} of {series.count:,})"
+    axes.set_title(title)
     if not series.count:
         axes.text(0.5, 0.5, if_empty, ha="center", color="gray", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])

@@ -154,6 +154,9 @@ class Columns:
             values = map_leaves(partial(_reordered, self.order), values)
         return Column(name, values, sources)
 
+    def extras(self) -> list[Column]:
+        return [self.take(name) for name in self.options.extras]
+
     def unused(self, taken: Iterable[Column]) -> list[str]:
         used = {source for column in taken for source in column.sources}.union(self.understood)
         return [name for name in self.names if name not in used]
@@ -249,10 +252,11 @@ def merge(columns: Sequence[Column], values: Nest) -> Column:
     return Column(" + ".join(column.name for column in columns), values, sources)
 
 
-def require_rows(columns: Iterable[Column], count: int, reason: str) -> None:
+def require_rows(columns: Iterable[Column], count: int, reason: str, spare: int = 0) -> None:
+    """Refuses a column that has fewer than `count` rows, or more than `count + spare`."""
     for column in columns:
         for leaf in leaves(column.values):
-            if tuple(leaf.shape[:1]) != (count,):
+            if not leaf.shape or not count <= leaf.shape[0] <= count + spare:
                 raise SchemaError(
                     f"{column.name}: expected as many rows as {reason} has, {count:,}, "
                     f"got shape {leaf.shape}"

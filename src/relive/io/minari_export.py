@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
 from itertools import pairwise
 from operator import getitem
@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import numpy as np
 
 from relive._schema.items import TEXT
-from relive._util.casting import is_tensor
+from relive._util.casting import Array, is_tensor
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.progress import progress
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError, needs
-from relive.io.layouts.minari import jpeg_notes
-from relive.io.minari_infos import PAIRS_KEY, joined, jumps, possible_pairs, to_infos
+from relive.io.layouts.minari import PAIRS_KEY, jpeg_notes
 from relive.io.report import Report
+from relive.ragged import spread
 from relive.schema import Schema
 
 if TYPE_CHECKING:
@@ -88,12 +88,12 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
             if not (steps.terminated[-1] or steps.truncated[-1]):
                 steps.truncated[-1], unflagged = True, unflagged + 1
             yield EpisodeBuffer(
-                observations=_with_lists(joined(steps.obs, steps.next_obs)),
+                observations=_with_lists(_joined(steps, "obs")),
                 actions=_with_lists(steps.action),
                 rewards=steps.reward.astype(np.float64),
                 terminations=steps.terminated,
                 truncations=steps.truncated,
-                infos=_with_lists(to_infos(steps, schema.extras, pairs)),
+                infos=_with_lists(_infos(steps, schema.extras, pairs)),
             )
 
     folder = get_dataset_path(dataset_id)
@@ -129,12 +129,46 @@ def _with_lists(nest: Nest) -> Nest:
 
 
 def _chained_pairs(buffer: Buffer, schema: Schema) -> list[str]:
-    """Finds the extras `x` that fit one info with `next_x`, which is always the next step's `x`."""
-    pairs = possible_pairs(schema)
-    if pairs:
+    """Finds the extras `x` that fit one info with `next_x`, as `record(obs_info=...)` gives them.
+
+    The two must have one shape and dtype, and each `next_x` must be the following step's `x`.
+    """
+    forms = map_leaves(lambda field: (field.shape, field.dtype), schema.fields)
+    names = [name for name in schema.extras if not name.startswith("next_")]
+    if pairs := [x for x in names if forms[x] == forms.get(f"next_{x}")]:
         for steps in _episodes(buffer, "checking", fields=[*pairs, *(f"next_{x}" for x in pairs)]):
-            pairs = [x for x in pairs if not jumps(steps[x], steps[f"next_{x}"]).any()]
+            pairs = [x for x in pairs if not _jumps(steps, x).any()]
     return pairs
+
+
+def _infos(steps: Batch, extras: Iterable[str], pairs: Collection[str]) -> Nest:
+    """Makes an episode's infos. An extra that isn't in a pair gets 0 or "" in the reset's row."""
+    twins, is_step = {f"next_{name}" for name in pairs}, np.arange(steps.size + 1) > 0
+    return {
+        name: _joined(steps, name)
+        if name in pairs
+        else map_leaves(lambda rows: spread(rows, is_step), steps[name])
+        for name in extras
+        if name not in twins
+    }
+
+
+def _joined(steps: Batch, name: str) -> Nest:
+    """Joins the T rows of a field and the last row of its `next_*` into T + 1 rows."""
+    return map_leaves(lambda a, b: np.concatenate([a, b[-1:]]), steps[name], steps[f"next_{name}"])
+
+
+def _jumps(steps: Batch, name: str) -> Array:
+    """Tells for each step but the last whether its `next_*` differs from the next step's field."""
+
+    def differ(before: Array, after: Array) -> Array:
+        if before.dtype == TEXT:
+            return np.asarray(before[1:] != after[:-1])
+        a, b = (rows.reshape(len(rows), -1).view(np.uint8) for rows in (before, after))
+        return np.asarray((a[1:] != b[:-1]).any(axis=1))
+
+    differences = map_leaves(differ, steps[name], steps[f"next_{name}"])
+    return np.asarray(np.any(list(leaves(differences)), axis=0))
 
 
 def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
@@ -143,7 +177,7 @@ def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
     Minari keeps T + 1 observations, so it can't hold such a jump within an episode.
     """
     for steps in _episodes(buffer, "exporting"):
-        splits = np.flatnonzero(jumps(steps.obs, steps.next_obs)) + 1
+        splits = np.flatnonzero(_jumps(steps, "obs")) + 1
         for start, end in pairwise([0, *splits, steps.size]):
             yield steps[start:end]
 

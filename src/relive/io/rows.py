@@ -3,10 +3,33 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from relive._util.casting import Array
-from relive.io.columns import Found
-from relive.io.ends import Ends
-from relive.io.others import Others
+from relive.io.columns import Column, Columns, Found
+
+
+@dataclass
+class Ends:
+    """Three flags for each row."""
+
+    terminated: Array
+    truncated: Array
+    is_last: Array  # the row after this one isn't its successor
+
+    def __post_init__(self) -> None:
+        self.is_last = self.is_last.copy()
+        self.is_last[-1] = True
+
+    @classmethod
+    def at(cls, is_last: Array, terminated: Array) -> "Ends":
+        """Makes every end that isn't a termination a truncation."""
+        return cls(terminated, is_last & ~terminated, is_last)
+
+    @classmethod
+    def of_episode(cls, count: int, has_terminated: bool) -> "Ends":
+        is_last = np.arange(count) == count - 1
+        return cls.at(is_last, is_last & has_terminated)
 
 
 @dataclass(frozen=True)
@@ -18,13 +41,19 @@ class Rows:
     row before it is truncated.
     """
 
+    columns: Columns  # all that there are, so that the unused ones can be checked and listed
     found: Found  # `obs`, `action`, and any other role that has a column
+    extras: Sequence[Column]
     ends: Ends
-    others: Others
     place: str = ""  # the file or the episode, for messages
-    has_final_obs: bool = False  # the rows are one episode, and `obs` has N + 1 of them
+    has_final_obs: bool = False  # one episode, whose `obs` has N + 1 rows, as its extras may
     ends_with_obs: bool = False  # each last row holds the final observation, and is no step
+    trusts_ends: bool = False  # unused columns need not agree with the ends
     notes: Sequence[str] = ()
+
+    @property
+    def unused(self) -> list[str]:
+        return self.columns.unused([*self.found.values(), *self.extras])
 
     @property
     def has_successors(self) -> bool:
@@ -35,8 +64,7 @@ class Rows:
     def is_dropped(self) -> Array:
         if self.ends_with_obs:
             return self.ends.is_last
-        dropped: Array = self.ends.is_last & ~self.ends.terminated & (not self.has_successors)
-        return dropped
+        return np.asarray(self.ends.is_last & ~self.ends.terminated & (not self.has_successors))
 
 
 @dataclass(frozen=True)
@@ -44,4 +72,6 @@ class Dataset:
     ends: str  # how the episodes' ends are decided, for the report
     parts: Callable[[], Iterable[Rows]]
     notes: Sequence[str] = ()
-    steps: int | None = None  # if None, `parts` is called one more time, to count the steps
+    # `parts` is called twice, first to count the steps. A layout that loads each part whole gives
+    # the count here instead, since the extra pass would double its time.
+    steps: int | None = None

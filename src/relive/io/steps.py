@@ -13,8 +13,8 @@ from relive._util.read_ahead import read_ahead
 from relive.buffer import Buffer
 from relive.errors import SchemaError
 from relive.io.columns import Column, require_rows
+from relive.io.markers import check_markers
 from relive.io.messages import within
-from relive.io.others import check_markers
 from relive.io.report import Report
 from relive.io.rows import Dataset, Rows
 from relive.io.tally import Tally
@@ -24,15 +24,15 @@ RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
 def fill(layout: str, dataset: Dataset, settings: dict[str, Any]) -> tuple[Buffer, Report]:
     tally = Tally()
-    parts, total = _checked(dataset.parts(), tally), dataset.steps
-    if total is None:
-        for _ in parts:
-            pass
-        parts, total = dataset.parts(), tally.steps
+    checked = _checked(dataset.parts(), tally)
+    if dataset.steps is None:
+        total = sum(int((~rows.is_dropped).sum()) for rows in checked)
+        runs = read_ahead(run for rows in dataset.parts() for run in _runs(rows, tally))
+    else:  # each part is loaded whole, so reading ahead would hold one more part in memory
+        total, runs = dataset.steps, (run for rows in checked for run in _runs(rows, tally))
     buffer = Buffer(**{"capacity": max(total, 1), **settings})
-    runs = (run for rows in parts for run in _runs(rows, tally))
     with progress("importing", total) as advance:
-        for place, steps, is_final_run in read_ahead(runs):
+        for place, steps, is_final_run in runs:
             with within(place):
                 advance(len(buffer.extend(**steps)))
             if is_final_run:
@@ -66,8 +66,10 @@ def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
                 reason = f"{found['action'].name}, and the final observation,"
                 require_rows([columns.pop(0)], count + 1, reason)
             reason = "its episode" if rows.place else "the rest"
-            require_rows([*columns, *rows.others.extras], count, reason)
-            check_markers(rows.others, found, rows.ends)
+            require_rows(columns, count, reason)
+            require_rows(rows.extras, count, reason, spare=int(rows.has_final_obs))
+            if not rows.trusts_ends:
+                check_markers(rows)
         tally.count(rows)
         yield rows
 
@@ -79,7 +81,7 @@ def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]
     truncated[:-1] |= is_dropped[1:] & ~terminated[:-1]
     kept = np.flatnonzero(~is_dropped)
     obs, action = rows.found["obs"], rows.found["action"]
-    size = rows_per_run(tuple(column.values for column in (obs, obs, action, *rows.others.extras)))
+    size = rows_per_run(tuple(column.values for column in (obs, obs, action, *rows.extras)))
     for start in range(0, len(kept), size):
         at = kept[start : start + size]
         with within(rows.place):
@@ -120,7 +122,7 @@ def _read(rows: Rows, at: Array) -> dict[str, Any]:
         reward = _as_rewards(found["reward"], kept(read(found["reward"])), at)
     else:
         reward = np.zeros(len(at), FLOAT32)
-    extras = {column.name: kept(read(column)) for column in rows.others.extras}
+    extras = {column.name: kept(read(column)) for column in rows.extras}
     return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extras}
 
 

@@ -23,7 +23,7 @@ class Tally:
 
     def count(self, rows: Rows) -> None:
         self._names |= {role: column.name for role, column in rows.found.items()}
-        self._unused |= dict.fromkeys(rows.others.unused)
+        self._unused |= dict.fromkeys(rows.unused)
         self._notes |= dict.fromkeys(rows.notes)
         if "reward" not in rows.found:
             self._notes["there are no rewards, so each is 0"] = None

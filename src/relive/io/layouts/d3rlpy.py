@@ -8,12 +8,10 @@ import numpy as np
 
 from relive.errors import SchemaError
 from relive.io.columns import Column, Columns, require_rows
-from relive.io.ends import Ends
 from relive.io.layouts.flat import with_scalar_action
 from relive.io.messages import within
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 
 SETTINGS = ("version", "discrete_action", "create_mask", "mask_size")
 ARRAYS = {"obs": "observations", "action": "actions", "reward": "rewards"}
@@ -30,7 +28,7 @@ def version_1_0(tree: Mapping[str, Any], options: Options) -> Dataset:
     late = _flat_rows(tree, options, "d3rlpy-1.0")
     reward = replace(late.found["reward"], values=np.roll(late.found["reward"].values[:], -1, 0))
     flags = replace(late.ends, terminated=np.roll(late.ends.terminated, -1))
-    rows = Rows(late.found | {"reward": reward}, flags, late.others, ends_with_obs=True)
+    rows = replace(late, found=late.found | {"reward": reward}, ends=flags, ends_with_obs=True)
     ends = "each episode's last row is its final observation, and terminals counts only there"
     return Dataset(ends, lambda: [rows], ["each reward is taken from the next row"])
 
@@ -44,7 +42,7 @@ def _flat_rows(tree: Mapping[str, Any], options: Options, layout: str) -> Rows:
     is_last, is_terminal = last_rows.as_flags(), terminals.as_flags()
     require_rows([terminals, last_rows], found["reward"].count_rows(), "rewards")
     ends = Ends.at(is_last, is_terminal & is_last)
-    return Rows(with_scalar_action(found), ends, find_others(columns, found))
+    return Rows(columns, with_scalar_action(found), columns.extras(), ends)
 
 
 def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
@@ -52,7 +50,7 @@ def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_limit("a d3rlpy file says where each episode ends")
     if "num_episodes" not in tree:
         raise SchemaError("num_episodes: missing from the data")
-    others = find_others(Columns({}, options), {})  # this layout has no column for an extra
+    columns = Columns({}, options)  # the file has no other columns, so any extra is missing
 
     def array(name: str) -> Any:
         if name in tree:
@@ -69,7 +67,8 @@ def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
             with within(place := f"episode {number}"):
                 found = {role: Column(n, array(f"{n}_{number}")) for role, n in ARRAYS.items()}
                 flag = Column("terminated", np.ravel(array(f"terminated_{number}")[()]))
+                found = with_scalar_action(found) | {"terminated": flag}
                 ends = Ends.of_episode(found["action"].count_rows(), flag.as_flags()[-1])
-                yield Rows(with_scalar_action(found) | {"terminated": flag}, ends, others, place)
+                yield Rows(columns, found, columns.extras(), ends, place)
 
     return Dataset("each episode has its own arrays, and says if it terminated", parts)

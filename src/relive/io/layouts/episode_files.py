@@ -10,12 +10,10 @@ from typing import Any
 
 from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, require_rows
-from relive.io.ends import Ends
 from relive.io.files import by_number, opened
 from relive.io.messages import within
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 
 # A file's columns, its observation and flags, and whether its episode terminated.
 Episode = tuple[Columns, Found, bool]
@@ -83,13 +81,13 @@ def _each_file(
                     )
                 columns, found, has_terminated = episode(tree)
                 late = columns.require("action") | columns.find("reward")
-                others, count = find_others(columns, found | late), late["action"].count_rows()
-                require_rows([found["obs"], *late.values(), *others.extras], count, "action")
+                extras, count = columns.extras(), late["action"].count_rows()
+                require_rows([found["obs"], *late.values(), *extras], count, "action")
                 if count == 1:  # the episode has its first observation, and no step
                     continue
                 found |= {role: column.without_first_row() for role, column in late.items()}
-                others = others._replace(extras=[c.without_first_row() for c in others.extras])
+                extras = [column.without_first_row() for column in extras]
                 ends = Ends.of_episode(count - 1, has_terminated)
-                yield Rows(found, ends, others, file.name, has_final_obs=True)
+                yield Rows(columns, found, extras, ends, file.name, has_final_obs=True)
 
     return parts

@@ -8,11 +8,12 @@ from relive._util.casting import Array
 from relive._util.nests import map_leaves
 from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, plain, require_rows
-from relive.io.ends import Ends, by_limit, lengths_so_far, only_ended, timed_out
 from relive.io.layouts.order import Order
 from relive.io.lazy import window
 from relive.io.options import Options
+from relive.io.rows import Ends
 from relive.io.steps import follows, rows_per_run
+from relive.io.time_limits import by_limit, lengths_so_far, only_ended, timed_out
 
 MEANINGS = {"terminated": "terminations", "continues": "terminations", "truncated": "timeouts"}
 

@@ -10,7 +10,6 @@ from relive.io.columns import NAMES, Columns, Found, require_rows
 from relive.io.layouts.flags import decide_ends, find_flags
 from relive.io.layouts.order import find_order
 from relive.io.options import Options
-from relive.io.others import find_others
 from relive.io.rows import Dataset, Rows
 
 
@@ -25,7 +24,7 @@ def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
 
     found |= find_flags(columns, count)
     ends, reasons = decide_ends(found, count, order, options)
-    rows = Rows(found, ends, find_others(columns, found))
+    rows = Rows(columns, found, columns.extras(), ends)
     return Dataset("; ".join(reasons) or "nothing marks them", lambda: [rows])
 
 

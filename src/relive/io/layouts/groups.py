@@ -5,21 +5,18 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from relive._util.nests import leaves, map_leaves
 from relive.errors import SchemaError
-from relive.io.columns import TASK, Column, Columns, Found, require_rows
-from relive.io.ends import Ends
+from relive.io.columns import TASK, Columns, Found, require_rows
 from relive.io.files import by_number
-from relive.io.lazy import Texts, Window
+from relive.io.lazy import Texts
 from relive.io.messages import listed, within
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 
 ROLES = ("obs", "action", "reward", "terminated", "ignore")
 
@@ -27,11 +24,10 @@ ROLES = ("obs", "action", "reward", "terminated", "ignore")
 def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("robomimic", (*ROLES, "next_obs"))
 
-    def episode(group: Mapping[str, Any]) -> Rows:
+    def episode(group: Mapping[str, Any], name: str) -> Rows:
         columns = Columns(group, options, {"terminated": ["dones"]})
         found, ends = _find_steps(columns)
-        found |= _next_obs(columns)
-        return Rows(found, ends, find_others(columns, found))
+        return Rows(columns, found | _next_obs(columns), columns.extras(), ends, name)
 
     notes = []
     if isinstance(tree.get("mask"), Mapping):
@@ -43,13 +39,11 @@ def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
 def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("maniskill", ROLES)
 
-    def episode(group: Mapping[str, Any]) -> Rows:
+    def episode(group: Mapping[str, Any], name: str) -> Rows:
         # `truncated` is set in every row from the time limit on, so it marks no end.
         columns = Columns(group, options, understood=["truncated"])
         found, ends = _find_steps(columns)
-        others = find_others(columns, found)
-        extras = [_without_final_row(column, len(ends.is_last)) for column in others.extras]
-        return Rows(found, ends, others._replace(extras=extras), has_final_obs=True)
+        return Rows(columns, found, columns.extras(), ends, name, has_final_obs=True)
 
     parts = _each_group(tree, "traj_", options, episode)
     return Dataset(_describe_ends("terminated", options), parts)
@@ -62,7 +56,7 @@ def _describe_ends(usual_flag: str, options: Options) -> str:
 
 
 def _each_group(
-    groups: Mapping[str, Any], prefix: str, options: Options, episode: Callable[[Any], Rows]
+    groups: Mapping[str, Any], prefix: str, options: Options, episode: Callable[[Any, str], Rows]
 ) -> Callable[[], Iterator[Rows]]:
     options.refuse_limit("each episode is a group of its own here")
     names = sorted((name for name in groups if re.fullmatch(rf"{prefix}\d+", name)), key=by_number)
@@ -72,7 +66,7 @@ def _each_group(
     def parts() -> Iterator[Rows]:
         for name in names:
             with within(name):
-                yield replace(episode(_with_task(groups[name], groups)), place=name)
+                yield episode(_with_task(groups[name], groups), name)
 
     return parts
 
@@ -103,15 +97,6 @@ def _next_obs(columns: Columns) -> Found:
     # The task stays the same from step to step.
     twins = map_leaves(lambda name: name if name == TASK else f"next_{name}", named)
     return {"next_obs": columns.take(twins)}
-
-
-def _without_final_row(column: Column, steps: int) -> Column:
-    """Shortens the arrays of an extra that have a row for each observation, as `env_states` has."""
-
-    def shortened(leaf: Any) -> Any:
-        return Window(leaf, 0, steps) if leaf.shape[:1] == (steps + 1,) else leaf
-
-    return replace(column, values=map_leaves(shortened, column.values))
 
 
 def _with_task(group: Any, data: Any) -> Any:

@@ -10,14 +10,13 @@ import numpy as np
 from relive._util.casting import to_ids
 from relive.errors import SchemaError, needs
 from relive.io.columns import Columns, require_rows
-from relive.io.ends import Ends, by_limit, timed_out
 from relive.io.files import by_number
 from relive.io.lazy import window
 from relive.io.messages import within
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 from relive.io.tables import of_arrow
+from relive.io.time_limits import by_limit, timed_out
 
 # One episode's columns. `terminal` has one row, and a column that isn't read is None.
 Trajectory = dict[str, Any]
@@ -37,7 +36,7 @@ def imitation(source: Mapping[str, Any] | Path, options: Options) -> Dataset:
                 if is_terminal and "terminated" not in options.keys:  # a timeout sets the flag too
                     is_terminal = not timed_out("terminal", np.array([count]), options)[0]
                 ends = Ends.of_episode(count, is_terminal)
-                yield Rows(found, ends, find_others(columns, found), place, has_final_obs=True)
+                yield Rows(columns, found, columns.extras(), ends, place, has_final_obs=True)
 
     return Dataset(by_limit("terminal", options), parts)
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from relive.errors import SchemaError, needs
 from relive.io.columns import TASK, Columns, Found
-from relive.io.ends import Ends, by_limit, lengths_so_far, only_ended, timed_out
 from relive.io.files import by_number, opened
 from relive.io.lazy import Texts
 from relive.io.messages import listed, within
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 from relive.io.tables import Table
+from relive.io.time_limits import by_limit, lengths_so_far, only_ended, timed_out
 
 NAMES = {
     "episode": ["episode_index"],
@@ -110,7 +109,7 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
                 "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
             )
         terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
-    return Rows(found, Ends.at(is_last, terminated), find_others(columns, found), place)
+    return Rows(columns, found, columns.extras(), Ends.at(is_last, terminated), place)
 
 
 def _features(columns: Columns, role: str, stem: str) -> Found:

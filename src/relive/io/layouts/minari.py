@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError, needs
-from relive.io.columns import Column, require_rows
-from relive.io.ends import Ends
+from relive.io.columns import Column, Columns, require_rows
 from relive.io.messages import within
-from relive.io.minari_infos import PAIRS_KEY, source_of, to_extras
 from relive.io.options import Options
-from relive.io.others import Others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 from relive.schema import Schema
 
+# The key, in a dataset's metadata, of the infos that `to_minari` made from a pair of extras.
+PAIRS_KEY = "relive_obs_info"
 COLUMNS = {
     "obs": "observations",
     "action": "actions",
@@ -37,9 +38,8 @@ def minari(source: Any, options: Options) -> Dataset:
     def parts() -> Iterator[Rows]:
         for episode in dataset.iterate_episodes():
             if len(episode.rewards):
-                yield _rows(episode, options.extras, pairs)
+                yield _rows(episode, options, pairs)
 
-    # Minari loads each episode whole, so a pass to count the steps would double the time.
     return Dataset("as its flags say", parts, jpeg_notes(dataset), int(dataset.total_steps))
 
 
@@ -81,7 +81,7 @@ def _open(source: Any) -> Any:
         raise ValueError(f"{folder}: Minari needs {error} in the dataset's metadata.json") from None
 
 
-def _rows(episode: Any, names: Collection[str], pairs: Collection[str]) -> Rows:
+def _rows(episode: Any, options: Options, pairs: Collection[str]) -> Rows:
     count, infos = len(episode.rewards), episode.infos or {}
     found = {role: Column(name, _arrays(getattr(episode, name))) for role, name in COLUMNS.items()}
     with within(place := f"episode {episode.id}"):
@@ -90,16 +90,40 @@ def _rows(episode: Any, names: Collection[str], pairs: Collection[str]) -> Rows:
         flags = found["terminated"], found["truncated"]
         require_rows(flags, count, "rewards")
         ends = Ends(flags[0].as_flags(), flags[1].as_flags(), np.zeros(count, bool))
-    extras = to_extras(infos, names, pairs, count, episode.id)
-    unused = sorted(infos.keys() - {source_of(name, infos) for name in names})
-    notes = [
-        f"{name} is as each step returned it, and so goes with next_obs. For that of obs, pass "
-        f"extras=[{name!r}, 'next_{name}']"
-        for name in names
-        if "mask" in name and name in infos and name not in pairs and f"next_{name}" not in names
-    ]
-    others = Others([Column(name, values) for name, values in extras.items()], unused)
-    return Rows(found, ends, others, place, has_final_obs=True, notes=notes)
+
+    extras, notes = [], []
+    for name in options.extras:
+        key = name if name in infos else name.removeprefix("next_")
+        if key not in infos:
+            raise SchemaError(f"{name}: missing from the infos of {place}")
+        if key != name and any(len(leaf) != count + 1 for leaf in leaves(infos[key])):
+            raise SchemaError(
+                f"{name}: missing from the infos of {place}, and {key!r} doesn't have a row for "
+                "every observation"
+            )
+        # An extra gets the rows that the steps returned, unless those are for its `next_*` twin.
+        has_twin = f"next_{name}" in options.extras
+        of_obs = name in pairs or (has_twin and f"next_{name}" not in infos)
+        values = map_leaves(partial(_step_rows, count, of_obs), infos[key])
+        extras.append(Column(name, values, [key]))
+        if "mask" in name and key == name and name not in pairs and not has_twin:
+            notes.append(
+                f"{name} is as each step returned it, and so goes with next_obs. For that of obs, "
+                f"pass extras=[{name!r}, 'next_{name}']"
+            )
+    columns = Columns(infos, options)
+    return Rows(
+        columns, found, extras, ends, place, has_final_obs=True, trusts_ends=True, notes=notes
+    )
+
+
+def _step_rows(steps: int, of_obs: bool, rows: Array) -> Array:
+    """Takes a row for each step from an info, which has a row for each observation."""
+    if len(rows) == steps + 1:  # some datasets have no row for the reset
+        rows = rows[:-1] if of_obs else rows[1:]
+    if len(rows) and isinstance(rows[0], bytes):  # Minari leaves text as HDF5 gives it
+        return np.array([row.decode() for row in rows], object)
+    return rows
 
 
 def _arrays(nest: Nest) -> Nest:

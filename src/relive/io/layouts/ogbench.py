@@ -7,10 +7,8 @@ import numpy as np
 
 from relive.errors import SchemaError
 from relive.io.columns import Columns, require_rows
-from relive.io.ends import Ends
 from relive.io.options import Options
-from relive.io.others import find_others
-from relive.io.rows import Dataset, Rows
+from relive.io.rows import Dataset, Ends, Rows
 
 NAMES = {"truncated": ["terminals"], "valid": ["valids"], "continues": ["masks"]}
 
@@ -54,6 +52,6 @@ def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
     is_last = ~found["valid"].values if "valid" in found else terminals
     ends_with_obs = "valid" in found or not ("next_obs" in found or "reward" in found)
     ends = Ends(terminated, never if ends_with_obs else terminals, is_last)
-    rows = Rows(found, ends, find_others(columns, found), ends_with_obs=ends_with_obs)
+    rows = Rows(columns, found, columns.extras(), ends, ends_with_obs=ends_with_obs)
     rule = "masks is 0 at terminations" if "continues" in found else "none terminates"
     return Dataset(f"terminals cuts trajectories, and {rule}", lambda: [rows])

@@ -1,16 +1,15 @@
-"""The columns that have no role: extras, unused ones, and those that may mark episodes."""
+"""Checks the unused columns whose names suggest that they mark episodes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from relive._util.casting import Array
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Column, Columns, Found, plain
-from relive.io.ends import Ends
+from relive.io.columns import NAMES, Column, plain
+from relive.io.rows import Rows
 
 # The role that an unused column may have, by its name. The first match counts.
 _MARKERS = {
@@ -23,42 +22,25 @@ _MARKERS = {
 }
 
 
-class Others(NamedTuple):
-    extras: Sequence[Column]
-    unused: Sequence[str] = ()
-    markers: Sequence[tuple[str, Column]] = ()  # each with the role that its name suggests
-
-
-def find_others(columns: Columns, found: Found) -> Others:
-    """Sorts the columns that a layout has given no role."""
-    options = columns.options
-    extras = [columns.take(name) for name in options.extras]
-    unused = columns.unused([*found.values(), *extras])
+def check_markers(rows: Rows) -> None:
+    """Refuses an unused column that seems to mark episodes, and disagrees with their ends."""
+    columns, options = rows.columns, rows.columns.options
     overridden = [name for role in options.keys for name in columns.usual(role)]
     settled = {*options.extras, *columns.candidates("ignore"), *overridden}
-    markers = []
-    for name in map(str, unused):
+    for name in map(str, rows.unused):
         is_info = plain(name) in ("infos", "info") and isinstance(columns.tree[name], Mapping)
-        paths = [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]
-        for path in paths:
-            if not settled & {name, path} and (role := _role_by_name(path)):
-                markers.append((role, columns.take(path)))
-    return Others(extras, unused, markers)
+        for path in [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]:
+            role = _role_by_name(path)
+            if role and not settled & {name, path} and not _agrees(role, columns.take(path), rows):
+                raise SchemaError(
+                    f"{path} looks as if it marks episodes, and disagrees with the ends that were "
+                    f"found. Give it a role, as in keys={{{role!r}: {path!r}}}, or leave it out "
+                    f"with keys={{'ignore': {path!r}}}"
+                )
 
 
-def check_markers(others: Others, found: Found, ends: Ends) -> None:
-    """Refuses an unused column that seems to mark episodes, and disagrees with their ends."""
-    for role, column in others.markers:
-        if not _agrees(role, column, found, ends):
-            raise SchemaError(
-                f"{column.name} looks as if it marks episodes, and disagrees with the ends that "
-                f"were found. Give it a role, as in keys={{{role!r}: {column.name!r}}}, or leave "
-                f"it out with keys={{'ignore': {column.name!r}}}"
-            )
-
-
-def _agrees(role: str, marker: Column, found: Found, ends: Ends) -> bool:
-    terminated, ended = ends.terminated, ends.terminated | ends.is_last
+def _agrees(role: str, marker: Column, rows: Rows) -> bool:
+    terminated, ended = rows.ends.terminated, rows.ends.terminated | rows.ends.is_last
     shape, spelling = tuple(getattr(marker.values, "shape", ())), plain(marker.name)
     if shape in ((len(ended),), (len(ended), 1)):
         values = np.ravel(marker.values[:])
@@ -67,10 +49,10 @@ def _agrees(role: str, marker: Column, found: Found, ends: Ends) -> bool:
             return all_are_steps or _zeros_agree(values == 0, terminated, ended)
         if np.isin(values, (0, 1)).all():
             # If no other column has the terminations, a `done` at any end could be one.
-            knows_terminations = found.keys() & {"terminated", "done", "continues"}
+            knows_terminations = rows.found.keys() & {"terminated", "done", "continues"}
             may_be_set = {
                 "start": np.roll(ended, 1),
-                "truncated": ends.truncated | (ended & ~terminated),
+                "truncated": rows.ends.truncated | (ended & ~terminated),
                 "terminated": terminated,
                 "done": ended if knows_terminations else terminated,
             }

@@ -1,36 +1,12 @@
-"""Decides where episodes end, and whether each end is a termination."""
+"""Tells timeouts from terminations by `max_episode_steps`."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from relive._util.casting import Array
 from relive.errors import SchemaError
 from relive.io.options import Options
-
-
-@dataclass
-class Ends:
-    """Three flags for each row."""
-
-    terminated: Array
-    truncated: Array
-    is_last: Array  # the row after this one isn't its successor
-
-    def __post_init__(self) -> None:
-        self.is_last = self.is_last.copy()
-        self.is_last[-1] = True
-
-    @classmethod
-    def at(cls, is_last: Array, terminated: Array) -> "Ends":
-        """Makes every end that isn't a termination a truncation."""
-        return cls(terminated, is_last & ~terminated, is_last)
-
-    @classmethod
-    def of_episode(cls, count: int, has_terminated: bool) -> "Ends":
-        is_last = np.arange(count) == count - 1
-        return cls.at(is_last, is_last & has_terminated)
 
 
 def lengths_so_far(is_last: Array) -> Array:
