@@ -4,13 +4,14 @@ TORCH := torch==2.13.0
 SOURCES := pyproject.toml CMakeLists.txt $(shell find src/native -type f) \
            $(shell find src/relive -type d -not -name __pycache__)
 BIN := .venv/bin
+LINT := .venv-lint/bin
 HOSTS := .venv-agilerl/relive.stamp .venv-ding/relive.stamp
 BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.RELIVE_WERROR=ON
 
 .DELETE_ON_ERROR:
 .PHONY: install host-packages quick test test-hosts test-learning test-inductor test-memory test-races
-.PHONY: cross-compile test-windows test-arm
-.PHONY: lint format docs demo bench bench-hosts clean
+.PHONY: test-memory-quick cross-compile test-windows test-arm
+.PHONY: lint types format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
 
@@ -21,7 +22,7 @@ quick: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not slow" \
 	  tests/core tests/samplers tests/views tests/checkpoints
 
-test: lint docs
+test: lint types docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 	$(BIN)/pytest tests/on_ray
 
@@ -45,7 +46,9 @@ KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core
                   core/test_fast_path.py samplers views processes storage/test_frames.py storage/test_ragged.py \
                   archive checkpoints/test_saves_against_the_model.py checkpoints/test_damaged_folders.py)
 
-test-memory: .venv-address/relive.stamp
+test-memory-quick: KERNEL_TESTS := -m "not slow" $(addprefix tests/,core/test_kernel.py core/test_machine.py \
+                                     core/test_fast_path.py samplers/test_sources.py storage/test_ragged.py)
+test-memory test-memory-quick: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS) \
 	  -k "not what_the_system_has_given"  # that one reads the resident size, which the sanitizer inflates
@@ -56,16 +59,22 @@ test-races: .venv-thread/relive.stamp
 	  $(addprefix tests/processes/,test_threads.py test_pacing.py test_large_copies.py) \
 	  -k "not users_limit"  # that one counts threads, and the sanitizer starts one of its own
 
-lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter %pp,$(SOURCES))
+# The frameworks are not installed for this, so mypy leaves out the adapters. `make types` checks all.
+lint: .venv-lint/packages.stamp
+	$(LINT)/ruff check .
+	$(LINT)/ruff format --check .
+	$(LINT)/mypy --cache-dir=.venv-lint/cache --exclude=integrations --follow-imports=silent \
+	  --ignore-missing-imports --no-warn-return-any --no-warn-unused-ignores
+	PYTHONPATH=src $(LINT)/lint-imports
+	$(LINT)/clang-format --dry-run --Werror $(filter %pp,$(SOURCES))
 
-format: install
-	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(filter %pp,$(SOURCES))
+types: .venv/packages.stamp
+	$(BIN)/mypy
+
+format: .venv-lint/packages.stamp
+	$(LINT)/ruff check --fix-only --quiet .
+	$(LINT)/ruff format .
+	$(LINT)/clang-format -i $(filter %pp,$(SOURCES))
 
 docs: install
 	$(BIN)/mkdocs build --strict
@@ -93,9 +102,14 @@ define create_environment
 endef
 
 # gymnax would downgrade Gymnasium, and Flax bring forty packages, of which the example needs none.
-.venv/packages.stamp: requirements-dev.txt
+.venv/packages.stamp: requirements-dev.txt requirements-lint.txt
 	$(create_environment)
 	$(@D)/bin/pip install --quiet --no-deps flax==0.12.8 gymnax==1.1.0
+
+.venv-lint/packages.stamp: requirements-lint.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
 
 .venv-demo/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -187,3 +187,29 @@ def update(column, size, **row_format):
 def test_a_malformed_call_is_an_exception(cause, call):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+def test_rows_are_joined_as_if_the_parts_lay_end_to_end():
+    parts = [
+        {"a": (np.arange(6).reshape(3, 2),), "b": np.float32([0, 1, 2]), "only here": np.ones(3)},
+        {"a": (np.arange(6, 10).reshape(2, 2),), "b": np.float32([3, 4])},
+    ]
+    joined = _kernel.join_rows(parts, np.int64([4, 0, 3, 0]))
+    assert list(joined) == ["a", "b"]
+    assert joined["a"][0].tolist() == [[8, 9], [0, 1], [6, 7], [0, 1]]
+    assert joined["b"].tolist() == [4, 0, 3, 0]
+    assert _kernel.join_rows([{"text": np.array(["a"], object)}], np.int64([0])) is None
+
+
+@pytest.mark.parametrize(
+    ("second", "rows", "message"),
+    [
+        (np.zeros(2), [5], "out of range"),
+        (np.zeros(2), [-1], "out of range"),
+        (np.zeros(2, np.float32), [0], "bytes"),
+        (np.zeros((2, 2)), [0], "bytes"),
+    ],
+)
+def test_a_join_checks_its_rows_and_parts(second, rows, message):
+    with pytest.raises(ValueError, match=message):
+        _kernel.join_rows([np.zeros(3), second], np.int64(rows))

@@ -64,7 +64,7 @@ def test_each_batch_has_the_chances_and_weights_of_a_sample(buffer):
         assert batch.weight == pytest.approx((batch.reward / 8) ** -beta, rel=1e-5)
         assert (batch.reward >= 100).sum() in (32, 33)  # the shard's share is 32.6
         assert abs((batch.reward == 101).sum() - 11) <= 5  # stratified within each batch
-        assert batch.reward.flags.owndata
+        assert not isinstance(batch.reward.base, np.ndarray)  # a view would keep all 32 alive
     assert len({batch.id.tobytes() for batch in batches}) == 300
     assert_frequencies(np.concatenate([b.reward for b in batches]), {r: r for r in STORED})
     # Only the batches that were handed out, or lay ready, count.

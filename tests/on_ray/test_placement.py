@@ -49,7 +49,7 @@ def test_shards_reserve_their_memory_and_one_without_room_is_an_error(monkeypatc
         kill(buffer._cluster.shards[0])
         ray.get(other.__ray_ready__.remote(), timeout=60)
         monkeypatch.setattr(cluster, "SECONDS_BETWEEN_CHECKS", 0.05)
-        with pytest.raises(MemoryError, match=r"shard 0 can't be placed: a shard needs .* GB"):
+        with pytest.raises(MemoryError, match=r"shard 0 is down, .* a shard needs .* GB"):
             len(buffer)
         monkeypatch.undo()
         ray.kill(other)

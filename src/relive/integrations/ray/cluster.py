@@ -13,7 +13,6 @@ import numpy as np
 import ray
 from ray.exceptions import (
     ActorDiedError,
-    ActorUnavailableError,
     GetTimeoutError,
     RayError,
     RayTaskError,
@@ -115,7 +114,7 @@ class Cluster:
             checks = checks + 1 if self._waits_for_memory(shard) else 0
             if checks == CHECKS_FOR_ROOM:
                 reason = placement.describe_room(self.call_directory("memory"))
-                raise MemoryError(f"shard {shard} can't be placed: {reason}")
+                raise MemoryError(f"shard {shard} is down, and can't be placed: {reason}")
 
     def open(self, shard: int, reply: Reply | Exception) -> Any:
         """Gives a reply's warnings, and returns its result."""
@@ -195,14 +194,8 @@ class Cluster:
 
     def _waits_for_memory(self, shard: int) -> bool:
         """Whether the shard is down, and no node has room for it."""
-        try:
-            ping = self.shards[shard].ping.options(max_task_retries=0).remote()
-            ray.get(ping, timeout=SECONDS_TO_ANSWER)
-        except ActorUnavailableError:
-            return not placement.has_room(1, self.call_directory("memory"))
-        except RayError:  # it is busy, or is gone for good, which the pending call will tell
-            pass
-        return False
+        is_up, _ = ray.wait([self.shards[shard].ping.remote()], timeout=SECONDS_TO_ANSWER)
+        return not is_up and not placement.has_room(1, self.call_directory("memory"))
 
     def _send_to_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         return {shard: self.send(shard, method, *arguments) for shard in range(len(self.shards))}

@@ -27,9 +27,16 @@ def start_here(kind: type, name: str, *arguments: Any) -> Any:
 
 
 def start_anywhere(kind: type, name: str, memory: int, *arguments: Any) -> Any:
-    """Starts an actor that reserves `memory` bytes, and goes elsewhere if its node is lost."""
+    """Starts an actor that reserves `memory` bytes, and goes elsewhere if its node is lost.
+
+    Its `ping` method gets a thread of its own.
+    """
     options = {"name": name, "memory": memory + TOKEN_BYTES, "scheduling_strategy": "SPREAD"}
-    return ray.remote(kind).options(**options, **_OPTIONS).remote(*arguments)
+    return (
+        ray.remote(concurrency_groups={"ping": 1})(kind)
+        .options(**options, **_OPTIONS)
+        .remote(*arguments)
+    )
 
 
 def has_room(actors: int, memory: int) -> bool:

@@ -50,8 +50,8 @@ def shard_file(folder: str | Path, number: int) -> Path:
 class Shard:
     """Ray builds it again, with the same arguments, whenever its process dies.
 
-    The steps are loaded at the first call. Ray reports an actor as down until its constructor has
-    returned, so a long load in there would look like a wait for memory.
+    The steps are loaded at the first call. No `ping` is answered until the constructor has returned,
+    so a long load in there would look like a wait for memory.
     """
 
     def __init__(
@@ -66,8 +66,9 @@ class Shard:
         self._last_draw: tuple[int | None, Callable[[], None]] = None, lambda: None
         self._warnings: list[str] = []
 
+    @ray.method(concurrency_group="ping")  # type: ignore[untyped-decorator]
     def ping(self) -> None:
-        pass
+        """Shows that the shard is up. It has a thread of its own, and so waits for no call."""
 
     def call(self, method: str, used: dict[int, int], arguments: tuple[Any, ...]) -> bytes:
         """`used` says how many steps the caller took from each of some earlier draws."""
