@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from relive.io import Buffer, Report, read
+from relive.buffer import Buffer
+from relive.io import Report, read
 from relive.io.files import kind_of
 from relive.io.options import LAYOUTS
 from relive.io.reading import MINARI

@@ -1,13 +1,11 @@
 """Offline datasets, in and out. Each format's library is imported only when it is used."""
 
-from relive.buffer import Buffer
 from relive.io.minari_export import MinariOptions, to_minari
 from relive.io.options import Keys, Layout, Role
 from relive.io.reading import from_d4rl, from_minari, read
 from relive.io.report import Report
 
 __all__ = [
-    "Buffer",
     "Keys",
     "Layout",
     "MinariOptions",

@@ -1,10 +1,12 @@
 """Reads a dataset into a buffer: opens the source, and hands it to its layout."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from relive._util import arguments
 from relive.buffer import Buffer
@@ -21,6 +23,10 @@ from relive.io.report import Report
 from relive.io.rows import Dataset
 from relive.io.steps import fill
 from relive.io.tables import of_frame
+from relive.options import LoadOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 MINARI = "minari:"
 OF_COLUMNS: dict[Layout, Callable[[Any, Options], Dataset]] = {
@@ -50,7 +56,7 @@ def read(
     keys: Keys | None = None,
     max_episode_steps: float | None = None,
     extras: Iterable[str] = (),
-    **buffer_options: Any,
+    **buffer_options: Unpack[LoadOptions],
 ) -> tuple[Buffer, Report]:
     """Reads a dataset into a new buffer, and reports how it was understood.
 
@@ -109,7 +115,7 @@ from_d4rl = read
 
 
 def from_minari(
-    dataset: Any, *, extras: Iterable[str] = (), **buffer_options: Any
+    dataset: Any, *, extras: Iterable[str] = (), **buffer_options: Unpack[LoadOptions]
 ) -> tuple[Buffer, Report]:
     """Reads a Minari dataset into a new buffer, and reports what was left out.
 
@@ -124,9 +130,7 @@ def from_minari(
     return fill("minari", minari(dataset, Options.of(None, None, extras)), buffer_options)
 
 
-def _read_checkpoint(
-    path: Path, options: Options, settings: dict[str, Any]
-) -> tuple[Buffer, Report]:
+def _read_checkpoint(path: Path, options: Options, settings: LoadOptions) -> tuple[Buffer, Report]:
     options.refuse_keys("checkpoint")
     options.refuse_limit("a checkpoint says where each episode ends")
     if options.extras:

@@ -18,11 +18,12 @@ from relive.io.messages import within
 from relive.io.report import Report
 from relive.io.rows import Dataset, Rows
 from relive.io.tally import Tally
+from relive.options import LoadOptions
 
 RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
 
-def fill(layout: str, dataset: Dataset, settings: dict[str, Any]) -> tuple[Buffer, Report]:
+def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, Report]:
     tally = Tally()
     checked = _checked(dataset.parts(), tally)
     if dataset.steps is None:
@@ -30,7 +31,8 @@ def fill(layout: str, dataset: Dataset, settings: dict[str, Any]) -> tuple[Buffe
         runs = read_ahead(run for rows in dataset.parts() for run in _runs(rows, tally))
     else:  # each part is loaded whole, so reading ahead would hold one more part in memory
         total, runs = dataset.steps, (run for rows in checked for run in _runs(rows, tally))
-    buffer = Buffer(**{"capacity": max(total, 1), **settings})
+    arguments: dict[str, Any] = {"capacity": max(total, 1), **settings}
+    buffer = Buffer(**arguments)
     with progress("importing", total) as advance:
         for place, steps, is_final_run in runs:
             with within(place):
