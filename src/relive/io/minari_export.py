@@ -22,6 +22,7 @@ from relive.buffer import Buffer
 from relive.errors import NotEnoughData, SchemaError, needs
 from relive.io.layouts.minari import PAIRS_KEY, jpeg_notes
 from relive.io.report import Report
+from relive.io.steps import equal_rows
 from relive.ragged import spread
 from relive.schema import Schema
 
@@ -160,15 +161,7 @@ def _joined(steps: Batch, name: str) -> Nest:
 
 def _jumps(steps: Batch, name: str) -> Array:
     """Tells for each step but the last whether its `next_*` differs from the next step's field."""
-
-    def differ(before: Array, after: Array) -> Array:
-        if before.dtype == TEXT:
-            return np.asarray(before[1:] != after[:-1])
-        a, b = (rows.reshape(len(rows), -1).view(np.uint8) for rows in (before, after))
-        return np.asarray((a[1:] != b[:-1]).any(axis=1))
-
-    differences = map_leaves(differ, steps[name], steps[f"next_{name}"])
-    return np.asarray(np.any(list(leaves(differences)), axis=0))
+    return ~equal_rows(steps[:-1][f"next_{name}"], steps[1:][name])
 
 
 def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:

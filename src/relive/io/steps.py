@@ -47,15 +47,15 @@ def rows_per_run(nest: Nest) -> int:
     return max(RUN_BYTES // max(row_bytes, 1), 1)
 
 
-def follows(next_obs: Nest, obs: Nest) -> Array:
-    """Tells for each row whether `obs` equals `next_obs`."""
+def equal_rows(nest: Nest, other: Nest) -> Array:
+    """Tells for each row whether two nests have the same values in it. NaN equals NaN."""
 
     def equal(a: Array, b: Array) -> Any:
         if a.dtype == object or a.shape != b.shape:
             return np.array([np.array_equal(x, y) for x, y in zip(a, b, strict=True)], bool)
         return equal_or_nan(a, b).all(axis=tuple(range(1, a.ndim)))
 
-    return np.asarray(np.all(list(leaves(map_leaves(equal, next_obs, obs))), axis=0))
+    return np.asarray(np.all(list(leaves(map_leaves(equal, nest, other))), axis=0))
 
 
 def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
@@ -149,4 +149,4 @@ def _count_leaks(steps: dict[str, Any], tally: Tally) -> None:
     finals = map_leaves(lambda leaf: leaf[timeouts], steps["next_obs"])
     firsts = map_leaves(lambda leaf: leaf[timeouts + 1], steps["obs"])
     tally.timeouts += len(timeouts)
-    tally.leaks += int(follows(finals, firsts).sum())
+    tally.leaks += int(equal_rows(finals, firsts).sum())

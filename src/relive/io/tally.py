@@ -40,9 +40,7 @@ class Tally:
     def report(self, layout: str, dataset: Dataset, buffer: Buffer) -> Report:
         stats = buffer.stats()
         overflow = {"the oldest steps, which the capacity doesn't hold": self.steps - len(buffer)}
-        dropped = {
-            reason: count for reason, count in {**self._dropped, **overflow}.items() if count
-        }
+        dropped = {reason: n for reason, n in {**self._dropped, **overflow}.items() if n}
         counts = {
             "terminal rows have their own observation as next_obs": self._placeholders,
             "terminal rows follow another, and so are episodes of one step": self._repeats,

@@ -12,7 +12,7 @@ from relive.io.layouts.order import Order
 from relive.io.lazy import window
 from relive.io.options import Options
 from relive.io.rows import Ends
-from relive.io.steps import follows, rows_per_run
+from relive.io.steps import equal_rows, rows_per_run
 from relive.io.time_limits import by_limit, lengths_so_far, only_ended, timed_out
 
 MEANINGS = {"terminated": "terminations", "continues": "terminations", "truncated": "timeouts"}
@@ -34,10 +34,8 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
     if "continues" in found:
         terminated = found["continues"].per_row() == 0
     truncated = found["truncated"].values if "truncated" in found else never
-    has_terminated, has_truncated = (
-        "terminated" in found or "continues" in found,
-        "truncated" in found,
-    )
+    has_terminated = "terminated" in found or "continues" in found
+    has_truncated = "truncated" in found
     reasons = [f"{found[role].name} marks {m}" for role, m in MEANINGS.items() if role in found]
 
     # `done` only says that an episode ended. `stops` are the ends that no flag need mark.
@@ -87,19 +85,15 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
 
 def _terminals_hold_timeouts(found: Found, flags: Array, stops: Array, options: Options) -> bool:
     """Tells whether `terminals` only says "ended". The sign is that episodes are all one length."""
-    if "terminated" not in found or plain(found["terminated"].name) not in (
-        "terminals",
-        "terminal",
-    ):
+    name = found["terminated"].name if "terminated" in found else ""
+    if plain(name) not in ("terminals", "terminal"):
         return False
-    places = lengths_so_far(flags | stops)
-    lengths = places[flags]
-    if len(lengths) < 2 or lengths.min() != places.max():
+    so_far = lengths_so_far(flags | stops)
+    lengths = so_far[flags]
+    if len(lengths) < 2 or lengths.min() != so_far.max():
         return False
     if options.limit is None:
-        raise SchemaError(
-            f"all episodes have {lengths[0]:,} steps, so {only_ended(found['terminated'].name)}"
-        )
+        raise SchemaError(f"all episodes have {lengths[0]:,} steps, so {only_ended(name)}")
     return bool(options.limit >= lengths[0])
 
 
@@ -130,6 +124,6 @@ def _jumps(found: Found, count: int) -> Array:
     size = rows_per_run(found["obs"].values)
 
     def jumps_from(start: int) -> Array:
-        return ~follows(*map_leaves(lambda leaf: np.asarray(leaf[start : start + size]), pair))
+        return ~equal_rows(*map_leaves(lambda leaf: np.asarray(leaf[start : start + size]), pair))
 
     return np.concatenate([*map(jumps_from, range(0, count - 1, size)), [False]])

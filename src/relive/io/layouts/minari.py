@@ -87,9 +87,9 @@ def _rows(episode: Any, options: Options, pairs: Collection[str]) -> Rows:
     with within(place := f"episode {episode.id}"):
         if any(len(leaf) != count + 1 for leaf in leaves(episode.observations)):
             raise SchemaError(f"observations: expected one more than its {count:,} steps")
-        flags = found["terminated"], found["truncated"]
-        require_rows(flags, count, "rewards")
-        ends = Ends(flags[0].as_flags(), flags[1].as_flags(), np.zeros(count, bool))
+        terminated, truncated = found["terminated"], found["truncated"]
+        require_rows([terminated, truncated], count, "rewards")
+        ends = Ends(terminated.as_flags(), truncated.as_flags(), np.zeros(count, bool))
 
     extras, notes = [], []
     for name in options.extras:
