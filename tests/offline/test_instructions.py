@@ -100,7 +100,7 @@ def test_bytes_that_are_no_text():
 def test_robomimic_without_terminations(tmp_path):
     buffer, report = read(demos(tmp_path), keys={"terminated": None})
     assert buffer.get([2, 5]).truncated.all()
-    assert (report.ends, report.episodes) == ("each group is cut at its end", 2)
+    assert (report.ends, report.episodes) == ("each group is truncated at its end", 2)
 
 
 def test_new_names_reach_the_next_observation_too():

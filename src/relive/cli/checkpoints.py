@@ -6,7 +6,7 @@ from relive.archive._files import read_attachments
 
 
 def summarize_file(path: str) -> tuple[Summary, int | None]:
-    """Summarizes a checkpoint, and counts an archive's kept steps: its ring holds others too."""
+    """Returns a checkpoint's summary and, for an archive, how many of its steps are kept."""
     with opened(path) as container:
         is_archive = container.manifest.is_archive
         kept = int(read_attachments(container)[0].lengths.sum()) if is_archive else None

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         from relive.cli.plot import draw
 
         draw(summary, printable(options.file), options.plot)
-    facts = describe(summary)
+    facts = _describe(summary)
     lines = [*str(report).split("\n"), ""] if report else []
     if report:  # the file's size would be that of the temporary checkpoint
         facts |= {"report": asdict(report) | {"columns": dict(report.columns)}, "file_bytes": None}
@@ -60,7 +60,8 @@ def _summarize(options: argparse.Namespace) -> tuple[Summary, int | None, Report
         return Summary(Checkpoint(ZipReader(file))), None, report
 
 
-def describe(summary: Summary) -> dict[str, Any]:
+def _describe(summary: Summary) -> dict[str, Any]:
+    """Collects the facts that `--json` prints, and from which the text is made."""
     checkpoint = summary.checkpoint
     manifest, state = checkpoint.manifest, checkpoint.manifest.state
     fields = leaves(manifest.schema.fields if manifest.schema else ())

@@ -18,7 +18,7 @@ def draw(summary: Summary, title: str, path: str) -> None:
     returns, lengths, rewards, priorities = figure.subplots(2, 2).flat
     no_episode = "no whole episode"
 
-    if _begin(returns, summary.returns, "Returns over time", no_episode):
+    if _begin_panel(returns, summary.returns, "Returns over time", no_episode):
         _, ids, values = summary.returns.sample[np.argsort(summary.returns.sample[:, 1])].T
         returns.plot(ids, values, ".", markersize=4, alpha=0.4, label="episode")
         if (window := len(values) // 20) > 1:
@@ -27,16 +27,16 @@ def draw(summary: Summary, title: str, path: str) -> None:
             returns.legend()
         returns.set(xlabel="id of the episode's last step", ylabel="return")
         returns.xaxis.set_major_formatter(EngFormatter())
-    if _begin(lengths, summary.lengths, "Episode lengths", no_episode):
+    if _begin_panel(lengths, summary.lengths, "Episode lengths", no_episode):
         values = summary.lengths.sample[:, 2]
-        step = np.ceil((np.ptp(values) + 1) / 40)  # whole numbers, so that no bin is favoured
+        step = np.ceil((np.ptp(values) + 1) / 40)  # so each bin spans equally many lengths
         lengths.hist(values, np.arange(values.min(), values.max() + step + 1, step) - 0.5)
         lengths.set(xlabel="steps", ylabel="episodes")
-    if _begin(rewards, summary.rewards, "Rewards", "no step"):
+    if _begin_panel(rewards, summary.rewards, "Rewards", "no step"):
         rewards.hist(summary.rewards.sample[:, 2], 41, log=True)
         rewards.set(xlabel="reward", ylabel="steps")
         rewards.set_ylim(bottom=0.5)
-    if _begin(priorities, summary.priorities, "Priorities", "no priorities"):
+    if _begin_panel(priorities, summary.priorities, "Priorities", "no priorities"):
         values = summary.priorities.sample[:, 2]
         priorities.hist(np.log10(values[values > 0]), 41, log=bool(values.any()))
         priorities.set(xlabel="log10 of the priority", ylabel="steps")
@@ -44,7 +44,7 @@ def draw(summary: Summary, title: str, path: str) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _begin(axes: Any, series: Distribution, title: str, if_empty: str) -> bool:
+def _begin_panel(axes: Any, series: Distribution, title: str, if_empty: str) -> bool:
     """Gives a panel its title, and tells whether the panel has anything to draw."""
     if len(series.sample) < series.count:
         title += f" (a random {len(series.sample):,} of {series.count:,})"

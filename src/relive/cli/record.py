@@ -43,6 +43,6 @@ def run(options: argparse.Namespace) -> None:
         write_to(buffer._core, file)
 
     with closing(record(gym.make(name), buffer)) as env:
-        # The file is opened first, so that a bad path shows before the work and not after it.
+        # `replace_file` opens the file before it calls `collect`, so a bad path fails at once.
         replace_file(options.output, partial(collect, env))
     print(f"{printable(options.output)}: {steps:,} steps, {buffer.num_episodes:,} whole episodes")

@@ -37,7 +37,7 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
-    """Tells a dataset from a checkpoint. A file of no known format may be a damaged checkpoint."""
+    """Tells a dataset from a checkpoint. A file of no known format counts as a bad checkpoint."""
     if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
         return True
     if source.startswith(MINARI):

@@ -16,7 +16,7 @@ from relive.io.messages import listed
 from relive.io.options import Options
 from relive.io.tables import Table, of_cells
 
-# Each role's usual names, as `plain` spells them. The first is D4RL's.
+# Each role's usual names, as `plain` spells them. A message about a missing role gives the first.
 NAMES = {
     "obs": ("observations", "obs", "observation"),
     "action": ("actions", "action", "acts", "act"),
@@ -44,7 +44,7 @@ NAMES = {
     "step": ("step", "t", "timestep", "stepindex", "frameindex"),
 }
 D4RL_FLAGS = ("terminals", "timeouts", "terminations", "truncations")
-TASK = "task"  # the column that a layout makes of instructions that are kept apart from the rows
+TASK = "task"  # the column of instructions, which a layout makes from a dataset's metadata
 
 
 @lru_cache(4096)  # all groups of a dataset have the same few names
@@ -95,13 +95,13 @@ Found: TypeAlias = dict[str, Column]  # by role; a role that has no column is ab
 
 @dataclass(frozen=True)
 class Columns:
-    """Looks columns up by role or by name. No lookup changes what another one finds."""
+    """Looks up the columns of one file or group, by role or by name. A lookup changes nothing."""
 
-    tree: Mapping[str, Any]
+    tree: Mapping[str, Any]  # the file or the group: columns, and groups of them, by name
     options: Options
     own_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # in place of `NAMES`
-    understood: Sequence[str] = ()  # entries that have no role, and that the layout accounts for
-    order: Array | None = None  # of the rows, if the file's own order is wrong
+    understood: Sequence[str] = ()  # entries with no role that the report doesn't list as unused
+    order: Array | None = None  # the file's row numbers, sorted; None if no sorting is needed
 
     @cached_property
     def names(self) -> list[str]:
@@ -115,7 +115,7 @@ class Columns:
         return self.spelled(*self._usual_names(role))
 
     def candidates(self, role: str) -> list[str]:
-        """Lists the columns that the caller has named for a role, or else the usual ones."""
+        """Lists the columns that `keys` names for a role, or else those with a usual name."""
         if role in self.options.keys:
             return _as_list(self.options.keys[role])
         return [name for name in self.usual(role) if name not in self._named_in_keys]
@@ -168,11 +168,11 @@ class Columns:
         return bool(shape) and shape[1:] in ((), (1,)) and rows in ((), shape[:1])
 
     def _flag(self, role: str) -> Column | None:
-        """Merges the candidates for a flag, which must agree unless the caller has listed them."""
+        """Merges the candidates for a flag, which must agree unless `keys` lists them."""
         names, is_named = self.candidates(role), role in self.options.keys
         if not is_named and role not in self.own_names:
-            # A column that only has a flag's name is left to `check_markers`.
-            names = [name for name in names if name in D4RL_FLAGS or self._is_binary(name)]
+            # A column that has a flag's name but not its values is left to `check_markers`.
+            names = [name for name in names if name in D4RL_FLAGS or self._may_be_flag(name)]
         if not names:
             return None
         columns = [self.take(name) for name in names]
@@ -216,8 +216,8 @@ class Columns:
         """Returns a column's shape, or () for a group or a setting of the whole file."""
         return tuple(getattr(self._look_up(name)[0], "shape", ()))
 
-    def _is_binary(self, name: str) -> bool:
-        if isinstance(self.tree, Table):  # any other value is then a fault, which `as_flags` names
+    def _may_be_flag(self, name: str) -> bool:
+        if isinstance(self.tree, Table):  # in a table, `as_flags` names the row that isn't 0 or 1
             return True
         return self.is_per_row(name) and bool(np.isin(self.take(name).values[:], (0, 1)).all())
 
@@ -242,8 +242,8 @@ class Columns:
     @cached_property
     def _named_in_keys(self) -> set[str]:
         named = [name for names in self.options.keys.values() for name in _as_list(names)]
-        misspelled = [name for name in named if name not in self.tree]
-        return {*named, *self.spelled(*misspelled)}
+        inexact = [name for name in named if name not in self.tree]
+        return {*named, *self.spelled(*inexact)}
 
 
 def merge(columns: Sequence[Column], values: Nest) -> Column:
@@ -252,13 +252,13 @@ def merge(columns: Sequence[Column], values: Nest) -> Column:
     return Column(" + ".join(column.name for column in columns), values, sources)
 
 
-def require_rows(columns: Iterable[Column], count: int, reason: str, spare: int = 0) -> None:
+def require_rows(columns: Iterable[Column], count: int, counted: str, spare: int = 0) -> None:
     """Refuses a column that has fewer than `count` rows, or more than `count + spare`."""
     for column in columns:
         for leaf in leaves(column.values):
             if not leaf.shape or not count <= leaf.shape[0] <= count + spare:
                 raise SchemaError(
-                    f"{column.name}: expected as many rows as {reason} has, {count:,}, "
+                    f"{column.name}: expected as many rows as {counted} has, {count:,}, "
                     f"got shape {leaf.shape}"
                 )
 

@@ -46,8 +46,8 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
     if "acts" in tree and "indices" in tree:
         return "imitation"
     columns = Columns(tree, options)
-    has_d4rl_options = bool(columns.usual("truncated") or columns.usual("next_obs"))
-    if ("episode_terminals" in tree or "discrete_action" in tree) and not has_d4rl_options:
+    has_d4rl_columns = bool(columns.usual("truncated") or columns.usual("next_obs"))
+    if ("episode_terminals" in tree or "discrete_action" in tree) and not has_d4rl_columns:
         is_old = "version" not in tree and ("discrete_action" in tree or "create_mask" in tree)
         return "d3rlpy-1.0" if is_old else "d3rlpy-1.1"
     if "episode_starts" in tree and "obs" in tree:

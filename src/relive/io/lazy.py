@@ -11,11 +11,11 @@ from numpy.lib import format as npy
 from relive._util.casting import Array
 from relive._util.nests import Nest, map_leaves
 
-ReadNext = Callable[[int], Array]  # reads about that many more rows, and at least one
+ReadNext = Callable[[int], Array]  # reads the next rows: about the count given, and at least one
 
 
 class Streamed:
-    """A column that can only be read from its start. Only a slice that moves back begins anew."""
+    """Gives slices of a column that can only be read in order. To go back, it starts again."""
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], begin: Callable[[], ReadNext]
@@ -67,7 +67,7 @@ class Texts:
 
 
 def is_encoded_text(column: Any) -> bool:
-    """Tells whether a column has strings as bytes, as HDF5 gives them at any length."""
+    """Tells whether a column holds strings that are read as bytes, as all of HDF5's are."""
     dtype = getattr(column, "dtype", None)
     if not isinstance(dtype, np.dtype) or not column.shape or column.shape[1:] not in ((), (1,)):
         return False
@@ -85,13 +85,13 @@ def decode(name: str, text: bytes | str) -> str:
 def npy_member(archive: zipfile.ZipFile, name: str) -> Any:
     """Opens an array of an .npz file. An array of pickled objects raises only when it is read."""
 
-    def opened() -> tuple[Any, Any]:
+    def open_past_header() -> tuple[Any, Any]:
         member = archive.open(name)
         is_first_version = npy.read_magic(member) == (1, 0)
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         return member, read(member)
 
-    shape, is_transposed, dtype = opened()[1]
+    shape, is_transposed, dtype = open_past_header()[1]
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     if not dtype.hasobject and (is_transposed or not shape or not row_bytes):
         return npy.read_array(archive.open(name), allow_pickle=False)
@@ -102,7 +102,7 @@ def npy_member(archive: zipfile.ZipFile, name: str) -> Any:
                 f"{name.removesuffix('.npy')}: these are pickled objects, which relive never "
                 "loads. If you trust the file, load it yourself and pass a dict of arrays"
             )
-        member = opened()[0]
+        member = open_past_header()[0]
 
         def read_next(count: int) -> Array:
             if len(data := member.read(count * row_bytes)) < count * row_bytes:

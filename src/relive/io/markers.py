@@ -23,7 +23,7 @@ _MARKERS = {
 
 
 def check_markers(rows: Rows) -> None:
-    """Refuses an unused column that seems to mark episodes, and disagrees with their ends."""
+    """Refuses an unused column that seems to mark episodes, and disagrees with the ends found."""
     columns, options = rows.columns, rows.columns.options
     overridden = [name for role in options.keys for name in columns.usual(role)]
     settled = {*options.extras, *columns.candidates("ignore"), *overridden}
@@ -40,6 +40,7 @@ def check_markers(rows: Rows) -> None:
 
 
 def _agrees(role: str, marker: Column, rows: Rows) -> bool:
+    """Tells whether an unused column, in the role that its name suggests, fits the ends found."""
     terminated, ended = rows.ends.terminated, rows.ends.terminated | rows.ends.is_last
     shape, spelling = tuple(getattr(marker.values, "shape", ())), plain(marker.name)
     if shape in ((len(ended),), (len(ended), 1)):
@@ -48,7 +49,7 @@ def _agrees(role: str, marker: Column, rows: Rows) -> bool:
             all_are_steps = spelling.startswith("valid") and bool(values.all())
             return all_are_steps or _zeros_agree(values == 0, terminated, ended)
         if np.isin(values, (0, 1)).all():
-            # If no other column has the terminations, a `done` at any end could be one.
+            # If no column gives the terminations, a `done` at a truncation may be a termination.
             knows_terminations = rows.found.keys() & {"terminated", "done", "continues"}
             may_be_set = {
                 "start": np.roll(ended, 1),

@@ -85,7 +85,7 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
 
     def episodes() -> Iterator[Any]:
         nonlocal unflagged
-        for steps in _unbroken_runs(buffer):
+        for steps in _unbroken_episodes(buffer):
             if not (steps.terminated[-1] or steps.truncated[-1]):
                 steps.truncated[-1], unflagged = True, unflagged + 1
             yield EpisodeBuffer(
@@ -130,9 +130,10 @@ def _with_lists(nest: Nest) -> Nest:
 
 
 def _chained_pairs(buffer: Buffer, schema: Schema) -> list[str]:
-    """Finds the extras `x` that fit one info with `next_x`, as `record(obs_info=...)` gives them.
+    """Finds the extras `x` that can share one info with their `next_x`.
 
-    The two must have one shape and dtype, and each `next_x` must be the following step's `x`.
+    The two must have one shape and dtype, and each `next_x` must be the following step's `x`, as
+    `record(obs_info=...)` gives them.
     """
     forms = map_leaves(lambda field: (field.shape, field.dtype), schema.fields)
     names = [name for name in schema.extras if not name.startswith("next_")]
@@ -164,7 +165,7 @@ def _jumps(steps: Batch, name: str) -> Array:
     return ~equal_rows(steps[:-1][f"next_{name}"], steps[1:][name])
 
 
-def _unbroken_runs(buffer: Buffer) -> Iterator[Batch]:
+def _unbroken_episodes(buffer: Buffer) -> Iterator[Batch]:
     """Yields the stored steps of each episode, split wherever `obs` isn't the last `next_obs`.
 
     Minari keeps T + 1 observations, so it can't hold such a jump within an episode.

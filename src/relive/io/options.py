@@ -28,7 +28,7 @@ STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 @dataclass(frozen=True)
 class Options:
-    keys: dict[str, str | dict[str, str] | None]  # a dict maps each new name to its column
+    keys: dict[str, str | dict[str, str] | None]  # by role; an inner dict is new name: column
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
 

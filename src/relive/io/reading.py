@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 MINARI = "minari:"
+# The layouts that take an opened file or a dict of arrays, and those that open their own files.
 OF_COLUMNS: dict[Layout, Callable[[Any, Options], Dataset]] = {
     "d4rl": flat.d4rl,
     "table": flat.d4rl,

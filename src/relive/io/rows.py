@@ -1,4 +1,4 @@
-"""What a layout returns: the rows that it found, and where their episodes end."""
+"""The rows that a layout has found, and where their episodes end."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from relive.io.columns import Column, Columns, Found
 
 @dataclass
 class Ends:
-    """Three flags for each row."""
+    """Where episodes end, as three arrays with a bool for each row."""
 
     terminated: Array
     truncated: Array
@@ -41,12 +41,12 @@ class Rows:
     row before it is truncated.
     """
 
-    columns: Columns  # all that there are, so that the unused ones can be checked and listed
+    columns: Columns  # of the whole file or group, so that unused ones can be checked and listed
     found: Found  # `obs`, `action`, and any other role that has a column
     extras: Sequence[Column]
     ends: Ends
     place: str = ""  # the file or the episode, for messages
-    has_final_obs: bool = False  # one episode, whose `obs` has N + 1 rows, as its extras may
+    has_final_obs: bool = False  # the rows are one episode, and `obs` has N + 1. Extras may too
     ends_with_obs: bool = False  # each last row holds the final observation, and is no step
     trusts_ends: bool = False  # unused columns need not agree with the ends
     notes: Sequence[str] = ()
@@ -69,6 +69,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Dataset:
+    """What a layout returns: its `Rows`, in one part or in a part for each file or episode."""
+
     ends: str  # how the episodes' ends are decided, for the report
     parts: Callable[[], Iterable[Rows]]
     notes: Sequence[str] = ()

@@ -24,6 +24,7 @@ RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
 
 def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, Report]:
+    """Checks a dataset's parts, and adds their steps to a new buffer."""
     tally = Tally()
     checked = _checked(dataset.parts(), tally)
     if dataset.steps is None:
@@ -65,11 +66,11 @@ def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
         columns = [found[role] for role in ("obs", "action", "reward", "next_obs") if role in found]
         with within(rows.place):
             if rows.has_final_obs:
-                reason = f"{found['action'].name}, and the final observation,"
-                require_rows([columns.pop(0)], count + 1, reason)
-            reason = "its episode" if rows.place else "the rest"
-            require_rows(columns, count, reason)
-            require_rows(rows.extras, count, reason, spare=int(rows.has_final_obs))
+                counted = f"{found['action'].name}, and the final observation,"
+                require_rows([columns.pop(0)], count + 1, counted)
+            counted = "its episode" if rows.place else "the rest"
+            require_rows(columns, count, counted)
+            require_rows(rows.extras, count, counted, spare=int(rows.has_final_obs))
             if not rows.trusts_ends:
                 check_markers(rows)
         tally.count(rows)
@@ -77,7 +78,7 @@ def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
 
 
 def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """Yields each run's place, its arguments for `extend`, and whether it ends the rows."""
+    """Yields each run's place, its arguments for `extend`, and whether it is the last run."""
     is_dropped, terminated, truncated = rows.is_dropped, rows.ends.terminated, rows.ends.truncated
     truncated = truncated.copy()
     truncated[:-1] |= is_dropped[1:] & ~terminated[:-1]
@@ -94,11 +95,11 @@ def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]
 
 
 def _read(rows: Rows, at: Array) -> dict[str, Any]:
-    """Reads the steps in the rows `at`, but for their flags."""
+    """Reads the steps in the rows `at`, without their flags."""
     first, end, found = int(at[0]), int(at[-1]) + 1, rows.found
 
     def read(column: Column, stop: int = end) -> Nest:
-        """Reads all rows from the run's first, since files are slow for a list of rows."""
+        """Reads one slice, dropped rows included, since a file is slow to give a list of rows."""
         return map_leaves(lambda leaf: np.asarray(leaf[first:stop]), column.values)
 
     def kept(block: Nest) -> Nest:
@@ -144,7 +145,7 @@ def _as_rewards(column: Column, values: Nest, at: Array) -> Array:
 
 
 def _count_leaks(steps: dict[str, Any], tally: Tally) -> None:
-    """Counts the signs that `next_obs` was made by shifting `obs`, across the resets too."""
+    """Counts the timeouts whose `next_obs` is the next episode's first observation."""
     timeouts = np.flatnonzero((steps["truncated"] & ~steps["terminated"])[:-1])
     finals = map_leaves(lambda leaf: leaf[timeouts], steps["next_obs"])
     firsts = map_leaves(lambda leaf: leaf[timeouts + 1], steps["obs"])

@@ -20,7 +20,7 @@ _LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W_eE]*|(array|tensor)\(.*|\[.*\]", re.DOT
 
 
 class Table(Mapping[str, Any]):
-    """Columns by name. Each is converted, and so checked, only when it is wanted."""
+    """Columns by name. A column is converted, and so checked, only at its first use."""
 
     def __init__(self, names: list[Any], convert: Callable[[int], Any]) -> None:
         names = [str(name).strip() for name in names]

@@ -13,13 +13,14 @@ NO_SUCCESSOR = "whose next observation isn't in the data"
 class Tally:
     def __init__(self) -> None:
         self.steps = 0
-        self.timeouts = 0  # that have both a `next_obs` and a row after them
+        self.timeouts = 0  # the timeouts that have both a `next_obs` and a row after them
         self.leaks = 0  # the timeouts whose `next_obs` is the next episode's first observation
         self._dropped: Counter[str] = Counter()
         self._names: dict[str, str] = {}  # of the columns, by role
         self._unused: dict[str, None] = {}  # this and `_notes` are sets that keep their order
         self._notes: dict[str, None] = {}
-        self._placeholders = self._repeats = 0
+        self._placeholders = 0  # terminal rows that get their own observation as `next_obs`
+        self._repeats = 0  # terminal rows that follow a terminal row
 
     def count(self, rows: Rows) -> None:
         self._names |= {role: column.name for role, column in rows.found.items()}

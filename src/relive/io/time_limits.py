@@ -12,8 +12,8 @@ from relive.io.options import Options
 def lengths_so_far(is_last: Array) -> Array:
     """Numbers the rows of each episode, from 1."""
     rows = np.arange(1, len(is_last) + 1)
-    places: Array = rows - np.maximum.accumulate(np.concatenate([[0], (rows * is_last)[:-1]]))
-    return places
+    lengths: Array = rows - np.maximum.accumulate(np.concatenate([[0], (rows * is_last)[:-1]]))
+    return lengths
 
 
 def timed_out(name: str, lengths: Array, options: Options) -> Array:
@@ -32,6 +32,7 @@ def timed_out(name: str, lengths: Array, options: Options) -> Array:
 
 
 def only_ended(name: str) -> str:
+    """Makes the message that asks for `max_episode_steps`."""
     return (
         f"{name} says that episodes ended, but not whether they terminated or ran out of time. "
         "Give max_episode_steps: the env's limit, or inf if it has none"

@@ -53,9 +53,10 @@ def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
     columns = Columns({}, options)  # the file has no other columns, so any extra is missing
 
     def array(name: str) -> Any:
+        """Finds the array `name`, or the tuple that is stored as `name_0`, `name_1` and so on."""
         if name in tree:
             return tree[name]
-        members: list[Any] = []  # of a tuple observation
+        members: list[Any] = []
         while (member := f"{name}_{len(members)}") in tree:
             members.append(tree[member])
         if not members:

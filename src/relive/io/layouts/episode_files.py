@@ -80,6 +80,7 @@ def _each_file(
                         "look like DreamerV2's, but hold the action that was chosen next"
                     )
                 columns, found, has_terminated = episode(tree)
+                # Row 0 has the first observation, to which no action or reward led.
                 late = columns.require("action") | columns.find("reward")
                 extras, count = columns.extras(), late["action"].count_rows()
                 require_rows([found["obs"], *late.values(), *extras], count, "action")

@@ -22,7 +22,7 @@ def find_flags(columns: Columns, count: int) -> Found:
     found = columns.flags("terminated", "truncated", "done", "start") | columns.find("continues")
     require_rows(found.values(), count, "the rest")
     if "continues" in found and "terminated" in found and "done" not in found:
-        # `continues` has the terminations, so the other column only says "ended".
+        # `continues` has the terminations, so the `terminated` column only says "ended".
         found["done"] = found.pop("terminated")
     return found
 
@@ -38,11 +38,12 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
     has_truncated = "truncated" in found
     reasons = [f"{found[role].name} marks {m}" for role, m in MEANINGS.items() if role in found]
 
-    # `done` only says that an episode ended. `stops` are the ends that no flag need mark.
+    # `done` says that an episode ended, but not how. `stops` are the ends that show in other ways:
+    # the next row is of another episode, comes after a gap, or is marked as a start.
     name, done = (found["done"].name, found["done"].values) if "done" in found else ("", None)
     stops = never | order.stops
     if "start" in found and not has_terminated and done is None:
-        # The last episode is complete.
+        # The starts are the only sign of the ends, and the last episode is taken to be complete.
         name, done = found["start"].name, np.append(found["start"].values[1:], True)
     elif "start" in found:
         stops |= np.append(found["start"].values[1:], False)
@@ -65,15 +66,15 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
             reasons.append(f"any other end in {name} is a termination")
         elif not has_truncated or "done" in options.keys:
             truncated = truncated | unexplained
-            reasons.append(f"any other end in {name} is a cut")
+            reasons.append(f"any other end in {name} is a truncation")
         elif unexplained.any():
             raise SchemaError(
                 f"{name} ends an episode in row {unexplained.argmax()}, where neither flag is set. "
-                f"To count that as a cut, pass keys={{'done': {name!r}}}"
+                f"To count that as a truncation, pass keys={{'done': {name!r}}}"
             )
     if (unflagged := stops & ~terminated & ~truncated).any():
         truncated = truncated | unflagged
-        reasons.append(f"{unflagged.sum():,} episodes stop with no flag, and count as cut")
+        reasons.append(f"{unflagged.sum():,} episodes stop with no flag, and count as truncated")
 
     if not (has_truncated or done is not None or "start" in found or order.has_all_ends):
         timeouts, more_reasons = _count_timeouts(found, terminated | truncated, options)
@@ -84,7 +85,7 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
 
 
 def _terminals_hold_timeouts(found: Found, flags: Array, stops: Array, options: Options) -> bool:
-    """Tells whether `terminals` only says "ended". The sign is that episodes are all one length."""
+    """Tells whether `terminals` marks timeouts too. The sign: all episodes have one length."""
     name = found["terminated"].name if "terminated" in found else ""
     if plain(name) not in ("terminals", "terminal"):
         return False

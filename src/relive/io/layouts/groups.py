@@ -1,4 +1,4 @@
-"""An HDF5 group for each episode: robomimic and ManiSkill. Recording goes on after a success."""
+"""An HDF5 group for each episode: robomimic and ManiSkill. Rows may follow a terminal one."""
 
 import json
 import re
@@ -51,8 +51,8 @@ def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
 
 def _describe_ends(usual_flag: str, options: Options) -> str:
     if (name := options.keys.get("terminated", usual_flag)) is None:
-        return "each group is cut at its end"
-    return f"{name} marks terminations, and a group that ends without one is cut"
+        return "each group is truncated at its end"
+    return f"{name} marks terminations, and a group that ends without one is truncated"
 
 
 def _each_group(
@@ -72,7 +72,7 @@ def _each_group(
 
 
 def _find_steps(columns: Columns) -> tuple[Found, Ends]:
-    """Finds what a group has in both layouts, which is all but the next observation."""
+    """Finds a group's columns and ends, except `next_obs`, which differs between the layouts."""
     found = columns.require("action") | columns.find("obs", "reward") | columns.flags("terminated")
     if "obs" not in found or not list(leaves(found["obs"].values)):
         raise SchemaError(

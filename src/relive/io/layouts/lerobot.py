@@ -39,7 +39,7 @@ def lerobot(folder: Path, options: Options) -> Dataset:
     elif done:
         ends = by_limit(done[0], options)
     else:
-        ends = "episode_index groups the rows, and each is cut"
+        ends = "episode_index groups the rows, and each group is truncated"
     if "terminated" in options.keys or not done:
         options.refuse_limit("episode_index says where each episode ends")
     tasks = _tasks(folder / "meta")

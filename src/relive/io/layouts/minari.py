@@ -101,7 +101,8 @@ def _rows(episode: Any, options: Options, pairs: Collection[str]) -> Rows:
                 f"{name}: missing from the infos of {place}, and {key!r} doesn't have a row for "
                 "every observation"
             )
-        # An extra gets the rows that the steps returned, unless those are for its `next_*` twin.
+        # An info's row goes with the `next_obs` of a step, or with its `obs` if the extra has a
+        # `next_*` twin that is read from the same info.
         has_twin = f"next_{name}" in options.extras
         of_obs = name in pairs or (has_twin and f"next_{name}" not in infos)
         values = map_leaves(partial(_step_rows, count, of_obs), infos[key])
@@ -118,7 +119,7 @@ def _rows(episode: Any, options: Options, pairs: Collection[str]) -> Rows:
 
 
 def _step_rows(steps: int, of_obs: bool, rows: Array) -> Array:
-    """Takes a row for each step from an info, which has a row for each observation."""
+    """Takes each step's row from an info: the row of its `obs`, or else that of its `next_obs`."""
     if len(rows) == steps + 1:  # some datasets have no row for the reset
         rows = rows[:-1] if of_obs else rows[1:]
     if len(rows) and isinstance(rows[0], bytes):  # Minari leaves text as HDF5 gives it

@@ -14,7 +14,7 @@ NAMES = {"truncated": ["terminals"], "valid": ["valids"], "continues": ["masks"]
 
 
 def is_ogbench(tree: Mapping[str, Any], options: Options) -> bool:
-    """Tells whether data has one of OGBench's forms, and the caller hasn't explained its ends."""
+    """Tells whether data has one of OGBench's forms, unless `keys` says what marks its ends."""
     explained = options.keys.keys() & {"terminated", "truncated", "done", "start", "episode"}
     if "terminals" not in tree or explained:
         return False
@@ -54,4 +54,4 @@ def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
     ends = Ends(terminated, never if ends_with_obs else terminals, is_last)
     rows = Rows(columns, found, columns.extras(), ends, ends_with_obs=ends_with_obs)
     rule = "masks is 0 at terminations" if "continues" in found else "none terminates"
-    return Dataset(f"terminals cuts trajectories, and {rule}", lambda: [rows])
+    return Dataset(f"terminals truncates trajectories, and {rule}", lambda: [rows])

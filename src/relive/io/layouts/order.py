@@ -14,7 +14,7 @@ class Order(NamedTuple):
     found: Found  # the columns that give the order
     rows: Array | None = None  # the file's rows in that order; None if they are in order already
     stops: Array | bool = False  # for each ordered row, whether the next one isn't its successor
-    has_all_ends: bool = False  # every episode ends at a stop
+    has_all_ends: bool = False  # `stops` marks the end of every episode
 
 
 def find_order(columns: Columns) -> Order:
@@ -29,7 +29,7 @@ def find_order(columns: Columns) -> Order:
     ranks = [_ranks(column.values[:].reshape(-1)) for column in labels]
     groups = np.array(ranks or [np.zeros(count, int)])
     rows = np.lexsort(groups[::-1])
-    changes = (np.diff(groups[:, rows]) != 0).any(0)
+    changes = (np.diff(groups[:, rows]) != 0).any(0)  # the next row is of another env or episode
     has_all_ends = has_episodes = bool(episodes)
     stops = np.append(changes, has_episodes)
     found = {"episode": merge(labels, groups)} if labels else {}
@@ -66,12 +66,12 @@ def _interruptions(
     forward = gaps[~changes & ~is_reset]
     if not len(forward) or (times != np.round(times)).any():  # seconds can't show a missing step
         return np.asarray(is_reset)
-    stride = 1 if forward.min() == 1 else np.median(forward)  # a frame skip makes it larger
+    stride = 1 if forward.min() == 1 else np.median(forward)  # above 1 under a frame skip
     return np.asarray(is_reset | (gaps >= 2 * stride))
 
 
 def _ranks(labels: Array) -> Array:
-    """Numbers the labels in their order, in which `run 9` comes before `run 10`."""
+    """Replaces each label by its rank, in an order in which `run 9` comes before `run 10`."""
     distinct, ranks = np.unique(labels, return_inverse=True)
     if labels.dtype.kind in "OUS":
         order = sorted(range(len(distinct)), key=lambda at: by_number(distinct[at]))
