@@ -233,3 +233,14 @@ def test_a_saved_batch_comes_back(tmp_path):
 def test_a_bad_option_is_named(error, cause, options):
     with pytest.raises(error, match=cause):
         read(five_rows(terminals=LAST, timeouts=THIRD), **options)
+
+
+def test_several_markers_are_ignored_with_one_flag(tmp_path, capsys):
+    markers = {"timeouts": NEVER, "game_over": THIRD, "resets": STARTS}
+    command = ["inspect", str(hdf5(tmp_path / "a.h5", doubtful(markers))), "--keys"]
+    assert main([*command, "ignore=game_over"]) == 2
+    assert "keys={'ignore': 'resets'}" in capsys.readouterr().err
+    assert main([*command, "ignore=game_over", "--keys", "ignore=resets"]) == 2
+    assert "List several columns as ignore=one,other" in capsys.readouterr().err
+    assert main([*command, "ignore=game_over,resets"]) == 0
+    assert "not imported: 'game_over', 'resets'" in capsys.readouterr().out
