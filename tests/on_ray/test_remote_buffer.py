@@ -10,7 +10,7 @@ import ray
 import torch
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from remote_helpers import draws, fill_unevenly, process_of
+from remote_helpers import ask, draws, fill_unevenly, process_of
 
 import relive
 from relive.integrations.gymnasium import record
@@ -264,6 +264,10 @@ def test_the_manual_s_example_runs(tmp_path, monkeypatch):
 
 def test_shards_spread_over_two_nodes_and_survive_the_loss_of_one(tmp_path):
     """The second node joins the local one, and like it uses the loopback address only."""
+
+    def this_node():
+        return ray.get_runtime_context().get_node_id()
+
     settings = RayParams(
         gcs_address=ray.get_runtime_context().gcs_address,
         node_ip_address="127.0.0.1",
@@ -281,8 +285,12 @@ def test_shards_spread_over_two_nodes_and_survive_the_loss_of_one(tmp_path):
     with RemoteBuffer(24, shards=2, seed=0) as buffer:
         stored = fill_unevenly(buffer)
         buffer.save(tmp_path)
-        add_run(buffer, [7], stream=1)
-        assert_frequencies(draws(buffer, 10, 128), dict.fromkeys([*stored, 7], 1))
+        nodes = [ask(shard, lambda _: this_node()) for shard in buffer._cluster.shards]
+        assert len(set(nodes)) == 2
+        doomed = 1 - nodes.index(this_node())
+        add_run(buffer, [7], stream=doomed)
+        now = [*stored[1:], 7] if doomed == 0 else [*stored, 7]  # shard 0 is full
+        assert_frequencies(draws(buffer, 10, 128), dict.fromkeys(now, 1))
         second.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
-        with pytest.warns(relive.ReliveWarning, match="shard 1 died, losing at least 1 steps"):
+        with pytest.warns(relive.ReliveWarning, match=f"shard {doomed} died, losing at least 1 st"):
             assert sorted(set(buffer.sample(500).reward)) == stored
