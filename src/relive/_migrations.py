@@ -2,6 +2,7 @@
 
 A pickle holds an object's attributes by name. When a class changes those, its `__setstate__` passes
 the state through a function here, which tests/released checks against files of each release.
+The adapters of other libraries need more than a state, and use `integrations/_migrations.py`.
 """
 
 from typing import Any, TypeAlias

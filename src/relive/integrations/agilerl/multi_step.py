@@ -15,7 +15,7 @@ import relive
 from relive._util.casting import Array
 from relive._util.nests import leaves, map_leaves
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations.agilerl.layout import Layout, Step
+from relive.integrations.agilerl.form import Form, Step
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
@@ -57,8 +57,8 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         """Returns the one-step rows of `n_step - 1` calls ago, or None if there are none."""
         with LOCK:
             step, rows = self._write(data)
-            if self._layout:
-                self.__dict__["done_key"] = self._layout.keys["terminated"]
+            if self._form:
+                self.__dict__["done_key"] = self._form.keys["terminated"]
             kept = map_leaves(_copy, step), rows
             self._held_back.append(kept)
             self._window.append(kept)
@@ -99,19 +99,13 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         super().__setstate__(state)
         Drawer.__setstate__(self, {})
 
-    def _migrate_from_0_1(self) -> None:
-        super()._migrate_from_0_1()
-        done_key = None if self.buffer is None else "done"
-        self.__dict__.update(reward_key="reward", ns_key="next_obs", done_key=done_key)
-        self._window: deque[tuple[Step, int]] = deque(self._held_back)
-
     def _forget(self) -> None:
         super()._forget()
         self._held_back: deque[tuple[Step, int]] = deque()  # stored, but not yet to be drawn
-        self._window = deque()
+        self._window: deque[tuple[Step, int]] = deque()
 
-    def _lay_out(self, step: Step) -> Layout:
-        return Layout.of_windows(step, self.dtype, self.reward_key, self.done_key, self.ns_key)
+    def _form_of(self, step: Step) -> Form:
+        return Form.of_windows(step, self.dtype, self.reward_key, self.done_key, self.ns_key)
 
     def _capacity_for(self, envs: int) -> int:
         # It runs ahead of its partner, whose oldest steps it must still hold.
@@ -129,9 +123,9 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
                 self.buffer = relive.Buffer.load(path, capacity=capacity)
 
     def _one_step(self, step: Step, rows: int) -> Any:
-        layout = self._layout or Layout({})
+        form = self._form or Form({})
         on_cpu = all(getattr(values, "is_cpu", True) for values in leaves(step))
-        return layout.to_tensordict(step, rows, self.dtype, self.device, on_cpu)
+        return form.to_tensordict(step, rows, self.dtype, self.device, on_cpu)
 
 
 class Window(Sequence[Any]):

@@ -75,13 +75,6 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
     def tree_ptr(self) -> int:
         return self._cursor
 
-    def _migrate_from_0_1(self) -> None:
-        super()._migrate_from_0_1()
-        del self.__dict__["_sampler"]
-        self.max_priority = 1.0
-        if self.buffer is not None:
-            self.max_priority = float(self.buffer.priorities(self.buffer.ids()).max(initial=1))
-
     def _forget(self) -> None:
         super()._forget()
         self.max_priority = 1.0

@@ -12,9 +12,10 @@ from relive._util import arguments
 from relive._util.casting import Array, to_array, to_ids
 from relive._util.nests import map_leaves
 from relive.errors import warn
+from relive.integrations import _migrations
 from relive.integrations._drawers import LOCK, next_seed
 from relive.integrations._internal import skip_check_for_reset_rows
-from relive.integrations.agilerl.layout import CPU, Layout, Step, step_of
+from relive.integrations.agilerl.form import CPU, Form, Step, step_of
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher
 
@@ -48,6 +49,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     """
 
     buffer: Any
+    _form: Any
     max_size = Setting()
 
     # AgileRL's constructors aren't called, since one of them would allocate its own trees.
@@ -127,26 +129,17 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         return read_only(torch.cat([rows, rows.new_zeros(self.max_size - len(rows))]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_watcher" in state:
-            self._migrate_from_0_1()
-
-    def _migrate_from_0_1(self) -> None:
-        watcher = self.__dict__.pop("_watcher")
-        self._watched = watcher and watcher.last
-        self._layout: Any = None
-        if self.buffer is not None:
-            self._layout = Layout.of_release_0_1(self.buffer.schema, self.dtype)
+        vars(self).update(_migrations.agilerl_buffer(state))
 
     def _forget(self) -> None:
-        self.buffer = self._layout = None
+        self.buffer = self._form = None
         self._released = 0  # the ids below this one can be drawn
         self._just_ended: Any = None
 
     # Writing
 
-    def _lay_out(self, step: Step) -> Layout:
-        return Layout.of_steps(step, self.dtype)
+    def _form_of(self, step: Step) -> Form:
+        return Form.of_steps(step, self.dtype)
 
     def _create(self, envs: int) -> relive.Buffer:
         sampler = relive.Uniform(replace=False)
@@ -175,19 +168,19 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
                 real, rows, truncated = torch.from_numpy(streams), len(streams), truncated[streams]
                 step = map_leaves(lambda values: values[real], step)
 
-        layout = self._layout or self._lay_out(step)
-        step = layout.narrowed(step, self.dtype)
+        form = self._form or self._form_of(step)
+        step = form.narrowed(step, self.dtype)
         if self.buffer is None:
             # A trial, so that a refusal settles nothing and takes no seed.
             trial = relive.Buffer(1, sampler=relive.Prioritized())
-            layout.write(trial, step, rows, truncated, **options)
+            form.write(trial, step, rows, truncated, **options)
             if rows:
-                self.buffer, self._layout = self._create(envs), layout
+                self.buffer, self._form = self._create(envs), form
         if self.buffer is not None:
             self._make_room(envs)
-            ids = layout.write(self.buffer, step, rows, truncated, streams=streams, **options)
-            if not (watched or self._warned) and {"obs", "terminated"} <= layout.keys.keys():
-                self._look_for_reset_steps(ids, step[layout.keys["terminated"]])
+            ids = form.write(self.buffer, step, rows, truncated, streams=streams, **options)
+            if not (watched or self._warned) and {"obs", "terminated"} <= form.keys.keys():
+                self._look_for_reset_steps(ids, step[form.keys["terminated"]])
         if watched:
             watched.unread, watched.was_refused = 0, False
         return step, rows
@@ -231,7 +224,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         return ids
 
     def _transitions(self, batch: relive.Batch, done: Any = None) -> Any:
-        step = self._layout.read(batch, done)
+        step = self._form.read(batch, done)
         if self.device not in ("cpu", CPU):
             step = dict(relive.Batch(step).to_torch(self.device))
-        return self._layout.to_tensordict(step, batch.size, self.dtype, self.device)
+        return self._form.to_tensordict(step, batch.size, self.dtype, self.device)

@@ -7,6 +7,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from relive._util.casting import Array, to_array
+from relive.integrations import _migrations
 
 
 class LastStep:
@@ -61,13 +62,7 @@ class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
         return result
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "last" not in state:  # release 0.1
-            self.last = LastStep(self.num_envs)
-            for name in {"is_real", "truncated", "finished", "unread"} & state.keys():
-                setattr(self.last, name, vars(self).pop(name))
-            if vars(self).pop("was_reset", False):
-                self.last.were_reset.update(range(self.num_envs))
+        vars(self).update(_migrations.agilerl_watcher(state))
 
 
 def _flags(name: str, values: Any) -> Array:

@@ -17,10 +17,18 @@ import relive
 from relive._util import arguments
 from relive._util.atomic import replace_file
 from relive._util.casting import Array
-from relive._util.nests import map_leaves
+from relive.integrations import _migrations
 from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations.ding.collated import can_collate, collate
-from relive.integrations.ding.columns import Columns, Episode, Form, copy_of, stack, unstack
+from relive.integrations.ding.columns import (
+    Episode,
+    Form,
+    add_columns,
+    columns_of,
+    copy_of,
+    stack,
+    unstack,
+)
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
 
 # What an episode has outside the columns: the keys whose columns don't count, and each step's rest.
@@ -92,7 +100,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
                 stacked = form.kinds.keys() - unfit
                 loose = [_loose_part(episode, stacked, unfit) for episode in data]
             self._make_room(len(steps))
-            _extend(self._buffer, columns, is_last, form.is_paired)
+            add_columns(self._buffer, columns, is_last, form.is_paired)
             self._form = form
             self._bounds += [self._bounds[-1] + end for end in ends]
             self._loose += loose
@@ -136,9 +144,9 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             if self._fits_columns(chosen, her_model):
                 first, lengths = self._extents(chosen)
                 if her_model is None:
-                    return collate(form.kinds, _columns(self._buffer.get(_runs(first, lengths))))
+                    return collate(form.kinds, columns_of(self._buffer.get(_runs(first, lengths))))
                 episodes, steps, goals = her_model._choose_steps(lengths)
-                columns = _columns(self._buffer.get(first[episodes] + steps))
+                columns = columns_of(self._buffer.get(first[episodes] + steps))
                 goal_obs = self._buffer.get(first[episodes] + goals, fields=["next_obs"]).next_obs
                 kinds = form.kinds | {"reward": torch.float32}
                 return collate(kinds, relabel_columns(columns, goal_obs))
@@ -164,7 +172,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
     def load_state_dict(self, _state_dict: dict[str, Any]) -> None:
         """Replaces the episodes. As in DI-engine, a state that has only `data` adds them."""
-        if "_bounds" in _state_dict:  # release 0.1
+        if "_bounds" in _state_dict:  # an old form, which `_restore` migrates
             self._restore(copy.deepcopy(_state_dict))
             return
         if "data" not in _state_dict:
@@ -219,7 +227,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         self.clear()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_migrated(state))
+        super().__setstate__(_migrations.ding_buffer(state))
 
     # DI-engine's own names for its ring, which has no public way to list the episodes.
 
@@ -250,7 +258,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
     def _restore(self, state: dict[str, Any]) -> None:
         with LOCK:
-            self.__dict__.update(_migrated(state))
+            self.__dict__.update(_migrations.ding_buffer(state))
             self._evict()
 
     def _evict(self) -> None:
@@ -266,7 +274,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         for ids in np.array_split(self._buffer.ids(), len(self._buffer) // 1024 + 1):
             if len(ids):
                 batch = self._buffer.get(ids)
-                _extend(larger, _columns(batch), batch.truncated, self._form.is_paired)
+                add_columns(larger, columns_of(batch), batch.truncated, self._form.is_paired)
         self._buffer, self._bounds = larger, [bound - self._bounds[0] for bound in self._bounds]
 
     def _choose(self, size: int, sample_range: slice | None, replace: bool) -> list[int] | None:
@@ -296,7 +304,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             return []
         first, lengths = self._extents(chosen)
         ids, ends = _runs(first, lengths), lengths.cumsum()
-        steps = unstack(self._form.kinds, _columns(self._buffer.get(ids)), len(ids))
+        steps = unstack(self._form.kinds, columns_of(self._buffer.get(ids)), len(ids))
         episodes = [steps[start:end] for start, end in pairwise([0, *ends.tolist()])]
         for index, episode in zip(chosen, episodes, strict=True):
             if loose := self._loose[index]:
@@ -311,18 +319,6 @@ BUFFER_REGISTRY.register("relive_episode")(EpisodeReplayBuffer)
 stock.EpisodeReplayBuffer.register(EpisodeReplayBuffer)  # for isinstance
 
 
-def _migrated(state: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1 had a column for every value."""
-    if "_loose" in state:
-        return state
-    state = state | {"_loose": [None] * (len(state["_bounds"]) - 1), "_form": None}
-    if kinds := state.pop("_kinds"):
-        first = state["_buffer"].get(state["_bounds"][0])
-        blank = map_leaves(np.zeros_like, _columns(first))
-        state["_form"] = Form(kinds, blank, is_paired=type(first.obs) is not tuple)
-    return state
-
-
 def _runs(first: Array, lengths: Array) -> Array:
     """The ids of these episodes' steps."""
     ends = lengths.cumsum()
@@ -333,18 +329,3 @@ def _runs(first: Array, lengths: Array) -> Array:
 def _loose_part(episode: Episode, stacked: set[str], unfit: frozenset[str]) -> Loose:
     rests = [{k: copy_of(v) for k, v in step.items() if k not in stacked} for step in episode]
     return (unfit, rests) if unfit or any(rests) else None
-
-
-def _extend(buffer: relive.Buffer, columns: Columns, is_last: Array, is_paired: bool) -> None:
-    # Only the observations have a meaning to relive here: it stores large ones once.
-    rest = dict(columns)
-    obs, next_obs = (rest.pop("obs"), rest.pop("next_obs")) if is_paired else ((), ())
-    zeros = np.zeros(len(is_last), np.float32)
-    buffer.extend(obs, (), zeros, next_obs, zeros != 0, is_last, rest=rest)
-
-
-def _columns(batch: relive.Batch) -> Columns:
-    rest: Columns = batch["rest"]
-    return (
-        rest if type(batch.obs) is tuple else {"obs": batch.obs, "next_obs": batch.next_obs} | rest
-    )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import relive
+from relive._util.casting import Array
 from relive._util.nests import map_leaves
 
 Step: TypeAlias = dict[str, Any]
@@ -127,6 +128,19 @@ def unstack(kind: Kind, column: Any, rows: int) -> list[Any]:
     arrays = column if column.ndim > 1 else [column[row, ...] for row in range(rows)]
     tensors = list(map(torch.from_numpy, arrays))
     return tensors if not rows or tensors[0].dtype == kind else [t.to(kind) for t in tensors]
+
+
+def add_columns(buffer: relive.Buffer, columns: Columns, is_last: Array, is_paired: bool) -> None:
+    # Only the observations have a meaning to relive here: it stores large ones once.
+    rest = dict(columns)
+    obs, next_obs = (rest.pop("obs"), rest.pop("next_obs")) if is_paired else ((), ())
+    zeros = np.zeros(len(is_last), np.float32)
+    buffer.extend(obs, (), zeros, next_obs, zeros != 0, is_last, rest=rest)
+
+
+def columns_of(batch: relive.Batch) -> Columns:
+    paired = {} if type(batch.obs) is tuple else {"obs": batch.obs, "next_obs": batch.next_obs}
+    return {**paired, **batch["rest"]}
 
 
 def copy_of(value: Any) -> Any:

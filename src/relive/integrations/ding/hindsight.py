@@ -9,6 +9,7 @@ import torch
 import relive
 from relive._util import arguments
 from relive._util.casting import Array
+from relive.integrations import _migrations
 from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations.ding.columns import Columns, Episode, Form, Step, copy_of
 
@@ -90,9 +91,7 @@ class HerRewardModel(Drawer):
         return is_plain and has_rows and has_tensors and form.blank["obs"].ndim > 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # Release 0.1 held a lambda here, which would keep this one from being pickled in turn.
-        self._hindsight = relive.Hindsight(_any_reward, strategy=self._hindsight.strategy, ratio=1)
+        super().__setstate__(_migrations.ding_her_model(state))
 
     def _part_from_the_parent(self, child: int) -> None:
         super()._part_from_the_parent(child)

@@ -112,7 +112,6 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         for evicted in (numbers["info_number"] - capacity).tolist() if numbers else ():
             if evicted >= 0:
                 self._infos.pop(evicted, None)
-                self._infos.pop(evicted % capacity, None)  # as release 0.1 numbered them
 
     def reset(self) -> None:
         super().reset()

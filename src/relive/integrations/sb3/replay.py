@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
 from relive._util import arguments
+from relive.integrations import _migrations
 from relive.integrations._internal import STEP_KEYS, options_of, wait_for_saves
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
@@ -274,7 +275,6 @@ class ReplayBuffer(StockArrays):
         return vars(self) | ({"buffer": Placed(self.buffer)} if is_built else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if isinstance(buffer := state["buffer"], Placed):  # a shallow copy
-            self.buffer = buffer.buffer
-        self._none_done = [False] * self.n_envs  # release 0.1 saved none
+        if isinstance(state["buffer"], Placed):  # a shallow copy
+            state = state | {"buffer": state["buffer"].buffer}
+        vars(self).update(_migrations.sb3_buffer(state))
