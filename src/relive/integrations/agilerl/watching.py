@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from relive._util.casting import Array, to_array
 from relive.integrations import _migrations
+from relive.integrations.gymnasium.rows import as_mask
 
 
 class LastStep:
@@ -36,9 +36,8 @@ class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
         if not isinstance(env, Env | VectorEnv):
             raise TypeError(f"watch takes a Gymnasium env or vector env, got {type(env).__name__}")
         envs: Any = env if isinstance(env, VectorEnv) else SyncVectorEnv([lambda: env])
-        mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get(
-            "autoreset_mode"
-        )
+        mode = getattr(envs.unwrapped, "autoreset_mode", None)
+        mode = mode or envs.metadata.get("autoreset_mode")
         if AutoresetMode(mode or AutoresetMode.NEXT_STEP) is not AutoresetMode.NEXT_STEP:
             raise ValueError(f"AgileRL's loop needs next-step autoreset, and this env has {mode}")
         super().__init__(envs)
@@ -47,7 +46,7 @@ class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
     def reset(self, **options: Any) -> Any:
         mask = (options.get("options") or {}).get("reset_mask")  # which the env then removes
         result = self.env.reset(**options)
-        mask = np.ones(self.num_envs, bool) if mask is None else _flags("reset_mask", mask)
+        mask = np.ones(self.num_envs, bool) if mask is None else as_mask("reset_mask", mask)
         self.last.finished = self.last.finished & ~mask
         self.last.were_reset.update(np.flatnonzero(mask).tolist())
         self.last.unread = 0
@@ -55,15 +54,11 @@ class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
 
     def step(self, actions: Any) -> Any:
         result, last = self.env.step(actions), self.last
-        last.is_real, last.truncated = ~last.finished, _flags("truncated", result[3])
-        last.finished = _flags("terminated", result[2]) | last.truncated
+        last.is_real, last.truncated = ~last.finished, as_mask("truncated", result[3]).copy()
+        last.finished = as_mask("terminated", result[2]) | last.truncated
         # A step that the buffer refused may be offered again, or left out.
         last.unread, last.was_refused = 1 if last.was_refused else last.unread + 1, False
         return result
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_migrations.agilerl_watcher(state))
-
-
-def _flags(name: str, values: Any) -> Array:
-    return to_array(name, values).astype(bool).reshape(-1)

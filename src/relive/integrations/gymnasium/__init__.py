@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, overload
 
-from relive import Buffer
+from relive.integrations import Recordable
 from relive.integrations.gymnasium.host import VectorEnv, gym
 from relive.integrations.gymnasium.single import RecordedEnv
 from relive.integrations.gymnasium.vector import RecordedVectorEnv
-
-if TYPE_CHECKING:
-    from relive.integrations.ray import RemoteBuffer
 
 __all__ = ["RecordedEnv", "RecordedVectorEnv", "record"]
 
@@ -19,7 +16,7 @@ __all__ = ["RecordedEnv", "RecordedVectorEnv", "record"]
 @overload
 def record(
     env: gym.Env[Any, Any],
-    buffer: Buffer | RemoteBuffer,
+    buffer: Recordable,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
@@ -27,14 +24,14 @@ def record(
 @overload
 def record(
     env: VectorEnv[Any, Any, Any],
-    buffer: Buffer | RemoteBuffer,
+    buffer: Recordable,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
 ) -> RecordedVectorEnv: ...
 def record(
     env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any],
-    buffer: Buffer | RemoteBuffer,
+    buffer: Recordable,
     *,
     step_info: Iterable[str] = (),
     obs_info: Iterable[str] = (),
@@ -46,7 +43,7 @@ def record(
 
     Args:
         env: An `Env` or a `VectorEnv`. What is stored is what this env gives and takes.
-        buffer: Where the steps go.
+        buffer: Where the steps go: a `Buffer` or a `RemoteBuffer`.
         step_info: Keys of `info` that describe a step, such as `is_success`. Each is an extra.
         obs_info: Keys of `info` that describe an observation, such as `action_mask`. Each gives
             two extras: `action_mask` for `obs`, and `next_action_mask` for `next_obs`.

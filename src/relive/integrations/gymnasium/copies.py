@@ -1,23 +1,16 @@
 """Copies what envs and policies hand over, since they reuse their arrays. No value changes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from relive import Buffer
 from relive._kernel import copy_array
 from relive._util.casting import Array, natural_dtype, to_array, to_dtype
-from relive._util.nests import format_path, leaves, map_leaves
+from relive._util.nests import Path, format_path, leaves, map_leaves
+from relive.integrations import Recordable
 from relive.integrations._internal import is_text, match_fields, to_texts
-
-if TYPE_CHECKING:
-    from relive.integrations.ray import RemoteBuffer
-
-Path: TypeAlias = tuple[str | int, ...]
 
 FITS_FLOAT32 = 2**24  # it holds every integer up to here
 
@@ -25,7 +18,7 @@ FITS_FLOAT32 = 2**24  # it holds every integer up to here
 class Copier:
     """Makes NumPy copies that the buffer takes as it would have taken the originals."""
 
-    def __init__(self, buffer: Buffer | RemoteBuffer, rows: tuple[int, ...]) -> None:
+    def __init__(self, buffer: Recordable, rows: tuple[int, ...]) -> None:
         self._buffer, self._rows = buffer, rows
         self._dtypes: dict[Path, np.dtype[Any]] = {}
 
@@ -38,11 +31,8 @@ class Copier:
         if type(fields) is tuple:
             return tuple(self.of_space(*pair) for pair in zip(fields, value, strict=True))
         if fields.ragged:
-            return (
-                value
-                if type(value) is str and not self._rows
-                else fields.convert(value, self._rows)
-            )
+            is_one_string = type(value) is str and not self._rows
+            return value if is_one_string else fields.convert(value, self._rows)
         if type(value) is np.ndarray:
             if fields.dtype.kind != "f" or value.dtype.kind == "f":
                 return value.copy()

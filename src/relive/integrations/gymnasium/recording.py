@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from relive import Buffer, Schema, SchemaError
+from relive import Schema, SchemaError
 from relive.errors import warn
+from relive.integrations import Recordable
 from relive.integrations._internal import STEP_KEYS
 from relive.integrations.gymnasium.copies import Copier, snapshot
 from relive.integrations.gymnasium.host import gym
-
-if TYPE_CHECKING:
-    from relive.integrations.ray import RemoteBuffer
 
 AFTER_FAILURE = (
     "this step isn't recorded: an earlier step or reset didn't finish, so where it started from "
@@ -29,7 +27,7 @@ class Recording:
 
     def _start(
         self,
-        buffer: Buffer | RemoteBuffer,
+        buffer: Recordable,
         spaces: tuple[gym.Space[Any], gym.Space[Any]],
         step_info: Iterable[str],
         obs_info: Iterable[str],
@@ -89,7 +87,7 @@ def info_keys(
     return step_keys, obs_keys, names
 
 
-def writer_of(buffer: Buffer | RemoteBuffer) -> Any:
+def writer_of(buffer: Recordable) -> Any:
     if not hasattr(buffer, "writer"):
         cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
         kind = type(buffer).__name__
@@ -98,8 +96,8 @@ def writer_of(buffer: Buffer | RemoteBuffer) -> Any:
 
 
 def attachable(extras: dict[str, Any], taken: set[str]) -> dict[str, Any]:
-    for name in extras.keys() & taken:
-        raise SchemaError(f"{name}: this comes from the step itself, and can't be attached")
+    if clashes := extras.keys() & taken:
+        raise SchemaError(f"{min(clashes)}: this comes from the step itself, and can't be attached")
     return dict(snapshot(extras))  # a recurrent state may be updated before the step
 
 

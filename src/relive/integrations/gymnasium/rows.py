@@ -44,9 +44,8 @@ def pick_rows(
 
 
 def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
-    if (isinstance(rows, Ragged) or is_text(rows, False)) and getattr(rows, "shape", ()) == (
-        num_envs,
-    ):
+    varies_in_size = isinstance(rows, Ragged) or is_text(rows, False)
+    if varies_in_size and getattr(rows, "shape", ()) == (num_envs,):
         return rows[streams]
     if isinstance(rows, Sequence) and len(rows) == num_envs:
         return [rows[stream] for stream in streams]  # as an array, its floats would be float64

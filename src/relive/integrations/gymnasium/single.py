@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from relive import Buffer
+from relive.integrations import Recordable
 from relive.integrations.gymnasium.copies import snapshot
 from relive.integrations.gymnasium.host import AutoresetMode, gym
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next, from_info
-
-if TYPE_CHECKING:
-    from gymnasium.envs.registration import EnvSpec
-
-    from relive.integrations.ray import RemoteBuffer
 
 AFTER_END = (
     "this env's episode has ended, so the step that follows isn't recorded until it is reset. "
@@ -28,7 +23,7 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        buffer: Buffer | RemoteBuffer,
+        buffer: Recordable,
         step_info: Iterable[str] = (),
         obs_info: Iterable[str] = (),
     ) -> None:
@@ -37,7 +32,7 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
         self._autoreset = _autoreset_wrapper(env)
 
     @property
-    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+    def spec(self) -> gym.envs.registration.EnvSpec | None:  # type: ignore[override]
         """The wrapped env's. `gym.make` rebuilds each wrapper in a spec, and has no buffer."""
         return self.env.spec
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from relive import Buffer, SchemaError
+from relive import SchemaError
 from relive._util.casting import Array
 from relive._util.nests import leaves
+from relive.integrations import Recordable
 from relive.integrations._internal import try_add_where
 from relive.integrations.gymnasium import resets
 from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next
 from relive.integrations.gymnasium.rows import as_mask, episodes_go_on, pick_rows, with_final_obs
 from relive.integrations.gymnasium.vector_info import merge, read_columns
-
-if TYPE_CHECKING:
-    from relive.integrations.ray import RemoteBuffer
 
 AFTER_END = (
     "an env's episode has ended, so the step that follows isn't recorded until it is reset. With "
@@ -32,7 +30,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        buffer: Buffer | RemoteBuffer,
+        buffer: Recordable,
         step_info: Iterable[str] = (),
         obs_info: Iterable[str] = (),
     ) -> None:
@@ -115,9 +113,8 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         if len(streams) == len(is_real):
             self._writer.add_batch(*step, **extras)
         elif len(streams):
-            self._writer.add_batch(
-                **pick_rows(step, extras, streams, len(is_real)), streams=streams
-            )
+            real_rows = pick_rows(step, extras, streams, len(is_real))
+            self._writer.add_batch(**real_rows, streams=streams)
 
     def _restart(self, was_reset: Array, info: dict[str, Any]) -> None:
         """Follows a reset of some envs. Only those have an info."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from relive import SchemaError
 from relive._util.casting import Array
-from relive._util.nests import format_path
-from relive.integrations.gymnasium.copies import Copier, Path
+from relive._util.nests import Path, format_path
+from relive.integrations.gymnasium.copies import Copier
 from relive.integrations.gymnasium.recording import from_info
 from relive.integrations.gymnasium.rows import as_mask
 

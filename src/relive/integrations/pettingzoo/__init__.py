@@ -1,25 +1,24 @@
 """Records a PettingZoo environment's steps into a buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from relive import Buffer
 from relive._util import arguments
-from relive.integrations.pettingzoo.host import AECEnv, ParallelEnv
+from relive.errors import needs
+from relive.integrations import Recordable
+
+with needs("pettingzoo", "pettingzoo"):
+    from pettingzoo import AECEnv, ParallelEnv
+
 from relive.integrations.pettingzoo.parallel import RecordedParallelEnv
 from relive.integrations.pettingzoo.turns import RecordedAECEnv
-
-if TYPE_CHECKING:
-    from relive.integrations.ray import RemoteBuffer
 
 __all__ = ["RecordedAECEnv", "RecordedParallelEnv", "record"]
 
 
 def record(
     env: Any,
-    buffer: Buffer | RemoteBuffer | Mapping[Any, Buffer | RemoteBuffer | None],
+    buffer: Recordable | Mapping[Any, Recordable | None],
     *,
     per_agent: bool | None = None,
     step_info: Iterable[str] = (),

@@ -35,9 +35,8 @@ class JointSteps:
         self._blanks = {name: map_leaves(_zeros, agents.fields[name]) for name in ("obs", "action")}
         self._state_fields = {}
         if hasattr(env, "state_space"):
-            self._state_fields["state"] = Schema.from_example(0, 0, state=env.state_space).fields[
-                "state"
-            ]
+            schema = Schema.from_example(0, 0, state=env.state_space)
+            self._state_fields["state"] = schema.fields["state"]
 
     def state(self) -> dict[str, Any]:
         fields = self._state_fields

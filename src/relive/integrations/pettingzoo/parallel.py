@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pettingzoo.utils.wrappers import BaseParallelWrapper
+
 from relive.errors import warn
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, attachable
 from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome, View, entry
-from relive.integrations.pettingzoo.host import BaseParallelWrapper
 from relive.integrations.pettingzoo.joint import JointSteps, Scene
 from relive.integrations.pettingzoo.streams import AgentStreams
 

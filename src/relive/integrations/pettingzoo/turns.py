@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pettingzoo.utils.wrappers import BaseWrapper
+
 from relive.errors import warn
 from relive.integrations.gymnasium.recording import attachable
 from relive.integrations.pettingzoo.agents import Agent, Agents, Move, View
-from relive.integrations.pettingzoo.host import BaseWrapper
 from relive.integrations.pettingzoo.streams import AgentStreams
 
 VANISHED = (
@@ -96,13 +97,10 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
             else:
                 view = agents.view(agent, obs, info)
             # The reward that `last()` gives: all since the agent's move.
-            reward, flags = (
-                env._cumulative_rewards[agent],
-                (env.terminations[agent], env.truncations[agent]),
-            )
-            self._streams.add(
-                agent, move, agents.outcome(agent, view, reward, flags, info), attached
-            )
+            reward = env._cumulative_rewards[agent]
+            flags = env.terminations[agent], env.truncations[agent]
+            outcome = agents.outcome(agent, view, reward, flags, info)
+            self._streams.add(agent, move, outcome, attached)
         except BaseException:
             self._streams.end_episode(agent)  # no window may bridge the lost step
             raise
