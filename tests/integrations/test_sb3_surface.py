@@ -397,9 +397,9 @@ def test_hindsight_options_by_position():
     ours, theirs = HerReplayBuffer(*arguments), sb3.HerReplayBuffer(*arguments)
     for name in ("n_sampled_goal", "her_ratio", "goal_selection_strategy", "copy_info_dict"):
         assert getattr(ours, name) == getattr(theirs, name)
-    with pytest.raises(TypeError, match="n_sampled_goal both by position and by name"):
+    with pytest.raises(TypeError, match="multiple values for argument 'n_sampled_goal'"):
         HerReplayBuffer(*arguments, n_sampled_goal=2)
-    with pytest.raises(TypeError, match="too many positional arguments"):
+    with pytest.raises(TypeError, match="to 12 positional arguments but 13 were given"):
         HerReplayBuffer(*arguments, 0)
 
 

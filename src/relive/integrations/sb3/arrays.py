@@ -7,9 +7,9 @@ import numpy as np
 from stable_baselines3.common import buffers as stock
 
 import relive
-from relive._util.casting import Array
+from relive._util.casting import FLOAT32, Array
 from relive._util.nests import leaves, map_leaves
-from relive.integrations.sb3.rows import FLOAT32, to_field
+from relive.integrations.sb3.rows import to_field
 
 _RUN_BYTES = 16 << 20
 

@@ -1,15 +1,23 @@
 """SB3's hindsight buffer interface, over a relive buffer."""
 
+from __future__ import annotations
+
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import stable_baselines3 as sb3
+import torch
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
-from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her.goal_selection_strategy import (
+    KEY_TO_GOAL_STRATEGY,
+    GoalSelectionStrategy,
+)
 
 import relive
 from relive._util.casting import Array
@@ -17,9 +25,12 @@ from relive.integrations.sb3.arrays import ReadOnlyDict, derived, read_only, sto
 from relive.integrations.sb3.options import HER_OPTIONS
 from relive.integrations.sb3.replay import ReplayBuffer
 from relive.integrations.sb3.rows import fit_infos
+from relive.options import HostOptions
 
-_DEFAULTS = 4, "future", False
-_SHARED_ARGUMENTS = 4  # from `device` to `handle_timeout_termination`
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Strategy: TypeAlias = GoalSelectionStrategy | Literal["future", "final", "episode", "random"]
 
 
 class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
@@ -30,6 +41,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
     """
 
     _further_options = HER_OPTIONS
+    _hindsight: relive.Hindsight
 
     def __init__(
         self,
@@ -37,15 +49,18 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         observation_space: spaces.Dict,
         action_space: spaces.Space[Any],
         env: VecEnv,
-        *arguments: Any,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
         n_sampled_goal: int = 4,
-        goal_selection_strategy: Any = "future",
+        goal_selection_strategy: Strategy = "future",
         copy_info_dict: bool = False,
-        **options: Any,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        **options: Unpack[HostOptions],
     ) -> None:
-        n_sampled_goal, goal_selection_strategy, copy_info_dict = _by_position_or_name(
-            arguments[_SHARED_ARGUMENTS:], (n_sampled_goal, goal_selection_strategy, copy_info_dict)
-        )
         keys = getattr(observation_space, "spaces", {})
         if "achieved_goal" not in keys or "desired_goal" not in keys:
             raise ValueError("HER needs a Dict observation with achieved_goal and desired_goal")
@@ -54,10 +69,11 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         self.env, self.n_sampled_goal, self.copy_info_dict = env, n_sampled_goal, copy_info_dict
         self._hindsight = relive.Hindsight(self._reward, ratio=1 - 1 / (n_sampled_goal + 1))
         self.goal_selection_strategy = goal_selection_strategy
-        # An info may hold anything, so the dicts stay objects, and a step keeps its number.
+        # An info may hold anything, so the dicts stay objects. A step's `info_number` is its key.
         self._infos: dict[int, dict[str, Any]] = {}
-        shared = arguments[:_SHARED_ARGUMENTS]
-        super().__init__(buffer_size, observation_space, action_space, *shared, **options)
+        sizes = buffer_size, observation_space, action_space
+        settings = device, n_envs, optimize_memory_usage, handle_timeout_termination
+        super().__init__(*sizes, *settings, n_steps=n_steps, gamma=gamma, **options)
 
     @property
     def her_ratio(self) -> float:
@@ -74,7 +90,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         return KEY_TO_GOAL_STRATEGY.get(self._hindsight.strategy, self._hindsight.strategy)
 
     @goal_selection_strategy.setter
-    def goal_selection_strategy(self, strategy: Any) -> None:
+    def goal_selection_strategy(self, strategy: Strategy) -> None:
         name: Any = str(getattr(strategy, "name", strategy)).lower()  # `Hindsight` checks it
         self._hindsight = replace(self._hindsight, strategy=name)
 
@@ -89,38 +105,27 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             return
         if len(infos) != self.n_envs:
             infos = fit_infos(infos, self.n_envs)
-        numbers = self._number_infos(infos)
-        self._keep_infos(numbers, infos)
-        super().add(obs, next_obs, action, reward, done, infos, **numbers)
-        self._drop_infos(numbers)
+        with self._keeping_infos(infos) as extras:
+            super().add(obs, next_obs, action, reward, done, infos, **extras)
 
-    def _number_infos(self, infos: Any) -> dict[str, Any]:
+    @contextmanager
+    def _keeping_infos(self, infos: Any) -> Iterator[dict[str, Any]]:
         if not self.copy_info_dict:
-            return {}
+            yield {}
+            return
         if infos is None:
             raise ValueError("copy_info_dict is on, and the other buffer has no infos")
         added = self.buffer.stats().added
-        return {"info_number": np.arange(added, added + len(infos))}
-
-    def _keep_infos(self, numbers: dict[str, Any], infos: Any) -> None:
-        if numbers:
-            copies = copy.deepcopy(infos)
-            self._infos.update(zip(numbers["info_number"].tolist(), copies, strict=True))
-
-    def _drop_infos(self, numbers: dict[str, Any]) -> None:
-        capacity = self.buffer.capacity
-        for evicted in (numbers["info_number"] - capacity).tolist() if numbers else ():
-            if evicted >= 0:
-                self._infos.pop(evicted, None)
+        numbers = np.arange(added, added + len(infos))
+        # The infos come first, so that no stored step is ever without its info.
+        self._infos.update(zip(numbers.tolist(), copy.deepcopy(infos), strict=True))
+        yield {"info_number": numbers}
+        for evicted in (numbers - self.buffer.capacity).tolist():
+            self._infos.pop(evicted, None)
 
     def reset(self) -> None:
         super().reset()
         self._infos.clear()
-
-    def _draw(
-        self, count: int, env: VecNormalize | None, beta: float | None, **options: Any
-    ) -> Any:
-        return super()._draw(count, env, beta, hindsight=self._hindsight)
 
     def _reward(self, achieved: Any, desired: Any, extras: dict[str, Any]) -> Any:
         if self.env is None:
@@ -197,13 +202,3 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         super().__setstate__(state)
         ratio, strategy = vars(self).pop("her_ratio"), vars(self).pop("_strategy")
         self._hindsight = relive.Hindsight(self._reward, strategy=strategy, ratio=ratio)
-
-
-def _by_position_or_name(positional: tuple[Any, ...], named: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The values of `HER_OPTIONS`, which SB3 takes by position too."""
-    if len(positional) > len(HER_OPTIONS):
-        raise TypeError("HerReplayBuffer got too many positional arguments")
-    for name, _, value, default in zip(HER_OPTIONS, positional, named, _DEFAULTS, strict=False):
-        if value != default:
-            raise TypeError(f"HerReplayBuffer got {name} both by position and by name")
-    return *positional, *named[len(positional) :]

@@ -28,7 +28,11 @@ _PASSED_BY_SB3 = {"buffer_size", "device", "env", "n_envs", "optimize_memory_usa
 
 class _Prioritized(OffPolicyAlgorithm):
     def __init__(
-        self, *arguments: Any, sampler: Any = None, final_beta: float = 1.0, **options: Any
+        self,
+        *arguments: Any,
+        sampler: relive.Prioritized | relive.RankPrioritized | None = None,
+        final_beta: float = 1.0,
+        **options: Any,
     ) -> None:
         self.sampler = relive.Prioritized() if sampler is None else sampler
         if not hasattr(self.sampler, "alpha"):

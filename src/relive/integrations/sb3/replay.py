@@ -1,9 +1,12 @@
 """SB3's replay buffer interface, over a relive buffer."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
 from relive._util import arguments
+from relive._util.nests import map_leaves
 from relive.integrations import _migrations
 from relive.integrations._internal import STEP_KEYS, options_of, wait_for_saves
 from relive.integrations.sb3.arrays import StockArrays, run_length
@@ -23,6 +27,10 @@ from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
 from relive.integrations.sb3.options import check_names
 from relive.integrations.sb3.placement import Placed, Postponed
 from relive.integrations.sb3.rows import fit_step, split_done
+from relive.options import HostOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class ReplayBuffer(StockArrays):
@@ -42,6 +50,7 @@ class ReplayBuffer(StockArrays):
     """
 
     _further_options: tuple[str, ...] = ()
+    _hindsight: relive.Hindsight | None = None
 
     # SB3's constructor isn't called, since it would allocate its own arrays.
     def __init__(
@@ -56,7 +65,7 @@ class ReplayBuffer(StockArrays):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        **buffer_options: Any,
+        **buffer_options: Unpack[HostOptions],
     ) -> None:
         check_names(type(self).__name__, buffer_options, self._further_options)
         if optimize_memory_usage:
@@ -85,7 +94,7 @@ class ReplayBuffer(StockArrays):
         if "seed" not in buffer_options:
             # The draw advances the generator, so the next buffer gets another seed.
             buffer_options["seed"] = int(np.random.randint(2**63, dtype=np.int64))  # noqa: NPY002
-        options = {"capacity": self.buffer_size * n_envs, "schema": schema, **buffer_options}
+        options: Any = {"capacity": self.buffer_size * n_envs, "schema": schema, **buffer_options}
         try:
             self.buffer = relive.Buffer(**options)
         except BaseException as error:
@@ -144,16 +153,14 @@ class ReplayBuffer(StockArrays):
         batch = self._draw(batch_size, env, beta)
         return self._as_samples(batch, env), self._tensor(batch.weight[:, None]), batch.id
 
-    def _draw(
-        self, count: int, env: VecNormalize | None, beta: float | None, **options: Any
-    ) -> Any:
+    def _draw(self, count: int, env: VecNormalize | None, beta: float | None) -> Any:
         return self.buffer.sample(
             count,
             n_step=self.n_steps,
             gamma=self.gamma,
             beta=beta,
             reward_transform=env.normalize_reward if env is not None and env.norm_reward else None,
-            **options,
+            hindsight=self._hindsight,
         )
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
@@ -169,19 +176,15 @@ class ReplayBuffer(StockArrays):
 
     def _as_samples(self, batch: relive.Batch, env: VecNormalize | None) -> Any:
         def observations(obs: Any) -> Any:
-            obs = obs if env is None else env.normalize_obs(obs)
-            if isinstance(obs, dict):
-                return {key: observations_of(rows) for key, rows in obs.items()}
-            return observations_of(obs)
+            return map_leaves(with_an_axis, obs if env is None else env.normalize_obs(obs))
 
-        def observations_of(rows: Any) -> torch.Tensor:
+        def with_an_axis(rows: Any) -> torch.Tensor:
             return self._tensor(rows if rows.ndim > 1 else rows[:, None])
 
         discounts = None
         if self.n_steps > 1:  # unlike relive's, without the mask of terminations
-            discounts = self._tensor(
-                np.power(self.gamma or 0, batch.steps[:, None], dtype=np.float32)
-            )
+            powers = np.power(self.gamma or 0, batch.steps[:, None], dtype=np.float32)
+            discounts = self._tensor(powers)
         kind: Any = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
         return kind(
             observations(batch.obs),
@@ -235,15 +238,14 @@ class ReplayBuffer(StockArrays):
         if not isinstance(other, stock.ReplayBuffer):
             raise TypeError(f"extend_from takes an SB3 replay buffer, got {type(other).__name__}")
         with relive.Buffer(1, schema=self.buffer.schema, check_continuity=False) as trial:
-            for run in self._runs_of(other):  # a bad value is to show before anything is evicted
-                trial.extend(**run.values, **self._number_infos(run.infos))
+            for run in self._runs_of(other):  # a bad value must show before anything is evicted
+                blanks = {name: np.zeros_like(run.streams) for name in self._extras()}
+                trial.extend(**run.values, **blanks)
         is_own = getattr(other, "buffer", None) is self.buffer  # then a write may evict what's next
         with self.buffer.writer() as writer:
             for run in list(self._runs_of(other)) if is_own else self._runs_of(other):
-                numbers = self._number_infos(run.infos)
-                self._keep_infos(numbers, run.infos)
-                writer.add_batch(**run.values, streams=run.streams, **numbers)
-                self._drop_infos(numbers)
+                with self._keeping_infos(run.infos) as extras:
+                    writer.add_batch(**run.values, streams=run.streams, **extras)
                 if run.cut:
                     writer.end_episode(run.streams[-1])
 
@@ -260,15 +262,9 @@ class ReplayBuffer(StockArrays):
                 values["truncated"] = np.zeros_like(values["truncated"])
             yield run._replace(values=values)
 
-    def _number_infos(self, infos: Any) -> dict[str, Any]:
-        """The extras by which the next steps will find these infos."""
-        return {}
-
-    def _keep_infos(self, numbers: dict[str, Any], infos: Any) -> None:
-        """Comes before the add, so that no stored step is ever without its info."""
-
-    def _drop_infos(self, numbers: dict[str, Any]) -> None:
-        """Forgets those of the steps that these have evicted."""
+    def _keeping_infos(self, infos: Any) -> AbstractContextManager[dict[str, Any]]:
+        """Surrounds a write, and gives the extras by which its steps will find their infos."""
+        return nullcontext({})
 
     def __getstate__(self) -> dict[str, Any]:
         is_built = not isinstance(self.buffer, Postponed)

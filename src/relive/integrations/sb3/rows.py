@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 import relive
-from relive._util.casting import Array, same_but_for_unit_axes, to_array, to_dtype
-
-FLOAT32 = np.dtype(np.float32)
+from relive._util.casting import FLOAT32, Array, same_but_for_unit_axes, to_array, to_dtype
 
 
 def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[str, Any]:
