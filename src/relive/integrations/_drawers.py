@@ -1,4 +1,4 @@
-"""What keeps the adapters of AgileRL and DI-engine right under threads and forks."""
+"""The lock and the random generators that make AgileRL's and DI-engine's adapters safe to fork."""
 
 import threading
 from multiprocessing.context import get_spawning_popen
@@ -10,19 +10,19 @@ import torch
 
 from relive._util.system import on_fork
 
-# One lock for all buffers: a fork can then wait for it, and no pickle has to leave it out.
+# All buffers share one lock, so that a fork can wait for every thread, and no pickle holds a lock.
 LOCK = threading.RLock()
 
 
 def next_seed() -> int:
-    """Follows from `torch.manual_seed`, and differs from one call to the next."""
+    """A new seed from torch's generator, so that `torch.manual_seed` settles it."""
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 class Drawer:
-    """Has a generator of its own, which a copy in a child process doesn't share.
+    """Gives an adapter a random generator of its own, which a child process reseeds.
 
-    It isn't NumPy's global one, which some of DI-engine's envs reseed at every reset.
+    NumPy's global generator won't do: some of DI-engine's envs reseed it at every reset.
     """
 
     def _seed_generator(self, seed: int | None) -> None:
@@ -35,10 +35,10 @@ class Drawer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if child := vars(self).pop("_child", 0):
-            self._part_from_the_parent(child)
+            self._reseed_in_child(child)
         _drawers.add(self)
 
-    def _part_from_the_parent(self, child: int) -> None:
+    def _reseed_in_child(self, child: int) -> None:
         self._rng = np.random.default_rng([int(self._rng.integers(2**63)), child])
 
 
@@ -60,7 +60,7 @@ def _before_a_fork() -> None:
 def _in_the_child() -> None:
     LOCK.release()
     for drawer in _drawers:
-        drawer._part_from_the_parent(_children)
+        drawer._reseed_in_child(_children)
 
 
 on_fork(before=_before_a_fork, after_in_parent=LOCK.release, after_in_child=_in_the_child)

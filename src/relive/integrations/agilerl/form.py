@@ -22,13 +22,13 @@ DONE_KEYS = ("done", "termination", "terminated")
 
 @dataclass(frozen=True)
 class Form:
-    """Settled by a buffer's first transition.
+    """How a buffer stores transitions, as its first transition settles it.
 
     Attributes:
         keys: The transition's key for each of relive's fields that it fills. Every other key goes
             into the extra `rest`.
         rounded: The paths of the floating observations, which are stored as the buffer's dtype.
-        bits: Those of them that are kept as the bits of bfloat16, which NumPy lacks.
+        bits: The paths in `rounded` that are stored as uint16, since NumPy lacks bfloat16.
         wide_reward: Whether `rest` has the reward too, since relive's own is float32.
     """
 
@@ -39,7 +39,7 @@ class Form:
 
     @classmethod
     def of_steps(cls, step: Step, dtype: torch.dtype) -> "Form":
-        """Any keys will do. Those that relive knows the meaning of get its checks and savings."""
+        """The form for single steps. Keys that match relive's fields get its checks and savings."""
         keys = {"action": "action"} if "action" in step else {}
         for obs in ("state", "obs"):
             if _are_alike(step.get(obs), step.get(f"next_{obs}")):
@@ -47,7 +47,7 @@ class Form:
         # Several agents' rewards and dones are nests, and may be NaN.
         if _is_reward(step.get("reward")) and not isinstance(step.get("done"), dict):
             keys["reward"] = "reward"
-        if _is_flag(step.get("done")):
+        if _has_one_per_env(step.get("done")):
             keys["terminated"] = "done"
         is_wide = "reward" in keys and step["reward"].dtype == dtype == torch.float64
         return cls(keys, *_floating_observations(step, keys, dtype), is_wide)
@@ -56,12 +56,12 @@ class Form:
     def of_windows(
         cls, step: Step, dtype: torch.dtype, reward: str, done: str | None, next_obs: str
     ) -> "Form":
-        """An n-step return needs a reward, a flag and a next observation."""
+        """The form for n-step returns, which need a reward, a flag and a next observation."""
         done = next((key for key in (done, *DONE_KEYS) if key in step), None)
         if done is None:
             raise relive.SchemaError(f"done: the transition has none of {', '.join(DONE_KEYS)}")
         _require(step, reward, next_obs)
-        if not _is_flag(step[done]):
+        if not _has_one_per_env(step[done]):
             raise relive.SchemaError(f"{done}: n-step returns need one flag for each env")
         keys = {"reward": reward, "terminated": done}
         if "action" in step:
@@ -75,14 +75,14 @@ class Form:
         return cls(keys, *_floating_observations(step, keys, dtype))
 
     def narrowed(self, step: Step, dtype: torch.dtype) -> Step:
-        """The step as it is stored. Refuses what `dtype` would ruin, now or in a batch."""
+        """Casts a step for storage. Refuses a value that `dtype` would ruin, now or in a batch."""
 
         def narrow(path: Path, value: Any) -> Any:
             if path in self.bits:
-                return _checked(path, value, torch.bfloat16).view(torch.uint16)
+                return _checked_cast(path, value, torch.bfloat16).view(torch.uint16)
             if value.dtype == dtype or not value.is_floating_point():
                 return value
-            rounded = _checked(path, value, dtype)
+            rounded = _checked_cast(path, value, dtype)
             is_finer = dtype.itemsize > value.dtype.itemsize
             return rounded if is_finer or path in self.rounded else value
 
@@ -110,7 +110,7 @@ class Form:
     def to_tensordict(
         self, step: Step, rows: int, dtype: torch.dtype, device: Any, on_cpu: bool = True
     ) -> Any:
-        """From stored arrays or tensors. As in AgileRL, a value with one axis becomes a column."""
+        """Builds AgileRL's batch. As in its own buffers, a value with one axis becomes a column."""
         tensors = self._tensors(step, dtype, ())
         if not (on_cpu and device in ("cpu", CPU)):
             return TensorDict(tensors, [rows], device=device)
@@ -164,7 +164,7 @@ def _require(step: Step, *keys: str) -> None:
             raise relive.SchemaError(f"{key}: missing from the transition")
 
 
-def _checked(path: Path, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _checked_cast(path: Path, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if value.dtype == dtype:
         return value
     rounded = value.to(dtype)
@@ -199,12 +199,12 @@ def _are_alike(one: Any, other: Any) -> bool:
     return bool(map_leaves(outline, one) == map_leaves(outline, other))
 
 
-def _is_flag(value: Any) -> bool:
+def _has_one_per_env(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.shape[1:].numel() == 1
 
 
 def _is_reward(value: Any) -> bool:
-    return _is_flag(value) or (isinstance(value, torch.Tensor) and value.ndim == 2)
+    return _has_one_per_env(value) or (isinstance(value, torch.Tensor) and value.ndim == 2)
 
 
 def _map_paths(function: Callable[[Path, Any], Any], nest: Step, path: Path = ()) -> Step:

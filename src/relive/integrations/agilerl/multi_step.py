@@ -51,7 +51,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         self.n_step, self.gamma = n_step, gamma
         self.reward_key, self.ns_key, self.done_key = "reward", "next_obs", None
         super().__init__(max_size, device, dtype)
-        self._seed_generator(0)  # the first add seeds it again
+        self._seed_generator(0)  # a placeholder: the first add takes a seed from torch
 
     def add(self, data: Any) -> Any:
         """Returns the one-step rows of `n_step - 1` calls ago, or None if there are none."""
@@ -85,15 +85,15 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
             return self._transitions(batch, done)
 
     @property
-    def n_step_buffer(self) -> "Window":
+    def n_step_buffer(self) -> "LastTransitions":
         """The last `n_step` transitions, to read. Its `clear()` ends every env's windows there."""
-        return Window(self)
+        return LastTransitions(self)
 
     @n_step_buffer.setter
     def n_step_buffer(self, transitions: Iterable[Any]) -> None:
         if list(transitions):
             raise ValueError("n_step_buffer can only be emptied: give transitions to add")
-        Window(self).clear()
+        LastTransitions(self).clear()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -108,7 +108,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         return Form.of_windows(step, self.dtype, self.reward_key, self.done_key, self.ns_key)
 
     def _capacity_for(self, envs: int) -> int:
-        # It runs ahead of its partner, whose oldest steps it must still hold.
+        # This buffer runs ahead of the one-step buffer, whose oldest steps it must still hold.
         return int(self.max_size + max(self.n_step - 1, len(self._held_back)) * envs)
 
     def _create(self, envs: int) -> relive.Buffer:
@@ -116,7 +116,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         return relive.Buffer(self._capacity_for(envs))
 
     def _make_room(self, envs: int) -> None:
-        """More envs, or a larger `n_step`, hold back more steps."""
+        """Grows the buffer if more envs, or a larger `n_step`, now hold back more steps."""
         if (capacity := self._capacity_for(envs)) > self.buffer.capacity:
             with tempfile.TemporaryDirectory() as folder:  # only a checkpoint keeps the ids
                 self.buffer.save(path := Path(folder, "steps"))
@@ -128,8 +128,8 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         return form.to_tensordict(step, rows, self.dtype, self.device, on_cpu)
 
 
-class Window(Sequence[Any]):
-    """Stands for AgileRL's deque. It has none of the methods that change one, but for `clear`."""
+class LastTransitions(Sequence[Any]):
+    """Stands in for AgileRL's deque `n_step_buffer`. Only `clear` can change it."""
 
     def __init__(self, memory: MultiStepReplayBuffer) -> None:
         self._memory = memory
@@ -147,7 +147,7 @@ class Window(Sequence[Any]):
             return read_only(self._memory._one_step(step, rows).clone())
 
     def clear(self) -> None:
-        """The steps that were pending are kept, with shorter windows."""
+        """Ends every env's windows here. The pending steps are kept, with shorter windows."""
         with LOCK:
             self._memory._window.clear()
             if self._memory.buffer is not None:

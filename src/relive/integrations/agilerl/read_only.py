@@ -1,4 +1,4 @@
-"""Copies that stand for stored data. A write to one could only be lost, so it raises."""
+"""Read-only copies of stored data. A write to a copy would be lost, so it raises."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 
 class ReadOnlyTensor(torch.Tensor):
-    """Its views are read-only too. Whatever is computed or copied from it is a plain tensor."""
+    """A tensor that refuses writes, as do its views. A result or a copy is a plain tensor."""
 
     @classmethod
     def __torch_function__(

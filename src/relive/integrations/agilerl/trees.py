@@ -1,4 +1,4 @@
-"""AgileRL's two segment trees, as views of a prioritized buffer's priorities."""
+"""AgileRL's two segment trees, which read and write a prioritized buffer's priorities."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ FLOOR = 1e-5  # the least priority
 
 
 class _Tree:
-    """A leaf is read or written in place. Anything else builds the whole tree."""
+    """Reads and writes leaves in the buffer. A sum or a search builds AgileRL's whole tree."""
 
     _kind: Any
     _memory: Any

@@ -1,4 +1,4 @@
-"""AgileRL's plain buffer, and all that the other two share with it."""
+"""AgileRL's plain buffer, and the base of its n-step and prioritized buffers."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from relive.integrations.agilerl.watching import LastStep, Watcher
 
 
 class Setting:
-    """An attribute that the first add puts to use. A later change would be lost, so it raises."""
+    """An attribute that can't change after the first add, which builds the buffer from it."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -52,7 +52,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     _form: Any
     max_size = Setting()
 
-    # AgileRL's constructors aren't called, since one of them would allocate its own trees.
+    # AgileRL's constructors aren't called, since the prioritized one would allocate its trees.
     def __init__(
         self, max_size: int, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
@@ -133,7 +133,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     def _forget(self) -> None:
         self.buffer = self._form = None
-        self._released = 0  # the ids below this one can be drawn
+        self._released = 0  # steps with a lower id can be drawn
         self._just_ended: Any = None
 
     # Writing
@@ -146,14 +146,14 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())
 
     def _make_room(self, envs: int) -> None:
-        """For a subclass whose capacity depends on the number of envs."""
+        """Lets a subclass grow, if its capacity depends on the number of envs."""
 
     def _release(self, rows: int) -> None:
         self._released += rows
         self.counter += rows
 
     def _write(self, data: Any, **options: Any) -> tuple[Step, int]:
-        """Returns the rows that were stored, and their number."""
+        """Stores a transition but for its reset steps. Returns the rows kept, and their number."""
         step, envs = step_of(data)
         rows, streams, truncated = envs, None, None
         if watched := self._watched:
@@ -213,11 +213,11 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         return min(arguments.integer("batch_size", batch_size, least=0), len(self))
 
     def _ids_in(self, slots: Any) -> Array:
-        """AgileRL names a step by its place in a ring of `max_size`."""
+        """The ids for AgileRL's indices, which are places in a ring of `max_size`."""
         if type(slots) is torch.Tensor and slots.dtype is torch.int64:
             slots = slots.numpy(force=True)
         slots, size, released = to_ids(slots, "indices").ravel(), len(self), self._released
-        unsigned = slots.view(np.uint64)  # in which a negative index is too large
+        unsigned = slots.view(np.uint64)  # a negative index then fails the same comparison
         if slots.size and unsigned[unsigned.argmax()] >= np.uint64(size):
             raise IndexError(f"expected indices from 0 to {size - 1}, got {slots.tolist()}")
         ids: Array = slots if released == size else (slots - released) % size + (released - size)

@@ -11,15 +11,15 @@ from relive.integrations.gymnasium.rows import as_mask
 
 
 class LastStep:
-    """What a watcher has seen. A buffer holds only this, so that its pickle needs no env."""
+    """What a watcher has seen. A buffer holds this and no env, so that it can be pickled."""
 
     def __init__(self, envs: int) -> None:
         self.is_real = np.ones(envs, bool)
         self.truncated = np.zeros(envs, bool)
         self.finished = np.zeros(envs, bool)
-        self.were_reset: set[int] = set()  # by a call, since the last add
-        self.unread = 0
-        self.was_refused = False
+        self.were_reset: set[int] = set()  # the envs that `reset` has reset since the last add
+        self.unread = 0  # env steps since the last add
+        self.was_refused = False  # whether the last add raised
 
     def require_fresh(self, rows: int) -> None:
         if self.unread != 1:
@@ -44,7 +44,7 @@ class Watcher(VectorWrapper[Any, Any, Any, Any, Any]):
         self.last = LastStep(self.num_envs)
 
     def reset(self, **options: Any) -> Any:
-        mask = (options.get("options") or {}).get("reset_mask")  # which the env then removes
+        mask = (options.get("options") or {}).get("reset_mask")  # read first: the env removes it
         result = self.env.reset(**options)
         mask = np.ones(self.num_envs, bool) if mask is None else as_mask("reset_mask", mask)
         self.last.finished = self.last.finished & ~mask

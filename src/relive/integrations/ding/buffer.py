@@ -31,7 +31,8 @@ from relive.integrations.ding.columns import (
 )
 from relive.integrations.ding.hindsight import HerRewardModel, relabel_columns
 
-# What an episode has outside the columns: the keys whose columns don't count, and each step's rest.
+# An episode's values that fit no column: the keys whose columns hold only zeros for the episode,
+# and a dict of Python objects for each step.
 Loose: TypeAlias = tuple[frozenset[str], Episode] | None
 
 _CONTENTS = "_buffer", "_bounds", "_loose", "_form", "_rng", "push_count"
@@ -63,12 +64,10 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
     ) -> None:
         if cfg.get("enable_track_used_data"):
             raise ValueError("enable_track_used_data is for steps kept in files, and these are not")
-        if cfg["replay_buffer_size"] < 1:
-            raise ValueError(
-                f"replay_buffer_size must be positive, got {cfg['replay_buffer_size']}"
-            )
+        if (size := cfg["replay_buffer_size"]) < 1:
+            raise ValueError(f"replay_buffer_size must be positive, got {size}")
         self._seed_generator(cfg.get("seed"))
-        self.replay_buffer_size = int(cfg["replay_buffer_size"])
+        self.replay_buffer_size = int(size)
         self.clear()
 
     def clear(self) -> None:
@@ -114,7 +113,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         sample_range: slice | None = None,
         replace: bool = False,
     ) -> list[Episode] | None:
-        """None if there are too few. `sample_range` slices the episodes, oldest first."""
+        """Draws episodes, or None if there are too few. `sample_range` counts from the oldest."""
         with LOCK:
             chosen = self._choose(size, sample_range, replace)
             return None if chosen is None else self._episodes(chosen)
@@ -134,7 +133,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         tensor for each value. Where they hold Python objects, they come as a list.
 
         Args:
-            size: The number of episodes. It and the next three are as in `sample`.
+            size: The number of episodes. The first four arguments are as in `sample`.
             her_model: If given, the steps are those of its `estimate` for each episode.
         """
         with LOCK:
@@ -144,7 +143,9 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             if self._fits_columns(chosen, her_model):
                 first, lengths = self._extents(chosen)
                 if her_model is None:
-                    return collate(form.kinds, columns_of(self._buffer.get(_runs(first, lengths))))
+                    return collate(
+                        form.kinds, columns_of(self._buffer.get(_step_ids(first, lengths)))
+                    )
                 episodes, steps, goals = her_model._choose_steps(lengths)
                 columns = columns_of(self._buffer.get(first[episodes] + steps))
                 goal_obs = self._buffer.get(first[episodes] + goals, fields=["next_obs"]).next_obs
@@ -165,7 +166,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
             return [end - start for start, end in pairwise(self._bounds)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The stock buffer's four entries, which that can load, and the generator's state."""
+        """A state that the stock buffer can load too: its four entries, and the random state."""
         with LOCK:
             state = {"data": list(self._data), "tail": self._tail, "valid_count": self.count()}
             return state | {"push_count": self.push_count, "random": self._rng.bit_generator.state}
@@ -186,13 +187,12 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         other.push(episodes)
         other.push_count = _state_dict.get("push_count", len(episodes))
         with LOCK:
-            other._rng.bit_generator.state = _state_dict.get(
-                "random", self._rng.bit_generator.state
-            )
+            random = _state_dict.get("random", self._rng.bit_generator.state)
+            other._rng.bit_generator.state = random
             self._restore(other._contents())
 
     def save_data(self, file_name: str) -> None:
-        """Makes the file's folder if need be. A failed save leaves the old file."""
+        """Saves the episodes, and makes the folder if need be. A failed save keeps the old file."""
         path = Path(file_name).expanduser().resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with LOCK:
@@ -218,7 +218,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         self.push(other._episodes(list(range(other.count()))))
 
     def update(self, info: Any) -> None:
-        """DI-engine's pipelines hand priorities to every buffer. This one draws uniformly."""
+        """Ignores the priorities that DI-engine hands to every buffer: draws are uniform."""
 
     def start(self) -> None:
         """There is no background thread to start."""
@@ -266,7 +266,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         self._buffer.drop_before(self._bounds[0])
 
     def _make_room(self, steps: int) -> None:
-        """Episodes may have any length, so the ring of steps doubles when they need it to."""
+        """Doubles the ring if `steps` more wouldn't fit, since episodes may have any length."""
         needed = self._bounds[-1] - self._bounds[0] + steps
         if needed <= self._buffer.capacity:
             return
@@ -303,7 +303,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         if not chosen:
             return []
         first, lengths = self._extents(chosen)
-        ids, ends = _runs(first, lengths), lengths.cumsum()
+        ids, ends = _step_ids(first, lengths), lengths.cumsum()
         steps = unstack(self._form.kinds, columns_of(self._buffer.get(ids)), len(ids))
         episodes = [steps[start:end] for start, end in pairwise([0, *ends.tolist()])]
         for index, episode in zip(chosen, episodes, strict=True):
@@ -319,8 +319,8 @@ BUFFER_REGISTRY.register("relive_episode")(EpisodeReplayBuffer)
 stock.EpisodeReplayBuffer.register(EpisodeReplayBuffer)  # for isinstance
 
 
-def _runs(first: Array, lengths: Array) -> Array:
-    """The ids of these episodes' steps."""
+def _step_ids(first: Array, lengths: Array) -> Array:
+    """The ids of all the steps of the episodes with these first ids and lengths."""
     ends = lengths.cumsum()
     ids: Array = np.arange(ends[-1]) + (first + lengths - ends).repeat(lengths)
     return ids

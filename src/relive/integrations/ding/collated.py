@@ -16,24 +16,24 @@ from relive.integrations.ding.columns import Columns, Kind
 class Collated(ttorch.Tensor):  # type: ignore[misc]
     """A tree of tensors, which `default_collate` hands on as it is. `json()` gives it as a dict.
 
-    The learner also looks at its data step by step, so it counts, yields and indexes rows.
+    The learner also reads its data step by step, so `len`, iteration and an index go by steps.
     """
 
     def __len__(self) -> int:
         return len(_rows_of(self.json()))
 
-    def __iter__(self) -> Iterator["Row"]:
+    def __iter__(self) -> Iterator["LazyStep"]:
         columns = self.json()
-        return map(Row, repeat(columns), _rows_of(columns))
+        return map(LazyStep, repeat(columns), _rows_of(columns))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int):
             columns = self.json()
-            return Row(columns, _rows_of(columns)[index])
+            return LazyStep(columns, _rows_of(columns)[index])
         return super().__getitem__(index)
 
 
-class Row(Mapping[str, Any]):
+class LazyStep(Mapping[str, Any]):
     """A step whose tensors are made only when they are read."""
 
     __slots__ = ("_columns", "_index")
@@ -59,7 +59,7 @@ def _rows_of(columns: dict[str, Any]) -> range:
 
 
 def can_collate(kinds: dict[str, Kind], blank: Columns) -> bool:
-    """Whether `default_collate` makes a tensor of each column. Of some, it makes lists."""
+    """Whether `default_collate` makes a tensor of each column. It makes lists of some kinds."""
     for key, kind in kinds.items():
         if key.startswith("collate_ignore"):
             return False
@@ -72,7 +72,7 @@ def can_collate(kinds: dict[str, Kind], blank: Columns) -> bool:
 
 def collate(kinds: dict[str, Kind], columns: Columns) -> Collated:
     """What `default_preprocess_learn` gets from `default_collate` for these steps."""
-    # Beside a discrete action, it drops the last axis of each value of shape (1,).
+    # With a discrete action, DI-engine drops the last axis of each value of shape (1,).
     kind, action = kinds.get("action"), columns.get("action")
     drops_axis = action is None or kind is torch.int64
     if kind == "numpy" and isinstance(action, np.ndarray):

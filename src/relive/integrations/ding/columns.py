@@ -31,7 +31,7 @@ class Form:
     Attributes:
         kinds: The kind of each key that has a column.
         blank: One row of zeros in those columns.
-        is_paired: Whether `obs` and `next_obs` are alike, so that relive can store them as its own.
+        is_paired: Whether `obs` and `next_obs` are alike, and so can go into relive's own fields.
     """
 
     kinds: dict[str, Kind]
@@ -40,21 +40,23 @@ class Form:
 
     @classmethod
     def of(cls, step: Step) -> "Form":
-        kinds, blank = _forms(step)
-        layouts = map_leaves(lambda row: [row.shape, str(row.dtype)], blank)
-        return cls(kinds, blank, "obs" in blank and layouts["obs"] == layouts.get("next_obs"))
+        kinds, blank = _kinds_and_blanks(step)
+        outlines = map_leaves(lambda row: [row.shape, str(row.dtype)], blank)
+        return cls(kinds, blank, "obs" in blank and outlines["obs"] == outlines.get("next_obs"))
 
 
-def _forms(step: Step) -> tuple[dict[str, Kind], Columns]:
-    forms = {
-        key: form for key, value in step.items() if type(key) is str and (form := _form(value))
+def _kinds_and_blanks(step: Step) -> tuple[dict[str, Kind], Columns]:
+    found = {
+        key: pair
+        for key, value in step.items()
+        if type(key) is str and (pair := _kind_and_blank(value))
     }
-    return {k: kind for k, (kind, _) in forms.items()}, {k: row for k, (_, row) in forms.items()}
+    return {k: kind for k, (kind, _) in found.items()}, {k: row for k, (_, row) in found.items()}
 
 
-def _form(value: Any) -> tuple[Kind, Any] | None:
+def _kind_and_blank(value: Any) -> tuple[Kind, Any] | None:
     if type(value) is dict:
-        kinds, blank = _forms(value)
+        kinds, blank = _kinds_and_blanks(value)
         return (kinds, blank) if value and len(kinds) == len(value) else None
     if type(value) is torch.Tensor:
         if value.layout is not torch.strided or value.is_complex():
@@ -71,7 +73,7 @@ def _form(value: Any) -> tuple[Kind, Any] | None:
 def stack(
     steps: Sequence[Step], kinds: dict[str, Kind], blank: Columns
 ) -> tuple[Columns, frozenset[str]]:
-    """The columns, and the keys whose column is only zeros, since it would change a value."""
+    """Builds the columns. Also returns the keys whose values don't fit, which get zeros."""
     columns = {key: _stack(steps, key, kind, blank[key]) for key, kind in kinds.items()}
     unfit = frozenset(key for key, column in columns.items() if column is None)
     return columns | {key: _zeros(blank[key], len(steps)) for key in unfit}, unfit
@@ -107,7 +109,7 @@ def _stack(steps: Sequence[Step], key: str, kind: Kind, blank: Any) -> Any:
         raise relive.SchemaError(
             f"{key}: expected the same form in every step ({error})"
         ) from error
-    # relive would take a column for a scalar's, and give it back without that axis.
+    # In a column of scalars, relive would accept values of shape (1,), and drop that axis.
     return None if blank.ndim == 1 < column.ndim else column
 
 

@@ -72,7 +72,7 @@ class HerRewardModel(Drawer):
         ]
 
     def _choose_steps(self, lengths: Array) -> tuple[Array, Array, Array]:
-        """What `estimate` draws for each episode in turn: each row's episode, step and goal."""
+        """Draws as `estimate` would for these episodes. Gives each row's episode, step and goal."""
         each = self.sample_per_episode
         counts = lengths if each is None else np.full(len(lengths), each)
         episodes = np.arange(len(lengths)).repeat(counts * self._copies)
@@ -93,16 +93,20 @@ class HerRewardModel(Drawer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migrations.ding_her_model(state))
 
-    def _part_from_the_parent(self, child: int) -> None:
-        super()._part_from_the_parent(child)
-        self._forget_skeletons()  # whose buffer draws the goals
+    def _reseed_in_child(self, child: int) -> None:
+        super()._reseed_in_child(child)
+        self._forget_skeletons()  # their buffer has the generator that draws the goals
 
     def _forget_skeletons(self) -> None:
         self._skeletons: Any = None
         self._first_ids: dict[int, int] = {}
 
     def _first_ids_of(self, lengths: list[int]) -> list[int]:
-        """Where skeletons of episodes of these lengths lie. Their step t achieves the goal t."""
+        """The first id of a skeleton of each length, which is added if it is missing.
+
+        A skeleton is an episode whose step t achieves the goal t. So the goal that
+        `relive.Hindsight` draws in a skeleton is the index of a step in the real episode.
+        """
         if missing := set(lengths) - self._first_ids.keys():
             skeletons = self._skeletons
             if skeletons is None or len(skeletons) + sum(missing) > skeletons.capacity:
@@ -124,7 +128,7 @@ class HerRewardModel(Drawer):
 
 
 def relabel_columns(columns: Columns, goal_obs: Array) -> Columns:
-    """`estimate`'s default functions, on all rows at once. `goal_obs` is each goal's `next_obs`."""
+    """Relabels all rows as `estimate` does by default. `goal_obs` is each goal's `next_obs`."""
     half = (goal_obs.shape[1] + 1) // 2
     goal, state, achieved = (a[:, :half] for a in (goal_obs, columns["obs"], columns["next_obs"]))
     is_reached = (achieved == goal).reshape(len(goal), -1).all(1, keepdims=True)
@@ -136,6 +140,7 @@ def relabel_columns(columns: Columns, goal_obs: Array) -> Columns:
 
 
 def _any_reward(achieved: Array, *others: Any) -> Array:
+    """A reward for the skeletons, which nothing reads. Pickles name this function."""
     return achieved
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from relive.integrations import Recordable
 from relive.integrations.gymnasium.host import VectorEnv, gym

@@ -1,4 +1,4 @@
-"""Copies what envs and policies hand over, since they reuse their arrays. No value changes."""
+"""Copies what envs and policies hand over, exactly, since they reuse their arrays."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -12,7 +12,7 @@ from relive._util.nests import Path, format_path, leaves, map_leaves
 from relive.integrations import Recordable
 from relive.integrations._internal import is_text, match_fields, to_texts
 
-FITS_FLOAT32 = 2**24  # it holds every integer up to here
+FITS_FLOAT32 = 2**24  # float32 holds every integer up to here
 
 
 class Copier:
@@ -45,7 +45,7 @@ class Copier:
         return self.of_array(fields.path, value, fields.dtype)
 
     def _of_items(self, fields: dict[Any, Any], value: Any) -> Any:
-        parts = dict(match_fields(fields, value, path_of(fields)))
+        parts = dict(match_fields(fields, value, _path_of(fields)))
         return map_leaves(lambda field: self.of_space(field, parts[field]), fields)
 
     def of_array(self, path: Path, value: Any, declared: np.dtype[Any] | None = None) -> Array:
@@ -72,8 +72,8 @@ class Copier:
         return self._dtypes.get(path)
 
 
-def path_of(nest: Any) -> Path:
-    """That of a nest of fields, which only its leaves know."""
+def _path_of(nest: Any) -> Path:
+    """The path of a nest of fields, worked out from the path of its first leaf."""
     depth = 0
     while type(nest) in (dict, tuple):
         nest, depth = next(iter(nest.values() if type(nest) is dict else nest)), depth + 1
@@ -81,7 +81,7 @@ def path_of(nest: Any) -> Path:
 
 
 def _surely_fits(value: Any) -> bool:
-    """Whether float32 takes a common kind of value. A checked cast costs as much as a whole add."""
+    """A quick test that float32 holds `value`. A checked cast costs as much as a whole add."""
     if type(value) is np.ndarray and value.dtype.kind in "biu":
         if value.itemsize <= 2:
             return True

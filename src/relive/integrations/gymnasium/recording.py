@@ -19,10 +19,11 @@ AFTER_FAILURE = (
 
 
 class Recording:
-    """A call may stop at any line, by an error or by Ctrl-C, and so may a handler for that.
+    """The state of a recorded env, which stays right when a call fails.
 
-    So each call first marks the worst, and takes the marks back as it gets on. The next call
-    deals with those that are left.
+    An error or Ctrl-C may stop a call, or its exception handler, at any line. So a call first
+    assumes the worst: it sets `_has_gap` and clears `_running`. It corrects both as it succeeds,
+    and the next call acts on whatever is left.
     """
 
     def _start(
@@ -52,7 +53,7 @@ class Recording:
         self._attached |= attachable(extras, self._names)
 
     def _begin_call(self) -> Any:
-        """Comes just before the env moves. Returns what `_running` was."""
+        """Assumes the worst, just before the env moves. Returns what `_running` was."""
         if self._has_gap:
             self._writer.end_episode()  # no window may bridge the lost step
         self._has_gap = True
@@ -76,7 +77,7 @@ class Recording:
 def info_keys(
     step_info: Iterable[str], obs_info: Iterable[str], taken: Iterable[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...], set[str]]:
-    """The two options, checked, and the names of all the fields that a step then has."""
+    """Checks `step_info` and `obs_info`. Returns both, and the names of all a step's fields."""
     step_keys, obs_keys, names = _keys(step_info), _keys(obs_info), set(taken)
     if both := set(step_keys) & set(obs_keys):
         raise ValueError(f"{sorted(both)} can't be in both step_info and obs_info")

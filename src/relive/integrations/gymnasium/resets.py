@@ -23,8 +23,8 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 
 
 def were_reset(env: VectorEnv[Any, Any, Any], mask: Array, before: Any, after: Any) -> Array:
-    """Some envs ignore a `reset_mask`, and only their observations show it."""
-    # These two follow it. A wrapper that adds noise would make them look as if they didn't.
+    """Which envs a reset changed. Some ignore `reset_mask`, as only their observations show."""
+    # These classes obey the mask, though a wrapper that adds noise would change every observation.
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         return mask
     for old, new in zip(leaves(before), leaves(after), strict=True):

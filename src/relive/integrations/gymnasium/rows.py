@@ -36,7 +36,7 @@ def pick_rows(
     for name, nest in rows.items():
         if type(nest) is np.ndarray and nest.shape[:1] == (num_envs,):
             rows[name] = nest[streams]
-        elif name in ("reward", "terminated", "truncated", "priority"):  # a tuple is no nest here
+        elif name in ("reward", "terminated", "truncated", "priority"):  # may be a tuple of rows
             rows[name] = _pick(name, streams, num_envs, nest)
         else:
             rows[name] = map_nest(partial(_pick, name, streams, num_envs), nest)
@@ -88,7 +88,7 @@ def _with_finals(fields: Any, finals: Any, goes_on: Array, field: Any, rows: Any
 
 
 def _put(row: int, field: Any, rows: Array, final: Any) -> None:
-    """A bare assignment would broadcast, wrap around and cut off fractions."""
+    """Sets one row to `final`. A bare assignment would broadcast, overflow or drop fractions."""
     shape = rows.shape[1:]
     if isinstance(final, (int, np.generic)):
         final = np.asarray(final)
@@ -98,7 +98,7 @@ def _put(row: int, field: Any, rows: Array, final: Any) -> None:
             rows[row] = final
             return
         except FloatingPointError:
-            pass  # an overflow, which the cast names
+            pass  # an overflow, which `to_dtype` reports below
     name = f"final_{field.name}"
     final = to_dtype(name, final, to_array(name, final), rows.dtype)
     if final.shape != shape and not (final.size == 1 == rows[row].size):

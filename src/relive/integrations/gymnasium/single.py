@@ -33,7 +33,7 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
 
     @property
     def spec(self) -> gym.envs.registration.EnvSpec | None:  # type: ignore[override]
-        """The wrapped env's. `gym.make` rebuilds each wrapper in a spec, and has no buffer."""
+        """The wrapped env's spec. `gym.make` couldn't rebuild this wrapper without its buffer."""
         return self.env.spec
 
     def reset(
@@ -74,7 +74,7 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
             self._obs_extras = {key: snapshot(from_info(info, key)) for key in self._obs_keys}
 
     def _report_left_out(self, was_running: bool | None) -> None:
-        """Nothing tells a step that goes on after an end from one that resets, so it can't stay."""
+        """Warns of a step that isn't stored, unless the env says that the step only reset it."""
         # Not from the metadata: a vector env may write its mode into a dict that all envs share.
         mode = getattr(self.env.unwrapped, "autoreset_mode", None)
         if was_running is None:

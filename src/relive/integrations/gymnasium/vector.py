@@ -69,7 +69,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             self._writer.end_episode()
             self._obs_extras = read_columns(self._copy, info, self._obs_keys, was_reset)
         elif running is None:
-            return obs, info  # the other envs are as unknown as they were
+            return obs, info  # after a failure, the envs that weren't reset stay unknown
         else:
             was_reset = resets.were_reset(self.env, mask, before, self._obs)
             self._restart(was_reset, info)
@@ -117,7 +117,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             self._writer.add_batch(**real_rows, streams=streams)
 
     def _restart(self, was_reset: Array, info: dict[str, Any]) -> None:
-        """Follows a reset of some envs. Only those have an info."""
+        """Ends the episodes of the envs that were reset, and takes their new `obs_info`."""
         for stream in np.flatnonzero(was_reset).tolist():
             self._writer.end_episode(stream)
         if was_reset.any():
@@ -125,7 +125,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             self._obs_extras = merge(self._copy, was_reset, fresh, self._obs_extras)
 
     def _extras_from(self, info: dict[str, Any], is_real: Array, done: Array) -> dict[str, Any]:
-        """What the step itself gave. A same-step reset moves that to `final_info`."""
+        """The extras from a step's info, which a same-step reset moves to `final_info`."""
         if not is_real.any():
             return {}
         if not (self._resets_in_same_step and done.any()):

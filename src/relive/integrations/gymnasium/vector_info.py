@@ -46,9 +46,9 @@ def _given(info: Mapping[str, Any], key: str | int, default: Array) -> Array:
 
 def merge(copy: Copier, mask: Array, chosen: Any, others: Any, path: Path = ()) -> Any:
     """Columns with the rows of `chosen` where `mask` is set, and those of `others` elsewhere."""
-    if (layout := _layout(chosen)) != _layout(others):
+    if (description := _describe(chosen)) != _describe(others):
         raise SchemaError(
-            f"{format_path(path)}: one env's info has {layout}, and another's {_layout(others)}"
+            f"{format_path(path)}: one env's info has {description}, and another's {_describe(others)}"
         )
     if isinstance(chosen, dict):
         return {key: merge(copy, mask, chosen[key], others[key], (*path, key)) for key in chosen}
@@ -60,7 +60,7 @@ def merge(copy: Copier, mask: Array, chosen: Any, others: Any, path: Path = ()) 
     )
 
 
-def _layout(column: Any) -> str:
+def _describe(column: Any) -> str:
     if isinstance(column, dict):
         return f"the keys {sorted(column, key=str)}"
     return f"the shape {column.shape[1:]}"

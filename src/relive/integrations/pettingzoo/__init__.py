@@ -1,7 +1,7 @@
 """Records a PettingZoo environment's steps into a buffer."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from relive._util import arguments
 from relive.errors import needs

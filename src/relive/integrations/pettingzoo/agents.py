@@ -15,7 +15,7 @@ from relive.integrations.gymnasium.recording import info_keys
 Agent: TypeAlias = Hashable
 
 
-class View(NamedTuple):
+class Percept(NamedTuple):
     """An agent's observation, and its values of `obs_info`."""
 
     obs: Any
@@ -23,12 +23,12 @@ class View(NamedTuple):
 
 
 class Move(NamedTuple):
-    before: View
+    before: Percept
     action: Any
 
 
 class Outcome(NamedTuple):
-    after: View
+    after: Percept
     reward: Any
     terminated: bool
     truncated: bool
@@ -42,7 +42,8 @@ class Agents:
         if not hasattr(env, "possible_agents"):
             raise TypeError("record lays agents out by env.possible_agents, which this env lacks")
         self.numbers = {agent: number for number, agent in enumerate(env.possible_agents)}
-        self.keys = {a: a if type(a) in (str, int) else str(a) for a in self.numbers}  # in a batch
+        # Each agent's key in a batch.
+        self.keys = {a: a if type(a) in (str, int) else str(a) for a in self.numbers}
         self.fields = Schema.from_example(
             {key: env.observation_space(agent) for agent, key in self.keys.items()},
             {key: env.action_space(agent) for agent, key in self.keys.items()},
@@ -58,7 +59,7 @@ class Agents:
                 )
 
     def entries(self, where: str, values: Any, agents: Iterable[Agent]) -> dict[Agent, Any]:
-        """These agents' entries of a user's dict, which may have other agents' too."""
+        """Picks these agents' entries from a user's dict, which may hold other agents too."""
         if not isinstance(values, Mapping):
             raise SchemaError(f"{where}: expected a dict by agent, got {type(values).__name__}")
         self.require_known(values, where)
@@ -67,23 +68,25 @@ class Agents:
     def action(self, agent: Agent, action: Any) -> Any:
         return self._copy("action", agent, action)
 
-    def view(self, agent: Agent, obs: Any, info: Mapping[str, Any]) -> View:
-        return View(self._copy("obs", agent, obs), _from_info(agent, info, self.obs_keys))
+    def percept(self, agent: Agent, obs: Any, info: Mapping[str, Any]) -> Percept:
+        return Percept(self._copy("obs", agent, obs), _from_info(agent, info, self.obs_keys))
 
-    def final_view(self, agent: Agent, obs: Any, info: Mapping[str, Any], before: View) -> View:
-        """Envs often give no action mask with a final observation. It is then zeros."""
-        return self.view(agent, obs, {**map_nest(zeros_like, before.info), **info})
+    def final_percept(
+        self, agent: Agent, obs: Any, info: Mapping[str, Any], before: Percept
+    ) -> Percept:
+        """An agent's last percept. A key that `info` lacks, often the action mask, gets zeros."""
+        return self.percept(agent, obs, {**map_nest(zeros_like, before.info), **info})
 
     def outcome(
         self,
         agent: Agent,
-        after: View,
+        after: Percept,
         reward: Any,
         flags: tuple[Any, Any],
         info: Mapping[str, Any],
     ) -> Outcome:
         reward = to_array(f"reward of {agent!r}", reward).copy()
-        if not np.isfinite(reward).all():  # here, so that no agent's step is stored without it
+        if not np.isfinite(reward).all():  # checked now, before any agent's step is stored
             raise SchemaError(f"reward of {agent!r}: expected finite values, got {reward}")
         extras = _from_info(agent, info, self.step_keys)
         return Outcome(after, reward, bool(flags[0]), bool(flags[1]), extras)

@@ -14,7 +14,7 @@ from relive.integrations.pettingzoo.agents import (
     Agents,
     Move,
     Outcome,
-    View,
+    Percept,
     checked_copy,
     zeros_like,
 )
@@ -23,7 +23,7 @@ from relive.integrations.pettingzoo.agents import (
 class Scene(NamedTuple):
     """What a reset or a step has shown."""
 
-    views: dict[Agent, View]
+    percepts: dict[Agent, Percept]
     state: dict[str, Any]  # empty, or the global state under its name
 
 
@@ -53,18 +53,22 @@ class JointSteps:
         agents, (before, after) = self._agents, scenes
         next_alive = [agent in moves and not outcomes[agent].terminated for agent in agents.numbers]
         finished = {a for a, end in outcomes.items() if end.terminated or end.truncated}
-        is_over = finished.issuperset(self._env.agents)  # some envs go on listing those
+        is_over = finished.issuperset(self._env.agents)  # some envs still list finished agents
         self._writer.add(
-            self._by_agent("obs", {agent: view.obs for agent, view in before.views.items()}),
+            self._by_agent(
+                "obs", {agent: percept.obs for agent, percept in before.percepts.items()}
+            ),
             self._by_agent("action", {agent: move.action for agent, move in moves.items()}),
             [rewards.get(agent, 0.0) for agent in agents.numbers],
-            self._by_agent("obs", {agent: view.obs for agent, view in after.views.items()}),
+            self._by_agent(
+                "obs", {agent: percept.obs for agent, percept in after.percepts.items()}
+            ),
             is_over and not any(next_alive),
             is_over and any(next_alive),
             alive=np.array([agent in moves for agent in agents.numbers]),
             next_alive=np.array(next_alive),
-            **before.state | self._infos(agents.obs_keys, before.views),
-            **as_next(after.state | self._infos(agents.obs_keys, after.views)),
+            **before.state | self._infos(agents.obs_keys, before.percepts),
+            **as_next(after.state | self._infos(agents.obs_keys, after.percepts)),
             **self._infos(agents.step_keys, outcomes),
             **attached,
         )
@@ -80,7 +84,7 @@ class JointSteps:
         return {**self._blanks[name], **{keys[agent]: value for agent, value in values.items()}}
 
     def _infos(
-        self, keys: tuple[str, ...], parts: Mapping[Agent, View | Outcome]
+        self, keys: tuple[str, ...], parts: Mapping[Agent, Percept | Outcome]
     ) -> dict[str, Any]:
         found = {key: {agent: part.info[key] for agent, part in parts.items()} for key in keys}
         for key in found.keys() - self._blanks.keys():
@@ -88,7 +92,7 @@ class JointSteps:
         return {key: self._by_agent(key, values) for key, values in found.items()}
 
     def _blank_infos(self, key: str, present: dict[Agent, Any]) -> Any:
-        """No space describes these, and an agent that joins late has shown none yet."""
+        """Zeros for each agent's value of an info key, shaped like those that `present` has."""
         if (schema := self._buffer.schema) and key in schema.extras:
             return map_leaves(_zeros, schema.fields[key])
         blanks, example = {}, next(iter(present.values()))

@@ -7,7 +7,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from relive.errors import warn
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, attachable
-from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome, View, entry
+from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome, Percept, entry
 from relive.integrations.pettingzoo.joint import JointSteps, Scene
 from relive.integrations.pettingzoo.streams import AgentStreams
 
@@ -29,7 +29,7 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         agents = self._agents = Agents(env, step_info, obs_info, extras)
         self._sink = AgentStreams(agents, buffer) if per_agent else JointSteps(agents, buffer, env)
         self._attached: dict[str, Any] = {}
-        self._scene: Scene | None = None  # also while a call that may fail is under way
+        self._scene: Scene | None = None  # None before a reset, during a call and after a failure
         self._was_reset = self._has_gap = False
 
     def attach(self, **extras: Any) -> None:
@@ -65,12 +65,12 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             self._scene = self._look(obs, infos, {})
             warn(AFTER_FAILURE)
             return result
-        moves = {agent: Move(before.views[agent], action) for agent, action in taken.items()}
+        moves = {agent: Move(before.percepts[agent], action) for agent, action in taken.items()}
         after = self._scene = self._look(obs, infos, moves)
         outcomes = {
             agent: agents.outcome(
                 agent,
-                after.views[agent],
+                after.percepts[agent],
                 rewards.get(agent, 0.0),
                 (terminations.get(agent, False), truncations.get(agent, False)),
                 infos.get(agent, {}),
@@ -89,16 +89,16 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         self.env.close()
 
     def _look(self, obs: Any, infos: Any, moves: dict[Agent, Move]) -> Scene:
-        """Of the agents that are there now, and those that have just made their last move."""
+        """The scene of the present agents, and of agents that have just made their last move."""
         agents = self._agents
-        views: dict[Agent, View] = {
-            agent: agents.view(agent, entry("obs", obs, agent), infos.get(agent, {}))
+        percepts: dict[Agent, Percept] = {
+            agent: agents.percept(agent, entry("obs", obs, agent), infos.get(agent, {}))
             for agent in self.env.agents
         }
-        for agent in moves.keys() - views.keys():
+        for agent in moves.keys() - percepts.keys():
             final = entry("obs", obs, agent), infos.get(agent, {})
-            views[agent] = agents.final_view(agent, *final, moves[agent].before)
-        return Scene(views, self._sink.state() if isinstance(self._sink, JointSteps) else {})
+            percepts[agent] = agents.final_percept(agent, *final, moves[agent].before)
+        return Scene(percepts, self._sink.state() if isinstance(self._sink, JointSteps) else {})
 
     def _add_to_streams(
         self,

@@ -7,7 +7,7 @@ from pettingzoo.utils.wrappers import BaseWrapper
 
 from relive.errors import warn
 from relive.integrations.gymnasium.recording import attachable
-from relive.integrations.pettingzoo.agents import Agent, Agents, Move, View
+from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Percept
 from relive.integrations.pettingzoo.streams import AgentStreams
 
 VANISHED = (
@@ -27,7 +27,7 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
         self._streams = AgentStreams(self._agents, buffer)
         self._attached: dict[str, Any] = {}
         self._open_moves: dict[Agent, tuple[Move, dict[str, Any]]] = {}
-        self._view: View | None = None  # of the agent whose turn it is, once that is known
+        self._percept: Percept | None = None  # of the agent whose turn it is, once known
         # The policy must see what is stored, and a second look at a noisy env would differ.
         self._unseen: dict[Agent, Any] = {}
 
@@ -48,12 +48,12 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
 
     def step(self, action: Any) -> None:
         agent = self.env.agent_selection
-        if self._view is None:  # the env was reset before it was wrapped, or a call has failed
+        if self._percept is None:  # the env was reset before it was wrapped, or a call has failed
             self._begin_turn()
-        view, moves = self._view, {}
-        if view is not None and not self._is_done(agent):
-            moves[agent] = Move(view, self._agents.action(agent, action)), self._attached
-        self._view, self._unseen = None, {}
+        percept, moves = self._percept, {}
+        if percept is not None and not self._is_done(agent):
+            moves[agent] = Move(percept, self._agents.action(agent, action)), self._attached
+        self._percept, self._unseen = None, {}
         self.env.step(action)
         self._open_moves |= moves
         self._attached = {}
@@ -70,16 +70,16 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
         return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
 
     def _begin_turn(self) -> None:
-        self._see_off()
+        self._settle_departures()
         if (agent := self.env.agent_selection) in self.env.agents:
             obs = self._unseen[agent] = self.env.observe(agent)
             if agent in self._open_moves:
-                self._view = self._complete(agent, obs)
+                self._percept = self._complete(agent, obs)
             elif not self._is_done(agent):
-                self._view = self._agents.view(agent, obs, self.env.infos[agent])
+                self._percept = self._agents.percept(agent, obs, self.env.infos[agent])
 
-    def _see_off(self) -> None:
-        """Deals with the agents that have gone without a last turn."""
+    def _settle_departures(self) -> None:
+        """Stores or drops the open moves of agents that have left without a last turn."""
         for agent in [agent for agent in self._open_moves if agent not in self.env.agents]:
             if self._is_done(agent) and agent in self.env._cumulative_rewards:
                 self._complete(agent, self.env.observe(agent))
@@ -88,29 +88,29 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
                 self._streams.end_episode(agent)
                 warn(VANISHED)
 
-    def _complete(self, agent: Agent, obs: Any) -> View:
+    def _complete(self, agent: Agent, obs: Any) -> Percept:
         env, agents, info = self.env, self._agents, self.env.infos.get(agent, {})
         move, attached = self._open_moves.pop(agent)
         try:
             if self._is_done(agent):
-                view = agents.final_view(agent, obs, info, move.before)
+                percept = agents.final_percept(agent, obs, info, move.before)
             else:
-                view = agents.view(agent, obs, info)
+                percept = agents.percept(agent, obs, info)
             # The reward that `last()` gives: all since the agent's move.
             reward = env._cumulative_rewards[agent]
             flags = env.terminations[agent], env.truncations[agent]
-            outcome = agents.outcome(agent, view, reward, flags, info)
+            outcome = agents.outcome(agent, percept, reward, flags, info)
             self._streams.add(agent, move, outcome, attached)
         except BaseException:
             self._streams.end_episode(agent)  # no window may bridge the lost step
             raise
-        return view
+        return percept
 
     def _end_game(self) -> None:
-        """A loop may stop before each finished agent has had its last turn."""
-        self._view, self._unseen = None, {}
+        """Stores finished agents' open moves, since a loop may stop before their last turns."""
+        self._percept, self._unseen = None, {}
         try:
-            self._see_off()
+            self._settle_departures()
             for agent in list(filter(self._is_done, self._open_moves)):
                 self._complete(agent, self.env.observe(agent))
         finally:

@@ -9,13 +9,13 @@ from stable_baselines3.common import buffers as stock
 import relive
 from relive._util.casting import FLOAT32, Array
 from relive._util.nests import leaves, map_leaves
-from relive.integrations.sb3.rows import to_field
+from relive.integrations.sb3.shapes import to_field
 
 _RUN_BYTES = 16 << 20
 
 
 class ReadOnlyDict(dict[str, Any]):
-    """A dict that was built on access, so that a write to it would be lost. Its copies are free."""
+    """A dict that refuses writes, which would be lost. A copy of it is a plain dict."""
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("this dict is read-only, since the buffer builds it on access")
@@ -29,11 +29,11 @@ class ReadOnlyDict(dict[str, Any]):
 
 def read_only(array: Array) -> Array:
     array.flags.writeable = False
-    return array.view()  # whose flag can't be turned on again
+    return array.view()  # unlike the array, a view can't be made writeable again
 
 
 def derived(read: Callable[[Any], Any]) -> Any:
-    """A property whose refusal of a new value says what to do."""
+    """A read-only property, whose error says how to change the buffer instead."""
 
     def write(self: Any, value: Any) -> None:
         if not (np.isscalar(value) and np.array_equal(value, read(self))):
@@ -63,7 +63,7 @@ def stored_episodes(buffer: relive.Buffer) -> Iterator[relive.Batch]:
 
 
 class StockArrays(stock.ReplayBuffer):
-    """Lays the stored steps out as SB3 does: `buffer_size` rows of `n_envs` slots.
+    """Arranges the stored steps as SB3 does: `buffer_size` rows of `n_envs` slots.
 
     The newest step is in the last slot before row `pos`. Counting back from there keeps each env in
     its column, even after `extend_from` has brought in a part of a row.
@@ -113,7 +113,7 @@ class StockArrays(stock.ReplayBuffer):
     def rewards(self) -> Array:
         """Assign a whole array to rewrite the stored rewards."""
         ids = self.buffer.ids()
-        return self._lay_out(ids, self.buffer.get(ids, fields=()).reward)
+        return self._in_slots(ids, self.buffer.get(ids, fields=()).reward)
 
     @rewards.setter
     def rewards(self, values: Any) -> None:
@@ -135,8 +135,8 @@ class StockArrays(stock.ReplayBuffer):
         ids: Array = self.buffer.stats().added - rows_back * self.n_envs + envs
         return ids
 
-    def _lay_out(self, ids: Array, values: Array, blank: Any = 0) -> Array:
-        """An array with one value for each of these steps."""
+    def _in_slots(self, ids: Array, values: Array, blank: Any = 0) -> Array:
+        """An array in SB3's shape, with each step's value in its slot and `blank` elsewhere."""
         array = np.full((self.buffer_size, self.n_envs), blank, values.dtype)
         array.ravel()[self._slots_of(ids)] = values
         return read_only(array)
@@ -144,7 +144,7 @@ class StockArrays(stock.ReplayBuffer):
     def _flags(self, read: Callable[[relive.Batch], Array]) -> Array:
         ids = self.buffer.ids()
         flags = read(self.buffer.get(ids, fields=())) | np.isin(ids, self._cut_ids)
-        return self._lay_out(ids, flags.astype(np.float32))
+        return self._in_slots(ids, flags.astype(np.float32))
 
     def _field(self, name: str, shapes: Any) -> Any:
         def allocate(field: Any, shape: tuple[int, ...]) -> Array:

@@ -13,11 +13,11 @@ from relive._util.casting import Array
 from relive._util.nests import map_leaves
 from relive.integrations._internal import STEP_KEYS
 from relive.integrations.sb3.arrays import StockArrays, stored_episodes
-from relive.integrations.sb3.rows import as_bools
+from relive.integrations.sb3.shapes import as_bools
 
 
 class Run(NamedTuple):
-    """Consecutive steps, each with a stream. `cut` says that the last one ends, with no flag."""
+    """Consecutive steps, each with a stream. `cut`: the last step's episode ends with no flag."""
 
     values: dict[str, Any]
     streams: Array
@@ -51,7 +51,7 @@ def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
 def adapter_runs(
     adapter: StockArrays, infos: Mapping[int, Any] | None, length: int
 ) -> Iterator[Run]:
-    """It goes by the episodes, not by the rows: the steps may have come from any number of envs."""
+    """Reads an adapter by its episodes, since its steps may come from any number of envs."""
     source = adapter.buffer
     ids = source.ids()
     streams, cut = _streams_and_cuts(source, ids)
@@ -65,7 +65,7 @@ def adapter_runs(
 
 
 def _streams_and_cuts(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
-    """Gives episodes that overlap in time different streams, and uses as few as that takes."""
+    """Gives episodes that overlap in time different streams, and marks ends with no flag."""
     streams, cut = np.empty(len(ids), np.int64), np.zeros(len(ids), bool)
     last_steps: list[tuple[int, int]] = []  # a heap, with each stream's last step so far
     for episode in stored_episodes(source):

@@ -24,7 +24,7 @@ from relive._util.casting import Array
 from relive.integrations.sb3.arrays import ReadOnlyDict, derived, read_only, stored_episodes
 from relive.integrations.sb3.options import HER_OPTIONS
 from relive.integrations.sb3.replay import ReplayBuffer
-from relive.integrations.sb3.rows import fit_infos
+from relive.integrations.sb3.shapes import fit_infos
 from relive.options import HostOptions
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         newest = self.buffer.get(ids[-self.n_envs :], n_step=2, gamma=1, fields=())
         cut = newest.id[(newest.steps == 1) & ~newest.terminated]
         self._cut_ids = tuple(np.intersect1d(ids, [*self._cut_ids, *cut]).tolist())
-        # It begins as SB3's does, so that a filter written for that one goes on working.
+        # The message begins as SB3's does, so that a filter for SB3's warning goes on working.
         warnings.warn(
             "The last trajectory in the replay buffer will be truncated. If the env is still in "
             "that episode, load the buffer with truncate_last_traj=False",
@@ -161,16 +161,16 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         ids = self.buffer.ids() if self.copy_info_dict else np.empty(0, np.int64)
         steps = self.buffer.get(ids, fields=self._extras())
         kept = (self._infos[number] for number in steps.get("info_number", ids).tolist())
-        return self._lay_out(ids, np.fromiter(kept, object), blank=ReadOnlyDict())
+        return self._in_slots(ids, np.fromiter(kept, object), blank=ReadOnlyDict())
 
     @derived
     def ep_start(self) -> Array:
         ids = self.buffer.ids()
-        return self._lay_out(ids, self._slots_of(self._first_ids(ids)) // self.n_envs)
+        return self._in_slots(ids, self._slots_of(self._first_ids(ids)) // self.n_envs)
 
     @derived
     def ep_length(self) -> Array:
-        """0 unless the episode has ended and is stored whole."""
+        """The length of each step's episode, or 0 unless it has ended and is stored whole."""
         ids, whole = self.buffer.ids(), self.buffer.episodes()
         lengths = np.zeros_like(ids)
         lengths[ids.searchsorted(whole.first_id)] = whole.length
@@ -179,7 +179,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         for last in np.intersect1d(ids, self._cut_ids):
             if (steps := self.buffer.get_episode(last, fields=()).id)[0] >= oldest_start:
                 lengths[steps[0] - ids[0]] = len(steps)
-        return self._lay_out(ids, lengths[ids.searchsorted(self._first_ids(ids))])
+        return self._in_slots(ids, lengths[ids.searchsorted(self._first_ids(ids))])
 
     @derived
     def _current_ep_start(self) -> Array:

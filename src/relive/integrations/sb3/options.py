@@ -12,7 +12,7 @@ _SETTLED_BY = {"capacity": "buffer_size", "schema": "the observation and action 
 
 
 def check_names(kind: str, names: Iterable[str], further: tuple[str, ...]) -> None:
-    """`names` are meant for `relive.Buffer`, and `further` are the options that `kind` adds."""
+    """Refuses any name that `relive.Buffer` can't take. The class `kind` also takes `further`."""
     core = [name for name in inspect.signature(relive.Buffer).parameters if name not in _SETTLED_BY]
     known = [*_OWN_OPTIONS, *further, *core]
     for name in names:

@@ -33,7 +33,7 @@ class Postponed:
 
 
 class Placed:
-    """Stands for a buffer in a pickle, and is unpickled as that buffer, placed as it was."""
+    """Stands for a buffer in a pickle, and unpickles as the buffer with its placement."""
 
     def __init__(self, buffer: relive.Buffer) -> None:
         self.buffer = buffer
@@ -43,7 +43,7 @@ class Placed:
         if "scratch_dir" not in placement or "shared" in placement:
             # Left to itself, a shared buffer reaches another process without a copy.
             return _move, (self.buffer, placement)
-        # As a checkpoint, it goes back to the disk without being built in memory first.
+        # From a checkpoint, the steps go back to the disk without a buffer in memory first.
         with tempfile.TemporaryDirectory(dir=_usable(placement["scratch_dir"])) as folder:
             self.buffer.save(path := Path(folder, "buffer"))
             return _restore, (path.read_bytes(), placement)

@@ -52,7 +52,7 @@ class _Prioritized(OffPolicyAlgorithm):
         if self.replay_buffer_class is stock.NStepReplayBuffer and self.n_steps > 1:
             # SB3 copied these from the model, and `load` may have changed that since.
             given = {name: given[name] for name in given.keys() - {"n_steps", "gamma"}}
-        elif self.n_steps == 1:  # a stock model with a custom buffer has it only there
+        elif self.n_steps == 1:  # a stock model gives a custom buffer `n_steps` in its kwargs
             self.n_steps = given.get("n_steps", 1)
         ours = {"sampler": self.sampler, "n_steps": self.n_steps, "gamma": self.gamma}
         twice = {name for name in ours if given.pop(name, ours[name]) != ours[name]}
@@ -82,7 +82,7 @@ class _Prioritized(OffPolicyAlgorithm):
         )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """The model's `n_steps` and `gamma` hold. The file must have the model's sampler."""
+        """Loads a buffer with the model's sampler, and gives it the model's n_steps and gamma."""
         before = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)
@@ -99,7 +99,7 @@ class _Prioritized(OffPolicyAlgorithm):
 
     @property
     def beta(self) -> float:
-        """It goes from the sampler's beta to `final_beta` over a call of `learn`."""
+        """The current beta, which goes from the sampler's to `final_beta` over a `learn` call."""
         remaining = min(max(self._current_progress_remaining, 0), 1)
         return float(self.final_beta + remaining * (self.sampler.beta - self.final_beta))
 
@@ -198,7 +198,7 @@ class PrioritizedSAC(_Prioritized, SAC):
     def _tune_temperature(
         self, log_prob: Any, weights: torch.Tensor, figures: dict[str, list[float]]
     ) -> torch.Tensor:
-        """Returns the entropy coefficient as it was before this step."""
+        """Trains the entropy coefficient if it is learned, and returns its value from before."""
         if self.ent_coef_optimizer is None or self.log_ent_coef is None:
             temperature = self.ent_coef_tensor
         else:

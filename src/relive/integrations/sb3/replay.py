@@ -26,7 +26,7 @@ from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
 from relive.integrations.sb3.options import check_names
 from relive.integrations.sb3.placement import Placed, Postponed
-from relive.integrations.sb3.rows import fit_step, split_done
+from relive.integrations.sb3.shapes import fit_step, split_done
 from relive.options import HostOptions
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class ReplayBuffer(StockArrays):
             return
         except relive.SchemaError:
             values = obs, action, reward, next_obs, done, truncated
-        # SB3 takes more shapes than a VecEnv gives. Only those pay for the reshaping.
+        # SB3 takes more shapes than a VecEnv gives. Only such values pay for a reshape.
         step = self._fit(dict(zip(STEP_KEYS, values, strict=True)), self.n_envs)
         self.buffer.add_batch(**step, **extras)
 
@@ -182,7 +182,7 @@ class ReplayBuffer(StockArrays):
             return self._tensor(rows if rows.ndim > 1 else rows[:, None])
 
         discounts = None
-        if self.n_steps > 1:  # unlike relive's, without the mask of terminations
+        if self.n_steps > 1:  # unlike `batch.discount`, SB3's isn't 0 at a termination
             powers = np.power(self.gamma or 0, batch.steps[:, None], dtype=np.float32)
             discounts = self._tensor(powers)
         kind: Any = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
@@ -209,10 +209,10 @@ class ReplayBuffer(StockArrays):
         """Replaces the steps and the random state by those saved. This buffer's options stay.
 
         Raises:
-            SchemaError: They are from other spaces. Nothing has changed.
+            SchemaError: The saved steps are from other spaces. Nothing has changed.
         """
         self._refuse_infos()
-        schema = self.buffer.schema  # which builds a buffer that was postponed
+        schema = self.buffer.schema  # this read builds a postponed buffer
         options: dict[str, Any] = options_of(self.buffer) | {"schema": schema}
         del options["seed"]
         wait_for_saves(self.buffer)
@@ -241,7 +241,8 @@ class ReplayBuffer(StockArrays):
             for run in self._runs_of(other):  # a bad value must show before anything is evicted
                 blanks = {name: np.zeros_like(run.streams) for name in self._extras()}
                 trial.extend(**run.values, **blanks)
-        is_own = getattr(other, "buffer", None) is self.buffer  # then a write may evict what's next
+        # In a copy from itself, a write could evict steps that are still to be read.
+        is_own = getattr(other, "buffer", None) is self.buffer
         with self.buffer.writer() as writer:
             for run in list(self._runs_of(other)) if is_own else self._runs_of(other):
                 with self._keeping_infos(run.infos) as extras:

@@ -11,7 +11,7 @@ from relive._util.casting import FLOAT32, Array, same_but_for_unit_axes, to_arra
 
 
 def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[str, Any]:
-    """`count` rows of each value. What fits in no form is left for the buffer to refuse."""
+    """Reshapes each value to `count` rows. A value that can't be is left for `add` to refuse."""
     action = to_field("action", step["action"], fields["action"].dtype)
     shape = count, *fields["action"].shape
     flat_forms = [(count, math.prod(shape[1:])), (math.prod(shape),)]  # samples hold it flat
@@ -27,12 +27,12 @@ def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[s
 
 
 def to_field(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """Casts now, since in an array of floats a list's integers could be rounded unnoticed."""
+    """Casts to a field's dtype at once, so that no integer in a list is rounded unnoticed."""
     return to_dtype(name, value, to_array(name, value), dtype)
 
 
 def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
-    """`terminated` and `truncated`."""
+    """Splits SB3's `done` into `terminated` and `truncated`."""
     if type(done) is not np.ndarray or done.dtype.kind != "b" or done.shape != (count,):
         done = _fit_scalars("done", done, count)
         if done.shape != (count,):
@@ -70,13 +70,13 @@ def _fit_obs(name: str, obs: Any, fields: Any, count: int) -> Any:
 
 
 def _fit_scalars(name: str, value: Any, count: int) -> Array:
-    """As in SB3, one number serves all envs."""
+    """A number for each env. As in SB3, a single number serves all envs."""
     array = to_array(name, value)
     return array.reshape(1).repeat(count) if array.size == 1 else _fit(name, array, (), count)
 
 
 def _fit(name: str, value: Any, shape: tuple[int, ...], count: int) -> Array:
-    """Equal sizes aren't enough: a reshape would scramble an image whose channels come last."""
+    """Adds or drops axes of size 1. Any other reshape could scramble an image's channels."""
     array = to_array(name, value)
     if same_but_for_unit_axes(array.shape, (count, *shape)):
         return array.reshape(count, *shape)
