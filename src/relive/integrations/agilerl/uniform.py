@@ -129,7 +129,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         return read_only(torch.cat([rows, rows.new_zeros(self.max_size - len(rows))]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrations.agilerl_buffer(state))
+        self.__dict__.update(_migrations.agilerl_buffer(state))
 
     def _forget(self) -> None:
         self.buffer = self._form = None

@@ -1,7 +1,5 @@
 """What the wrappers of single and vector envs share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -46,10 +46,9 @@ def _given(info: Mapping[str, Any], key: str | int, default: Array) -> Array:
 
 def merge(copy: Copier, mask: Array, chosen: Any, others: Any, path: Path = ()) -> Any:
     """Columns with the rows of `chosen` where `mask` is set, and those of `others` elsewhere."""
-    if (description := _describe(chosen)) != _describe(others):
-        raise SchemaError(
-            f"{format_path(path)}: one env's info has {description}, and another's {_describe(others)}"
-        )
+    one, other = _describe(chosen), _describe(others)
+    if one != other:
+        raise SchemaError(f"{format_path(path)}: one env's info has {one}, and another's {other}")
     if isinstance(chosen, dict):
         return {key: merge(copy, mask, chosen[key], others[key], (*path, key)) for key in chosen}
     if chosen.dtype == others.dtype:

@@ -71,9 +71,18 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         self.goal_selection_strategy = goal_selection_strategy
         # An info may hold anything, so the dicts stay objects. A step's `info_number` is its key.
         self._infos: dict[int, dict[str, Any]] = {}
-        sizes = buffer_size, observation_space, action_space
-        settings = device, n_envs, optimize_memory_usage, handle_timeout_termination
-        super().__init__(*sizes, *settings, n_steps=n_steps, gamma=gamma, **options)
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            n_steps=n_steps,
+            gamma=gamma,
+            **options,
+        )
 
     @property
     def her_ratio(self) -> float:

@@ -239,7 +239,7 @@ class ReplayBuffer(StockArrays):
             raise TypeError(f"extend_from takes an SB3 replay buffer, got {type(other).__name__}")
         with relive.Buffer(1, schema=self.buffer.schema, check_continuity=False) as trial:
             for run in self._runs_of(other):  # a bad value must show before anything is evicted
-                blanks = {name: np.zeros_like(run.streams) for name in self._extras()}
+                blanks: Any = {name: np.zeros_like(run.streams) for name in self._extras()}
                 trial.extend(**run.values, **blanks)
         # In a copy from itself, a write could evict steps that are still to be read.
         is_own = getattr(other, "buffer", None) is self.buffer
