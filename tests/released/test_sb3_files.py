@@ -68,6 +68,7 @@ def test_a_her_replay_buffer_with_its_infos(folder):
     release.sb3_add_with_goals(buffer, 20)
     buffer.sample(400)
     assert set(seen) == set(range(5, 21))
+    assert [info["t"] for info in buffer.infos[:, 0]] == [*range(16, 21), *range(5, 16)]
     del model.env.envs[0].unwrapped.compute_reward
     model.learn(10)
     assert buffer.buffer.stats().added == 31

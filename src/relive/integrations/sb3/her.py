@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -114,23 +112,24 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             return
         if len(infos) != self.n_envs:
             infos = fit_infos(infos, self.n_envs)
-        with self._keeping_infos(infos) as extras:
-            super().add(obs, next_obs, action, reward, done, infos, **extras)
+        extras = self._keep_infos(infos)
+        super().add(obs, next_obs, action, reward, done, infos, **extras)
+        self._drop_infos(extras)
 
-    @contextmanager
-    def _keeping_infos(self, infos: Any) -> Iterator[dict[str, Any]]:
+    def _keep_infos(self, infos: Any) -> dict[str, Any]:
         if not self.copy_info_dict:
-            yield {}
-            return
+            return {}
         if infos is None:
             raise ValueError("copy_info_dict is on, and the other buffer has no infos")
         added = self.buffer.stats().added
         numbers = np.arange(added, added + len(infos))
-        # The infos come first, so that no stored step is ever without its info.
         self._infos.update(zip(numbers.tolist(), copy.deepcopy(infos), strict=True))
-        yield {"info_number": numbers}
-        for evicted in (numbers - self.buffer.capacity).tolist():
-            self._infos.pop(evicted, None)
+        return {"info_number": numbers}
+
+    def _drop_infos(self, extras: dict[str, Any]) -> None:
+        if extras:
+            for evicted in (extras["info_number"] - self.buffer.capacity).tolist():
+                self._infos.pop(evicted, None)
 
     def reset(self) -> None:
         super().reset()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -245,8 +244,9 @@ class ReplayBuffer(StockArrays):
         is_own = getattr(other, "buffer", None) is self.buffer
         with self.buffer.writer() as writer:
             for run in list(self._runs_of(other)) if is_own else self._runs_of(other):
-                with self._keeping_infos(run.infos) as extras:
-                    writer.add_batch(**run.values, streams=run.streams, **extras)
+                extras = self._keep_infos(run.infos)
+                writer.add_batch(**run.values, streams=run.streams, **extras)
+                self._drop_infos(extras)
                 if run.cut:
                     writer.end_episode(run.streams[-1])
 
@@ -263,9 +263,12 @@ class ReplayBuffer(StockArrays):
                 values["truncated"] = np.zeros_like(values["truncated"])
             yield run._replace(values=values)
 
-    def _keeping_infos(self, infos: Any) -> AbstractContextManager[dict[str, Any]]:
-        """Surrounds a write, and gives the extras by which its steps will find their infos."""
-        return nullcontext({})
+    def _keep_infos(self, infos: Any) -> dict[str, Any]:
+        """Stores infos before their steps are added. Returns the extras that link the two."""
+        return {}
+
+    def _drop_infos(self, extras: dict[str, Any]) -> None:
+        """Forgets the infos of the steps that an add with these extras has evicted."""
 
     def __getstate__(self) -> dict[str, Any]:
         is_built = not isinstance(self.buffer, Postponed)
