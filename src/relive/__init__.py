@@ -6,7 +6,14 @@ from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
 from relive.mixture import Mixture
-from relive.options import BufferOptions, DrawOptions, LoadOptions, ReadOptions, StorageOptions
+from relive.options import (
+    BufferOptions,
+    DrawOptions,
+    HostOptions,
+    LoadOptions,
+    ReadOptions,
+    StorageOptions,
+)
 from relive.pacing import RateLimit
 from relive.ragged import Ragged
 from relive.samplers import (
@@ -40,6 +47,7 @@ __all__ = [
     "Episodes",
     "Field",
     "Hindsight",
+    "HostOptions",
     "LoadOptions",
     "Mixture",
     "NotEnoughData",

@@ -29,6 +29,8 @@ class StorageOptions(TypedDict, total=False):
 
 
 class HostOptions(StorageOptions, total=False):
+    """The keyword options of a `Buffer` in the host's memory: all but `device`."""
+
     sampler: Sampler
     seed: int | None
     shared: bool

@@ -66,7 +66,7 @@ class Ledger:
             sync_file(file.fileno())
 
     def load(self, path: Path) -> None:
-        if not path.exists():  # release 0.1 wrote none
+        if not path.exists():  # the first saves had none, and the shard's own counters then serve
             return
         try:
             saved = json.loads(path.read_bytes())
