@@ -47,7 +47,7 @@ class Batch(Mapping[str, Any], Generic[Kind]):
 
     __slots__ = ("_values",)
 
-    # Every key that relive itself may put in a batch. The first three may be nests.
+    # Every key that relive itself may put in a batch. Those of the type `Any` may be nests.
     obs: Any
     action: Any
     next_obs: Any
@@ -210,9 +210,6 @@ class Batch(Mapping[str, Any], Generic[Kind]):
         return f"Batch({', '.join(shown)})"
 
 
-BATCH_KEYS = tuple(Batch.__annotations__)
-
-
 @cache
 def _cpu() -> torch.device:
     import torch
@@ -296,7 +293,7 @@ def _key_property(key: str) -> property:
 
 
 # Python reaches `__getattr__` only after a failed search, which takes ten times as long.
-for _key in BATCH_KEYS:
+for _key in Batch.__annotations__:
     setattr(Batch, _key, _key_property(_key))
 
 register_node(Batch, lambda batch: (batch._values, ()), lambda values, _: Batch(values))

@@ -13,14 +13,18 @@ from relive._schema.fields import Field, unit_bytes
 from relive._schema.inference import infer_fields, is_space
 from relive._util.casting import BOOL, FLOAT32
 from relive._util.nests import Nest, leaves, map_leaves, spellings_of
-from relive.batch import BATCH_KEYS
 from relive.errors import SchemaError
 
 __all__ = ["Field", "Schema"]
 Field.__module__ = __name__  # where pickles look for it
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-RESERVED = frozenset({*STEP_KEYS, *BATCH_KEYS, "stream", "streams", "priority", "ids", "self"})
+# The names that no extra can take. Add none: a saved buffer may have an extra of any other name.
+RESERVED = frozenset(
+    {*STEP_KEYS, "stream", "streams", "priority", "ids", "self"}  # of arguments
+    | {"discount", "steps", "id", "weight", "probability", "relabelled", "source", "local_id"}
+    | {"valid", "is_first", "is_last", "anchor_id"}
+)
 MAX_STEP_BYTES = _kernel.MAX_ROW_BYTES // 2
 MAX_AXES = 30  # NumPy 1.26 allows 32, and a batch of sequences adds two
 

@@ -53,11 +53,9 @@ class DrawMark(NamedTuple):
 class Source(ABC, Generic[Kind]):
     """Something to draw batches from: a `Buffer`, an `Archive`, a `Mixture` or a `RemoteBuffer`.
 
-    Any source can be a mixture's member. `len` counts the steps that it holds. It is a type for
-    annotations and `isinstance`, and not for subclassing.
+    Any source can be a mixture's member. `len` counts the steps that it holds. Use this type in
+    annotations and `isinstance`. What a subclass must define is private, and may change.
     """
-
-    _traits: Traits
 
     def sample(
         self,
@@ -318,7 +316,10 @@ class Source(ABC, Generic[Kind]):
             beta = arguments.number("beta", beta, most=1)
         return Batch(self._draw(view, arguments.integer("batch_size", batch_size), beta))
 
-    # What each kind of source defines. All the arguments have been checked.
+    # What each kind of source defines, beside `schema` and `__len__`. The arguments come converted,
+    # but whether an id was issued, or a field exists, is for the source to find out.
+
+    _traits: Traits
 
     @abstractmethod
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
@@ -361,7 +362,7 @@ def windows_view(
     reward_transform: RewardTransform | None = None,
     fields: Iterable[str] | None = None,
 ) -> Windows:
-    """The view that `sample` and `get` read."""
+    """The view of n-step windows, which `sample` and `get` read, and other views build on."""
     if hindsight is not None:
         return Relabelled(n_step, gamma, reward_transform, field_names(fields), hindsight)
     # Only Python's own numbers may key the cache: a tensor can change, and keep its hash.

@@ -10,9 +10,9 @@ from relive._schema.fields import convert_step
 from relive._util.casting import to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.transfer import download_nest
-from relive.batch import BATCH_KEYS, Batch
+from relive.batch import Batch
 from relive.errors import SchemaError
-from relive.schema import STEP_KEYS, Schema, infer_schema
+from relive.schema import RESERVED, STEP_KEYS, Schema, infer_schema
 
 
 def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> dict[str, Nest]:
@@ -32,7 +32,7 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> di
     if not shape or not shape[0]:
         raise SchemaError(f"terminated: expected a row for each of some steps, got shape {shape}")
 
-    extras = [name for name in values if name not in BATCH_KEYS]
+    extras = [name for name in values if name not in RESERVED]
     if schema is None:
         examples = {name: values[name] for name in (*STEP_KEYS[:3], *extras)}
         schema = infer_schema(examples, True, settings.ragged)

@@ -19,17 +19,24 @@ class View(ABC):
     """A read's options, checked once, and the way to build a batch from drawn steps.
 
     A subclass is a frozen dataclass, so that views can be compared, and sent to Ray's shards. It
-    must define `read`. The other methods suit any view whose arrays all lead with an axis of rows.
+    must define `read`. The other methods suit a view whose arrays all lead with an axis of rows.
+    A view that builds on n-step windows derives from `OfWindows`.
     """
 
     draws_episodes: ClassVar[bool] = False  # uniformly, and not through the buffer's sampler
 
     @abstractmethod
     def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
-        """Draws so many rows, or builds a row from each of these ids.
+        """Builds a batch's arrays. A read that fails must take back its draws.
 
-        The result has `id` and a `weight` for each row. If a row has several steps, `anchor_id`
-        names the one that was drawn. A read that fails must take back its draws.
+        Args:
+            storage: Of the buffer that is read.
+            rows: How many steps the sampler is to draw, or the ids of the steps to take.
+            beta: The exponent of the importance weights.
+
+        Returns:
+            At least `id`, `weight` and, if the sampler drew by priorities, `probability`. If a row
+            has several steps, `anchor_id` names the one that was drawn.
         """
 
     def join(self, parts: Sequence[Values], rows: Array) -> Values:
@@ -49,11 +56,12 @@ class View(ABC):
 
     @property
     def follows_links(self) -> bool:
-        """Whether a row may take anything from other steps of its episode."""
+        """Whether rows take from other steps. If most steps are breaks, a read then warns."""
         return True
 
     @property
     def draws_distinct_episodes(self) -> bool:
+        """Whether no episode comes twice in a draw."""
         return False
 
     @property

@@ -1,6 +1,6 @@
 """Whole episodes, each as a batch of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
@@ -13,10 +13,10 @@ from relive._util import arguments
 from relive._util.casting import Array
 from relive.batch import Batch
 from relive.ragged import offsets_of
-from relive.views.base import Values, View
+from relive.views.base import Values
 from relive.views.plans import OTHER_BYTES_PER_STEP
 from relive.views.retry import expect_stored, retry_if_evicted
-from relive.views.windows import Windows
+from relive.views.windows import OfWindows
 
 _LENGTHS = ("lengths",)  # a key that no extra can have
 
@@ -33,11 +33,10 @@ class Episodes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WholeEpisodes(View):
+class WholeEpisodes(OfWindows):
     """A row is an episode. The `windows` of its steps lie end to end, until `split` parts them."""
 
     draws_episodes: ClassVar[bool] = True
-    windows: Windows
     replace: bool = False
 
     def __post_init__(self) -> None:
@@ -70,16 +69,9 @@ class WholeEpisodes(View):
         lengths: Array = values[_LENGTHS]
         return lengths
 
-    def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
-        return self.windows.check_size(count, field_bytes)  # each has a step at least
-
     @property
     def draws_distinct_episodes(self) -> bool:
         return not self.replace
-
-    @property
-    def why_unsplittable(self) -> str | None:
-        return self.windows.why_unsplittable
 
     def _max_steps(self, storage: Storage) -> int:
         step_bytes = self.windows.bytes_per_step(storage.schema._field_bytes())

@@ -12,17 +12,16 @@ from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
 from relive._util.nests import Nest, map_leaves
-from relive.views.base import Values, View
+from relive.views.base import Values
 from relive.views.plans import Names, Plan
 from relive.views.retry import retry_if_evicted
-from relive.views.windows import Windows
+from relive.views.windows import OfWindows
 
 
 @dataclass(frozen=True)
-class Sequences(View):
+class Sequences(OfWindows):
     """For each drawn step, the `windows` of the `burn_in + length` steps around it."""
 
-    windows: Windows
     length: int
     burn_in: int = 0
     cross_episodes: bool = False

@@ -111,6 +111,20 @@ class Windows(View):
         return storage.deliver(values)
 
 
+@dataclass(frozen=True)
+class OfWindows(View):
+    """The base of views that build their rows from windows, and so share their limits."""
+
+    windows: Windows
+
+    def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
+        return self.windows.check_size(count, field_bytes)
+
+    @property
+    def why_unsplittable(self) -> str | None:
+        return self.windows.why_unsplittable
+
+
 def plan_with_rewards(storage: Storage, names: Names, with_discount: bool) -> dict[str, Nest]:
     """A batch's plan, with the rewards of all of a window's steps in place of their sum."""
     rewards = Output(RowSet.WINDOW, storage.fields["reward"])
