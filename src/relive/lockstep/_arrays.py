@@ -1,4 +1,4 @@
-"""The array operations that the algorithm is written in. Each front implements them."""
+"""The array operations that the algorithm is written in. torch and JAX each implement them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
@@ -26,15 +26,15 @@ class Arrays(Protocol):
         """A user's array on this device, with no gradient."""
 
     def held_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """The dtype in which the library holds such values."""
+        """The dtype in which the library holds values of this dtype, as a NumPy dtype."""
 
     def dtype_for(self, dtype: np.dtype[Any]) -> DType: ...
     def kind(self, dtype: DType) -> str:
-        """ "b", "i" or "f" for bools, any integers or real floats, and otherwise "other"."""
+        """Says "b" for bools, "i" for any integers, "f" for real floats, or else "other"."""
 
     def from_host(self, array: Array) -> Tensor: ...
     def to_host(self, arrays: Sequence[Tensor]) -> list[Array]:
-        """Waits for the device, once."""
+        """The arrays in NumPy, after a single wait for the device."""
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Tensor: ...
     def arange(self, count: int) -> Tensor: ...
@@ -44,39 +44,39 @@ class Arrays(Protocol):
 
     def running_max(self, array: Tensor) -> Tensor: ...
     def reduce_rows(self, rows: Tensor, reduction: Reduction) -> Tensor:
-        """One number for each of many short rows."""
+        """The sum or the maximum of each of many short rows."""
 
     def choose(self, rows: Tensor, fractions: Tensor) -> Tensor:
         """For each short row of weights, the column that lies at that fraction of their sum.
 
-        Its weight is positive, or else the whole row is 0 and so is the column.
+        The chosen column has a positive weight. A row of zeros gives column 0.
         """
 
     def take(self, array: Tensor, rows: Tensor) -> Tensor:
         """`array[rows]`, for rows of any shape that are all in range."""
 
     def put(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-        """`array[rows] = values`, perhaps in place. Of duplicates, any may win."""
+        """`array[rows] = values`, perhaps in place. If a row repeats, any of its values may win."""
 
     def put_max(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-        """Likewise, but each row becomes the largest of itself and its values."""
+        """As `put`, but each row becomes the largest of its old value and its new ones."""
 
     def iterate(self, step: Callable[[Tensor], Tensor], start: Tensor, count: int) -> Tensor:
         """`step(start)`, `step(step(start))` and so on, along a new last axis. `count` is not 0."""
 
 
 class Random(Protocol):
-    """Serves one draw, which calls one of these once."""
+    """The random numbers of one draw, which makes a single call to one of the two methods."""
 
     def integers(self, count: int, bound: Tensor) -> Tensor:
-        """From 0 up to but not including `bound`, which is at least 1."""
+        """Integers from 0 up to but not including `bound`, which is at least 1."""
 
     def fractions(self, shape: tuple[int, int]) -> Tensor:
-        """float32, from 0 up to but not including 1."""
+        """float32 numbers from 0 up to but not including 1."""
 
 
 def bits_of(xp: Arrays, array: Tensor) -> Tensor:
-    """Integers that are equal only where the values are, byte for byte."""
+    """The array as integers, so that `==` compares its values byte for byte."""
     if xp.kind(array.dtype) == "b":
         return array
     return xp.reinterpret(array, getattr(xp.lib, f"int{8 * array.dtype.itemsize}"))
@@ -87,5 +87,5 @@ def any_in_row(mask: Tensor) -> Tensor:
 
 
 def along_rows(mask: Tensor, array: Tensor) -> Tensor:
-    """A value for each row, in a shape that broadcasts against the array."""
+    """Reshapes a mask of the array's rows, so that it broadcasts against the array."""
     return mask.reshape(*mask.shape, *[1] * (array.ndim - mask.ndim))

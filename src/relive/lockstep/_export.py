@@ -12,45 +12,39 @@ from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
 from relive.buffer import Buffer
 from relive.lockstep._arrays import Arrays
-from relive.lockstep._counts import read_counts
-from relive.lockstep._layout import Layout
-from relive.lockstep._state import (
-    FORWARD_SHIFT,
-    IS_CUT,
-    IS_FIRST,
-    IS_LAST,
-    TERMINATED,
-    TRUNCATED,
-    State,
-)
+from relive.lockstep._spec import Spec
+from relive.lockstep._state import Backward, Forward, State, read_counts
 
 
-def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any]) -> Buffer:
+def to_buffer(xp: Arrays, spec: Spec, state: State, options: dict[str, Any]) -> Buffer:
     if state.size.ndim:
         raise ValueError(
             f"these are stacked buffers, of shape {tuple(state.size.shape)}: take one with "
             "jax.tree.map(lambda array: array[0], buffers)"
         )
-    settings = {name: getattr(layout, name) for name in ("capacity", "sampler", "check_continuity")}
-    buffer = Buffer(**settings | options, schema=layout.schema)
+    settings = {name: getattr(spec, name) for name in ("capacity", "sampler", "check_continuity")}
+    buffer = Buffer(**settings | options, schema=spec.schema)
     storage, counts = buffer._core.require(), read_counts(xp, state)
     size = min(counts["size"], buffer.capacity)
     head, forward, ages, flags = xp.to_host(
         [state.head, state.forward, state.newest_age, state.newest_flags]
     )
-    slots = (int(head) - np.arange(size, 0, -1)) % layout.capacity
-    streams, is_open = _number_streams(forward[slots] >> FORWARD_SHIFT), flags & IS_LAST == 0
+    slots = (int(head) - np.arange(size, 0, -1)) % spec.capacity
+    streams, is_open = (
+        _number_streams(forward[slots] >> Forward.SHIFT),
+        flags & Forward.IS_LAST == 0,
+    )
 
     # Draws go by slot, so a pickle's draws are the same only if its slots are.
-    first_slot = (int(head) - size) % layout.capacity if buffer.capacity == layout.capacity else 0
+    first_slot = (int(head) - size) % spec.capacity if buffer.capacity == spec.capacity else 0
     restorer = storage.begin_restore(counts["added"] - size, first_slot, {})
-    for steps in _runs(xp, layout, state, storage, slots, streams):
+    for steps in _runs(xp, spec, state, storage, slots, streams):
         storage.restore(restorer, steps)
 
     resume = _kernel.ResumeState()
     for name in ("sampled", "breaks", "stale_updates"):
         setattr(resume, name, counts[name])
-    resume.episodes = counts["episodes"] + int(is_open.sum())  # those begun
+    resume.episodes = counts["episodes"] + int(is_open.sum())  # a `Buffer` counts open ones too
     own = [
         (env, int(streams[size - 1 - age]) if age < size else -1, bool(is_open[env]))
         for env, age in enumerate(ages.tolist())
@@ -60,7 +54,7 @@ def to_buffer(xp: Arrays, layout: Layout, state: State, options: dict[str, Any])
 
 
 def _number_streams(distances: Array) -> Array:
-    """Steps that are linked get one number. Each pass doubles how far a step has looked."""
+    """Gives each chain of linked steps a stream number. Each pass follows twice as many links."""
     reached = np.arange(len(distances)) + distances
     while not np.array_equal(further := reached[reached], reached):
         reached = further
@@ -69,10 +63,10 @@ def _number_streams(distances: Array) -> Array:
 
 
 def _runs(
-    xp: Arrays, layout: Layout, state: State, storage: Storage, slots: Array, streams: Array
+    xp: Arrays, spec: Spec, state: State, storage: Storage, slots: Array, streams: Array
 ) -> Iterator[SavedSteps]:
-    fields, length = storage.fields, layout.steps_in_a_run
-    columns = list(leaves({name: fields[name] for name in layout.fields}))
+    fields, length = storage.fields, spec.steps_in_a_run
+    columns = list(leaves({name: fields[name] for name in spec.fields}))
     has_priorities = storage.settings.sampler._has_priorities
     priorities = [state.priorities.packed[0]] if state.priorities and has_priorities else []
     for first in range(0, len(slots), length):
@@ -84,14 +78,14 @@ def _runs(
             field: np.ascontiguousarray(array, field.dtype)
             for field, array in zip(columns, rest, strict=True)
         }
-        values[fields["terminated"]] = forward & TERMINATED != 0
-        values[fields["truncated"]] = forward & TRUNCATED != 0
+        values[fields["terminated"]] = forward & Forward.TERMINATED != 0
+        values[fields["truncated"]] = forward & Forward.TRUNCATED != 0
         yield SavedSteps(
             values,
             streams[first : first + length],
-            backward & IS_FIRST != 0,
-            forward & IS_LAST != 0,
-            backward & IS_CUT != 0,
-            # In the kernel, the sign marks the explicit ones.
+            backward & Backward.IS_FIRST != 0,
+            forward & Forward.IS_LAST != 0,
+            backward & Backward.IS_CUT != 0,
+            # The kernel's sign bit marks explicit priorities, and ours marks inherited ones.
             None if packed is None else (-packed).astype(FLOAT64).view(INT64),
         )

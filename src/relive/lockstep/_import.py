@@ -11,21 +11,9 @@ from relive._util.transfer import download_nest
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData
 from relive.lockstep._arrays import Arrays, Tensor, bits_of
-from relive.lockstep._layout import Layout, make_layout
 from relive.lockstep._priorities import largest_priority, new_priorities, with_packed
-from relive.lockstep._state import (
-    BACKWARD_SHIFT,
-    COUNTERS,
-    FAULTS,
-    FORWARD_SHIFT,
-    IS_CUT,
-    IS_FIRST,
-    IS_LAST,
-    TERMINATED,
-    TRUNCATED,
-    State,
-    largest_id,
-)
+from relive.lockstep._spec import Spec, make_spec
+from relive.lockstep._state import COUNTED, Backward, Forward, State, largest_id
 from relive.samplers import Prioritized, Sampler
 
 
@@ -36,9 +24,7 @@ class _Links(NamedTuple):
     newest_flags: Array
 
 
-def layout_for(
-    buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampler | None
-) -> Layout:
+def spec_for(buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampler | None) -> Spec:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"expected a relive.Buffer, got {type(buffer).__name__}")
     if buffer.schema is None:
@@ -46,20 +32,20 @@ def layout_for(
     capacity = buffer.capacity if capacity is None else capacity
     sampler = buffer.sampler if sampler is None else sampler
     checks = buffer._core.settings.check_continuity
-    return make_layout(capacity, num_envs, buffer.schema, sampler, checks)
+    return make_spec(capacity, num_envs, buffer.schema, sampler, checks)
 
 
-def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
+def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
     core = buffer._core
     with core.turn, core.require().snapshot(core.own_streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
-        size = min(saved.steps, layout.capacity)
+        size = min(saved.steps, spec.capacity)
         added = saved.first_id + saved.steps
-        first_slot = saved.first_slot if layout.capacity == buffer.capacity else 0
-        slots = (first_slot + np.arange(size)) % layout.capacity
-        columns = _read_columns(xp, layout, buffer, np.arange(added - size, added), slots)
+        first_slot = saved.first_slot if spec.capacity == buffer.capacity else 0
+        slots = (first_slot + np.arange(size)) % spec.capacity
+        columns = _read_columns(xp, spec, buffer, np.arange(added - size, added), slots)
         _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
-        marks = {name: a.view(LINKS[name]) for name, a in zip(LINKS, arrays, strict=True)}
+        step_info = [a.view(dtype) for a, dtype in zip(arrays, LINKS.values(), strict=True)]
         own = snapshot.kept_streams().reshape(-1, 3).tolist()
         values, is_explicit = np.ones(size), np.zeros(size, bool)
         if buffer.sampler._has_priorities:
@@ -69,23 +55,23 @@ def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
         return xp.from_host(np.array(values, xp.held_as(INT64)))
 
     def by_slot(values: Array) -> Tensor:
-        ring = np.zeros(layout.slots, np.int32)
+        ring = np.zeros(spec.slots, np.int32)
         ring[slots] = values
         return xp.from_host(ring)
 
     priorities = None
-    if isinstance(sampler := layout.sampler, Prioritized):
+    if isinstance(sampler := spec.sampler, Prioritized):
         packed = xp.from_host(_pack(sampler, values.view(FLOAT64), is_explicit.view(bool)))
-        empty = new_priorities(xp, layout, sampler)
+        empty = new_priorities(xp, spec, sampler)
         priorities = with_packed(xp, sampler, empty, on_device(slots), packed)
 
-    links = _link(layout, marks, own)
-    head = (first_slot + size) % layout.capacity
-    newest = on_device((head - 1 - links.newest_age) % layout.capacity)
-    ended = saved.episodes - np.count_nonzero(links.newest_flags & IS_LAST == 0)
+    links = _link(spec, step_info, own)
+    head = (first_slot + size) % spec.capacity
+    newest = on_device((head - 1 - links.newest_age) % spec.capacity)
+    ended = saved.episodes - np.count_nonzero(links.newest_flags & Forward.IS_LAST == 0)
     totals = {name: getattr(saved, name) for name in ("sampled", "breaks", "stale_updates")}
     totals |= {"added": added, "episodes": int(ended)}
-    parts = [divmod(totals.get(name, 0), largest_id(xp) + 1) for name in COUNTERS + FAULTS]
+    parts = [divmod(totals.get(name, 0), largest_id(xp) + 1) for name in COUNTED]
     return State(
         columns,
         by_slot(links.forward),
@@ -93,7 +79,7 @@ def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
         priorities,
         on_device(links.newest_age),
         on_device(links.newest_flags),
-        tuple(bits_of(xp, xp.take(columns[at], newest)) for _, at in layout.observations),
+        tuple(bits_of(xp, xp.take(columns[at], newest)) for _, at in spec.compared_columns),
         on_device(head),
         on_device(size),
         counts=on_device([count for _, count in parts]),
@@ -102,45 +88,47 @@ def from_buffer(xp: Arrays, layout: Layout, buffer: Buffer) -> State:
 
 
 def _read_columns(
-    xp: Arrays, layout: Layout, buffer: Buffer, ids: Array, slots: Array
+    xp: Arrays, spec: Spec, buffer: Buffer, ids: Array, slots: Array
 ) -> tuple[Tensor, ...]:
-    rings = [np.zeros((layout.slots, *f.shape), xp.held_as(f.dtype)) for f in layout.columns]
-    for first in range(0, len(ids), layout.steps_in_a_run):
-        run = slice(first, first + layout.steps_in_a_run)
+    rings = [np.zeros((spec.slots, *f.shape), xp.held_as(f.dtype)) for f in spec.columns]
+    for first in range(0, len(ids), spec.steps_in_a_run):
+        run = slice(first, first + spec.steps_in_a_run)
         batch = buffer.get(ids[run])
-        arrays = leaves(download_nest({name: batch[name] for name in layout.fields}))
-        for field, ring, array in zip(layout.columns, rings, arrays, strict=True):
+        arrays = leaves(download_nest({name: batch[name] for name in spec.fields}))
+        for field, ring, array in zip(spec.columns, rings, arrays, strict=True):
             ring[slots[run]] = cast(field.name, np.asarray(array), ring.dtype)
     return tuple(map(xp.from_host, rings))
 
 
-def _link(layout: Layout, marks: dict[str, Array], own: list[list[int]]) -> _Links:
-    """The buffer's own stream e goes on as env e. The open episodes of all others are cut."""
-    streams, has = marks["stream"], marks.__getitem__
+def _link(spec: Spec, step_info: list[Array], own: list[list[int]]) -> _Links:
+    """Builds the links. Own stream e goes on as env e, and other open episodes are cut."""
+    streams, terminated, truncated, is_first, is_last, was_cut = step_info
     order = np.argsort(streams, kind="stable")
     distances = np.diff(order) * (np.diff(streams[order]) == 0)
     ahead, behind = np.zeros((2, len(order)), INT64)
     ahead[order[:-1]] = behind[order[1:]] = distances
 
-    ends = has("terminated") * TERMINATED | has("truncated") * TRUNCATED | has("is_last") * IS_LAST
-    is_cut = (ahead == 0) & ~has("is_last")
+    ends = (
+        terminated * Forward.TERMINATED | truncated * Forward.TRUNCATED | is_last * Forward.IS_LAST
+    )
+    is_cut = (ahead == 0) & ~is_last
     newest_of = {int(streams[row]): row for row in np.flatnonzero(ahead == 0)}
-    newest_age = np.full(layout.num_envs, layout.capacity)
-    newest_flags = np.full(layout.num_envs, IS_LAST)
+    newest_age = np.full(spec.num_envs, spec.capacity)
+    newest_flags = np.full(spec.num_envs, Forward.IS_LAST)
     for env, stream, is_open in own:
-        if env >= layout.num_envs:
+        if env >= spec.num_envs:
             continue
         if (row := newest_of.get(stream)) is not None:
             newest_age[env], newest_flags[env], is_cut[row] = len(order) - 1 - row, ends[row], False
         elif is_open:
             newest_flags[env] = 0
-    starts = has("is_first") * IS_FIRST | (is_cut | has("is_cut")) * IS_CUT
-    forward = ahead << FORWARD_SHIFT | ends | is_cut * IS_LAST
-    return _Links(forward, behind << BACKWARD_SHIFT | starts, newest_age, newest_flags)
+    starts = is_first * Backward.IS_FIRST | (is_cut | was_cut) * Backward.IS_CUT
+    forward = ahead << Forward.SHIFT | ends | is_cut * Forward.IS_LAST
+    return _Links(forward, behind << Backward.SHIFT | starts, newest_age, newest_flags)
 
 
 def _pack(sampler: Prioritized, priorities: Array, is_explicit: Array) -> Array:
-    """The sign marks the inherited ones."""
+    """The priorities as leaves of `Priorities.packed`: float32 bits, negated if inherited."""
     largest = largest_priority(sampler)
     if (priorities > largest).any():
         raise ValueError(

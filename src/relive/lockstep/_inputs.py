@@ -1,6 +1,5 @@
 """Checks a call's arguments. Shapes and dtypes are refused at once, and bad values are marked."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +18,11 @@ from relive._util.casting import (
 )
 from relive.errors import SchemaError
 from relive.lockstep._arrays import Arrays, DType, Tensor, any_in_row
-from relive.lockstep._layout import FLAGS, Layout, refuse_options
 from relive.lockstep._priorities import MAX_ENTRIES
 from relive.lockstep._reads import SequenceShape
-from relive.lockstep._state import largest_id
-from relive.schema import Field
+from relive.lockstep._spec import FLAGS, Spec, refuse_options
+from relive.lockstep._state import State, largest_id
+from relive.schema import STEP_KEYS, Field
 from relive.views.plans import check_batch_size
 from relive.views.windows import require_gamma
 
@@ -32,47 +31,49 @@ MAX_N_STEP = 1024  # a compiler unrolls the window
 _MASKS = {name: Field((name,), (), BOOL) for name in (*FLAGS, "where")}
 
 
-class Rows(NamedTuple):
+class NewSteps(NamedTuple):
     """A step of every env, in the stored dtypes."""
 
     values: tuple[Tensor, ...]  # for each column
     terminated: Tensor
     truncated: Tensor
-    wanted: Tensor
-    is_bad: Tensor
+    wanted: Tensor  # the `where` mask
+    is_bad: Tensor  # the reward isn't finite, or a cast lost a value
 
 
-def read_rows(
-    xp: Arrays, layout: Layout, columns: tuple[Tensor, ...], step: Mapping[str, Any], where: Any
-) -> Rows:
-    refuse_options({name: 0 for name in ("stream", "streams", "priority") if name in step})
-    given = {name: value for name, value in step.items() if name not in FLAGS}
+def read_steps(
+    xp: Arrays, spec: Spec, state: State, core: tuple[Any, ...], extras: dict[str, Any], where: Any
+) -> NewSteps:
+    """Converts the arguments of `add_batch`. `core` has the first six, in their order."""
+    refuse_options([name for name in ("stream", "streams", "priority") if name in extras])
+    step = dict(zip(STEP_KEYS, core, strict=True)) | extras
+    given = match_fields(spec.fields, {name: step[name] for name in step if name not in FLAGS})
     checked = [
-        _convert(xp, layout, field, value, column.dtype)
-        for (field, value), column in zip(match_fields(layout.fields, given), columns, strict=True)
+        _convert(xp, spec, field, value, column.dtype)
+        for (field, value), column in zip(given, state.columns, strict=True)
     ]
-    checked += [_convert(xp, layout, _MASKS[name], step[name], xp.lib.bool) for name in FLAGS]
+    checked += [_convert(xp, spec, _MASKS[name], step[name], xp.lib.bool) for name in FLAGS]
     *values, terminated, truncated = [array for array, _ in checked]
-    is_bad = any_in_row(~xp.lib.isfinite(values[layout.numbers["reward"]]))
+    is_bad = any_in_row(~xp.lib.isfinite(values[spec.column_of["reward"]]))
     for _, lost in checked:
         if lost is not None:
             is_bad = is_bad | any_in_row(lost)
-    return Rows(tuple(values), terminated, truncated, read_mask(xp, layout, where), is_bad)
+    return NewSteps(tuple(values), terminated, truncated, read_mask(xp, spec, where), is_bad)
 
 
-def read_mask(xp: Arrays, layout: Layout, where: Any) -> Tensor:
+def read_mask(xp: Arrays, spec: Spec, where: Any) -> Tensor:
     if where is None:
-        return xp.full((layout.num_envs,), True, xp.lib.bool)
+        return xp.full((spec.num_envs,), True, xp.lib.bool)
     # A list of env numbers could pass for a mask.
     dtype = where.dtype if xp.is_array(where) else to_array("where", where).dtype
     if not (xp.kind(dtype) == "b" if xp.is_array(where) else dtype == BOOL):
         raise SchemaError(f"where: expected a bool for each env, got {dtype}")
-    return _convert(xp, layout, _MASKS["where"], where, xp.lib.bool)[0]
+    return _convert(xp, spec, _MASKS["where"], where, xp.lib.bool)[0]
 
 
 def read_ids(xp: Arrays, ids: Any) -> Tensor:
     if not xp.is_array(ids):
-        given = to_ids(ids)  # a `Buffer`'s are whole numbers
+        given = to_ids(ids)  # a `Buffer`'s ids don't wrap
         wrapped = np.where(given < 0, given, given & largest_id(xp))
         return xp.from_host(cast("ids", wrapped, xp.held_as(INT64)))
     if xp.kind(ids.dtype) != "i":
@@ -85,9 +86,9 @@ def read_ids_to_get(xp: Arrays, ids: Any) -> Tensor:
     return ids.reshape(rows_for_ids(tuple(ids.shape)))
 
 
-def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:
-    """The ids and the errors, each along one axis."""
-    layout.sampler._require_priorities("update_priorities")
+def read_update(xp: Arrays, spec: Spec, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:
+    """The ids and the errors of `update_priorities`, flattened."""
+    spec.sampler._require_priorities("update_priorities")
     ids = read_ids(xp, ids)
     if not xp.is_array(errors):
         errors = xp.from_host(cast("errors", to_array("errors", errors), FLOAT32))
@@ -102,19 +103,19 @@ def read_update(xp: Arrays, layout: Layout, ids: Any, errors: Any) -> tuple[Tens
     return ids, xp.adopt(xp.astype(errors, xp.lib.float32)).reshape(-1)
 
 
-def read_batch_size(layout: Layout, batch_size: int, width: int = 1) -> int:
+def read_batch_size(spec: Spec, batch_size: int, width: int = 1) -> int:
     count = arguments.integer("batch_size", batch_size)
-    check_batch_size(count * width, layout.step_bytes)
+    check_batch_size(count * width, spec.step_bytes)
     return count
 
 
 def read_sequences(
-    layout: Layout, batch_size: int, length: int, burn_in: int, cross_episodes: bool
+    spec: Spec, batch_size: int, length: int, burn_in: int, cross_episodes: bool
 ) -> tuple[int, SequenceShape]:
     length = arguments.integer("length", length)
     burn_in = arguments.integer("burn_in", burn_in, least=0)
     shape = SequenceShape(burn_in, length, arguments.boolean("cross_episodes", cross_episodes))
-    return read_batch_size(layout, batch_size, burn_in + length), shape
+    return read_batch_size(spec, batch_size, burn_in + length), shape
 
 
 def read_n_step(n_step: int, gamma: Any) -> int:
@@ -129,25 +130,25 @@ def read_gamma(xp: Arrays, gamma: Any) -> Any:
     return None if gamma is None else arguments.number("gamma", gamma, most=1)
 
 
-def read_beta(xp: Arrays, layout: Layout, beta: Any) -> Any:
+def read_beta(xp: Arrays, spec: Spec, beta: Any) -> Any:
     if not xp.is_array(beta):
-        return layout.sampler._exponent(beta)
-    layout.sampler._require_priorities("beta=")
+        return spec.sampler._exponent(beta)
+    spec.sampler._require_priorities("beta=")
     return _read_scalar(xp, "beta", beta)
 
 
 def _read_scalar(xp: Arrays, name: str, value: Tensor) -> Tensor:
-    """Its range can't be checked without waiting, so it is clipped."""
+    """A scalar on the device, clipped to [0, 1], since a check of its range would have to wait."""
     if value.ndim or xp.kind(value.dtype) not in ("i", "f"):
         raise TypeError(f"{name} must be a number, got {value.dtype}{list(value.shape)}")
     return xp.lib.clip(xp.adopt(xp.astype(value, xp.lib.float32)), 0, 1)
 
 
 def _convert(
-    xp: Arrays, layout: Layout, field: Field, value: Any, dtype: DType
+    xp: Arrays, spec: Spec, field: Field, value: Any, dtype: DType
 ) -> tuple[Tensor, Tensor | None]:
-    """The value in this dtype and, unless that is sure to be exact, where it was lost."""
-    rows = (layout.num_envs,)
+    """Casts a field's value. Also returns a mask of what the cast lost, or None if it can't."""
+    rows = (spec.num_envs,)
     if not xp.is_array(value):
         array = field.convert(value, rows)
         return xp.from_host(cast(field.name, array, xp.held_as(field.dtype))), None

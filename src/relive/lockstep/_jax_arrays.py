@@ -38,7 +38,7 @@ class JaxArrays:
         return next((name for name, kind in kinds.items() if jnp.issubdtype(dtype, kind)), "other")
 
     def from_host(self, array: Array) -> jax.Array:
-        return jnp.array(array)  # a copy, since the caller may change its own while work is queued
+        return jnp.array(array)  # a copy: the caller may change `array` while work is queued
 
     def to_host(self, arrays: Sequence[jax.Array]) -> list[Array]:
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -60,8 +60,8 @@ class JaxArrays:
     def running_max(self, array: jax.Array) -> jax.Array:
         return jax.lax.cummax(array)
 
-    # These two go column by column, which XLA fuses into one loop. Along a short axis, its own
-    # reductions take several times as long.
+    # `reduce_rows` and `choose` go column by column, which XLA fuses into one loop. Along a short
+    # axis, XLA's own reductions take several times as long.
 
     def reduce_rows(self, rows: jax.Array, reduction: Reduction) -> jax.Array:
         return reduce(jnp.add if reduction == "sum" else jnp.maximum, jnp.unstack(rows, axis=1))

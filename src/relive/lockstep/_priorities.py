@@ -3,29 +3,29 @@
 from typing import NamedTuple
 
 from relive.lockstep._arrays import Arrays, Tensor
-from relive.lockstep._layout import Layout
-from relive.lockstep._tree import FAN_OUT, Tree, groups_of_run, new_tree, root, with_leaves
+from relive.lockstep._spec import Spec
+from relive.lockstep._tree import FAN_OUT, Tree, groups_of_range, new_tree, root, with_leaves
 from relive.samplers import Prioritized
 
 INHERITED = -(2**31)  # the sign bit
-MAX_ENTRIES = 2**23  # of one update: as many as there are int32 above every finite float's bits
+MAX_ENTRIES = 2**23  # in one update: the number of int32 values above every finite float's bits
 _ABOVE_FLOATS = 2**31 - MAX_ENTRIES
-_LEAST_MASS, _LARGEST_MASS = 1e-30, 1e30  # the largest, times any capacity, is finite
+_LEAST_MASS, _LARGEST_MASS = 1e-30, 1e30  # the largest mass times any capacity is finite
 
 
 class Priorities(NamedTuple):
-    # The bits of each p, with the sign set if it was inherited. As integers they order like p, with
-    # the explicit ones above the rest. So the largest is what a new step inherits.
+    # The bits of each priority p, with the sign set if p was inherited. As integers, explicit
+    # priorities order like p and lie above all inherited ones. So a new step inherits the root.
     packed: Tree
     masses: Tree  # the sums of p^alpha
-    least: Tree  # the largest of 1 / mass, under normalize="buffer". Otherwise it has no levels
+    least: Tree  # the largest of 1 / mass, under normalize="buffer". Otherwise an empty tuple
 
 
-def new_priorities(xp: Arrays, layout: Layout, sampler: Prioritized) -> Priorities:
+def new_priorities(xp: Arrays, spec: Spec, sampler: Prioritized) -> Priorities:
     return Priorities(
-        new_tree(xp, layout.slots, INHERITED, xp.lib.int32),
-        new_tree(xp, layout.slots, 0, xp.lib.float32),
-        new_tree(xp, layout.slots, 0, xp.lib.float32) if sampler.normalize == "buffer" else (),
+        new_tree(xp, spec.slots, INHERITED, xp.lib.int32),
+        new_tree(xp, spec.slots, 0, xp.lib.float32),
+        new_tree(xp, spec.slots, 0, xp.lib.float32) if sampler.normalize == "buffer" else (),
     )
 
 
@@ -34,36 +34,36 @@ def largest_priority(sampler: Prioritized) -> float:
 
 
 def with_new_steps(
-    xp: Arrays, layout: Layout, sampler: Prioritized, old: Priorities, head: Tensor, slots: Tensor
+    xp: Arrays, spec: Spec, sampler: Prioritized, old: Priorities, head: Tensor, slots: Tensor
 ) -> Priorities:
-    """Each takes the largest explicit priority that is left once its own slot has been evicted.
+    """Gives each new step the largest explicit priority left after its slot's eviction, or 1.
 
-    `slots` run on from `head`, but for those that are the spare one.
+    `slots` count up from `head`, except that a row which is left out has the spare slot.
     """
-    lib, groups = xp.lib, groups_of_run(xp, head, len(slots), layout.capacity)
+    lib, groups = xp.lib, groups_of_range(xp, head, len(slots), spec.capacity)
     evicted = xp.take(old.packed[0], slots)
     leaves = xp.put(old.packed[0], slots, evicted | INHERITED)
     packed = with_leaves(xp, old.packed, "amax", leaves, groups)
-    # A row also sees the steps that only later rows evict.
+    # A row can also inherit from the steps that later rows of this add evict.
     later = lib.concatenate([evicted[1:], root(xp, packed, "amax")[None]])
     largest = lib.flip(xp.running_max(lib.flip(later, (0,))), (0,))
     priorities = lib.where(largest >= 0, xp.reinterpret(largest, lib.float32), 1)
     leaves = xp.put(packed[0], slots, xp.reinterpret(priorities, lib.int32) | INHERITED)
-    priorities = lib.where(slots == layout.spare, 0, priorities)
+    priorities = lib.where(slots == spec.spare, 0, priorities)
     return Priorities(
         (leaves, *packed[1:]), *_with_masses(xp, sampler, old, slots, priorities, groups)
     )
 
 
 def with_explicit(
-    xp: Arrays, layout: Layout, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor
+    xp: Arrays, spec: Spec, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor
 ) -> Priorities:
-    """Sets the slots' priorities. Of duplicates the last wins, and the spare slot stays empty."""
+    """Sets the slots' priorities. A repeated slot gets its last entry. The spare stays empty."""
     lib = xp.lib
-    # Each slot holds the number of its last entry for a moment, which needs no memory and no sort.
+    # To find each slot's last entry without a sort, its leaf briefly holds that entry's number.
     leaves = xp.put_max(old.packed[0], slots, _ABOVE_FLOATS + xp.arange(len(slots)))
     priorities = xp.take(new, xp.take(leaves, slots) - _ABOVE_FLOATS)
-    packed = lib.where(slots == layout.spare, INHERITED, xp.reinterpret(priorities, lib.int32))
+    packed = lib.where(slots == spec.spare, INHERITED, xp.reinterpret(priorities, lib.int32))
     return with_packed(xp, sampler, old._replace(packed=(leaves, *old.packed[1:])), slots, packed)
 
 

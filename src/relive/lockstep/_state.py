@@ -1,23 +1,42 @@
 """The arrays of a lockstep buffer, and how ids and slots relate.
 
-A step's age is the number of steps added after it. Ages stay small when ids wrap, so all is worked
-out in those, and -1 stands for a step that doesn't exist.
+A step's age is the number of steps added after it. Ages stay small when ids wrap, so the algorithm
+works in ages. An age of -1 stands for a step that doesn't exist.
 """
 
 from typing import NamedTuple
 
+from relive.errors import NotEnoughData, NotStored, SchemaError
 from relive.lockstep._arrays import Arrays, Tensor, bits_of
-from relive.lockstep._layout import Layout
 from relive.lockstep._priorities import Priorities, new_priorities
+from relive.lockstep._spec import Spec
 from relive.samplers import Prioritized
 
-# A link holds these flags, and above them the distance in ids to the next or the previous step of
-# the same env, or 0 if there is none.
-TERMINATED, TRUNCATED, IS_LAST, FORWARD_SHIFT = 1, 2, 4, 3
-IS_FIRST, IS_CUT, BACKWARD_SHIFT = 1, 2, 2  # a cut episode has ended, but isn't whole
-
 COUNTERS = ("added", "sampled", "episodes", "breaks", "stale_updates")
-FAULTS = ("bad_rows", "bad_errors", "unissued_ids", "missing_ids", "empty_rows")
+# Bad input that only the device sees, with the error and the words in which `check` reports it.
+FAULTS: dict[str, tuple[type[Exception], str]] = {
+    "bad_rows": (
+        SchemaError,
+        "rows left out, for a reward that isn't finite or a value that its field can't hold",
+    ),
+    "bad_errors": (ValueError, "priorities not set, for an error that is NaN or too large"),
+    "unissued_ids": (ValueError, "priorities not set, for an id that was never issued"),
+    "missing_ids": (NotStored, "rows of `get` left blank, for an id that isn't stored"),
+    "empty_rows": (NotEnoughData, "rows of draws left blank, since no step could be drawn"),
+}
+COUNTED = (*COUNTERS, *FAULTS)
+
+
+class Forward:
+    """A forward link: flags, and above them the distance in ids to the env's next step, or 0."""
+
+    TERMINATED, TRUNCATED, IS_LAST, SHIFT = 1, 2, 4, 3
+
+
+class Backward:
+    """A backward link: flags, and above them the distance to the env's previous step, or 0."""
+
+    IS_FIRST, IS_CUT, SHIFT = 1, 2, 2  # a cut episode has ended, but isn't whole
 
 
 class State(NamedTuple):
@@ -27,33 +46,33 @@ class State(NamedTuple):
     backward: Tensor
     priorities: Priorities | None
 
-    # Of each env's newest step. With these an add only writes to the ring, so XLA needs no copy.
-    newest_age: Tensor  # `capacity` if it isn't stored
-    newest_flags: Tensor  # those of its forward link, which is IS_LAST before any step
+    # For each env's newest step. They spare an add from reading the ring, which XLA would copy.
+    newest_age: Tensor  # `capacity` if the step isn't stored
+    newest_flags: Tensor  # the flags of its forward link, or IS_LAST before the env's first step
     newest_next_obs: tuple[Tensor, ...]  # as bits
 
     head: Tensor  # the next step's slot
     size: Tensor
-    counts: Tensor  # COUNTERS and FAULTS, modulo 2^31 if they have 32 bits
-    carries: Tensor  # how often each has wrapped
+    counts: Tensor  # in the order of COUNTED, and modulo 2^31 if integers have 32 bits
+    carries: Tensor  # how often each count has wrapped
 
 
-def new_state(xp: Arrays, layout: Layout) -> State:
-    envs, slots, counts = (layout.num_envs,), (layout.slots,), (len(COUNTERS + FAULTS),)
+def new_state(xp: Arrays, spec: Spec) -> State:
+    envs, slots, counts = (spec.num_envs,), (spec.slots,), (len(COUNTED),)
 
     def zeros(rows: tuple[int], column: int) -> Tensor:
-        field = layout.columns[column]
+        field = spec.columns[column]
         return xp.full(rows + field.shape, 0, xp.dtype_for(field.dtype))
 
-    sampler = layout.sampler
+    sampler = spec.sampler
     return State(
-        tuple(zeros(slots, column) for column in range(len(layout.columns))),
+        tuple(zeros(slots, column) for column in range(len(spec.columns))),
         xp.full(slots, 0, xp.lib.int32),
         xp.full(slots, 0, xp.lib.int32),
-        new_priorities(xp, layout, sampler) if isinstance(sampler, Prioritized) else None,
-        xp.full(envs, layout.capacity, xp.integer),
-        xp.full(envs, IS_LAST, xp.integer),
-        tuple(bits_of(xp, zeros(envs, column)) for _, column in layout.observations),
+        new_priorities(xp, spec, sampler) if isinstance(sampler, Prioritized) else None,
+        xp.full(envs, spec.capacity, xp.integer),
+        xp.full(envs, Forward.IS_LAST, xp.integer),
+        tuple(bits_of(xp, zeros(envs, column)) for _, column in spec.compared_columns),
         xp.full((), 0, xp.integer),
         xp.full((), 0, xp.integer),
         xp.full(counts, 0, xp.integer),
@@ -62,20 +81,34 @@ def new_state(xp: Arrays, layout: Layout) -> State:
 
 
 def largest_id(xp: Arrays) -> int:
-    """The next is 0 again, so that no step's id is ever the padding's -1."""
+    """The id after which ids wrap to 0, so that no step ever gets the padding's id of -1."""
     return int(2 ** (8 * xp.integer.itemsize - 1) - 1)
 
 
 def counted(xp: Arrays, state: State, **amounts: Tensor) -> State:
     none = xp.lib.zeros_like(state.size)
-    counts = state.counts + xp.lib.stack([amounts.get(name, none) for name in COUNTERS + FAULTS])
+    counts = state.counts + xp.lib.stack([amounts.get(name, none) for name in COUNTED])
     if xp.integer.itemsize == 8:
         return state._replace(counts=counts)
     return state._replace(counts=counts & largest_id(xp), carries=state.carries + (counts < 0))
 
 
-def slots_at(xp: Arrays, layout: Layout, state: State, ages: Tensor) -> Tensor:
-    return xp.lib.where(ages < 0, layout.blank, (state.head - 1 - ages) % layout.capacity)
+def read_counts(xp: Arrays, state: State) -> dict[str, int]:
+    """Brings the counts and the size to the host, summed over buffers that `vmap` has stacked."""
+    size, *parts = xp.to_host([state.size, state.counts, state.carries])
+    counts, carries = (part.reshape(-1, len(COUNTED)).astype(object).sum(0) for part in parts)
+    totals = counts + carries * (largest_id(xp) + 1)
+    return dict(zip(COUNTED, totals, strict=True)) | {"size": int(size.sum())}
+
+
+def arrays_in(part: tuple[Tensor, ...] | Tensor | None) -> list[Tensor]:
+    if isinstance(part, tuple):
+        return [array for child in part for array in arrays_in(child)]
+    return [] if part is None else [part]
+
+
+def slots_at(xp: Arrays, spec: Spec, state: State, ages: Tensor) -> Tensor:
+    return xp.lib.where(ages < 0, spec.blank, (state.head - 1 - ages) % spec.capacity)
 
 
 def ids_at(xp: Arrays, state: State, ages: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from relive._util.casting import Array
 from relive._util.transfer import download, torch_dtype, upload
 from relive.lockstep._arrays import Reduction
 
-# torch has few operations on these, so their rows are moved as signed integers.
+# torch has few operations on unsigned dtypes, so their rows are moved as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -97,8 +97,8 @@ class TorchArrays:
 class SplitMix:
     """SplitMix64 (Steele et al., 2014), whose numbers are a hash of a counter.
 
-    `torch.compile` can't trace a `torch.Generator`, and a CUDA graph must be told of one. This is
-    plain arithmetic, and gives the same numbers on every device.
+    `torch.compile` can't trace a `torch.Generator`, and a CUDA graph must be told of one. SplitMix
+    is plain arithmetic, and gives the same numbers on every device.
     """
 
     def __init__(self, position: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from relive.lockstep._arrays import Arrays, DType, Reduction, Tensor
 
 FAN_OUT = 16
 
-Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The last is one group
+Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The top has FAN_OUT nodes
 
 
 def new_tree(xp: Arrays, leaves: int, empty: float, dtype: DType) -> Tree:
@@ -22,8 +22,8 @@ def root(xp: Arrays, tree: Tree, reduction: Reduction) -> Tensor:
     return getattr(xp.lib, reduction)(tree[-1])
 
 
-def groups_of_run(xp: Arrays, first: Tensor, length: int, capacity: int) -> Tensor:
-    """Covers a run of leaves that wraps at `capacity`, with far fewer entries than it has."""
+def groups_of_range(xp: Arrays, first: Tensor, length: int, capacity: int) -> Tensor:
+    """The groups of FAN_OUT leaves that cover `length` leaves from `first`, around the ring."""
     return (first // FAN_OUT + xp.arange(length // FAN_OUT + 3)) % -(-capacity // FAN_OUT)
 
 
@@ -34,7 +34,7 @@ def with_leaves(
     levels = [leaves]
     for parents in tree[1:]:
         children = levels[-1].reshape(-1, FAN_OUT)
-        if len(groups) >= len(children):  # then all of them are less work
+        if len(groups) >= len(children):  # then it is less work to compute the whole level
             groups = xp.arange(len(children))
         else:
             children = xp.take(children, groups)
@@ -44,10 +44,10 @@ def with_leaves(
 
 
 def descend(xp: Arrays, tree: Tree, fractions: Tensor) -> Tensor:
-    """Leaves of a tree of sums, each as likely as its share. `fractions` is `(levels, count)`.
+    """Draws leaves of a tree of sums, in proportion to value. `fractions` is `(levels, count)`.
 
     Each level takes a new random number, since one float32 couldn't tell a million leaves apart.
-    No leaf of 0 is reached, unless they all are.
+    A leaf of 0 is never drawn, unless every leaf is 0.
     """
     nodes = xp.full((1,), 0, xp.integer)  # all draws share the root
     for depth, level in enumerate(reversed(tree)):

@@ -1,58 +1,47 @@
 """The changes to a lockstep buffer. Each returns the new state, and may overwrite the old."""
 
 from relive.lockstep._arrays import Arrays, Tensor, along_rows, any_in_row, bits_of
-from relive.lockstep._inputs import Rows
-from relive.lockstep._layout import Layout
+from relive.lockstep._inputs import NewSteps
 from relive.lockstep._priorities import largest_priority, with_explicit, with_new_steps
-from relive.lockstep._state import (
-    BACKWARD_SHIFT,
-    FORWARD_SHIFT,
-    IS_FIRST,
-    IS_LAST,
-    TERMINATED,
-    TRUNCATED,
-    State,
-    ages_of,
-    counted,
-    slots_at,
-    were_issued,
-)
+from relive.lockstep._spec import Spec
+from relive.lockstep._state import Backward, Forward, State, ages_of, counted, slots_at, were_issued
 from relive.samplers import Prioritized
 
 
-def add(xp: Arrays, layout: Layout, state: State, rows: Rows) -> State:
-    """Stores the rows as `Buffer.add` would, one after another."""
-    lib, capacity = xp.lib, layout.capacity
-    kept, dropped = rows.wanted & ~rows.is_bad, rows.wanted & rows.is_bad
+def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
+    """Stores the steps as `Buffer.add` would, one after another."""
+    lib, capacity = xp.lib, spec.capacity
+    kept, dropped = steps.wanted & ~steps.is_bad, steps.wanted & steps.is_bad
     places = kept.cumsum(0)  # from 1, among the kept rows
     count = places[-1]
-    slots = lib.where(kept, (state.head - 1 + places) % capacity, layout.spare)
+    slots = lib.where(kept, (state.head - 1 + places) % capacity, spec.spare)
     distances = state.newest_age + places
 
-    # A step that has been evicted by a row's turn can't be compared with, so the flags decide.
-    is_open = (state.newest_flags & IS_LAST) == 0
-    breaks = kept & is_open & (distances <= capacity) & _obs_differs(xp, layout, state, rows)
+    # If an env's previous step is evicted before its new row is stored, only the flags decide.
+    is_open = (state.newest_flags & Forward.IS_LAST) == 0
+    breaks = kept & is_open & (distances <= capacity) & _obs_differs(xp, spec, state, steps)
     # No window may bridge a dropped row.
     ends_before = breaks | (dropped & is_open)
-    older_flags = state.newest_flags | ends_before * IS_LAST
-    ends = rows.terminated | rows.truncated
-    flags = rows.terminated * TERMINATED | rows.truncated * TRUNCATED | ends * IS_LAST
+    older_flags = state.newest_flags | ends_before * Forward.IS_LAST
+    ends = steps.terminated | steps.truncated
+    flags = steps.terminated * Forward.TERMINATED | steps.truncated * Forward.TRUNCATED
+    flags = flags | ends * Forward.IS_LAST
 
-    # The older steps first, since a new row may take the slot of one.
+    # Link the envs' previous steps first, since a new row may take the slot of such a step.
     distances = lib.where(kept & (distances < capacity), distances, 0)
-    older = _newest_slots(xp, layout, state, rows.wanted)
-    forward = xp.put(state.forward, older, distances << FORWARD_SHIFT | older_flags)
-    backward = distances << BACKWARD_SHIFT | (breaks | ~is_open) * IS_FIRST
+    older = _newest_slots(xp, spec, state, steps.wanted)
+    forward = xp.put(state.forward, older, distances << Forward.SHIFT | older_flags)
+    backward = distances << Backward.SHIFT | (breaks | ~is_open) * Backward.IS_FIRST
 
     priorities = state.priorities
-    if priorities is not None and isinstance(layout.sampler, Prioritized):
-        priorities = with_new_steps(xp, layout, layout.sampler, priorities, state.head, slots)
-    next_obs = [bits_of(xp, rows.values[column]) for _, column in layout.observations]
+    if priorities is not None and isinstance(spec.sampler, Prioritized):
+        priorities = with_new_steps(xp, spec, spec.sampler, priorities, state.head, slots)
+    next_obs = [bits_of(xp, steps.values[column]) for _, column in spec.compared_columns]
     aged = lib.clip(state.newest_age + count, None, capacity)
     state = state._replace(
         columns=tuple(
             xp.put(column, slots, values)
-            for column, values in zip(state.columns, rows.values, strict=True)
+            for column, values in zip(state.columns, steps.values, strict=True)
         ),
         forward=xp.put(forward, slots, flags),
         backward=xp.put(state.backward, slots, backward),
@@ -72,25 +61,23 @@ def add(xp: Arrays, layout: Layout, state: State, rows: Rows) -> State:
     )
 
 
-def end_episodes(xp: Arrays, layout: Layout, state: State, envs: Tensor) -> State:
-    ending = envs & ((state.newest_flags & IS_LAST) == 0)
-    flags = state.newest_flags | ending * IS_LAST
-    forward = xp.put(state.forward, _newest_slots(xp, layout, state, ending), flags)
+def end_episodes(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> State:
+    ending = envs & ((state.newest_flags & Forward.IS_LAST) == 0)
+    flags = state.newest_flags | ending * Forward.IS_LAST
+    forward = xp.put(state.forward, _newest_slots(xp, spec, state, ending), flags)
     return counted(xp, state._replace(forward=forward, newest_flags=flags), episodes=ending.sum())
 
 
-def update_priorities(
-    xp: Arrays, layout: Layout, state: State, ids: Tensor, errors: Tensor
-) -> State:
-    sampler, lib = layout.sampler, xp.lib
+def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors: Tensor) -> State:
+    sampler, lib = spec.sampler, xp.lib
     assert isinstance(sampler, Prioritized)
     assert state.priorities is not None
     ages, issued = ages_of(xp, state, ids), were_issued(state, ids)
     new = lib.clip(abs(errors) + sampler.eps, sampler.floor, None)
     is_usable = new <= largest_priority(sampler)  # NaN isn't
     applied = (ages >= 0) & is_usable
-    slots = lib.where(applied, slots_at(xp, layout, state, ages), layout.spare)
-    priorities = with_explicit(xp, layout, sampler, state.priorities, slots, new)
+    slots = lib.where(applied, slots_at(xp, spec, state, ages), spec.spare)
+    priorities = with_explicit(xp, spec, sampler, state.priorities, slots, new)
     return counted(
         xp,
         state._replace(priorities=priorities),
@@ -100,15 +87,15 @@ def update_priorities(
     )
 
 
-def _obs_differs(xp: Arrays, layout: Layout, state: State, rows: Rows) -> Tensor:
-    differs = xp.lib.zeros_like(rows.wanted)
-    for (column, _), expected in zip(layout.observations, state.newest_next_obs, strict=True):
-        differs = differs | any_in_row(bits_of(xp, rows.values[column]) != expected)
+def _obs_differs(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> Tensor:
+    differs = xp.lib.zeros_like(steps.wanted)
+    for (column, _), expected in zip(spec.compared_columns, state.newest_next_obs, strict=True):
+        differs = differs | any_in_row(bits_of(xp, steps.values[column]) != expected)
     return differs
 
 
-def _newest_slots(xp: Arrays, layout: Layout, state: State, envs: Tensor) -> Tensor:
-    """Where to write to these envs' newest steps."""
-    is_stored = envs & (state.newest_age < layout.capacity)
-    slots = (state.head - 1 - state.newest_age) % layout.capacity
-    return xp.lib.where(is_stored, slots, layout.spare)
+def _newest_slots(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> Tensor:
+    """The slot of the newest step of each env in the mask, or else the spare slot."""
+    is_stored = envs & (state.newest_age < spec.capacity)
+    slots = (state.head - 1 - state.newest_age) % spec.capacity
+    return xp.lib.where(is_stored, slots, spec.spare)

@@ -5,35 +5,40 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import needs
 from relive.lockstep import _inputs, _reads, _writes
-from relive.lockstep._front import Front
-from relive.lockstep._import import from_buffer, layout_for
-from relive.lockstep._layout import Layout, make_layout, refuse_options
+from relive.lockstep._base import LockstepBase
+from relive.lockstep._import import from_buffer, spec_for
+from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
 from relive.lockstep._state import State, new_state
 from relive.samplers import Sampler, Uniform
-from relive.schema import STEP_KEYS, Schema
+from relive.schema import Schema
 
 with needs("jax", "jax"):
     import jax
 
     from relive.lockstep._jax_arrays import JaxArrays, Keyed
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 __all__ = ["LockstepBuffer"]
 
 
 def _compiled(function: Callable[..., Any], static: int) -> Any:
-    """So that a call outside the user's own `jit` is one dispatch. The state follows the `static`
-    arguments, and is checked only when the call is traced."""
+    """Jits a function, so that a call outside the user's own `jit` is one dispatch.
+
+    The state follows the first `static` arguments. Its shapes are checked when a call is traced.
+    """
 
     @wraps(function)
     def checked(*arguments: Any) -> Any:
-        layout, state = arguments[1], arguments[static]
-        if (state.forward.shape, state.newest_age.shape) != ((layout.slots,), (layout.num_envs,)):
+        spec, state = arguments[1], arguments[static]
+        if (state.forward.shape, state.newest_age.shape) != ((spec.slots,), (spec.num_envs,)):
             raise ValueError(
                 "these arrays are those of stacked buffers, which need vmap, or of a buffer with "
                 "another capacity or number of envs. To change those, use to_buffer and from_buffer"
@@ -51,7 +56,7 @@ _sample = _compiled(_reads.sample, 4)
 _sample_sequences = _compiled(_reads.sample_sequences, 4)
 
 
-class LockstepBuffer(Front):
+class LockstepBuffer(LockstepBase[jax.Array]):
     """A `Buffer` for envs that step together, as an immutable pytree: a change returns a new one.
 
     Its calls suit `jit`, `scan`, `vmap` and `shard_map`. A change copies the whole buffer, unless
@@ -76,11 +81,11 @@ class LockstepBuffer(Front):
         *,
         sampler: Sampler = Uniform(),  # noqa: B008 (immutable)
         check_continuity: bool = True,
-        **unsupported: Any,
+        **unsupported: Unpack[NoOptions],
     ) -> None:
         refuse_options(unsupported)
-        self._layout = make_layout(capacity, num_envs, schema, sampler, check_continuity)
-        self._state = new_state(self._xp, self._layout)
+        self._spec = make_spec(capacity, num_envs, schema, sampler, check_continuity)
+        self._state = new_state(self._xp, self._spec)
 
     @classmethod
     def from_buffer(
@@ -93,11 +98,11 @@ class LockstepBuffer(Front):
     ) -> LockstepBuffer:
         """A copy of a `Buffer`'s steps, ids, episodes and priorities.
 
-        Its own stream e goes on as env e, and the open episodes of all other streams end.
-        `capacity` and `sampler` default to its own. A smaller capacity keeps the newest steps.
+        The buffer's own stream e goes on as env e, and the open episodes of all other streams end.
+        `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps.
         """
-        layout = layout_for(buffer, num_envs, capacity, sampler)
-        return _assemble(layout, from_buffer(cls._xp, layout, buffer))
+        spec = spec_for(buffer, num_envs, capacity, sampler)
+        return _assemble(spec, from_buffer(cls._xp, spec, buffer))
 
     def add_batch(
         self,
@@ -118,18 +123,16 @@ class LockstepBuffer(Front):
         Raises:
             SchemaError: A shape or a dtype is wrong.
         """
-        xp, layout = self._xp, self._layout
-        step = dict(
-            zip(STEP_KEYS, (obs, action, reward, next_obs, terminated, truncated), strict=True)
-        )
-        rows = _inputs.read_rows(xp, layout, self._state.columns, step | extras, where)
-        return _assemble(layout, _add(xp, layout, self._state, rows))
+        xp, spec = self._xp, self._spec
+        core = obs, action, reward, next_obs, terminated, truncated
+        steps = _inputs.read_steps(xp, spec, self._state, core, extras, where)
+        return _assemble(spec, _add(xp, spec, self._state, steps))
 
     def end_episode(self, where: Any = None) -> LockstepBuffer:
         """The buffer with the open episodes ended: of all envs, or where the mask is true."""
-        xp, layout = self._xp, self._layout
-        envs = _inputs.read_mask(xp, layout, where)
-        return _assemble(layout, _end_episodes(xp, layout, self._state, envs))
+        xp, spec = self._xp, self._spec
+        envs = _inputs.read_mask(xp, spec, where)
+        return _assemble(spec, _end_episodes(xp, spec, self._state, envs))
 
     def sample(
         self,
@@ -137,26 +140,33 @@ class LockstepBuffer(Front):
         batch_size: int,
         *,
         n_step: int = 1,
-        gamma: Any = None,
-        beta: Any = None,
-        **unsupported: Any,
-    ) -> Batch:
+        gamma: float | jax.Array | None = None,
+        beta: float | jax.Array | None = None,
+        **unsupported: Unpack[NoOptions],
+    ) -> Batch[jax.Array]:
         """As `Buffer.sample`. `gamma` and `beta` may be traced.
 
         If nothing can be drawn, every row is zeros, with id -1 and weight 0.
         """
         refuse_options(unsupported)
-        xp, layout = self._xp, self._layout
-        sizes = _inputs.read_batch_size(layout, batch_size), _inputs.read_n_step(n_step, gamma)
-        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, layout, beta)
-        return Batch(_sample(xp, layout, *sizes, self._state, Keyed(key), *numbers))
+        xp, spec = self._xp, self._spec
+        sizes = _inputs.read_batch_size(spec, batch_size), _inputs.read_n_step(n_step, gamma)
+        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, spec, beta)
+        return Batch(_sample(xp, spec, *sizes, self._state, Keyed(key), *numbers))
 
-    def get(self, ids: Any, *, n_step: int = 1, gamma: Any = None, **unsupported: Any) -> Batch:
+    def get(
+        self,
+        ids: Any,
+        *,
+        n_step: int = 1,
+        gamma: float | jax.Array | None = None,
+        **unsupported: Unpack[NoOptions],
+    ) -> Batch[jax.Array]:
         """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
         refuse_options(unsupported)
         xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
         given = _inputs.read_ids_to_get(xp, ids), _inputs.read_gamma(xp, gamma)
-        return Batch(_get(xp, self._layout, n_step, self._state, *given))
+        return Batch(_get(xp, self._spec, n_step, self._state, *given))
 
     def sample_sequences(
         self,
@@ -166,25 +176,25 @@ class LockstepBuffer(Front):
         *,
         burn_in: int = 0,
         cross_episodes: bool = False,
-        gamma: Any = None,
-        beta: Any = None,
-        **unsupported: Any,
-    ) -> Batch:
+        gamma: float | jax.Array | None = None,
+        beta: float | jax.Array | None = None,
+        **unsupported: Unpack[NoOptions],
+    ) -> Batch[jax.Array]:
         """As `Buffer.sample_sequences`, always with padding."""
         refuse_options(unsupported)
-        xp, layout = self._xp, self._layout
-        count, shape = _inputs.read_sequences(layout, batch_size, length, burn_in, cross_episodes)
-        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, layout, beta)
-        return Batch(_sample_sequences(xp, layout, count, shape, self._state, Keyed(key), *numbers))
+        xp, spec = self._xp, self._spec
+        count, shape = _inputs.read_sequences(spec, batch_size, length, burn_in, cross_episodes)
+        numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, spec, beta)
+        return Batch(_sample_sequences(xp, spec, count, shape, self._state, Keyed(key), *numbers))
 
     def update_priorities(self, ids: Any, errors: Any) -> LockstepBuffer:
         """The buffer with new priorities, as `Buffer.update_priorities` sets them.
 
         An entry with a bad error or id is left out.
         """
-        xp, layout = self._xp, self._layout
-        entries = _inputs.read_update(xp, layout, ids, errors)
-        return _assemble(layout, _update_priorities(xp, layout, self._state, *entries))
+        xp, spec = self._xp, self._spec
+        entries = _inputs.read_update(xp, spec, ids, errors)
+        return _assemble(spec, _update_priorities(xp, spec, self._state, *entries))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._state.size.ndim:
@@ -198,14 +208,14 @@ def _stack(*buffers: LockstepBuffer) -> Any:
     return jax.tree.map(lambda *arrays: jax.numpy.stack(arrays), *buffers)
 
 
-def _assemble(layout: Layout, state: State) -> LockstepBuffer:
+def _assemble(spec: Spec, state: State) -> LockstepBuffer:
     buffer = LockstepBuffer.__new__(LockstepBuffer)
-    buffer._layout, buffer._state = layout, state
+    buffer._spec, buffer._state = spec, state
     return buffer
 
 
 jax.tree_util.register_pytree_node(
     LockstepBuffer,
-    lambda buffer: (buffer._state, buffer._layout),
-    lambda layout, parts: _assemble(layout, State(*parts)),
+    lambda buffer: (buffer._state, buffer._spec),
+    lambda spec, parts: _assemble(spec, State(*parts)),
 )

@@ -1,46 +1,53 @@
 """What the torch and the JAX buffer have in common."""
 
-from typing import Any
+from __future__ import annotations
 
+from typing import TYPE_CHECKING, Generic
+
+from relive._util.kinds import Kind
 from relive.buffer import Buffer, Stats
-from relive.lockstep._arrays import Arrays, Tensor
-from relive.lockstep._counts import as_stats, raise_for_faults, read_counts
+from relive.lockstep._arrays import Arrays
 from relive.lockstep._export import to_buffer
-from relive.lockstep._layout import Layout
-from relive.lockstep._state import State
+from relive.lockstep._spec import Spec
+from relive.lockstep._state import COUNTERS, FAULTS, State, arrays_in, read_counts
+from relive.options import LoadOptions
 from relive.samplers import Sampler
 from relive.schema import Schema
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-class Front:
+
+class LockstepBase(Generic[Kind]):
     _xp: Arrays
-    _layout: Layout
+    _spec: Spec
     _state: State
 
     @property
     def capacity(self) -> int:
         """The most steps that the buffer holds, over all envs."""
-        return self._layout.capacity
+        return self._spec.capacity
 
     @property
     def num_envs(self) -> int:
         """The rows of an add."""
-        return self._layout.num_envs
+        return self._spec.num_envs
 
     @property
     def schema(self) -> Schema:
         """The fields of one env's step."""
-        return self._layout.schema
+        return self._spec.schema
 
     @property
     def sampler(self) -> Sampler:
         """The rule by which steps are drawn."""
-        return self._layout.sampler
+        return self._spec.sampler
 
     @property
-    def size(self) -> Tensor:
+    def size(self) -> Kind:
         """The number of stored steps, as a scalar on the device."""
-        return self._state.size + 0  # a copy, which later adds leave alone
+        copy: Kind = self._state.size + 0  # later adds leave a copy alone
+        return copy
 
     def check(self) -> None:
         """Waits for the device, and raises if it has ever counted a bad value.
@@ -48,24 +55,33 @@ class Front:
         The message has every count, and the error's type is that of the first.
 
         Raises:
-            SchemaError: Rows were left out, for a NaN or infinite reward or a cast that lost.
+            SchemaError: NewSteps were left out, for a NaN or infinite reward or a cast that lost.
             ValueError: Priorities weren't set, for a bad error or an id that was never issued.
             KeyError: In torch, `get` was given ids that aren't stored.
             NotEnoughData: In torch, a draw found nothing to draw.
         """
-        raise_for_faults(read_counts(self._xp, self._state))
+        counts = read_counts(self._xp, self._state)
+        if found := [name for name in FAULTS if counts[name]]:
+            error_type, _ = FAULTS[found[0]]
+            reasons = "; ".join(f"{FAULTS[name][1]}: {counts[name]:,}" for name in found)
+            raise error_type(f"{reasons}. The buffer is intact")
 
     def stats(self) -> Stats:
         """Waits for the device, and returns the counters. In JAX, draws aren't counted."""
-        return as_stats(read_counts(self._xp, self._state), self._state)
+        counts = read_counts(self._xp, self._state)
+        return Stats(
+            **{name: counts[name] for name in (*COUNTERS, "size")},
+            replay_ratio=counts["sampled"] / max(counts["added"], 1),
+            nbytes=sum(array.nbytes for array in arrays_in(self._state)),
+        )
 
-    def to_buffer(self, **options: Any) -> Buffer:
+    def to_buffer(self, **options: Unpack[LoadOptions]) -> Buffer:
         """A `Buffer` with the same steps, ids, episodes and priorities. Env e is its stream e.
 
         `options` are arguments of `Buffer`, such as `seed`, `compress` or a smaller `capacity`,
         which keeps the newest steps.
         """
-        return to_buffer(self._xp, self._layout, self._state, options)
+        return to_buffer(self._xp, self._spec, self._state, dict(options))
 
     def __repr__(self) -> str:
         return (

@@ -1,9 +1,9 @@
 """All that is fixed when a lockstep buffer is made."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import TypedDict
 
 from relive._util import arguments
 from relive._util.nests import Nest, leaves, map_leaves
@@ -28,8 +28,8 @@ _ALTERNATIVES = {
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A step's arrays, but for the flags, are kept in a flat tuple of columns."""
+class Spec:
+    """A buffer's checked arguments, and the columns that hold all its fields but the flags."""
 
     capacity: int
     num_envs: int
@@ -39,8 +39,9 @@ class Layout:
     columns: tuple[Field, ...]
     step_bytes: int
     fields: dict[str, Nest] = field(compare=False)
-    numbers: dict[str, Nest] = field(compare=False)  # each field's column, in the fields' nesting
-    observations: tuple[tuple[int, int], ...] = field(compare=False)  # columns of obs and next_obs
+    column_of: dict[str, Nest] = field(compare=False)  # indices in `columns`, nested as `fields` is
+    # The columns of each leaf of obs and next_obs, if continuity is checked.
+    compared_columns: tuple[tuple[int, int], ...] = field(compare=False)
 
     @property
     def blank(self) -> int:
@@ -58,13 +59,13 @@ class Layout:
 
     @property
     def steps_in_a_run(self) -> int:
-        """How many a conversion handles at a time."""
+        """How many steps `to_buffer` and `from_buffer` copy at a time."""
         return max(1, RUN_BYTES // self.step_bytes)
 
 
-def make_layout(
+def make_spec(
     capacity: int, num_envs: int, schema: Schema, sampler: Sampler, check_continuity: bool
-) -> Layout:
+) -> Spec:
     capacity = arguments.integer("capacity", capacity, most=MAX_CAPACITY)
     num_envs = arguments.integer("num_envs", num_envs)
     if capacity < num_envs:
@@ -87,16 +88,21 @@ def make_layout(
         )
     stored = {name: nest for name, nest in schema.fields.items() if name not in FLAGS}
     counter = count()
-    numbers = map_leaves(lambda _: next(counter), stored)
-    pairs = tuple(zip(leaves(numbers["obs"]), leaves(numbers["next_obs"]), strict=True))
+    column_of = map_leaves(lambda _: next(counter), stored)
+    pairs = tuple(zip(leaves(column_of["obs"]), leaves(column_of["next_obs"]), strict=True))
     checks = arguments.boolean("check_continuity", check_continuity)
     settings = capacity, num_envs, schema, sampler, checks
     columns = tuple(leaves(stored))
     step_bytes = sum(column.nbytes for column in columns)
-    return Layout(*settings, columns, step_bytes, stored, numbers, pairs if checks else ())
+    return Spec(*settings, columns, step_bytes, stored, column_of, pairs if checks else ())
 
 
-def refuse_options(options: Mapping[str, Any]) -> None:
-    for name in options:
+class NoOptions(TypedDict):
+    """Lets a type checker refuse the keywords that `refuse_options` explains at run time."""
+
+
+def refuse_options(names: Collection[str]) -> None:
+    if names:
+        name = next(iter(names))
         alternative = f": {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else ""
         raise TypeError(f"a lockstep buffer has no option {name!r} here{alternative}")
