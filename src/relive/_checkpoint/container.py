@@ -1,4 +1,4 @@
-"""What a checkpoint's file and its folder have in common, for those who read them."""
+"""What a reader needs from a checkpoint, whether that is a file or a folder."""
 
 from typing import Any, Protocol
 
@@ -11,9 +11,9 @@ from relive._checkpoint.pieces import Column
 class Container(Protocol):
     manifest: Manifest
     size: int  # in bytes
-    evicted: int  # steps in front of the stored ones, which only a log's `references` still show
+    evicted: int  # evicted steps at a folder's start, for which a log's `references` has rows
 
     def column(
         self, name: str, dtype: np.dtype[Any], rows: int | None, shape: tuple[int, ...] = ()
     ) -> Column:
-        """The member must have this dtype and the shape `(rows, *shape)`. None is any number."""
+        """Opens a member, which must be `dtype[rows, *shape]`. `rows=None` allows any number."""

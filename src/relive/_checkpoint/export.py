@@ -1,23 +1,16 @@
-"""One moment of a storage as the members of a checkpoint, a run of steps at a time."""
+"""Reads a snapshot of a storage as a checkpoint's members, a run of steps at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.manifest import Manifest, column_name
-from relive._checkpoint.members import (
-    FLAGS,
-    LINKS,
-    LOG_PARTS,
-    PRIORITIES,
-    dictionary_name,
-    logs_of,
-    rewritable_fields,
-)
+from relive._checkpoint.manifest import SAVED_OPTIONS, Manifest
+from relive._checkpoint.members import FLAGS, LINKS, PRIORITIES, column_name, dictionary_name
 from relive._core.core import Core
 from relive._core.settings import Settings
 from relive._core.storage import Storage
@@ -37,7 +30,7 @@ class Subject:
 
     settings: Settings
     storage: Storage | None
-    streams: _kernel.Streams | None  # the buffer's own, which a loaded buffer goes on with
+    streams: _kernel.Streams | None  # the buffer's own streams, which a loaded buffer goes on with
     lineage: str | None
     on_begin: Callable[[], object] = lambda: None
     attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
@@ -47,43 +40,43 @@ class Subject:
         return cls(core.settings, core.if_built(), core.own_streams, core.lineage)
 
     def empty_manifest(self) -> dict[str, Any]:
-        """For a buffer that has no schema yet."""
+        """Begins the save of a buffer that has no schema yet, and returns all there is to save."""
         self.on_begin()
-        return Manifest.of(self.settings, None, [], _kernel.ResumeState()).to_document()
+        return Manifest(
+            _saved_options(self.settings), None, [], _kernel.ResumeState()
+        ).to_document()
 
 
 class Export:
-    """It reads the ids from `first` to `end`, in ascending order."""
+    """Reads a snapshot, whose ids run from `first` to `end`. Ask for them in ascending order."""
 
     def __init__(self, storage: Storage, snapshot: _kernel.Snapshot, lineage: str | None) -> None:
         self.snapshot, self._storage = snapshot, storage
         state = snapshot.resume_state()
         self.first, self.end = state.first_id, state.first_id + state.steps
-        frame_fields = storage.row_format.frame_fields
-        self.manifest = Manifest.of(storage.settings, storage.schema, frame_fields, state)
-        self.manifest.lineage = lineage
-        self.document = self.manifest.to_document()
+        options, frame_fields = _saved_options(storage.settings), storage.row_format.frame_fields
+        self.manifest = Manifest(options, storage.schema, frame_fields, state, lineage)
         self.dictionaries = {
             dictionary_name(framed): np.frombuffer(b"".join(frames), UINT8)
             for framed, frames in storage.dictionaries().items()
         }
-        self.logs = logs_of(self.manifest)
+        self.logs = self.manifest.logs
         self._fields = _Fields(storage, self.manifest.plain_fields)
-        self._rewritable = _Fields(storage, rewritable_fields(self.manifest))
+        self._rewritable = _Fields(storage, self.manifest.rewritable_fields)
         in_logs = storage.store.frame_bytes() + storage.store.item_bytes()
         self.step_bytes = self._fields.step_bytes + in_logs // max(state.steps, 1)  # roughly
 
     def steps(self, first: int, end: int, logs: _kernel.LogExporter) -> tuple[int, Run]:
-        """A run of the steps from `first` on, and the id at which it ends."""
+        """Reads one run of steps from `first` on. Returns the id after its last, and the run."""
         fields = self._fields
         end = min(end, first + fields.steps_in_a_run)
         count, arrays = self.snapshot.steps(first, end, RUN_BYTES, fields.columns, logs)
-        parts = (f"{log.name}/{part}" for log in self.logs for part in LOG_PARTS)
+        parts = (name for log in self.logs for name in log.parts)
         run = dict(zip((*LINKS, *fields.names, *parts), arrays, strict=True))
         return first + count, run | fields.outside_the_kernel(range(first, first + count))
 
     def rewritable(self, ids: Array) -> Iterator[Run]:
-        """All that can have changed in these steps, but for their priorities."""
+        """Reads all that can have changed in these steps, except their priorities."""
         fields = self._rewritable
         for start in range(0, len(ids), fields.steps_in_a_run):
             some = ids[start : start + fields.steps_in_a_run]
@@ -98,6 +91,8 @@ class Export:
 
 
 class _Fields:
+    """Fields to export. `names` and `columns` list those that the kernel holds."""
+
     def __init__(self, storage: Storage, fields: list[Field]) -> None:
         columns = {f: storage.row_format.column_of.get(f) for f in fields}
         self._storage = storage
@@ -112,18 +107,20 @@ class _Fields:
         return dict(zip(map(column_name, self._outside), arrays, strict=True))
 
 
-def read_early(runs: Iterator[T]) -> Iterator[T]:
-    """Reads several runs at once, and stays so far ahead.
+def _saved_options(settings: Settings) -> dict[str, Any]:
+    return {n: getattr(settings, n) for n in (*SAVED_OPTIONS, "sampler", "frame_stack", "ragged")}
 
-    An add waits only if it would evict a step that hasn't been read, so this is its head start.
+
+def read_early(runs: Iterator[T]) -> Iterator[T]:
+    """Reads `RUNS_AHEAD` runs now, and then stays that far ahead of the caller.
+
+    An add waits only if it would evict a step that hasn't been read, so adds get a head start.
     """
-    ahead = deque(run for _, run in zip(range(RUNS_AHEAD), runs, strict=False))
+    ahead = deque(islice(runs, RUNS_AHEAD))
 
     def in_order() -> Iterator[T]:
-        for run in runs:
-            ahead.append(run)
-            yield ahead.popleft()
         while ahead:
+            ahead.extend(islice(runs, 1))
             yield ahead.popleft()
 
     return in_order()

@@ -1,8 +1,10 @@
-"""Reads one field's frames or items from a checkpoint, a run of steps at a time."""
+"""Reads one field's log of frames or items from a checkpoint, a run of steps at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +19,12 @@ from relive._schema.items import TEXT, decode_texts
 from relive._util.casting import INT64, UINT8, Array
 from relive.ragged import offsets_of
 
-if TYPE_CHECKING:
-    from relive._core.codec import Codec
-
-MAX_GAP = 8  # frames
+MAX_GAP = 8  # frames this close together are fetched in one read
 
 
 @dataclass
-class Frames:
-    """The frames that a run of steps refers to, end to end in `data`."""
+class Entries:
+    """The frames or items that a run of steps refers to, end to end in `data`."""
 
     data: Array
     sizes: Array
@@ -39,12 +38,12 @@ class Frames:
 
 
 class LogReader:
-    """Numbered entries that steps refer to: frames, or the items of a ragged field."""
+    """Reads a log: the numbered frames, or items of a ragged field, that steps refer to."""
 
     def __init__(
         self, container: Container, name: str, steps: int, depth: int, size: int | range
     ) -> None:
-        """`size` is that of every entry, or the sizes that one may have."""
+        """`size` is the bytes of every entry, or the range of them if entries vary in size."""
         self._evicted, rows = container.evicted, container.evicted + steps
         self._references = container.column(f"{name}/references", INT64, rows, (2, depth))
         self._ends, self._size = None, size
@@ -60,9 +59,7 @@ class LogReader:
         return self._data.rows * math.prod(self._data.shape)
 
     def check_structure(self) -> None:
-        """Every frame is brought in by a step, in order, and has a possible size. It uses up the
-        reader.
-        """
+        """Checks the entries' order of first use and their sizes. This uses up the reader."""
         references, highest = self._references, -1
         for chunk in references.chunks():
             numbers = chunk.ravel()
@@ -70,9 +67,8 @@ class LogReader:
             in_range = (numbers >= 0) & (numbers <= so_far[:-1] + 1)
             references.require(in_range.all(), "has a reference out of range")
             highest = so_far[-1]
-        references.require(
-            highest + 1 == (self._ends or self._data).rows, "doesn't match the frames"
-        )
+        entry_count = (self._ends or self._data).rows
+        references.require(highest + 1 == entry_count, "doesn't match the frames")
         if self._ends and isinstance(allowed := self._size, range):
             end = 0
             for ends in self._ends.chunks():
@@ -83,16 +79,19 @@ class LogReader:
                 end = ends[-1]
             self._ends.require(end == self._data.rows, "doesn't match the frames")
 
-    def read(self, steps: int, with_older: bool = True) -> Frames:
-        """Without `with_older`, only the frames that these steps bring in, and no `numbers`."""
-        while self._evicted:  # stored steps may share their frames
+    def read(self, steps: int, with_older: bool = True) -> Entries:
+        """Reads the entries of the next steps.
+
+        Without `with_older`, entries that earlier steps used are left out, and so is `numbers`.
+        """
+        while self._evicted:  # read past evicted steps, whose frames stored steps may share
             at_once = CHUNK_BYTES * self._references.rows // (self.nbytes + 1)
             count = min(max(at_once, 1), 1 << 14, self._evicted)
             self._read(count, with_older=False)
             self._evicted -= count
         return self._read(steps, with_older)
 
-    def _read(self, steps: int, with_older: bool) -> Frames:
+    def _read(self, steps: int, with_older: bool) -> Entries:
         numbers, first = self._references.read(steps), self._frames_read
         count = max(int(numbers.max()) + 1 - first, 0)
         self._frames_read += count
@@ -104,10 +103,10 @@ class LogReader:
             sizes = np.full(count, self._size, INT64)
             data = self._data.read(count).reshape(-1)
         if not with_older:
-            return Frames(data, sizes, numbers[:0])
+            return Entries(data, sizes, numbers[:0])
 
-        # With many streams, most frames were brought in by earlier runs. Those lie close together,
-        # so they are read in spans, with whatever lies in the small gaps between them.
+        # With many streams, most frames were first used in earlier runs. Such frames lie close
+        # together, so they are read in spans, which include the small gaps between them.
         is_old = numbers < first
         old = np.unique(numbers[is_old])
         spans = np.split(old, np.flatnonzero(np.diff(old) > MAX_GAP) + 1) if old.size else []
@@ -116,7 +115,7 @@ class LogReader:
         parts = [(data, sizes), *(self._peek(int(span[0]), int(span[-1]) + 1) for span in spans)]
         all_data, all_sizes = zip(*parts, strict=True)
         joined = np.concatenate(all_data, out=_kernel.empty_bytes(sum(map(len, all_data))))
-        return Frames(joined, np.concatenate(all_sizes), numbers - first)
+        return Entries(joined, np.concatenate(all_sizes), numbers - first)
 
     def _peek(self, first: int, end: int) -> tuple[Array, Array]:
         """The bytes and the sizes of frames that have been verified already."""
@@ -134,7 +133,7 @@ class ItemReader(LogReader):
         super().__init__(container, log_name(items), steps, 1, sizes)
         self.items = items
 
-    def read(self, steps: int, with_older: bool = True) -> Frames:
+    def read(self, steps: int, with_older: bool = True) -> Entries:
         frames = super().read(steps, with_older)
         if self.items.obs.dtype == TEXT:
             try:
@@ -152,28 +151,26 @@ class FrameReader(LogReader):
         sizes = range(1, size + size // 256 + 65) if compressed else size
         super().__init__(container, name, steps, framed.stack.frames, sizes)
         self.framed = framed
-        self._codec: Codec | None = None
         self.dictionary: list[bytes] = []
         if compressed:
             stored = container.column(dictionary_name(framed), UINT8, None)
             frames, rest = divmod(stored.rows, size)
             fits = bool(steps) <= frames <= _kernel.MAX_DICTIONARY_FRAMES and not rest
             require(fits, f"{stored.name} has the wrong size")
-            self.dictionary = [
-                row.tobytes() for row in stored.read(stored.rows).reshape(frames, size)
-            ]
+            rows = stored.read(stored.rows).reshape(frames, size)
+            self.dictionary = [row.tobytes() for row in rows]
 
-    def decoded(self, frames: Frames) -> Array:
-        """The frames' own bytes."""
-        if not self._ends:
-            return frames.data
-        if self._codec is None:
-            from relive._core.codec import Codec
+    def decoded(self, frames: Entries) -> Array:
+        """The frames' bytes, decompressed if need be."""
+        return self._decode(frames.data, len(frames.sizes)) if self._ends else frames.data
 
-            self._codec = Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes)
-        return self._codec.decode(frames.data, len(frames.sizes))
+    @cached_property
+    def _decode(self) -> Callable[[Array, int], Array]:
+        from relive._core.codec import Codec  # needs an optional package
 
-    def as_stacks(self, frames: Frames) -> list[Any]:
+        return Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes).decode
+
+    def as_stacks(self, frames: Entries) -> list[Any]:
         """`obs` and `next_obs` as whole arrays."""
         field, data = self.framed.obs, self.decoded(frames)
         halves = (frames.numbers[:, half].copy() for half in (0, 1))

@@ -24,7 +24,7 @@ from relive.schema import Field, with_ragged
 
 
 class Loader:
-    """`options` are the arguments of the buffer to build, and `restore` fills that."""
+    """Loads a checkpoint in two moves: build a buffer from `options`, and then `restore` it."""
 
     def __init__(self, container: Container, overrides: dict[str, Any]) -> None:
         self.checkpoint = Checkpoint(container)
@@ -52,7 +52,7 @@ class Loader:
             core.lineage, core.loaded_at = self.manifest.lineage, core.storage.counts()["added"]
 
     def _restore_steps(self, storage: Storage, bases: Bases) -> _kernel.Streams:
-        """Returns the buffer's own streams. `bases` learns of a folder that saves can add to."""
+        """Fills the storage, and returns the buffer's own streams."""
         manifest, settings = self.manifest, storage.settings
         readers, saved = self.checkpoint.frame_readers(), manifest.state
         # Frames go in as they are stored, unless they are to be split or compressed differently.
@@ -69,8 +69,8 @@ class Loader:
             {reader.framed: reader.dictionary for reader in readers if as_stored},
         )
 
-        # The number under which each of the file's streams is restored, or -1. The entry past the
-        # last serves the buffer's own streams that have no steps, which are -1 in the file.
+        # The number under which each of the file's streams is restored, or -1. An own stream
+        # with no steps is -1 in the file, which indexes the extra last entry and so stays -1.
         renumbered = np.full(self.checkpoint.stream_count + 1, -1, INT64)
         runs = self._read_runs(storage, readers, as_stored, skipped, renumbered)
         # One thread reads and verifies the next run while this one restores the last.
@@ -79,10 +79,12 @@ class Loader:
                 storage.restore(restorer, steps)
                 advance(len(steps.streams))
 
+        # Later incremental saves can add to the folder, if its frames are stored as ours are.
         if as_stored and isinstance(folder := self.checkpoint.container, FolderReader):
             in_kernel = np.append(restorer.streams(), 0)[renumbered[:-1]]
-            bases.add(folder.save, Base(storage.store.begin_epoch(), folder.names_for(in_kernel)))
-        own = self.checkpoint.writer.tolist()
+            names = folder.streams.names_for(in_kernel)
+            bases.add(folder.save, Base(storage.store.begin_epoch(), names))
+        own = self.checkpoint.own_streams.tolist()
         kept = [(number, int(renumbered[at]), bool(is_open)) for number, at, is_open in own]
         try:
             streams = restorer.finish(kept, self._state_for(settings))
@@ -112,16 +114,15 @@ class Loader:
         renumbered: Array,
     ) -> Iterator[SavedSteps]:
         checkpoint = self.checkpoint
-        link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
         item_readers = checkpoint.item_readers()
         prioritized = storage.settings.sampler._has_priorities
         streams_added = 0
 
-        for first, count in checkpoint.runs():
+        for first, count, links, columns in checkpoint.runs():
             # Steps that won't fit are read all the same, for their checksums.
             kept = slice(max(skipped - first, 0), None)
-            links = {name: column.read(count)[kept] for name, column in link_columns.items()}
-            values: dict[Field, Any] = {f: c.read(count)[kept] for f, c in columns.items()}
+            links = {name: array[kept] for name, array in links.items()}
+            values: dict[Field, Any] = {field: array[kept] for field, array in columns.items()}
             values |= {storage.fields[name]: links[name] for name in ("terminated", "truncated")}
             for reader in readers:
                 frames = reader.read(count)
@@ -140,8 +141,7 @@ class Loader:
                 renumbered[new] = streams_added + np.arange(len(new))
                 streams, streams_added = renumbered.take(links["stream"]), streams_added + len(new)
             priorities = _pack(links) if prioritized and checkpoint.has_priorities else None
-            is_cut = links.get(IS_CUT, np.zeros(len(streams), bool))
-            ends = links["is_first"], links["is_last"], is_cut
+            ends = links["is_first"], links["is_last"], links[IS_CUT]
             yield SavedSteps(values, streams, *ends, priorities)
 
 

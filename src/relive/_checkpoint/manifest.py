@@ -1,4 +1,4 @@
-"""The manifest: all that a checkpoint holds beside its columns, and the names of those."""
+"""The manifest: a checkpoint's options, schema and counters, which settle what columns it has."""
 
 import json
 from collections.abc import Iterator
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel, samplers
+from relive._checkpoint.members import Log, column_name, log_name
 from relive._core.row_format import FrameField, ItemField, item_fields_of
 from relive._core.settings import Settings
 from relive._core.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
 from relive._schema.fields import names_of, with_names
 from relive._schema.items import TEXT
 from relive._util import arguments
-from relive._util.nests import Nest, Path, encode_path, leaves
+from relive._util.nests import Nest, Path, leaves
 from relive.errors import CheckpointError
 from relive.samplers import Sampler
 from relive.samplers.kept import Kept
@@ -31,14 +32,11 @@ DTYPES = {
     np.dtype(code).name: np.dtype(code)
     for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
 }
+_PARSING_ERRORS = KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError
 
 
 class NewerFormat(CheckpointError):
-    """Unlike a damaged checkpoint, a later release's is nothing that a save may clean up."""
-
-
-def column_name(field: Field) -> str:
-    return ("" if field.path[0] in STEP_KEYS else "extras/") + encode_path(field.path)
+    """A later release wrote the checkpoint. A save may replace a damaged one, but not this."""
 
 
 @dataclass
@@ -47,19 +45,8 @@ class Manifest:
     schema: Schema | None
     frame_fields: list[FrameField]
     state: _kernel.ResumeState
-    has_cut_column: bool = True
     lineage: str | None = None
-
-    @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        schema: Schema | None,
-        frame_fields: list[FrameField],
-        state: _kernel.ResumeState,
-    ) -> "Manifest":
-        names = (*SAVED_OPTIONS, "sampler", "frame_stack", "ragged")
-        return cls({name: getattr(settings, name) for name in names}, schema, frame_fields, state)
+    has_cut_column: bool = True  # false in the oldest files
 
     @property
     def compressed(self) -> bool:
@@ -70,15 +57,25 @@ class Manifest:
         """The fields that are columns of their own values."""
         framed = {field for framed in self.frame_fields for field in (framed.obs, framed.next_obs)}
         fields = leaves(self.schema.fields if self.schema else ())
-        return [
-            f
-            for f in fields
-            if not (f in framed or f.ragged or f.path[0] in ("terminated", "truncated"))
-        ]
+        flags = "terminated", "truncated"
+        return [f for f in fields if not (f in framed or f.ragged or f.path[0] in flags)]
+
+    @property
+    def rewritable_fields(self) -> list[Field]:
+        """The plain fields that `update` can change."""
+        fixed = set(STEP_KEYS) - {"reward"}
+        return [field for field in self.plain_fields if field.path[0] not in fixed]
 
     @property
     def item_fields(self) -> list[ItemField]:
         return item_fields_of(self.schema) if self.schema else []
+
+    @property
+    def logs(self) -> list[Log]:
+        return [
+            Log(log_name(f), f.stack.frames, None if self.compressed else f.stack.frame_bytes)
+            for f in self.frame_fields
+        ] + [Log(log_name(items), 1, None) for items in self.item_fields]
 
     @property
     def has_priorities(self) -> bool:
@@ -114,7 +111,7 @@ class Manifest:
 
 
 def parse_json(text: bytes) -> Any:
-    """None if it isn't JSON."""
+    """The parsed text, or None if it isn't JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -133,18 +130,12 @@ def check_format(document: Any, name: str, newest: int) -> None:
 
 @contextmanager
 def naming_inconsistencies() -> Iterator[None]:
+    """Turns an error that a malformed manifest causes in the block into a `CheckpointError`."""
     try:
         yield
     except CheckpointError:
         raise
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _PARSING_ERRORS as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"the manifest is inconsistent: {reason}") from error
 
@@ -179,27 +170,22 @@ def _parse(document: dict[str, Any]) -> Manifest:
     pairs = {column_name(pair[0]): pair for pair in zip(leaves(obs), leaves(next_obs), strict=True)}
     frame_fields = []
     for name, sizes in document["stacks"].items():
-        framed = FrameField(
-            *pairs[name], StackShape(*(arguments.integer(name, size) for size in sizes))
-        )
+        framed = FrameField(*pairs[name], StackShape(*(arguments.integer(name, n) for n in sizes)))
         frames = arguments.integer(name, framed.stack.frames, most=MAX_FRAMES)
         whole_items = framed.stack.inner % framed.obs.dtype.itemsize == 0
         if frames * framed.stack.frame_bytes != framed.obs.nbytes or not whole_items:
             raise ValueError(f"the stack of {name} doesn't match its shape")
         frame_fields.append(framed)
-    has_cut_column, lineage = bool(document.get("has_cut_column")), document.get("lineage")
-    return Manifest(
-        options, schema, frame_fields, state, has_cut_column, str(lineage or "") or None
-    )
+    lineage = str(document.get("lineage") or "") or None
+    has_cut_column = bool(document.get("has_cut_column"))
+    return Manifest(options, schema, frame_fields, state, lineage, has_cut_column)
 
 
 def _sampler(name: str, **options: Any) -> Sampler:
     if name == Kept.__name__:
         return Kept(**options)
-    sampler: Sampler = getattr(samplers, arguments.choice("sampler", name, samplers.__all__))(
-        **options
-    )
-    return sampler
+    kind: type[Sampler] = getattr(samplers, arguments.choice("sampler", name, samplers.__all__))
+    return kind(**options)
 
 
 # JSON's own objects would turn integer keys into strings, so dicts are lists of pairs.
@@ -215,9 +201,8 @@ def _encode(nest: Nest, depth: int) -> dict[str, Any]:
     if isinstance(nest, Field):
         if nest.dtype == TEXT:
             return {"text": True}
-        return {"dtype": nest.dtype.name, "shape": nest.shape} | (
-            {"ragged": True} if nest.ragged else {}
-        )
+        leaf = {"dtype": nest.dtype.name, "shape": nest.shape}
+        return leaf | {"ragged": True} if nest.ragged else leaf
     if isinstance(nest, tuple):
         names = names_of(nest, depth)
         members = {"tuple": [_encode(child, depth + 1) for child in nest]}

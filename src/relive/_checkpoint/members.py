@@ -2,29 +2,37 @@
 
 from typing import NamedTuple
 
-from relive._checkpoint.manifest import Manifest, column_name
 from relive._core.row_format import FrameField, ItemField
 from relive._util.casting import BOOL, FLOAT64, UINT32
+from relive._util.nests import encode_path
 from relive.schema import STEP_KEYS, Field
 
-IS_CUT = "is_cut"  # a column that only files whose manifest says so have
+IS_CUT = "is_cut"  # a file has this column only if its manifest says `has_cut_column`
 FLAGS = ("terminated", "truncated", "is_first", "is_last", IS_CUT)
 LINKS = {"stream": UINT32, **dict.fromkeys(FLAGS, BOOL)}
 PRIORITIES = {"priority": FLOAT64, "priority_is_explicit": BOOL}
-LOG_PARTS = ("references", "ends", "data")
 
 
 class Log(NamedTuple):
     """The frames or the items of one field."""
 
     name: str
-    depth: int  # entries in one value
-    entry_bytes: int | None  # if all have the same, and so there is no `ends`
+    depth: int  # the entries in one value, such as the frames of a stack
+    entry_bytes: int | None  # None if the entries' sizes vary. Only then is there an `ends`
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of the three arrays that the kernel gives for a log."""
+        return [f"{self.name}/{part}" for part in ("references", "ends", "data")]
 
     @property
     def members(self) -> list[str]:
-        parts = (part for part in LOG_PARTS if part != "ends" or self.entry_bytes is None)
-        return [f"{self.name}/{part}" for part in parts]
+        references, _, data = self.parts
+        return self.parts if self.entry_bytes is None else [references, data]
+
+
+def column_name(field: Field) -> str:
+    return ("" if field.path[0] in STEP_KEYS else "extras/") + encode_path(field.path)
 
 
 def log_name(field: FrameField | ItemField) -> str:
@@ -33,16 +41,3 @@ def log_name(field: FrameField | ItemField) -> str:
 
 def dictionary_name(framed: FrameField) -> str:
     return f"{log_name(framed)}/dictionary"
-
-
-def logs_of(manifest: Manifest) -> list[Log]:
-    return [
-        Log(log_name(f), f.stack.frames, None if manifest.compressed else f.stack.frame_bytes)
-        for f in manifest.frame_fields
-    ] + [Log(log_name(items), 1, None) for items in manifest.item_fields]
-
-
-def rewritable_fields(manifest: Manifest) -> list[Field]:
-    """Those that `update` takes."""
-    fixed = set(STEP_KEYS) - {"reward"}
-    return [field for field in manifest.plain_fields if field.path[0] not in fixed]

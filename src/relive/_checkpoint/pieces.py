@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from relive.errors import CheckpointError
 
 CHUNK_BYTES = 4 << 20
 
+Adjust: TypeAlias = Callable[[int, Array], None]
+
 
 def write_pieces(file: BinaryIO, pieces: Sequence[tuple[Array, int, int]]) -> list[int]:
-    """Writes each array at its offset. Returns the checksums, which go on from the given ones."""
+    """Writes each `(array, offset, checksum so far)`, and returns the checksums after them."""
     if not isinstance(file, io.BytesIO):
         return _kernel.write_pieces(file.fileno(), pieces)
     for array, offset, _ in pieces:
@@ -40,7 +42,7 @@ class Piece(NamedTuple):
 
 
 class Member:
-    """The bytes of these pieces, end to end."""
+    """One array of a checkpoint, as the bytes of its pieces laid end to end."""
 
     def __init__(self, name: str, pieces: Sequence[Piece]) -> None:
         self.name, self._pieces = name, [piece for piece in pieces if piece.size]
@@ -50,7 +52,7 @@ class Member:
             raise self._altered()
 
     def read(self, start: int, count: int) -> Array:
-        """Any bytes within it, unverified."""
+        """Reads any range of the bytes, without verifying them."""
         data = _kernel.empty_bytes(count)
         for piece, offset, part in self._parts(start, data):
             piece.file.seek(piece.start + offset)
@@ -58,8 +60,13 @@ class Member:
                 raise CheckpointError("the file was cut short while it was being read")
         return data
 
+    def read_all(self) -> Array:
+        """Reads and verifies the whole member."""
+        self.verify(0, data := self.read(0, self.size), 0)
+        return data
+
     def verify(self, start: int, data: Array, checksum: int) -> int:
-        """For bytes that are read in order. It takes what it returned for those before."""
+        """Verifies bytes that are read in order. Returns the `checksum` for the next call."""
         for piece, offset, part in self._parts(start, data):
             checksum = _kernel.crc32(part, checksum if offset else piece.before)
             if offset + len(part) == piece.size and checksum != piece.checksum:
@@ -67,7 +74,7 @@ class Member:
         return checksum
 
     def check(self, end: int | None = None) -> int:
-        """Verifies all of it, or the bytes up to `end`."""
+        """Verifies the member, or its bytes up to `end`. Returns the checksum so far."""
         checksum, end = 0, self.size if end is None else end
         for start in range(0, end, CHUNK_BYTES):
             checksum = self.verify(start, self.read(start, min(CHUNK_BYTES, end - start)), checksum)
@@ -91,8 +98,8 @@ class Column:
 
     Args:
         rows: How many there must be, or None for any number.
-        skipped: Further rows in front, which are only verified.
-        adjust: Given the number of the first row read and the rows, it changes those in place.
+        skipped: Rows that precede `rows` in the member, and are only verified.
+        adjust: Called with the first row's number and the rows read, to change them in place.
     """
 
     def __init__(
@@ -102,7 +109,7 @@ class Column:
         rows: int | None,
         shape: tuple[int, ...] = (),
         skipped: int = 0,
-        adjust: Callable[[int, Array], None] = lambda first, rows: None,
+        adjust: Adjust = lambda first, rows: None,
     ) -> None:
         self.name, self.dtype, self.shape = member.name, dtype, shape
         self._member, self._adjust = member, adjust
@@ -116,7 +123,7 @@ class Column:
         self._member.check()
 
     def require(self, condition: Any, problem: str) -> None:
-        """A problem is put down to damage if a checksum is wrong too."""
+        """Raises unless the condition holds. A wrong checksum is reported before `problem`."""
         if not condition:
             self.check()
             require(False, f"{self.name} {problem}")
@@ -127,7 +134,7 @@ class Column:
             yield self.read(min(size, self.rows - self._next_row))
 
     def read(self, count: int) -> Array:
-        """The next rows."""
+        """Reads and verifies the next rows."""
         first = self._next_row
         start, data = self._bytes(first, count)
         before = self._checksum if first else self._member.check(start)
@@ -135,7 +142,7 @@ class Column:
         return self._as_rows(first, count, data)
 
     def peek(self, first: int, count: int) -> Array:
-        """Any rows, unverified."""
+        """Reads any rows, without verifying them."""
         return self._as_rows(first, count, self._bytes(first, count)[1])
 
     def _bytes(self, first: int, count: int) -> tuple[int, Array]:

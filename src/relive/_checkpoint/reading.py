@@ -11,8 +11,7 @@ from relive import _kernel
 from relive._checkpoint.container import Container
 from relive._checkpoint.folder.reading import open_folder
 from relive._checkpoint.frames import FrameReader, ItemReader
-from relive._checkpoint.manifest import column_name
-from relive._checkpoint.members import IS_CUT, LINKS, PRIORITIES
+from relive._checkpoint.members import IS_CUT, LINKS, PRIORITIES, column_name
 from relive._checkpoint.pieces import CHUNK_BYTES, Column, require
 from relive._checkpoint.zip_file import ZipReader
 from relive._util.casting import BOOL, INT64, Array
@@ -22,7 +21,7 @@ from relive.schema import Field
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Container]:
-    """A checkpoint's file or folder. A `CheckpointError` in the block gets the path in front."""
+    """Opens a file or a folder. A `CheckpointError` in the block is prefixed with the path."""
     place = Path(path).expanduser()
     try:
         with ExitStack() as files:
@@ -46,13 +45,29 @@ class Checkpoint:
         self.steps, self.has_priorities = self.manifest.state.steps, self.manifest.has_priorities
         self.stream_count = 0
         if self.manifest.schema:
-            self.columns()  # opening a column checks its shape and size
-            self.writer = self._check_links()
+            self._columns()  # opening a column checks its shape and size
+            self.own_streams = self._check_links()
             self._check_numbers(self.manifest.schema.fields["reward"])
             for reader in (*self.frame_readers(), *self.item_readers()):
                 reader.check_structure()
 
-    def link_columns(self) -> dict[str, Column]:
+    def frame_readers(self) -> list[FrameReader]:
+        fields, compressed = self.manifest.frame_fields, self.manifest.compressed
+        return [FrameReader(self.container, f, self.steps, compressed) for f in fields]
+
+    def item_readers(self) -> list[ItemReader]:
+        return [ItemReader(self.container, f, self.steps) for f in self.manifest.item_fields]
+
+    def runs(self) -> Iterator[tuple[int, int, dict[str, Array], dict[Field, Array]]]:
+        """Reads and verifies the steps, in small runs of `(first, count, links, plain fields)`."""
+        link_columns, columns, size = self._link_columns(), self._columns(), self._steps_in_a_run()
+        for first in range(0, self.steps, size):
+            count = min(size, self.steps - first)
+            links = {name: column.read(count) for name, column in link_columns.items()}
+            links.setdefault(IS_CUT, np.zeros(count, BOOL))
+            yield first, count, links, {f: c.read(count) for f, c in columns.items()}
+
+    def _link_columns(self) -> dict[str, Column]:
         """The columns that aren't fields: the streams, the flags and the priorities."""
         dtypes = LINKS | (PRIORITIES if self.has_priorities else {})
         if not self.manifest.has_cut_column:
@@ -61,40 +76,26 @@ class Checkpoint:
             name: self.container.column(name, dtype, self.steps) for name, dtype in dtypes.items()
         }
 
-    def column(self, field: Field) -> Column:
+    def _column(self, field: Field) -> Column:
         return self.container.column(column_name(field), field.dtype, self.steps, field.shape)
 
-    def columns(self) -> dict[Field, Column]:
-        return {field: self.column(field) for field in self.manifest.plain_fields}
+    def _columns(self) -> dict[Field, Column]:
+        return {field: self._column(field) for field in self.manifest.plain_fields}
 
-    def frame_readers(self) -> list[FrameReader]:
-        manifest = self.manifest
-        return [
-            FrameReader(self.container, c, self.steps, manifest.compressed)
-            for c in manifest.frame_fields
-        ]
-
-    def item_readers(self) -> list[ItemReader]:
-        return [
-            ItemReader(self.container, items, self.steps) for items in self.manifest.item_fields
-        ]
-
-    def runs(self) -> Iterator[tuple[int, int]]:
-        """Splits the steps into runs `(first, count)` that take little memory."""
+    def _steps_in_a_run(self) -> int:
         framed = sum(2 * framed.obs.nbytes for framed in self.manifest.frame_fields)
         step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
         step_bytes += sum(reader.nbytes for reader in self.item_readers()) // max(self.steps, 1)
         size = max(CHUNK_BYTES // step_bytes, 1)
         # Each stream's first step in a run reads its whole stack again, so longer runs read less.
-        # With more streams than this, a run would have too few steps of each to repay its size.
+        # With very many streams, even a longer run has too few steps of each to repay its memory.
         if framed and self.stream_count <= 2 * size:
-            size = max(size, 4 * min(size, self.stream_count))
-        for first in range(0, self.steps, size):
-            yield first, min(size, self.steps - first)
+            return max(size, 4 * min(size, self.stream_count))
+        return size
 
     def _check_links(self) -> Array:
-        """Returns the default writer's table of streams."""
-        columns = self.link_columns()
+        """Checks the streams and the flags, and returns the table of the buffer's own streams."""
+        columns = self._link_columns()
         names = [name for name in LINKS if name in columns]
         for name in names:
             columns[name].check()
@@ -131,11 +132,11 @@ class Checkpoint:
         return table
 
     def _check_numbers(self, reward: Field) -> None:
-        rewards = self.column(reward)
+        rewards = self._column(reward)
         for chunk in rewards.chunks():
             rewards.require(np.isfinite(chunk).all(), "has a reward that isn't finite")
         if self.has_priorities:
-            priorities = self.link_columns()["priority"]
+            priorities = self._link_columns()["priority"]
             largest = 1e290 ** (1 / max(self.manifest.options["sampler"].alpha, 1))
             for chunk in priorities.chunks():
                 in_range = ~np.signbit(chunk) & (chunk <= largest)

@@ -1,4 +1,4 @@
-"""A buffer's saves, one after another, each on the caller's thread or on one of its own."""
+"""Runs a buffer's saves one at a time, on the caller's thread or in the background."""
 
 import os
 from concurrent.futures import Future
@@ -23,9 +23,9 @@ def save(core: Core, path: str | os.PathLike[str], incremental: bool, subject: S
 
 
 def begin_save(core: Core, path: str | os.PathLike[str], incremental: bool) -> Future[None]:
-    """Returns once later changes can't get into the save, which a thread then writes."""
+    """Starts a save in the background, and returns once later changes can't get into it."""
     subject = Subject.of(core)
-    if core.settings.device is not None:  # its changes would wait for the save all the same
+    if core.settings.device is not None:  # every change would wait for the save anyway
         save(core, path, incremental, subject)
         return finished()
     return in_background(

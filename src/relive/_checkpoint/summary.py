@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from relive._checkpoint.frames import Frames
+from relive._checkpoint.frames import Entries
 from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint, group_by_stream
 from relive._schema.items import TEXT, decode_texts
@@ -33,14 +33,10 @@ class Distribution:
     def add(self, ids: Array, values: Array) -> None:
         if not len(values):
             return
-        self.count, self.total = (
-            self.count + len(values),
-            self.total + float(values.sum(dtype=float)),
-        )
-        self.least, self.most = (
-            min(self.least, float(values.min())),
-            max(self.most, float(values.max())),
-        )
+        self.count += len(values)
+        self.total += float(values.sum(dtype=float))
+        self.least = min(self.least, float(values.min()))
+        self.most = max(self.most, float(values.max()))
         keys = self.rng.random(len(values))
         may_stay = keys < (self.sample[-1, 0] if len(self.sample) == MAX_SAMPLE else 1)
         if may_stay.any():
@@ -55,16 +51,15 @@ class Distribution:
 
 
 class Summary:
-    """Vector rewards are summed over their parts. Returns and lengths are of whole episodes."""
+    """A checkpoint's statistics. A vector reward counts as the sum of its parts."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.rewards, self.returns, self.lengths, self.priorities = (
-            Distribution() for _ in range(4)
-        )
+        self.rewards, self.priorities = Distribution(), Distribution()
+        self.returns, self.lengths = Distribution(), Distribution()  # of whole episodes
         self.terminations = self.truncations = self.unflagged_ends = 0
         self.nans: dict[str, int] = {}
-        self.texts: dict[str, list[str]] = {}  # the first few different ones of each field
+        self.texts: dict[str, list[str]] = {}  # the first few different texts of each field
         self.top_count = max(min(checkpoint.steps // 100, MAX_TOP), 1)
         self._top_masses, self._total_mass = np.empty(0), 0.0
         # For each stream, its episode so far. A length of -1 means that the start isn't stored.
@@ -75,34 +70,29 @@ class Summary:
 
     @property
     def top_share(self) -> float:
-        """The share of all draws by proportion that the `top_count` top steps would get."""
+        """The share of proportional draws that would go to the `top_count` likeliest steps."""
         return float(self._top_masses.sum() / self._total_mass) if self._total_mass else 0.0
 
     def _read_everything(self) -> None:
         checkpoint = self.checkpoint
-        link_columns, columns = checkpoint.link_columns(), checkpoint.columns()
         readers, item_readers = checkpoint.frame_readers(), checkpoint.item_readers()
         with progress("reading", checkpoint.steps) as advance:
-            for first, count in checkpoint.runs():
+            for first, count, links, columns in checkpoint.runs():
                 ids = checkpoint.manifest.state.first_id + first + np.arange(count, dtype=np.int64)
-                links = {name: column.read(count) for name, column in link_columns.items()}
-                for leaf, column in columns.items():
-                    self._count_nans(leaf.name, values := column.read(count))
+                for leaf, values in columns.items():
+                    self._count_nans(leaf.name, values)
                     if leaf.path == ("reward",):
                         self._add_steps(ids, links, values.reshape(count, -1).sum(1, dtype=float))
                 for reader in readers:
-                    data, leaf = (
-                        reader.decoded(reader.read(count, with_older=False)),
-                        reader.framed.obs,
-                    )
-                    self._count_nans(leaf.name, data.view(leaf.dtype))
+                    data = reader.decoded(reader.read(count, with_older=False))
+                    self._count_nans(reader.framed.obs.name, data.view(reader.framed.obs.dtype))
                 for items in item_readers:
                     self._add_items(items.items.obs, items.read(count, with_older=False))
                 if checkpoint.has_priorities:
                     self._add_priorities(ids, links["priority"])
                 advance(count)
 
-    def _add_items(self, leaf: Field, items: Frames) -> None:
+    def _add_items(self, leaf: Field, items: Entries) -> None:
         if leaf.dtype != TEXT:
             self._count_nans(leaf.name, items.data.view(leaf.dtype))
         elif len(seen := self.texts.get(leaf.name, [])) < MAX_TEXTS:
@@ -120,7 +110,7 @@ class Summary:
         self.truncations += int(truncated.sum())
         self.unflagged_ends += int((links["is_last"] & ~terminated & ~truncated).sum())
 
-        # A segment is the part of one episode that lies within this run.
+        # `starts` and `ends` bound the part of each episode that lies within this run.
         order, stream_starts = group_by_stream(links["stream"])
         is_first = links["is_first"][order]
         starts = np.union1d(stream_starts, np.flatnonzero(is_first))
@@ -128,16 +118,13 @@ class Summary:
         streams, fresh = links["stream"][order[starts]], is_first[starts]
         earlier = np.where(fresh, 0, self._open_length[streams])
         lengths = np.where(earlier < 0, -1, earlier + ends + 1 - starts)
-        returns = np.where(fresh, 0, self._open_return[streams]) + np.add.reduceat(
-            rewards[order], starts
-        )
+        returns = np.add.reduceat(rewards[order], starts)
+        returns += np.where(fresh, 0, self._open_return[streams])
 
         ended = links["is_last"][order[ends]]
         self._open_length[streams[~ended]] = lengths[~ended]
         self._open_return[streams[~ended]] = returns[~ended]
-        whole = ended & (lengths > 0)
-        if IS_CUT in links:
-            whole &= ~links[IS_CUT][order[ends]]
+        whole = ended & (lengths > 0) & ~links[IS_CUT][order[ends]]
         self.returns.add(ids[order[ends[whole]]], returns[whole])
         self.lengths.add(ids[order[ends[whole]]], lengths[whole])
 

@@ -1,7 +1,7 @@
 """Writes a checkpoint as one file.
 
-The oldest steps go first, since adds will want their room. A run of them has a piece of every
-member, so all the members' places are settled beforehand.
+The oldest steps go first, since adds will evict them first. Each run of steps adds to every member,
+so the members' places in the file are settled beforehand.
 """
 
 import json
@@ -10,8 +10,7 @@ from typing import BinaryIO
 
 from relive import _kernel
 from relive._checkpoint.export import Export, Run, Subject, read_early
-from relive._checkpoint.manifest import column_name
-from relive._checkpoint.members import LINKS, PRIORITIES
+from relive._checkpoint.members import LINKS, PRIORITIES, column_name
 from relive._checkpoint.zip_file import Shapes, ZipWriter
 from relive._util.casting import INT64, UINT8
 from relive._util.progress import progress
@@ -26,9 +25,8 @@ def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
     else:
         with subject.storage.snapshot(subject.streams) as snapshot:
             subject.on_begin()
-            zipped = _write_steps(
-                file, Export(subject.storage, snapshot, subject.lineage), attached
-            )
+            export = Export(subject.storage, snapshot, subject.lineage)
+            zipped = _write_steps(file, export, attached)
     zipped.append(subject.attachments)
     zipped.finish()
 
@@ -37,7 +35,7 @@ def _write_steps(file: BinaryIO, export: Export, attached: Shapes) -> ZipWriter:
     reader = _StepReader(export)
     runs = read_early(reader.runs())
     shapes = _shapes(export, reader.log_totals()) | attached
-    zipped = ZipWriter(file, json.dumps(export.document, indent=1), shapes)
+    zipped = ZipWriter(file, json.dumps(export.manifest.to_document(), indent=1), shapes)
     with progress("saving", zipped.size) as advance:
         for run in runs:
             advance(zipped.append(run))
@@ -72,12 +70,10 @@ def _shapes(export: Export, log_totals: list[tuple[int, int]]) -> Shapes:
     shapes["writer"] = INT64, (len(export.snapshot.kept_streams()) // 3, 3)
     shapes |= {column_name(f): (f.dtype, (steps, *f.shape)) for f in manifest.plain_fields}
     for log, (entries, size) in zip(export.logs, log_totals, strict=True):
-        shapes[f"{log.name}/references"] = INT64, (steps, 2, log.depth)
+        references, ends, data = log.parts
+        shapes[references] = INT64, (steps, 2, log.depth)
         if log.entry_bytes is None:
-            shapes |= {
-                f"{log.name}/ends": (INT64, (entries,)),
-                f"{log.name}/data": (UINT8, (size,)),
-            }
+            shapes[ends], shapes[data] = (INT64, (entries,)), (UINT8, (size,))
         else:
-            shapes[f"{log.name}/data"] = UINT8, (entries, log.entry_bytes)
+            shapes[data] = UINT8, (entries, log.entry_bytes)
     return shapes | {name: (UINT8, array.shape) for name, array in export.dictionaries.items()}

@@ -21,7 +21,7 @@ from relive.errors import CheckpointError
 Shapes: TypeAlias = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the sizes of the name and the extra
-# A version, a date and a size, in a zip's terms.
+# The zip version, the date 1980-01-01, and the size that means "see the extra field".
 ZIP64, FIRST_DAY, IN_THE_EXTRA = 45, 33, 0xFFFFFFFF
 
 
@@ -29,13 +29,13 @@ ZIP64, FIRST_DAY, IN_THE_EXTRA = 45, 33, 0xFFFFFFFF
 class _Entry:
     name: bytes
     offset: int
-    start: bytes  # what the member has before its rows
+    start: bytes  # the `.npy` header, or the whole text of the manifest
     size: int
     checksum: int
-    position: int = 0  # of its next bytes
+    position: int = 0  # where in the file the member's next bytes go
 
     def header(self, is_local: bool) -> bytes:
-        """The one in front of the member, or the one in the table of contents."""
+        """The local header, which precedes the member, or its entry in the table of contents."""
         large = (self.size, self.size) if is_local else (self.size, self.size, self.offset)
         extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large)
         sizes = IN_THE_EXTRA, IN_THE_EXTRA, len(self.name), len(extra)
@@ -66,7 +66,7 @@ class ZipWriter:
         return entry
 
     def append(self, arrays: Mapping[str, Array]) -> int:
-        """Takes the next bytes of those that are members, and returns how many that was."""
+        """Appends each array to the member of its name, if any. Returns the bytes written."""
         given = [(entry, arrays[name]) for name, entry in self._entries.items() if name in arrays]
         pieces = [(array, entry.position, entry.checksum) for entry, array in given]
         for (entry, array), checksum in zip(given, write_pieces(self._file, pieces), strict=True):
@@ -108,13 +108,9 @@ class ZipReader:
             foreign = "stream.npy" not in self._entries
             reason = "this is not a relive checkpoint" if foreign else "the file is damaged"
             raise CheckpointError(f"{reason}: it has no {NAME}")
-        self.manifest = Manifest.from_document(parse_json(self.text(NAME)))
-
-    def text(self, name: str) -> bytes:
-        member = Member(name, [self._locate(name)])
-        require(member.size <= MAX_BYTES, f"{name} is absurdly large")
-        member.check()
-        return member.read(0, member.size).tobytes()
+        member = Member(NAME, [self._locate(NAME)])
+        require(member.size <= MAX_BYTES, f"{NAME} is absurdly large")
+        self.manifest = Manifest.from_document(parse_json(member.read_all().tobytes()))
 
     def column(
         self, name: str, dtype: np.dtype[Any], rows: int | None, shape: tuple[int, ...] = ()
@@ -135,7 +131,7 @@ class ZipReader:
         return column
 
     def _locate(self, name: str) -> Piece:
-        """A member's bytes, all of which lie within the file."""
+        """Finds a member's bytes, and makes sure that they lie within the file."""
         entry = self._entries.get(name)
         if entry is None:
             raise CheckpointError(f"the file is damaged: {name} is missing")

@@ -1,4 +1,4 @@
-"""The one file of a folder that is replaced. It lists the others."""
+"""A folder's manifest, which lists the other files and alone is ever replaced."""
 
 import json
 import re
@@ -26,17 +26,17 @@ class Part(NamedTuple):
     end: int
     runs: int
     size: int
-    checksum: int  # of its table
+    checksum: int  # of the file's table of pieces
 
 
 @dataclass
 class FolderManifest:
     save: str  # a random token
     buffer: Any  # the manifest that a single file would have
-    streams: int  # how many numbers they have been given
+    streams: int  # how many names have been given to streams
     segments: list[Part]  # the steps, in order
     patches: list[Part]  # what was rewritten after a step was first saved, oldest first
-    state: Part | None  # the rest, unless the buffer has no schema yet
+    state: Part | None  # own streams, priorities and dictionaries. None if there is no schema
 
     @property
     def parts(self) -> list[Part]:

@@ -1,4 +1,4 @@
-"""A folder's files. Each holds runs, of a piece for every member, and then a table of those."""
+"""A folder's files. Each holds runs, with a piece of every member, then a table of pieces."""
 
 import os
 from collections.abc import Mapping
@@ -8,29 +8,23 @@ from typing import BinaryIO
 import numpy as np
 
 from relive._checkpoint.folder.manifest import Part
-from relive._checkpoint.manifest import Manifest, column_name
-from relive._checkpoint.members import (
-    FLAGS,
-    LINKS,
-    PRIORITIES,
-    dictionary_name,
-    logs_of,
-    rewritable_fields,
-)
+from relive._checkpoint.manifest import Manifest
+from relive._checkpoint.members import FLAGS, LINKS, PRIORITIES, column_name, dictionary_name
 from relive._checkpoint.pieces import Member, Piece, require, write_pieces
 from relive._util.casting import INT64, UINT8, Array
+from relive._util.system import sync_file
 from relive.errors import CheckpointError
 
 NOTHING = np.empty(0, UINT8)
 
 
 def segment_members(manifest: Manifest) -> list[str]:
-    of_logs = (name for log in logs_of(manifest) for name in log.members)
+    of_logs = (name for log in manifest.logs for name in log.members)
     return [*LINKS, *map(column_name, manifest.plain_fields), *of_logs]
 
 
 def patch_members(manifest: Manifest) -> list[str]:
-    return ["id", *FLAGS, *map(column_name, rewritable_fields(manifest))]
+    return ["id", *FLAGS, *map(column_name, manifest.rewritable_fields)]
 
 
 def state_members(manifest: Manifest) -> list[str]:
@@ -44,7 +38,7 @@ class PartWriter:
         self._table: list[list[tuple[int, int]]] = []  # the size and the checksum of each piece
 
     def append(self, run: Mapping[str, Array]) -> int:
-        """Returns how many bytes it has written. A member that the run lacks gets none."""
+        """Writes a run, and returns its bytes. A member that the run lacks gets an empty piece."""
         arrays = [run.get(name, NOTHING) for name in self._members]
         sizes = [array.nbytes for array in arrays]
         *offsets, self._size = accumulate(sizes, initial=self._size)
@@ -53,8 +47,10 @@ class PartWriter:
         return sum(sizes)
 
     def finish(self) -> Part:
+        """Writes the table, and syncs the file."""
         table = np.array(self._table, INT64)
         (checksum,) = write_pieces(self.file, [(table, self._size, 0)])
+        sync_file(self.file.fileno())
         name, size = os.path.basename(self.file.name), self._size + table.nbytes
         return Part(name, self.first, self.end, len(table), size, checksum)
 
@@ -66,8 +62,7 @@ def read_pieces(file: BinaryIO, part: Part, members: list[str]) -> dict[str, lis
     table_bytes = part.runs * len(members) * 2 * INT64.itemsize
     require(0 < table_bytes <= part.size, f"{part.name} has no room for its table")
     table = Member(part.name, [Piece(file, part.size - table_bytes, table_bytes, part.checksum)])
-    table.verify(0, data := table.read(0, table_bytes), 0)
-    sizes, checksums = data.view(INT64).reshape(-1, 2).T.tolist()
+    sizes, checksums = table.read_all().view(INT64).reshape(-1, 2).T.tolist()
     *starts, end = accumulate(sizes, initial=0)
     require(min(sizes) >= 0 and end == part.size - table_bytes, f"{part.name} has a wrong table")
     pieces = [Piece(file, *place) for place in zip(starts, sizes, checksums, strict=True)]

@@ -1,8 +1,9 @@
 """Which of a folder's files a save keeps, and which steps it writes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,34 +15,30 @@ from relive._core.saved import Base, Bases, StreamNames
 from relive._util.casting import INT64, Array
 from relive.errors import CheckpointError
 
-# A segment goes only when all its steps are evicted, so none may hold much of the buffer.
+# A segment is removed only once all its steps are evicted, so none may hold much of the buffer.
 LARGEST_SHARE, LARGE_ENOUGH_BYTES = 1 / 16, 1 << 20
-# Past so many segments, a save writes two small neighbours again as one. So there are at most
+# Past FEW_SEGMENTS, a save writes two small neighbours again as one. So there are at most
 # about 2 / MERGED_SHARE, and a save writes at most that share more than it must.
 FEW_SEGMENTS, MERGED_SHARE, MERGED_ANYWAY_BYTES = 16, 0.015, 32 << 10
+NO_IDS = np.empty(0, INT64)
 
 
-def _no_ids() -> Array:
-    return np.empty(0, INT64)
+class Past(NamedTuple):
+    """What earlier saves of this buffer have left in a folder. By default, nothing."""
 
-
-@dataclass
-class Past:
-    """What a folder has of this buffer. By default that is nothing."""
-
-    base: Base = field(default_factory=lambda: Base(0, StreamNames()))
-    end: int = 0  # the first id that it lacks
-    segments: list[Part] = field(default_factory=list)
-    patches: list[Part] = field(default_factory=list)  # those that stay
-    merged_ids: Array = field(default_factory=_no_ids)  # of the others, which go into the new one
-    open_ids: Array = field(default_factory=_no_ids)  # steps whose episodes may have ended since
+    base: Base = Base(0, StreamNames())
+    end: int = 0  # the first id that the folder lacks
+    segments: Sequence[Part] = ()
+    patches: Sequence[Part] = ()  # only the patches that stay
+    merged_ids: Array = NO_IDS  # the steps in the other patches, which go into the new patch
+    open_ids: Array = NO_IDS  # steps whose episodes may have ended since
 
 
 def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
-    """If a file has gone or has the wrong size, the save starts afresh."""
+    """What a save can build on: nothing, if a file has gone or has the wrong size."""
     if listing is None or listing.state is None or listing.save not in bases:
         return Past()
-    if listing.streams > MAX_STREAM_NAMES // 2:  # each load leaves some unused for good
+    if listing.streams > MAX_STREAM_NAMES // 2:  # names run out, since each load wastes some
         return Past()
     manifest = Manifest.from_document(listing.buffer)
 
@@ -57,13 +54,13 @@ def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
         open_ids = ids_in(listing.state, state_members(manifest), "open_steps")
     except (FileNotFoundError, CheckpointError):
         return Past()
-    merged_ids = np.unique(np.concatenate([_no_ids(), *merged]))
+    merged_ids = np.unique(np.concatenate([NO_IDS, *merged]))
     base, patches = bases[listing.save], listing.patches[:kept]
     return Past(base, listing.state.end, listing.segments, patches, merged_ids, open_ids)
 
 
 def _patches_to_keep(patches: list[Part]) -> int:
-    """Those that stay each have over twice the size of the next, so they are few."""
+    """How many of the oldest patches stay. Each is over twice as large as the rest after it."""
     for count in range(len(patches) - 1):
         if patches[count].size <= 2 * sum(part.size for part in patches[count + 1 :]):
             return count

@@ -1,7 +1,6 @@
 """Presents a folder as the columns that a single file would have."""
 
 import errno
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
@@ -10,16 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from relive._checkpoint.folder import parts
 from relive._checkpoint.folder.manifest import NAME, FolderManifest, Part
-from relive._checkpoint.folder.parts import (
-    patch_members,
-    read_pieces,
-    segment_members,
-    state_members,
-)
 from relive._checkpoint.manifest import MAX_BYTES, Manifest
-from relive._checkpoint.members import logs_of
-from relive._checkpoint.pieces import Column, Member, Piece, require
+from relive._checkpoint.pieces import Adjust, Column, Member, Piece, require
 from relive._core.saved import StreamNames
 from relive._util.casting import INT64, UINT32, Array
 from relive.errors import CheckpointError
@@ -27,7 +20,7 @@ from relive.errors import CheckpointError
 
 def read_manifest(folder: Path) -> FolderManifest:
     try:
-        # On Windows a save can't replace it while it is open, so that is only for a moment.
+        # On Windows a save can't replace the manifest while it is open, so close it at once.
         is_too_long = (folder / NAME).stat().st_size > MAX_BYTES
         return FolderManifest.from_json(b"" if is_too_long else (folder / NAME).read_bytes())
     except FileNotFoundError:
@@ -35,7 +28,7 @@ def read_manifest(folder: Path) -> FolderManifest:
 
 
 def open_folder(folder: Path, files: ExitStack) -> "FolderReader":
-    """All its files are opened at once, so a save that removes some later does no harm."""
+    """Opens all of a folder's files at once, so that a later save may safely remove them."""
     while True:
         listing = read_manifest(folder)
         with ExitStack() as attempt:
@@ -64,7 +57,7 @@ class FolderReader:
     def __init__(self, listing: FolderManifest, files: dict[Part, BinaryIO]) -> None:
         self.manifest = manifest = Manifest.from_document(listing.buffer)
         self.save, self.size, self.evicted = listing.save, sum(part.size for part in files), 0
-        self._streams = _StreamNumbers(listing.streams)
+        self.streams = _StreamNumbers(listing.streams)
         if manifest.schema is None:
             return
         require(listing.state, "the state's file isn't listed")
@@ -77,16 +70,16 @@ class FolderReader:
         require(covers and follow, "the segments don't hold the steps")
         self.evicted, self._steps = first - start, [part.end - part.first for part in segments]
 
-        def pieces_of(parts: list[Part], members: list[str]) -> list[dict[str, list[Piece]]]:
-            return [read_pieces(files[part], part, members) for part in parts]
+        def pieces_of(listed: list[Part], members: list[str]) -> list[dict[str, list[Piece]]]:
+            return [parts.read_pieces(files[part], part, members) for part in listed]
 
-        self._segments = pieces_of(segments, segment_members(manifest))
-        (self._state,) = pieces_of([listing.state], state_members(manifest))
+        self._segments = pieces_of(segments, parts.segment_members(manifest))
+        (self._state,) = pieces_of([listing.state], parts.state_members(manifest))
         self._patches = [
             (read_ids("id", patch["id"]), patch)
-            for patch in pieces_of(listing.patches, patch_members(manifest))
+            for patch in pieces_of(listing.patches, parts.patch_members(manifest))
         ]
-        self._logs = {log.name: log for log in logs_of(manifest)}
+        self._logs = {log.name: log for log in manifest.logs}
         self._members: dict[str, Member] = {}
 
     def column(
@@ -94,7 +87,7 @@ class FolderReader:
     ) -> Column:
         if name == "writer":
             member = Member(name, self._state[name])
-            return Column(member, dtype, rows, shape, adjust=self._streams.renumber_kept)
+            return Column(member, dtype, rows, shape, adjust=self.streams.renumber_own)
         if name in self._state:
             return Column(Member(name, self._state[name]), dtype, rows, shape)
         if name not in self._members:
@@ -104,15 +97,11 @@ class FolderReader:
         log, _, part = name.rpartition("/")
         if log in self._logs:
             return open_as() if part == "data" else open_as(adjust=self._shift(log, part))
-        adjust = self._streams.renumber if name == "stream" else self._patch(name, dtype, shape)
+        adjust = self.streams.renumber if name == "stream" else self._patch(name, dtype, shape)
         return open_as(self.evicted, adjust)
 
-    def names_for(self, in_kernel: Array) -> StreamNames:
-        """`in_kernel` has a restored buffer's number for each stream, or 0 if it has none."""
-        return self._streams.names_for(in_kernel)
-
-    def _shift(self, log: str, part: str) -> Callable[[int, Array], None]:
-        """Each segment numbers its entries, and counts their bytes, from 0."""
+    def _shift(self, log: str, part: str) -> Adjust:
+        """An `adjust` that joins the segments, which each count entries and bytes from 0."""
 
         def sizes(name: str) -> list[int]:
             return [sum(piece.size for piece in s[f"{log}/{name}"]) for s in self._segments]
@@ -130,9 +119,8 @@ class FolderReader:
 
         return shift
 
-    def _patch(
-        self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]
-    ) -> Callable[[int, Array], None]:
+    def _patch(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Adjust:
+        """An `adjust` that applies the patches to a column, oldest first."""
         patches = [
             (ids, Column(Member(f"a patch of {name}", patch[name]), dtype, len(ids), shape))
             for ids, patch in self._patches
@@ -154,15 +142,15 @@ class FolderReader:
 
 
 class _StreamNumbers:
-    """In a folder a stream keeps its name. In a file they are numbered as they first come."""
+    """Turns a folder's lasting stream names into a file's numbers, in order of first use."""
 
     def __init__(self, issued: int) -> None:
         self._issued = issued
-        self._of_name = np.zeros(issued + 1, UINT32)  # plus one. The last stands for no name.
+        self._of_name = np.zeros(issued + 1, UINT32)  # the number plus 1, or 0. Name -1 stays 0
         self._names: list[int] = []
 
     def renumber(self, first: int, streams: Array) -> None:
-        """The first pass must be in order."""
+        """Replaces names by numbers. The first pass over the steps must be in order."""
         require((streams < self._issued).all(), "a stream has no name")
         numbers = self._of_name.take(streams)
         if not numbers.all():
@@ -172,12 +160,13 @@ class _StreamNumbers:
             numbers = self._of_name.take(streams)
         np.subtract(numbers, 1, out=streams)
 
-    def renumber_kept(self, first: int, table: Array) -> None:
+    def renumber_own(self, first: int, table: Array) -> None:
         names = table[:, 1]
         require(((names >= -1) & (names < self._issued)).all(), "a stream has no name")
         table[:, 1] = self._of_name[names].astype(INT64) - 1
 
     def names_for(self, in_kernel: Array) -> StreamNames:
+        """The names of a restored buffer's streams, given each one's number there, or 0."""
         of_stream = np.zeros(in_kernel.max(initial=0) + 1, INT64)
         of_stream[in_kernel] = np.array(self._names, INT64) + 1
         return StreamNames([0, *of_stream[1:].tolist()], self._issued)

@@ -1,7 +1,7 @@
-"""Moves a folder from one save to the next, so that it always holds a whole one.
+"""Moves a folder from one save to the next, so that it always holds a whole checkpoint.
 
-A save first creates a claim, and removes all others. Renaming its claim to the manifest is what
-completes it. So of two saves at once only the later can complete, with no lock to be left held.
+A save first creates a claim file, and removes all other claims. It completes by renaming its claim
+to the manifest. So of two saves at once only the later can complete, and a kill leaves no lock.
 """
 
 import errno
@@ -31,9 +31,9 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
         sync_folder(folder.parent)
     token, known = secrets.token_hex(8), set(bases)
     claim = folder / f"{token}.relive-claim"
-    # Files that come later may be those of a later save, and aren't this one's to remove.
+    # Only files that exist now may be removed, since newer files may belong to a later save.
     older = set(filter(PART_NAME.fullmatch, os.listdir(folder)))
-    may_count = False
+    may_be_renamed = False
     try:
         claim.touch(exist_ok=False)
         for other in set(filter(CLAIM_NAME.fullmatch, os.listdir(folder))) - {claim.name}:
@@ -46,18 +46,18 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
             file.flush()
             sync_file(file.fileno())
         sync_folder(folder)
-        may_count = True
+        may_be_renamed = True
         replace(claim, folder / NAME)
     except BaseException as error:
         is_overtaken = isinstance(error, FileNotFoundError) and not claim.exists()
         # Ctrl-C may come just after the rename, and then the files must stay.
-        if is_overtaken or not may_count or claim.exists():
+        if is_overtaken or not may_be_renamed or claim.exists():
             with suppress(OSError):
                 _remove(folder, [name for name in os.listdir(folder) if name.startswith(token)])
         if not is_overtaken or not folder.exists():
             raise
         if (now := _current(folder)) and now.save in bases.keys() - known:
-            # A signal handler has saved this buffer, and on Windows has left what was open here.
+            # A signal handler saved this buffer. On Windows it couldn't remove our open files.
             _remove(folder, older - _names_in(now))
             return
         raise CheckpointError(f"{path}: another save began there before this one ended") from None
@@ -66,7 +66,7 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
 
 
 def _current(folder: Path) -> FolderManifest | None:
-    """None if there is no manifest, or a damaged one. The save then starts afresh."""
+    """The folder's manifest, or None if it is missing or damaged. A save then starts afresh."""
     try:
         return read_manifest(folder)
     except NewerFormat as error:
