@@ -61,10 +61,10 @@ class IdCodec(NamedTuple):
         """Replaces the ids in what a source has drawn. Its ids are counted from `least_local`."""
         offset = self.first + source - least_local * self.sources
         for key in ID_KEYS:
-            if (local := values.get(key)) is not None:
-                ids = local * self.sources + offset
-                # Only a further axis, such as time, can hold padding.
-                values[key] = ids if ids.ndim == 1 else (ids + 1) * (local >= 0) - 1
+            if type(local := values.get(key)) is np.ndarray:
+                values[key] = _kernel.scale_ids(local, self.sources, offset)
+            elif local is not None:
+                values[key] = (local * self.sources + offset).where(local >= 0, -1)
 
     def decode(self, ids: Array) -> tuple[Array, Array]:
         """Each id's source, which is -1 for padding, and its local id."""

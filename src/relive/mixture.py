@@ -10,7 +10,7 @@ import numpy as np
 from relive import _kernel, _migrations
 from relive._combine import IdCodec, bounds_of, split_by_shares
 from relive._util import arguments
-from relive._util.casting import Array
+from relive._util.casting import INT64, Array
 from relive._util.kinds import Kind
 from relive._util.nests import Nest, leaves
 from relive.errors import NotEnoughData, SchemaError
@@ -145,10 +145,11 @@ class Mixture(Source[Kind]):
         except NotEnoughData as error:
             raise NotEnoughData(f"member {self._names[number]!r}: {error}") from error
         ids, rows = values["id"], len(values["weight"])
-        is_numpy = type(ids) is np.ndarray
-        values["source"] = (
-            np.full(rows, number, np.int64) if is_numpy else ids.new_full([rows], number)
-        )
+        if type(ids) is np.ndarray:
+            values["source"] = np.empty(rows, INT64)
+            values["source"].fill(number)  # `np.full` takes four times as long
+        else:
+            values["source"] = ids.new_full([rows], number)
         values["local_id"] = ids
         self._codec.encode(values, number, member._traits.first_id)
         return values

@@ -363,12 +363,12 @@ def windows_view(
     fields: Iterable[str] | None = None,
 ) -> Windows:
     """The view of n-step windows, which `sample` and `get` read, and other views build on."""
-    if hindsight is not None:
-        return Relabelled(n_step, gamma, reward_transform, field_names(fields), hindsight)
     # Only Python's own numbers may key the cache: a tensor can change, and keep its hash.
     if reward_transform is None and type(n_step) is int and (gamma is None or type(gamma) is float):
-        return _cached_windows(n_step, gamma, None, field_names(fields))
-    return Windows(n_step, gamma, reward_transform, field_names(fields))
+        windows = _cached_windows(n_step, gamma, None, field_names(fields))
+    else:
+        windows = Windows(n_step, gamma, reward_transform, field_names(fields))
+    return windows if hindsight is None else Relabelled.of(windows, hindsight)
 
 
 # Checking the options would take a fifth of a small draw's time.

@@ -121,6 +121,18 @@ nb::object random_order(size_t count, uint64_t seed) {
   return order;
 }
 
+// id * scale + offset for each id, in the ids' shape. Padding stays padding.
+nb::object scale_ids(nb::handle array, int64_t scale, int64_t offset) {
+  std::vector<Id> ids = read_integers(array);
+  for (Id& id : ids) {  // unsigned, since a signed overflow would be undefined
+    const auto scaled = static_cast<uint64_t>(id) * static_cast<uint64_t>(scale);
+    id = id < 0 ? kPadding : static_cast<Id>(scaled + static_cast<uint64_t>(offset));
+  }
+  nb::object result = checked(PyArray_NewLikeArray(plain_array(array), NPY_CORDER, nullptr, 0));
+  std::ranges::copy(ids, data_of<Id>(result));
+  return result;
+}
+
 // target[mask] = source[mask]. It returns false, having done nothing, unless both are plain.
 bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
   PyArrayObject *to = plain_array(target), *from = plain_array(source), *rows = plain_array(mask);
@@ -148,6 +160,7 @@ bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
 void bind_mixing(nb::module_& module) {
   module.def("join_rows", join_rows);
   module.def("random_order", random_order);
+  module.def("scale_ids", scale_ids);
   module.def("copy_rows", copy_rows);
 }
 

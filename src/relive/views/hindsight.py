@@ -75,19 +75,18 @@ class Relabelled(Windows):
 
     hindsight: Hindsight
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.hindsight, Hindsight):
-            raise TypeError(f"hindsight must be a relive.Hindsight, got {self.hindsight!r}")
+    @classmethod
+    def of(cls, windows: Windows, hindsight: Hindsight) -> "Relabelled":
+        """It goes round the constructor, which would check the windows' options a second time."""
+        if not isinstance(hindsight, Hindsight):
+            raise TypeError(f"hindsight must be a relive.Hindsight, got {hindsight!r}")
+        view = cls.__new__(cls)
+        vars(view).update(vars(windows), hindsight=hindsight)
+        return view
 
     def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
-        hindsight = self.hindsight
-        # A slice can't be hashed, but its text can.
-        key = locate_goals, repr(hindsight.achieved), repr(hindsight.desired)
-        goals = storage.prepared(
-            key, lambda: locate_goals(hindsight.achieved, hindsight.desired, storage.fields)
-        )
-        relabeller = _Relabeller(storage, self, *goals)
+        fitted = storage.prepared(id(self.hindsight), lambda: _fit(self.hindsight, storage.fields))
+        relabeller = _Relabeller(storage, self, *fitted)
         return retry_if_evicted(storage, lambda: storage.deliver(relabeller.read(rows, beta)))
 
     @property
@@ -100,21 +99,28 @@ class Relabelled(Windows):
         return 'the strategy "random" takes goals from all the steps' if is_random else None
 
 
+def _fit(hindsight: Hindsight, fields: Nest) -> tuple[Hindsight, GoalLocation, GoalLocation, Any]:
+    """What reads need to know of a storage. It holds `hindsight`, whose id can thus be its key."""
+    rule = _kernel.GoalRule(_STRATEGIES[hindsight.strategy], hindsight.ratio)
+    return hindsight, *locate_goals(hindsight.achieved, hindsight.desired, fields), rule
+
+
 @dataclass
 class _Relabeller:
     """The work of one read."""
 
     storage: Storage
     view: Relabelled
+    hindsight: Hindsight
     achieved: GoalLocation
     desired: GoalLocation
+    rule: _kernel.GoalRule
 
     def read(self, rows: int | Array, beta: float) -> Values:
-        view, hindsight = self.view, self.view.hindsight
+        view, hindsight = self.view, self.hindsight
         goals_at = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
         read = self.storage.reader(_plan, view.fields, view.gamma is not None, *goals_at)
-        rule = _kernel.GoalRule(_STRATEGIES[hindsight.strategy], hindsight.ratio)
-        both = read(rows, view.n_step, view.gamma or 0.0, beta, rule)
+        both = read(rows, view.n_step, view.gamma or 0.0, beta, self.rule)
         values: Values = both[0]
         parts = self.storage.to_host(both[1])
 

@@ -62,8 +62,9 @@ class Windows(View):
         return self.n_step > 1
 
     def bytes_per_step(self, field_bytes: Mapping[str, int]) -> int:
-        names = field_bytes if self.fields is None else self.fields
-        return sum(field_bytes.get(name, 0) for name in names)
+        if self.fields is None:
+            return sum(field_bytes.values())
+        return sum(field_bytes.get(name, 0) for name in self.fields)
 
     @property
     def plan(self) -> Plan:

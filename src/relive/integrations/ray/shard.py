@@ -50,7 +50,7 @@ def shard_file(folder: str | Path, number: int) -> Path:
 class Shard:
     """Ray builds it again, with the same arguments, whenever its process dies.
 
-    The steps are loaded at the first call. No `ping` is answered until the constructor has returned,
+    The steps are loaded at the first call. No `ping` is answered until the constructor returns,
     so a long load in there would look like a wait for memory.
     """
 
