@@ -4,7 +4,14 @@ from relive._util.prefetch import Batches
 from relive.archive import Archive
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.errors import CheckpointError, NotEnoughData, ReliveError, ReliveWarning, SchemaError
+from relive.errors import (
+    BufferFull,
+    CheckpointError,
+    NotEnoughData,
+    ReliveError,
+    ReliveWarning,
+    SchemaError,
+)
 from relive.mixture import Mixture
 from relive.options import (
     BufferOptions,
@@ -41,6 +48,7 @@ __all__ = [
     "Batch",
     "Batches",
     "Buffer",
+    "BufferFull",
     "BufferOptions",
     "CheckpointError",
     "DrawOptions",

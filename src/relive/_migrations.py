@@ -22,3 +22,14 @@ def mixture(state: State) -> State:
         "_copy_key": state.get("_branch_key", 0),
         "_unused_numbers": state.get("_unused_numbers"),
     }
+
+
+def bookmark(saved: Any) -> tuple[Any, ...]:
+    """An archive's `next_id`, `completed`, `pending` and `first_ids` for one buffer.
+
+    Release 0.1 had a list, with no count, which named the episodes yet to offer by their first ids.
+    """
+    if isinstance(saved, dict):
+        return tuple(saved[name] for name in ("next_id", "completed", "pending", "first_ids"))
+    next_id, open_ids, first_ids, *_ = saved
+    return next_id, 0, open_ids, first_ids

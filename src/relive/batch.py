@@ -149,19 +149,16 @@ class Batch(Mapping[str, Any], Generic[Kind]):
                 raise MissingKey(f"this batch has no {index!r}: {reason}") from None
         if is_tensor(index) and not is_tensor(self._values["weight"]):
             index = index.numpy(force=True)  # NumPy would take a 1-element tensor for an int
-        if not isinstance(index, tuple) and getattr(index, "ndim", 1) <= 1:
+        if index is not None and not isinstance(index, tuple) and getattr(index, "ndim", 1) <= 1:
             return Batch(map_leaves(partial(_select, index), self._values))
-        if "valid" not in self or not isinstance(index, tuple) or len(index) != 2:
-            raise IndexError(
-                "a batch takes one index for its rows, and a batch of sequences a second for "
-                "time. For anything else, index its arrays: batch.obs[batch.valid]"
-            )
-        return Batch(
-            {
-                key: map_leaves(partial(_select, index[0] if key in _PER_SEQUENCE else index), nest)
-                for key, nest in self._values.items()
-            }
-        )
+        leading = tuple(self["id" if "id" in self else "weight"].shape)
+        indices = _one_for_each_axis(index, len(leading))
+
+        def select(key: str, leaf: Any) -> Any:
+            has_time = key not in _PER_SEQUENCE and tuple(leaf.shape[: len(leading)]) == leading
+            return _select(indices if has_time or "valid" not in self else indices[:-1], leaf)
+
+        return Batch({key: map_leaves(partial(select, key), self[key]) for key in self})
 
     def __or__(self, values: Mapping[str, Nest]) -> Batch[Kind]:
         """A batch with these keys replaced or added. It shares the other arrays with this one."""
@@ -223,6 +220,21 @@ def _is_text(leaf: Any) -> bool:
 
 def _select(index: Any, leaf: Any) -> Any:
     return leaf[on_host(index) if type(leaf) is np.ndarray else index]
+
+
+def _one_for_each_axis(index: Any, axes: int) -> tuple[Any, ...]:
+    """An ellipsis stands for leading axes only, since each array has its own number of others."""
+    given = list(index) if isinstance(index, tuple) else [None]
+    ellipses = [place for place, entry in enumerate(given) if entry is ...]
+    at = ellipses[0] if ellipses else len(given)
+    given[at : at + 1] = [slice(None)] * (axes - len(given) + len(ellipses[:1]))
+    is_plain = all(e is not None and e is not ... and getattr(e, "ndim", 1) <= 1 for e in given)
+    if axes < 2 or len(given) != axes or not is_plain:
+        raise IndexError(
+            "a batch takes one index for its rows, and a batch of sequences a second for "
+            "time. For anything else, index its arrays: batch.obs[batch.valid]"
+        )
+    return tuple(given)
 
 
 def _numbers_in(values: dict[str, Nest]) -> Iterator[tuple[str, Any]]:

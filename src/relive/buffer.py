@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import io
+import multiprocessing
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
+from multiprocessing import reduction
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import numpy as np
@@ -20,16 +23,18 @@ from relive._checkpoint.zip_file import ZipReader
 from relive._core.appender import Appender
 from relive._core.core import Core
 from relive._core.settings import Settings
+from relive._core.sharing import SharedHandle
 from relive._core.stacks import FrameStack
 from relive._core.storage import Storage
 from relive._util import arguments
-from relive._util.casting import INT64, Array, rows_for_ids, to_ids
+from relive._util.casting import INT64, Array, to_ids
 from relive._util.closing import Closing
 from relive._util.kinds import Device, Kind
 from relive._util.nests import Nest, map_leaves
+from relive._util.subclasses import added_attributes, set_attributes
 from relive._util.waiting import wait_for_rate_limit
 from relive.batch import Batch
-from relive.errors import CheckpointError, NotEnoughData, NotStored, RateLimited, SchemaError, warn
+from relive.errors import CheckpointError, NotEnoughData, NotStored, RateLimited, SchemaError
 from relive.options import HostOptions, LoadOptions, ReadOptions
 from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
@@ -47,7 +52,7 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
-SPAWNED = 1 << 32  # keeps the numbers of spawned copies apart from those of forks
+_OWN_ATTRIBUTES = "_core", "_writer", "_traits", "_default_beta", "load"
 
 
 class Buffer(Source[Kind], Writing[int, Array], Closing):
@@ -74,9 +79,10 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         limit: Makes adds and draws wait for each other.
         ragged: The leaves whose first axis varies, by paths such as `"obs/points"`. Batches hold
             each as a `Ragged`. Text needs no such mention.
+        check_collection: Whether an add is refused once the steps show a bug of the collection
+            loop, such as rows that only reset an env.
+        when_full: With `"raise"`, an add that would evict a step raises `BufferFull`.
     """
-
-    _spawns = 0  # the processes that have been started with a copy
 
     @overload
     def __init__(
@@ -102,10 +108,24 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         shared: bool = False,
         limit: RateLimit | None = None,
         ragged: Iterable[str] = (),
+        check_collection: bool = True,
+        when_full: Literal["evict", "raise"] = "evict",
     ) -> None:
-        images, placement = (frame_stack, stack_axis, compress), (device, scratch_dir, shared)
         settings = Settings(
-            capacity, sampler, seed, check_continuity, *images, *placement, limit, ragged
+            capacity,
+            sampler,
+            seed,
+            check_continuity,
+            frame_stack,
+            stack_axis,
+            compress,
+            device,
+            scratch_dir,
+            shared,
+            limit,
+            ragged,
+            check_collection,
+            when_full,
         )
         self._set_core(Core(settings))
         if schema is not None:
@@ -116,13 +136,15 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
     def writer(self) -> Writer:
         """A new writer, whose streams never meet the buffer's own or another writer's."""
         self._core.if_built()
-        if os.getpid() != self._core.process and not self._core.settings.shared:
-            warn(
-                "this process got a copy of the buffer by a fork, so its parent won't see what is "
-                "added here. Pass shared=True or, with a vector env, record that, and not the "
-                "envs inside it"
-            )
         return Writer(self._core)
+
+    def adopt(self) -> None:
+        """Lets this process change its copy of a buffer that isn't `shared`.
+
+        A process that is forked, or is sent the buffer by `multiprocessing`, gets a copy. It can
+        draw from that at once. A change raises until this call, since the original won't see it.
+        """
+        self._core.adopt()
 
     # Reading
 
@@ -138,8 +160,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
     ) -> Batch[Kind]:
         """The windows that start at these ids, as `sample` builds them, with weight 1.
 
-        The ids' shape leads each array's. But a single id, or a shape such as `(B, 1)` with only
-        one axis that isn't 1, gives one axis of rows.
+        The ids' shape leads each array's. A single id gives one row.
 
         Raises:
             KeyError: An id isn't stored.
@@ -243,7 +264,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         Args:
             path: A file or, if `incremental`, a folder.
             wait: If False, a thread writes, and a future of its end is returned. An exit waits for
-                it, and an error that nobody collects is logged.
+                it. If nobody collects its error, the next `save` or `close` raises that.
             incremental: Whether to write only what has changed since the last save to this folder.
         """
         incremental = arguments.boolean("incremental", incremental)
@@ -257,7 +278,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         """Reads a file or folder. The buffer then gives the batches that the saved one would have.
 
         `overrides` are arguments of the constructor, such as `capacity` (the newest steps are
-        kept), `sampler` or `seed`. Placement isn't saved: a load is in memory by default.
+        kept), `sampler` or `seed`. `device` and `scratch_dir` aren't saved, so pass them again.
 
         Raises:
             CheckpointError: The file is damaged, foreign, or from a newer version.
@@ -283,6 +304,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         if storage is None:
             return Stats()
         counts = storage.counts()
+        del counts["completed"]
         return Stats(**counts, replay_ratio=counts["sampled"] / max(counts["added"], 1))
 
     @property
@@ -325,19 +347,15 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from multiprocessing.context import get_spawning_popen
-
-        is_spawning = get_spawning_popen() is not None  # whichever pickler is at work
-        if is_spawning and self._core.settings.shared:
+        if get_spawning_popen() is not None:  # whichever pickler is at work
             return self._reduce_for_a_process()
-        saving.write_to(self._core, file := io.BytesIO())
-        if is_spawning:
-            self._spawns += 1
-            # A copy that hasn't drawn yet still has the same random state as its siblings.
-            key = self._core.storage.store.copy_key() if self._core.storage else 0
-            number = (key + SPAWNED + self._spawns) % 2**64
-            return _unpickle_in_child, (type(self), file.getvalue(), number)
-        return _unpickle, (type(self), file.getvalue())
+        return _rebuild, (type(self), self._checkpoint()), self.__getstate__() or None
+
+    def __getstate__(self) -> Any:
+        return added_attributes(self, _OWN_ATTRIBUTES)
+
+    def __setstate__(self, state: Any) -> None:
+        set_attributes(self, state)
 
     # As a source
 
@@ -381,10 +399,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         self._traits = Traits(prioritized, prioritized, settings.device, bool(settings.limit))
         self._default_beta = settings.sampler._exponent(None)
         vars(self)["load"] = _refuse_to_load_in_place
-        if settings.shared:
-            from multiprocessing import reduction
-
-            reduction.register(type(self), type(self)._reduce_for_a_process)
+        reduction.register(type(self), type(self)._reduce_for_a_process)
 
     def _read(self, view: View, rows: int | Array, beta: float) -> Values:
         storage = self._core.require()
@@ -398,9 +413,9 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         if self._storage_for(ids, NotStored) is None:
             raise NotEnoughData("the buffer is empty")
         values = self._read(view, ids, 0.0)
-        if ids.ndim == 1 or len(rows := rows_for_ids(ids.shape)) == 1:
+        if ids.ndim <= 1:
             return Batch(values)
-        return Batch(map_leaves(lambda array: array.reshape(rows + array.shape[1:]), values))
+        return Batch(map_leaves(lambda array: array.reshape(ids.shape + array.shape[1:]), values))
 
     def _storage_for(self, ids: Array, error: type[Exception]) -> Storage | None:
         """The storage. If there is none yet, any id raises `error`."""
@@ -416,32 +431,50 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         loader.restore(buffer._core)
         return buffer
 
-    def _reduce_for_a_process(self) -> tuple[Any, ...]:
-        if not self._core.settings.shared:
-            return self.__reduce__()
-        from relive._core.sharing import SharedHandle
+    def _checkpoint(self) -> bytes:
+        saving.write_to(self._core, file := io.BytesIO())
+        return file.getvalue()
 
-        return _attach, (type(self), SharedHandle(self._core))
+    def _reduce_for_a_process(self) -> tuple[Any, ...]:
+        """What `multiprocessing` sends: the same memory if that is shared, and else a copy."""
+        core, state = self._core, self.__getstate__() or None
+        if core.settings.shared:
+            return _attach, (type(self), SharedHandle(core)), state
+        number = core.storage.store.number_a_copy() if core.storage else 0
+        parent = multiprocessing.parent_process()
+        owners = (os.getpid(), parent.pid if parent else None)
+        return _rebuild_elsewhere, (type(self), self._checkpoint(), number, owners), state
 
 
 def _refuse_to_load_in_place(*arguments: Any, **overrides: Any) -> NoReturn:
     raise TypeError("load returns a new buffer: write buffer = relive.Buffer.load(path)")
 
 
+# Pickles name these functions, so they must stay here.
+
+
 def _unpickle(cls: type[Buffer], checkpoint: bytes) -> Buffer:
-    """Pickles refer to this function by name, so it must stay here."""
+    """For release 0.1, whose pickles lack a subclass's attributes, and so need its constructor."""
     return cls._restore(ZipReader(io.BytesIO(checkpoint)), {})
 
 
-def _unpickle_in_child(cls: type[Buffer], checkpoint: bytes, number: int) -> Buffer:
-    """As after a fork, each child's copy draws a random sequence of its own."""
-    buffer = _unpickle(cls, checkpoint)
-    if storage := buffer._core.storage:
-        storage.store.mark_as_copy(number)
+def _rebuild(cls: type[Buffer], checkpoint: bytes) -> Buffer:
+    buffer = cls.__new__(cls)
+    buffer._set_core(_unpickle(Buffer, checkpoint)._core)
     return buffer
 
 
-def _attach(cls: type[Buffer], handle: Any) -> Buffer:
+def _rebuild_elsewhere(
+    cls: type[Buffer], checkpoint: bytes, number: int, owners: tuple[int, int | None]
+) -> Buffer:
+    """A worker gets a copy, as by a fork. A buffer that a worker sends back is its parent's own."""
+    buffer = _rebuild(cls, checkpoint)
+    if os.getpid() not in owners:
+        buffer._core.mark_as_copy(number)
+    return buffer
+
+
+def _attach(cls: type[Buffer], handle: SharedHandle) -> Buffer:
     buffer = cls.__new__(cls)
     buffer._set_core(handle.attach())
     return buffer

@@ -23,6 +23,14 @@ class CheckpointError(ReliveError, ValueError):
     """A file is damaged, isn't a checkpoint, or comes from a newer version of relive."""
 
 
+class BufferFull(ReliveError, RuntimeError):
+    """An add would have evicted a step, under `when_full="raise"`. It has changed nothing."""
+
+
+class ChangedCopy(ReliveError, RuntimeError):
+    """A process has tried to change its copy of another process's buffer."""
+
+
 class NotStored(ReliveError, KeyError):
     """A read names a step that isn't in the buffer."""
 
@@ -40,7 +48,7 @@ class RateLimited(Exception):
 
 
 class ReliveWarning(UserWarning):
-    """The call works, but probably not as its author means it to."""
+    """Something costs needless time or memory, or steps have been lost outside the library."""
 
 
 def warn(message: str) -> None:

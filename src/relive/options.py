@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 if TYPE_CHECKING:
+    from relive._core.settings import WhenFull
     from relive._core.stacks import FrameStack
     from relive._util.kinds import Device
     from relive.pacing import RateLimit
@@ -35,6 +36,8 @@ class HostOptions(StorageOptions, total=False):
     seed: int | None
     shared: bool
     limit: RateLimit | None
+    check_collection: bool
+    when_full: WhenFull
 
 
 class BufferOptions(HostOptions, total=False):

@@ -143,7 +143,10 @@ class Writer(Writing[int, Array], Closing):
         self._writer = Appender(core)
 
     def close(self) -> None:
-        """Ends this writer's open episodes. It can't write afterwards."""
+        """Cuts this writer's open episodes, so that they never count as whole.
+
+        To keep them as whole ones, call `end_episode` first. It can't write afterwards.
+        """
         self._writer.close()
 
     def __reduce__(self) -> NoReturn:

@@ -191,7 +191,7 @@ class BufferMachine(RuleBasedStateMachine):
             self.writers[1].close()
         self.writers[1] = self.buffer.writer()
         self.generations[1] += 1
-        self.model.end_episodes(lambda name: name[0] == 1)
+        self.model.cut_episodes(lambda name: name[0] == 1)
 
     @precondition(has_steps)
     @rule(count=st.integers(-2, 3), everything=st.sampled_from([False] * 4 + [True]))

@@ -51,7 +51,7 @@ def zeros_like(value):
 class Episode:
     steps: list = field(default_factory=list)
     ended: bool = False
-    resumed: bool = False  # it was open in a checkpoint, and has had no step since
+    cut: bool = False  # it is cut if it ends, as when it has had no step since a load
 
 
 @dataclass(eq=False)
@@ -61,7 +61,8 @@ class Step:
     stream: list
     episode: Episode
     priority: float = 1.0
-    explicit: bool = False
+    given: bool = False  # by the user
+    had_nothing_to_inherit: bool = False
 
 
 class Model:
@@ -93,9 +94,13 @@ class Model:
         self.tail = max(self.tail, len(self.steps) + 1 - self.capacity)
 
         step = Step(len(self.steps), values, stream, previous.episode if previous else Episode())
-        step.priority = max((s.priority for s in self.stored if s.explicit), default=1.0)
+        counted = [s.priority for s in self.stored if s.given or s.had_nothing_to_inherit]
+        if any(s.given for s in self.stored) and max(counted) > 0:
+            step.priority = max(counted)
+        else:
+            step.had_nothing_to_inherit = True
         step.episode.steps.append(step)
-        step.episode.resumed = False
+        step.episode.cut = False
         step.episode.ended = bool(values["terminated"] or values["truncated"])
         stream.append(step)
         self.steps.append(step)
@@ -108,9 +113,14 @@ class Model:
             if stream and matches(name):
                 stream[-1].episode.ended = True
 
+    def cut_episodes(self, matches):
+        for name, stream in self.streams.items():
+            if stream and matches(name) and not stream[-1].episode.ended:
+                stream[-1].episode.ended = stream[-1].episode.cut = True
+
     def resume(self):
         for step in self.steps:
-            step.episode.resumed |= not step.episode.ended
+            step.episode.cut |= not step.episode.ended
 
     def still_stored(self, ids, values):
         self.stale_updates += sum(0 <= id < self.tail for id in ids)
@@ -120,7 +130,7 @@ class Model:
     def update_priorities(self, ids, errors):
         applied = self.still_stored(ids, errors)
         for step, error in applied:
-            step.priority, step.explicit = max(abs(error) + self.eps, self.floor), True
+            step.priority, step.given = max(abs(error) + self.eps, self.floor), True
         return len(applied)
 
     def probabilities(self, sampler):
@@ -146,23 +156,23 @@ class Model:
     def whole_episodes(self):
         starts = [step for step in self.stored if step is step.episode.steps[0]]
         return [
-            step.episode.steps for step in starts if step.episode.ended and not step.episode.resumed
+            step.episode.steps for step in starts if step.episode.ended and not step.episode.cut
         ]
 
     def terminate(self, id):
         step = self.steps[id]
         step.values = step.values | {"terminated": np.True_}
-        step.episode.ended, step.episode.resumed = True, False
+        step.episode.ended, step.episode.cut = True, False
 
     def sequence(self, anchor, burn_in, length, cross_episodes, align="departure"):
-        """The steps around an anchor, with None for padding and an episode for its front row."""
+        """The steps around an anchor, with None for padding and an episode for its opening row."""
         step = self.steps[anchor]
         run = []
         for other in self.stored_part(step.stream if cross_episodes else step.episode.steps):
-            has_front = align == "arrival" and other is other.episode.steps[0]
+            has_opening = align == "arrival" and other is other.episode.steps[0]
             if other is step:
                 at = len(run)
-            run += [other.episode, other] if has_front else [other]
+            run += [other.episode, other] if has_opening else [other]
         return [run[i] if 0 <= i < len(run) else None for i in range(at - burn_in, at + length)]
 
     def sequence_row(self, step, gamma, n_step=1, transform=None):
@@ -176,10 +186,10 @@ class Model:
         }
 
     def arrival_row(self, entry, gamma, n_step=1, transform=None):
-        is_front = isinstance(entry, Episode)
-        row = self.sequence_row(None if is_front else entry, gamma, n_step, transform)
-        row |= {"obs": row.pop("next_obs"), "is_first": np.bool_(is_front)}
-        return row | {"obs": entry.steps[0].values["obs"], "valid": np.True_} if is_front else row
+        is_opening = isinstance(entry, Episode)
+        row = self.sequence_row(None if is_opening else entry, gamma, n_step, transform)
+        row |= {"obs": row.pop("next_obs"), "is_first": np.bool_(is_opening)}
+        return row | {"obs": entry.steps[0].values["obs"], "valid": np.True_} if is_opening else row
 
     def goal_steps(self, id, strategy):
         episode = self.stored_part(self.steps[id].episode.steps)

@@ -22,6 +22,16 @@ struct InvalidValue : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An add would evict a step that is to be kept.
+struct BufferFull : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A process changes its copy of another process's buffer.
+struct ChangedCopy : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A rate limit wants the call to wait, and to be made again.
 struct RateLimited : std::runtime_error {
   using std::runtime_error::runtime_error;

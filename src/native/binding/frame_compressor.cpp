@@ -1,5 +1,7 @@
 #include "binding/frame_compressor.hpp"
 
+#include <nanobind/stl/shared_ptr.h>
+
 #include "binding/locking.hpp"
 #include "store/rows.hpp"
 
@@ -20,6 +22,42 @@ size_t find_equal(std::span<const Bytes> frames, size_t index) {
 }
 
 }  // namespace
+
+size_t NewestFrames::nbytes() const {
+  size_t total = raw.size() + 256;  // and roughly what the cache needs for an entry
+  for (const nb::bytes& frame : compressed) total += frame.size();
+  return total;
+}
+
+std::optional<NewestFrames> FrameCache::take(Key key) {
+  const auto place = places_.extract(key);
+  if (!place) return std::nullopt;
+  NewestFrames frames = std::move(place.mapped()->frames);
+  entries_.erase(place.mapped());
+  nbytes_ -= frames.nbytes();
+  return frames;
+}
+
+// Only idle streams make room. If any stream did, more streams than fit, writing in turn, would
+// each lose their frames just before they need them.
+void FrameCache::put(Key key, NewestFrames frames) {
+  take(key);
+  const auto is_full = [&] { return !entries_.empty() && nbytes_ + frames.nbytes() > kMaxBytes; };
+  ++puts_;
+  while (is_full() && puts_ - entries_.front().put_at > 16 * entries_.size()) {
+    take(entries_.front().key);
+  }
+  if (is_full()) return;
+  nbytes_ += frames.nbytes();
+  places_[key] = entries_.insert(entries_.end(), {key, puts_, std::move(frames)});
+}
+
+void FrameCache::forget_writer(uint64_t writer) {
+  for (auto place = places_.lower_bound({writer, INT64_MIN});
+       place != places_.end() && place->first.first == writer;) {
+    take((place++)->first);
+  }
+}
 
 FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams, Steps& steps) {
   const RowFormat& format = store.format;
@@ -80,11 +118,11 @@ FrameCompressor::Write FrameCompressor::compress(Store& store, Streams* streams,
   return write;
 }
 
-// A stream's newest frames, from `remembered_` or else from the store. They are removed from
-// `remembered_`, where they would be wrong if the write then failed or was interrupted.
+// A stream's newest frames, from the cache or else from the store. They are removed from the cache,
+// where they would be wrong if the write then failed or was interrupted.
 FrameCompressor::Newest FrameCompressor::take_newest(const RowFormat& format, Streams* streams,
                                                      int64_t stream) {
-  if (auto node = remembered_.extract(stream)) return std::move(node.mapped());
+  if (auto cached = cache_->take({writer_, stream})) return *std::move(cached);
   if (!streams) return {};
   Store& store = streams->store();
   std::vector<std::pair<size_t, std::vector<std::byte>>> stored;
@@ -111,13 +149,7 @@ FrameCompressor::Newest FrameCompressor::take_newest(const RowFormat& format, St
 }
 
 void FrameCompressor::remember(Write write) {
-  while (!write.newest.empty()) {
-    auto node = write.newest.extract(write.newest.begin());
-    remembered_.erase(node.key());
-    if (remembered_.size() * node.mapped().raw.size() < kMaxRememberedBytes) {
-      remembered_.insert(std::move(node));
-    }
-  }
+  for (auto& [stream, newest] : write.newest) cache_->put({writer_, stream}, std::move(newest));
 }
 
 nb::bytes FrameCompressor::call(const nb::object& function, size_t field, Bytes bytes) const {
@@ -131,7 +163,11 @@ nb::bytes FrameCompressor::call(const nb::object& function, size_t field, Bytes 
 }
 
 void bind_compressor(nb::module_& module) {
-  nb::class_<FrameCompressor>(module, "FrameCompressor").def(nb::init<nb::object, nb::object>());
+  nb::class_<FrameCache>(module, "FrameCache")
+      .def(nb::init<>())
+      .def_prop_ro("nbytes", &FrameCache::nbytes);
+  nb::class_<FrameCompressor>(module, "FrameCompressor")
+      .def(nb::init<nb::object, nb::object, std::shared_ptr<FrameCache>>());
 }
 
 }  // namespace relive::binding

@@ -6,6 +6,8 @@
 // changed in between.
 #pragma once
 
+#include <list>
+#include <map>
 #include <unordered_map>
 
 #include "binding/streams.hpp"
@@ -13,14 +15,44 @@
 
 namespace relive::binding {
 
-// A compressor serves one writer, and is used with the GIL held.
+// The frames of a stream's newest `next_obs`, field after field.
+struct NewestFrames {
+  std::vector<std::byte> raw;
+  std::vector<nb::bytes> compressed;
+
+  size_t nbytes() const;
+};
+
+// Keeps the newest frames of the streams that have written lately, for all the writers of a store.
+// Raw frames are large, so the others' are read from the store and decoded again.
+class FrameCache {
+ public:
+  using Key = std::pair<uint64_t, int64_t>;  // a writer, and its number for a stream
+
+  uint64_t new_writer() { return ++writers_; }
+  std::optional<NewestFrames> take(Key key);
+  void put(Key key, NewestFrames frames);
+  void forget_writer(uint64_t writer);
+  size_t nbytes() const { return nbytes_; }
+
+ private:
+  struct Entry {
+    Key key;
+    uint64_t put_at;
+    NewestFrames frames;
+  };
+  static constexpr size_t kMaxBytes = size_t{16} << 20;
+
+  std::list<Entry> entries_;  // oldest first
+  std::map<Key, std::list<Entry>::iterator> places_;
+  size_t nbytes_ = 0;
+  uint64_t writers_ = 0, puts_ = 0;
+};
+
+// A compressor serves one writer. It and the cache are used with the GIL held.
 class FrameCompressor {
  public:
-  // The frames of a stream's newest `next_obs`, field after field.
-  struct Newest {
-    std::vector<std::byte> raw;
-    std::vector<nb::bytes> compressed;
-  };
+  using Newest = NewestFrames;
   // What a write in progress holds: each stream's new `Newest`, and the compressed frames that its
   // steps point to.
   struct Write {
@@ -29,8 +61,13 @@ class FrameCompressor {
   };
 
   // `encode(field, frame)` and `decode(field, compressed)` each take and return bytes.
-  FrameCompressor(nb::object encode, nb::object decode)
-      : encode_(std::move(encode)), decode_(std::move(decode)) {}
+  FrameCompressor(nb::object encode, nb::object decode, std::shared_ptr<FrameCache> cache)
+      : encode_(std::move(encode)),
+        decode_(std::move(decode)),
+        cache_(std::move(cache)),
+        writer_(cache_->new_writer()) {}
+  ~FrameCompressor() { cache_->forget_writer(writer_); }
+  FrameCompressor(const FrameCompressor&) = delete;
 
   // Points `steps` at compressed frames, which the result keeps alive. `streams` is null for a
   // restore, in which nothing depends on the steps stored before.
@@ -43,10 +80,8 @@ class FrameCompressor {
   nb::bytes call(const nb::object& function, size_t field, Bytes bytes) const;
 
   nb::object encode_, decode_;
-  // Raw frames are large, so only this many bytes of them are remembered. The newest frames of any
-  // other stream are read from the store and decoded again.
-  static constexpr size_t kMaxRememberedBytes = size_t{16} << 20;
-  std::unordered_map<int64_t, Newest> remembered_;
+  std::shared_ptr<FrameCache> cache_;
+  uint64_t writer_;
 };
 
 // Calls `write` with the frames of `steps` compressed, if there is a compressor.

@@ -95,6 +95,8 @@ template <class Work>
 auto with_lock_to_write(Store& store, Gil gil, const Change& change, Work work) {
   for (;; check_interrupts()) {
     auto result = with_lock(store, gil, [&]() -> std::optional<decltype(work())> {
+      if (store.processes.is_borrowed) [[unlikely]]
+        fail<ChangedCopy>(kChangedCopy);
       if (store.save_gate.must_wait(change)) return std::nullopt;
       return work();
     });

@@ -5,6 +5,7 @@
 #include "binding/python.hpp"
 #include "platform/sharing.hpp"
 #include "platform/thread.hpp"
+#include "processes/processes.hpp"
 #include "ring/dictionary.hpp"
 #include "ring/row_format.hpp"
 
@@ -12,7 +13,7 @@ namespace relive::binding {
 namespace {
 
 // The classes of relive.errors, kept for the life of the process.
-nb::handle rate_limited, not_enough_data, not_stored, schema_error;
+nb::handle buffer_full, changed_copy, rate_limited, not_enough_data, not_stored, schema_error;
 
 void set_system_error(const std::system_error& error) {
   if (error.code() == std::errc::not_enough_memory)
@@ -31,6 +32,10 @@ void set_python_error(const std::exception_ptr& exception) noexcept {
     error.restore();
   } catch (const NotEnoughData& error) {
     PyErr_SetString(not_enough_data.ptr(), error.what());
+  } catch (const BufferFull& error) {
+    PyErr_SetString(buffer_full.ptr(), error.what());
+  } catch (const ChangedCopy& error) {
+    PyErr_SetString(changed_copy.ptr(), error.what());
   } catch (const RateLimited& error) {
     PyErr_SetString(rate_limited.ptr(), error.what());
   } catch (const InvalidValue& error) {
@@ -54,6 +59,8 @@ NB_MODULE(_kernel, module) {
   nb::set_leak_warnings(false);
 
   const nb::module_ errors = nb::module_::import_("relive.errors");
+  buffer_full = nb::object(errors.attr("BufferFull")).release();
+  changed_copy = nb::object(errors.attr("ChangedCopy")).release();
   not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
   rate_limited = nb::object(errors.attr("RateLimited")).release();
   not_stored = nb::object(errors.attr("NotStored")).release();
@@ -62,6 +69,7 @@ NB_MODULE(_kernel, module) {
       [](const std::exception_ptr& exception, void*) { set_python_error(exception); });
 
   module.def("create_shared_file", platform::create_shared_file);
+  module.attr("CHANGED_COPY") = kChangedCopy;
   module.attr("CAN_SHARE") = platform::kCanShare;
   module.attr("HEADER_BYTES") = sizeof(Header);
   module.attr("FRAME_REFERENCE_BYTES") = sizeof(LogRef);

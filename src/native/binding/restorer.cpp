@@ -80,6 +80,9 @@ void bind_restorer(nb::module_& module) {
       .def_rw("breaks", &ResumeState::breaks)
       .def_rw("episodes", &ResumeState::episodes)
       .def_rw("stale_updates", &ResumeState::stale_updates)
+      .def_rw("completed", &ResumeState::completed)
+      .def_rw("copies", &ResumeState::copies)
+      .def_rw("given_before", &ResumeState::given_before, nb::arg().none())
       .def_rw("random", &ResumeState::random)
       .def_rw("sampler_state", &ResumeState::sampler_state);
 

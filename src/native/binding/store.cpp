@@ -41,6 +41,7 @@ nb::dict counts(Store& store) {
         {"added", store.ring.head()},
         {"sampled", store.counters->sampled},
         {"episodes", store.index.episodes_ended()},
+        {"completed", store.index.episodes_completed()},
         {"breaks", store.counters->breaks},
         {"stale_updates", store.counters->stale_updates},
         {"repairs", store.counters->repairs},
@@ -152,9 +153,13 @@ void restore_draw_state(Store& store, const SavedDrawState& saved) {
   with_lock_to_clean_up(store, restore, give_up_after(1));
 }
 
+template <bool must_be_whole>
 nb::object episode_ids(Store& store, Id id) {
   const EpisodeSteps steps = with_lock(store, Gil::kKeep, [&] {
     store.ring.require_stored({&id, 1});
+    if (must_be_whole && !store.index.is_whole(store.ring.header(id))) {
+      fail<NotStored>("the episode of id ", id, " isn't whole");
+    }
     return list_episode_steps(store.ring, store.index, {&id, 1}, SIZE_MAX);
   });
   return to_array(steps.ids, NPY_INT64);
@@ -200,15 +205,16 @@ nb::tuple episode_table(Store& store) {
                         to_array(table.returns, NPY_DOUBLE));
 }
 
-// Returns the result of `find_ended_episodes`, and then the open steps and the head. Given those
-// two, the next call finds the episodes that end after this call.
-nb::tuple ended_episodes(Store& store, nb::handle open_array, Id from) {
-  const auto was_open = read_integers(open_array);
-  const auto [starts, open, head] = with_lock_to_report(store, Gil::kKeep, [&] {
-    return std::tuple(find_ended_episodes(store.ring, store.index, was_open, from),
-                      store.index.open_steps(), store.ring.head());
+// Returns the two lists of `find_episode_ends`, and from the same moment `episodes_completed` and
+// the head.
+nb::tuple episode_ends(Store& store, nb::handle earlier_array, Id from, Id end) {
+  const auto earlier = read_integers(earlier_array);
+  const auto [ends, completed, head] = with_lock_to_report(store, Gil::kKeep, [&] {
+    return std::tuple(find_episode_ends(store.ring, store.index, earlier, from, end),
+                      store.index.episodes_completed(), store.ring.head());
   });
-  return nb::make_tuple(to_array(starts, NPY_INT64), to_array(open, NPY_INT64), head);
+  return nb::make_tuple(to_array(ends.whole, NPY_INT64), to_array(ends.unsettled, NPY_INT64),
+                        completed, head);
 }
 
 // Marks the whole episodes of these steps as cut. No journal keeps the old flags for a save, so
@@ -230,14 +236,17 @@ void bind_store(nb::module_& module) {
   nb::class_<SavedDrawState>(module, "SavedDrawState")
       .def_ro("branch_key", &SavedDrawState::branch_key);
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
+  nb::enum_<WhenFull>(module, "WhenFull")
+      .value("EVICT", WhenFull::kEvict)
+      .value("RAISE", WhenFull::kRaise);
   nb::class_<RowFormat>(module, "RowFormat")
       .def("__init__", create_row_format, "row_bytes"_a, "columns"_a, "inline_observations"_a,
            "frame_fields"_a, "compressed"_a, "check_continuity"_a, "item_fields"_a = nb::tuple());
   nb::class_<Store>(module, "Store")
       .def(nb::init<const FileDescriptors&, size_t, RowFormat, const SamplerFactory&,
-                    const Random::State&, std::optional<RateLimit>>(),
+                    const Random::State&, std::optional<RateLimit>, WhenFull>(),
            "files"_a, "capacity"_a, "row_format"_a, "sampler"_a, "seed"_a,
-           "limit"_a.none() = nb::none())
+           "limit"_a.none() = nb::none(), "when_full"_a = WhenFull::kEvict)
       .def("files",
            [](Store& store) {
              return with_lock(store, Gil::kKeep, [&] { return store.allocator.descriptors(); });
@@ -249,9 +258,17 @@ void bind_store(nb::module_& module) {
            [](Store& store, uint64_t number) {
              with_lock(store, Gil::kKeep, [&] { store.processes.mark_as_copy(number); });
            })
-      .def("copy_key",
+      // A copy that hasn't drawn yet has the same random state as its siblings, but not their key.
+      .def("number_a_copy",
            [](Store& store) {
-             return with_lock(store, Gil::kKeep, [&] { return store.processes.copy_key; });
+             return with_lock(store, Gil::kKeep, [&] {
+               return store.processes.copy_key + ++store.processes.lock.copies;
+             });
+           })
+      .def("adopt",
+           [](Store& store) {
+             return with_lock(store, Gil::kKeep,
+                              [&] { return std::exchange(store.processes.is_borrowed, false); });
            })
       .def("size",
            [](Store& store) {
@@ -278,10 +295,11 @@ void bind_store(nb::module_& module) {
              return with_lock_to_report(store, Gil::kKeep,
                                         [&] { return store.index.whole_count(); });
            })
-      .def("episode_ids", episode_ids)
+      .def("episode_ids", episode_ids<false>)
+      .def("whole_episode_ids", episode_ids<true>)
       .def("draw_episode_ids", draw_episode_ids)
       .def("draw_episode_starts", draw_episode_starts)
-      .def("ended_episodes", ended_episodes)
+      .def("episode_ends", episode_ends)
       .def("cut_episodes", cut_episodes)
       .def("episode_table", episode_table)
       .def("wait_for_save",

@@ -1,4 +1,4 @@
-// The streams of one writer. Dropping the last reference to them ends their episodes.
+// The streams of one writer. Dropping the last reference to them cuts their open episodes.
 #pragma once
 
 #include "binding/locking.hpp"

@@ -7,7 +7,10 @@ void Restorer::append(SavedSteps& steps) {
     fail("the arrays of a write differ in length");
   }
   check_steps(store_.format, steps);
-  for (auto& priority : steps.priorities) priority = store_.require_priorities().repack(priority);
+  for (const auto packed : steps.priorities) {
+    const double priority = PrioritySampler::unpack(packed);
+    store_.require_priorities().check({&priority, 1}, "priority");
+  }
   // A checkpoint has the streams of all writers, which may be more than one writer may have.
   reserve_rows(store_, table_, steps, store_.ring.capacity());
 
@@ -27,7 +30,10 @@ void Restorer::append(SavedSteps& steps) {
     if (steps.priorities.empty()) {
       store_.sampler->added(slot, nullptr);
     } else {
-      store_.prioritized->insert(slot, steps.priorities[row]);
+      const auto priority = steps.priorities[row];
+      if (PrioritySampler::is_explicit(priority))
+        store_.prioritized->note_given(store_.ring.head());
+      store_.prioritized->insert(slot, priority);
     }
     store_.ring.publish_head();
   }
@@ -61,6 +67,11 @@ void Restorer::restore_state(const ResumeState& state) {
   if (state.random != Random::State{}) store_.draws.set_random(Random(state.random));
   *store_.counters = {state.sampled, state.breaks, state.stale_updates, 0};
   store_.index.set_episodes_begun(state.episodes);
+  store_.index.set_episodes_completed(state.completed);
+  store_.processes.set_copies(state.copies);
+  if (store_.prioritized && state.given_before) {
+    store_.prioritized->set_given_before(*state.given_before);
+  }
   if (store_.limiter) store_.limiter->reset_lead();
 }
 

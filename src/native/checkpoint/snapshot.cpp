@@ -34,6 +34,10 @@ Snapshot::Snapshot(Store& store, const StreamTable& own, StreamNames names, bool
              .breaks = store.counters->breaks,
              .episodes = store.index.episodes_begun(),
              .stale_updates = store.counters->stale_updates,
+             .completed = store.index.episodes_completed(),
+             .copies = store.processes.copies(),
+             .given_before = store.prioritized ? std::optional(store.prioritized->given_before())
+                                               : std::nullopt,
              .random = store.draws.position().random.state(),
              .sampler_state = store.sampler->state()},
       unread_{store.ring.tail(), store.ring.head()},

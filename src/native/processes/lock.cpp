@@ -23,7 +23,7 @@ struct ForkGuard {
     get().mutex.lock();
     for (Lock* lock : get().locks) {
       lock->threads_.lock();
-      ++lock->forks_;
+      ++lock->copies;
     }
   }
   static void after() {
@@ -31,7 +31,7 @@ struct ForkGuard {
     get().mutex.unlock();
   }
   static void in_child() {
-    for (Lock* lock : get().locks) lock->after_fork_(lock->forks_);
+    for (Lock* lock : get().locks) lock->after_fork_(lock->copies);
     after();
   }
 };

@@ -17,8 +17,7 @@ namespace relive {
 
 class Lock {
  public:
-  // `after_fork` runs in the child of a fork, before anything else can. It is told how many forks
-  // this lock has seen.
+  // `after_fork` runs in the child of a fork, before anything else can. It is given `copies`.
   Lock(Allocator& allocator, std::function<void(uint64_t)> after_fork);
   ~Lock();
   Lock(const Lock&) = delete;
@@ -49,6 +48,9 @@ class Lock {
   // Forgets the second stage. Call it under `lock_threads`, before the memory is unmapped.
   void detach_from_shared_memory() { shared_ = nullptr; }
 
+  // How many copies of the store have been made: each fork counts, and the owner may count others.
+  uint64_t copies = 0;
+
  private:
   struct SharedStage {
     platform::RobustMutex mutex;
@@ -63,7 +65,6 @@ class Lock {
   std::mutex threads_;
   SharedStage* shared_ = nullptr;
   std::function<void(uint64_t)> after_fork_;
-  uint64_t forks_ = 0;
 };
 
 }  // namespace relive

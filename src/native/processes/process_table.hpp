@@ -23,6 +23,8 @@ class ProcessTable {
   ProcessNumber own() const { return own_; }
   // Gives this process a number. Returns how many joins there have been before.
   uint64_t join();
+  uint64_t joins() const { return state_->joins; }
+  void skip_joins(uint64_t count) { state_->joins += count; }
   // Gives up this process's number, so that the others take it for dead. In the child of a fork, it
   // leaves the parent's number alive.
   void leave();

@@ -45,7 +45,7 @@ uint32_t EpisodeIndex::open_stream(ProcessNumber owner) {
 }
 
 void EpisodeIndex::release_stream(uint32_t stream) {
-  end_episode(stream);
+  cut_episode(stream);
   streams_[stream].owner = 0;
   if (streams_[stream].stored.length() == 0) streams_.free(stream);
 }
@@ -67,9 +67,15 @@ std::vector<Id> EpisodeIndex::open_steps() const {
 void EpisodeIndex::end_episode(uint32_t stream) {
   Stream& record = streams_[stream];
   if (!record.mid_episode) return;
-  if (record.resumed && record.episode) ring_.header(record.newest).flags |= kCut;
+  if (record.cut_if_ended && record.episode) ring_.header(record.newest).flags |= kCut;
   mark_ended(record);
   ++counts_->ended;
+  counts_->completed += !record.cut_if_ended;
+}
+
+void EpisodeIndex::cut_episode(uint32_t stream) {
+  streams_[stream].cut_if_ended = true;
+  end_episode(stream);
 }
 
 void EpisodeIndex::mark_ended(Stream& record) {
@@ -85,16 +91,17 @@ void EpisodeIndex::mark_ended(Stream& record) {
   record.mid_episode = false;
 }
 
-void EpisodeIndex::end_all_episodes() {
-  streams_.for_each([this](uint32_t stream) { end_episode(stream); });
+void EpisodeIndex::cut_all_episodes() {
+  streams_.for_each([this](uint32_t stream) { cut_episode(stream); });
 }
 
 void EpisodeIndex::terminate_at(Id id) {
   Header& step = ring_.header(id);
   Episode& episode = episodes_[step.episode];
+  counts_->completed += episode.ended && step.flags & kCut;
   step.flags = (step.flags | kTerminated) & ~kCut;
   if (!episode.ended) {
-    streams_[step.stream].resumed = false;
+    streams_[step.stream].cut_if_ended = false;
     end_episode(step.stream);
   } else if (episode.has_start && !episode.intact) {
     episode.intact = true;
@@ -120,7 +127,7 @@ int64_t EpisodeIndex::episodes_begun() const {
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
   Stream& record = streams_[stream];
   link(ring_.head(), stream, record, flags);
-  record.resumed = false;
+  record.cut_if_ended = false;
   if (flags & (kTerminated | kTruncated | kIsLast)) end_episode(stream);
 }
 
@@ -179,7 +186,7 @@ void EpisodeIndex::repair() {
     if (row.flags & kIsLast) mark_ended(record);
   }
   streams_.rebuild([&](uint32_t stream) {
-    if (!streams_[stream].owner) mark_ended(streams_[stream]);
+    if (!streams_[stream].owner) mark_ended(streams_[stream]);  // its flags were set before
     return streams_[stream].owner || streams_[stream].stored.length() > 0;
   });
 }

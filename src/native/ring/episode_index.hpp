@@ -37,7 +37,7 @@ class EpisodeIndex {
   void catch_up() { streams_.catch_up(); }
 
   uint32_t open_stream(ProcessNumber owner);
-  // Ends the stream's episode, and takes the stream from its owner. The stream's record lives on
+  // Cuts the stream's episode, and takes the stream from its owner. The stream's record lives on
   // until its last step is evicted.
   void release_stream(uint32_t stream);
   // Releases every stream of these processes. `owners` is sorted.
@@ -62,15 +62,17 @@ class EpisodeIndex {
   void resume_episode(uint32_t stream) { streams_[stream].mid_episode = true; }
   // Marks a stream as loaded from a checkpoint. If its open episode ends before a new step has
   // continued it, that episode counts as cut.
-  void mark_resumed(uint32_t stream) { streams_[stream].resumed = true; }
+  void mark_resumed(uint32_t stream) { streams_[stream].cut_if_ended = true; }
   // Ends the stream's episode, if it is in one. All the ways in which an episode can end call this.
   // The episode's last step then never gets a link.
   void end_episode(uint32_t stream);
-  void end_all_episodes();
+  // Ends the stream's episode, if it is in one, so that it never counts as whole.
+  void cut_episode(uint32_t stream);
+  void cut_all_episodes();
   // Whether a stored step has no successor, and so may be its episode's last.
   bool can_end_at(Id id) const { return !ring_.header(id).to_next; }
-  // Makes a step a termination. `can_end_at(id)` must be true. If a load had cut the episode at
-  // this step, the episode no longer counts as cut.
+  // Makes a step a termination. `can_end_at(id)` must be true. If the episode was cut at
+  // this step, it no longer counts as cut.
   void terminate_at(Id id);
   // Marks the episode of a stored step as cut, so that it is no longer whole. It does nothing to an
   // episode that isn't whole.
@@ -114,6 +116,9 @@ class EpisodeIndex {
   Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
 
   int64_t episodes_ended() const { return counts_->ended; }
+  // The episodes that have ended without being cut, whether or not they are still stored.
+  int64_t episodes_completed() const { return counts_->completed; }
+  void set_episodes_completed(int64_t count) { counts_->completed = count; }
   // The episodes that have ended or are open. A checkpoint keeps this count and not
   // `episodes_ended`, since a load ends some episodes that were open.
   int64_t episodes_begun() const;
@@ -126,7 +131,7 @@ class EpisodeIndex {
     PositionRange stored;
     uint32_t episode;     // the open episode while any of its steps is stored, else 0
     bool mid_episode;     // an episode is open, even if all its steps are evicted
-    bool resumed;         // loaded from a checkpoint, with no step added since
+    bool cut_if_ended;    // as after a load. The next step clears it
     ProcessNumber owner;  // 0 once the stream is released
   };
   struct Episode {
@@ -137,7 +142,7 @@ class EpisodeIndex {
     bool ended;
   };
   struct Counts {
-    int64_t ended;
+    int64_t ended, completed;
     uint32_t buckets;
   };
 

@@ -18,7 +18,7 @@ enum Flag : uint32_t {
   kTruncated = 2,
   kIsFirst = 4,  // of its episode
   kIsLast = 8,   // of its episode, whatever ended that
-  kCut = 16,     // only with kIsLast: a load or an archive has cut the episode
+  kCut = 16,     // only with kIsLast: the episode stopped before its end, or an archive dropped it
 };
 
 // The start of every row. The reward follows it, and then the other columns.

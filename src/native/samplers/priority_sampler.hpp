@@ -19,6 +19,7 @@ class PrioritySampler : public Sampler {
       : Sampler(ring),
         rule_(rule),
         priorities_(allocator, "priorities", ring.capacity()),
+        given_before_(allocator, "given priorities"),
         // Keeps the sum of p^alpha over any buffer finite.
         largest_allowed_(std::pow(1e290, 1 / std::max(rule.alpha, 1.0))) {
     if (!(rule.alpha >= 0 && rule.eps >= 0 && rule.floor >= 0 &&
@@ -38,9 +39,9 @@ class PrioritySampler : public Sampler {
     }
   }
 
-  // The bits of p, with the sign bit set if p is explicit: given by the user, and not inherited. As
-  // integers they order like p, with all explicit priorities above the rest. So the root of a tree
-  // of maxima is the largest explicit priority, if there is one, which a new step inherits.
+  // The bits of p, with the sign bit set if p is explicit: given by the user, or the 1 of a step
+  // that had nothing to inherit. As integers they order like p, with all explicit priorities above
+  // the inherited ones. So the root of a tree of maxima is the largest explicit priority.
   using PackedPriority = uint64_t;
   PackedPriority packed(Slot slot) const { return priorities_.leaf(slot); }
   static double unpack(PackedPriority packed) { return std::bit_cast<double>(packed & ~kExplicit); }
@@ -48,20 +49,21 @@ class PrioritySampler : public Sampler {
   PackedPriority pack_error(double error) const {
     return std::bit_cast<PackedPriority>(from_error(error)) | kExplicit;
   }
-  // Checks a priority from a checkpoint and, if it is explicit, raises it to this sampler's floor.
-  PackedPriority repack(PackedPriority saved) const {
-    const double priority = unpack(saved);
-    check({&priority, 1}, "priority");
-    if (!(saved & kExplicit)) return saved;
-    return std::bit_cast<PackedPriority>(std::max(priority, rule_.floor)) | kExplicit;
-  }
 
+  // A new step inherits the largest explicit priority. It gets an explicit 1 instead if that is 0,
+  // or if the user has given no stored step a priority. Were all those steps but the first to
+  // inherit their 1, a single small error on the first would starve every later step.
   void added(Slot slot, const double* error) final {
+    if (error) note_given(ring_.head());
     const PackedPriority largest = priorities_.root();
-    const PackedPriority inherited =
-        largest & kExplicit ? largest & ~kExplicit : std::bit_cast<PackedPriority>(1.0);
-    insert(slot, error ? pack_error(*error) : inherited);
+    const bool inherits = largest > kExplicit && *given_before_ > ring_.tail();
+    insert(slot, error ? pack_error(*error) : inherits ? largest & ~kExplicit : kFirstPriority);
   }
+  // One past the newest step to which the user has given a priority.
+  Id given_before() const { return *given_before_; }
+  void set_given_before(Id id) { *given_before_ = id; }
+  void note_given(Id id) { *given_before_ = std::max(*given_before_, id + 1); }
+
   // Takes in the step that is about to be published.
   virtual void insert(Slot slot, PackedPriority priority) = 0;
   // Changes the priorities of stored steps. With duplicates the last wins.
@@ -107,11 +109,13 @@ class PrioritySampler : public Sampler {
 
  private:
   static constexpr PackedPriority kExplicit = PackedPriority{1} << 63;
+  static constexpr PackedPriority kFirstPriority = std::bit_cast<PackedPriority>(1.0) | kExplicit;
 
   double from_error(double error) const {
     return std::max(std::abs(error) + rule_.eps, rule_.floor);
   }
 
+  Record<Id> given_before_;
   const double largest_allowed_;
 };
 

@@ -58,6 +58,15 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
   for (; row < steps.count; ++row) write_step(store, table, steps, row, nullptr);
 }
 
+void check_room(const Store& store, size_t count) {
+  const Ring& ring = store.ring;
+  if (ring.size() + count <= ring.capacity()) return;
+  fail<BufferFull>("the buffer holds ", ring.size(), " of ", ring.capacity(), " steps, so adding ",
+                   count,
+                   " would evict the oldest, and it has when_full=\"raise\". Read or load "
+                   "it with a larger capacity=, or with when_full=\"evict\"");
+}
+
 }  // namespace
 
 Id append(Store& store, StreamTable& table, const NewSteps& steps) {
@@ -67,6 +76,7 @@ Id append(Store& store, StreamTable& table, const NewSteps& steps) {
   }
   check_steps(store.format, steps);
   if (!priorities.empty()) store.require_priorities().check(priorities, "priority");
+  if (store.when_full != WhenFull::kEvict) check_room(store, steps.count);
   if (store.limiter) store.limiter->check_add();
   reserve_rows(store, table, steps, kMaxStreams);
   const Id first = store.ring.head();

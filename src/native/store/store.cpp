@@ -4,8 +4,9 @@ namespace relive {
 
 Store::Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
              const SamplerFactory& make_sampler, const Random::State& seed,
-             const std::optional<RateLimit>& limit)
+             const std::optional<RateLimit>& limit, WhenFull full)
     : format(std::move(row_format)),
+      when_full(full),
       allocator(files),
       processes(allocator),
       counters(allocator, "counters"),

@@ -18,12 +18,15 @@
 
 namespace relive {
 
+// What an add does if it would have to evict a step.
+enum class WhenFull { kEvict, kRaise };
+
 class Store {
  public:
   // If `files` hold a store already, this one attaches to it.
   Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
         const SamplerFactory& make_sampler, const Random::State& seed,
-        const std::optional<RateLimit>& limit);
+        const std::optional<RateLimit>& limit, WhenFull when_full);
 
   // Throws if the store can't be used. Otherwise it deals with forks and dead processes.
   void ensure_usable() {
@@ -51,6 +54,7 @@ class Store {
   PrioritySampler& require_priorities() const;
 
   const RowFormat format;  // constant, and so needs no lock
+  const WhenFull when_full;
   Allocator allocator;
   Processes processes;
   Record<Counters> counters;

@@ -114,6 +114,7 @@ size_t update_priorities(Store& store, std::span<const Id> ids, std::span<const 
     slots[kept] = store.ring.slot(ids[entries[kept]]);
     updated[kept] = sampler.pack_error(errors[entries[kept]]);
   }
+  if (!ids.empty()) sampler.note_given(std::ranges::max(ids));
   sampler.update(slots, updated);
   return entries.size();
 }
@@ -130,7 +131,7 @@ size_t drop_before(Store& store, Id id) {
 }
 
 size_t clear(Store& store) {
-  store.index.end_all_episodes();
+  store.index.cut_all_episodes();
   return drop_before(store, store.ring.head());
 }
 

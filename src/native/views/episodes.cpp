@@ -26,19 +26,22 @@ EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
   return steps;
 }
 
-std::vector<Id> find_ended_episodes(const Ring& ring, const EpisodeIndex& index,
-                                    std::span<const Id> ids, Id from) {
-  std::vector<Id> starts;
+EpisodeEnds find_episode_ends(const Ring& ring, const EpisodeIndex& index,
+                              std::span<const Id> earlier, Id from, Id end) {
+  EpisodeEnds ends;
   const auto look_at = [&](Id id) {
     const Header& step = ring.header(id);
-    if (!(step.flags & kIsLast) || !index.is_whole(step)) return;
-    starts.push_back(ring.id_in(index.slot_at({step.stream, index.episode_range(step).first})));
+    if ((step.flags & (kIsLast | kCut)) == kIsLast) {
+      if (index.is_whole(step)) ends.whole.push_back(id);
+    } else if (!step.to_next || id + step.to_next >= end) {
+      ends.unsettled.push_back(id);
+    }
   };
-  for (const Id id : ids) {
+  for (const Id id : earlier) {
     if (ring.holds(id)) look_at(id);
   }
-  for (Id id = std::max(from, ring.tail()); id < ring.head(); ++id) look_at(id);
-  return starts;
+  for (Id id = std::max(from, ring.tail()); id < std::min(end, ring.head()); ++id) look_at(id);
+  return ends;
 }
 
 EpisodeTable tabulate_episodes(const Ring& ring, const EpisodeIndex& index, size_t reward_width) {

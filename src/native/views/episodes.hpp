@@ -15,9 +15,14 @@ struct EpisodeSteps {
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
                                 std::span<const Id> ids, size_t max_steps);
 
-// The first steps of the whole episodes whose last step is one of `ids`, or is `from` or later.
-std::vector<Id> find_ended_episodes(const Ring& ring, const EpisodeIndex& index,
-                                    std::span<const Id> ids, Id from);
+struct EpisodeEnds {
+  std::vector<Id> whole;      // the last steps of whole episodes
+  std::vector<Id> unsettled;  // steps that may yet become such, since none before `end` follows
+};
+
+// Looks at those of the steps `earlier`, and of the steps from `from` to `end`, that are stored.
+EpisodeEnds find_episode_ends(const Ring& ring, const EpisodeIndex& index,
+                              std::span<const Id> earlier, Id from, Id end);
 
 struct EpisodeTable {
   std::vector<Id> first_ids;

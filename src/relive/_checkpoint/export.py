@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from relive import _kernel
-from relive._checkpoint.manifest import SAVED_OPTIONS, Manifest
+from relive._checkpoint.manifest import LATER_OPTIONS, SAVED_OPTIONS, Manifest
 from relive._checkpoint.members import FLAGS, LINKS, PRIORITIES, column_name, dictionary_name
 from relive._core.core import Core
+from relive._core.lineage import Lineage
 from relive._core.settings import Settings
 from relive._core.storage import Storage
 from relive._util.casting import UINT8, Array
@@ -31,7 +32,7 @@ class Subject:
     settings: Settings
     storage: Storage | None
     streams: _kernel.Streams | None  # the buffer's own streams, which a loaded buffer goes on with
-    lineage: str | None
+    lineage: Lineage
     on_begin: Callable[[], object] = lambda: None
     attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
 
@@ -50,7 +51,7 @@ class Subject:
 class Export:
     """Reads a snapshot, whose ids run from `first` to `end`. Ask for them in ascending order."""
 
-    def __init__(self, storage: Storage, snapshot: _kernel.Snapshot, lineage: str | None) -> None:
+    def __init__(self, storage: Storage, snapshot: _kernel.Snapshot, lineage: Lineage) -> None:
         self.snapshot, self._storage = snapshot, storage
         state = snapshot.resume_state()
         self.first, self.end = state.first_id, state.first_id + state.steps
@@ -108,7 +109,8 @@ class _Fields:
 
 
 def _saved_options(settings: Settings) -> dict[str, Any]:
-    return {n: getattr(settings, n) for n in (*SAVED_OPTIONS, "sampler", "frame_stack", "ragged")}
+    names = *SAVED_OPTIONS, *LATER_OPTIONS, "sampler", "frame_stack", "limit"
+    return {name: getattr(settings, name) for name in names}
 
 
 def read_early(runs: Iterator[T]) -> Iterator[T]:

@@ -13,6 +13,7 @@ from relive._checkpoint.manifest import COUNTERS
 from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._core.core import Core
+from relive._core.lineage import branched
 from relive._core.saved import Base, Bases, SavedSteps
 from relive._core.settings import Settings
 from relive._core.storage import Storage
@@ -32,7 +33,7 @@ class Loader:
         self.reseeded = "seed" in overrides
         self.options: dict[str, Any] = manifest.options | {"schema": manifest.schema} | overrides
         if overrides.get("device") is not None:  # a device keeps whole, uncompressed observations
-            self.options |= {"frame_stack": None, "compress": False} | overrides
+            self.options |= {"frame_stack": None, "compress": False, "shared": False} | overrides
         if self.options["frame_stack"] is None and "stack_axis" not in overrides:
             self.options["stack_axis"] = 0
         if manifest.schema and self.options["schema"] not in (manifest.schema, None):
@@ -49,7 +50,7 @@ class Loader:
     def restore(self, core: Core) -> None:
         if core.storage and self.manifest.schema:
             core.own_streams = self._restore_steps(core.storage, core.bases)
-            core.lineage, core.loaded_at = self.manifest.lineage, core.storage.counts()["added"]
+            core.lineage = branched(self.manifest.lineage or core.lineage, core.storage.counts())
 
     def _restore_steps(self, storage: Storage, bases: Bases) -> _kernel.Streams:
         """Fills the storage, and returns the buffer's own streams."""
@@ -97,10 +98,10 @@ class Loader:
     def _state_for(self, settings: Settings) -> _kernel.ResumeState:
         """The saved state, less what the overrides replace."""
         state, saved = _kernel.ResumeState(), self.manifest.state
-        for name in COUNTERS:
+        for name in (*COUNTERS, "completed", "given_before"):
             setattr(state, name, getattr(saved, name))
         if not self.reseeded:
-            state.random = saved.random
+            state.random, state.copies = saved.random, saved.copies
             if settings.sampler == self.manifest.options["sampler"]:
                 state.sampler_state = saved.sampler_state
         return state
@@ -115,7 +116,9 @@ class Loader:
     ) -> Iterator[SavedSteps]:
         checkpoint = self.checkpoint
         item_readers = checkpoint.item_readers()
-        prioritized = storage.settings.sampler._has_priorities
+        sampler, saved_sampler = storage.settings.sampler, self.manifest.options["sampler"]
+        prioritized = sampler._has_priorities and checkpoint.has_priorities
+        floor = 0.0 if sampler == saved_sampler else sampler._least_priority
         streams_added = 0
 
         for first, count, links, columns in checkpoint.runs():
@@ -140,12 +143,13 @@ class Loader:
                 new = np.unique(links["stream"][streams < 0])
                 renumbered[new] = streams_added + np.arange(len(new))
                 streams, streams_added = renumbered.take(links["stream"]), streams_added + len(new)
-            priorities = _pack(links) if prioritized and checkpoint.has_priorities else None
+            priorities = _pack(links, floor) if prioritized else None
             ends = links["is_first"], links["is_last"], links[IS_CUT]
             yield SavedSteps(values, streams, *ends, priorities)
 
 
-def _pack(links: dict[str, Array]) -> Array:
+def _pack(links: dict[str, Array], floor: float) -> Array:
     """The kernel's form of a priority: its bits, with the sign set if it is explicit."""
     priorities = links["priority"]
-    return np.where(links["priority_is_explicit"], -priorities, priorities).view(INT64)
+    explicit = -np.maximum(priorities, floor)
+    return np.where(links["priority_is_explicit"], explicit, priorities).view(INT64)

@@ -10,6 +10,7 @@ import numpy as np
 
 from relive import _kernel, samplers
 from relive._checkpoint.members import Log, column_name, log_name
+from relive._core.lineage import Lineage, Stretch
 from relive._core.row_format import FrameField, ItemField, item_fields_of
 from relive._core.settings import Settings
 from relive._core.stacks import MAX_FRAMES, FrameStack, StackShape, choose_stacks
@@ -18,6 +19,7 @@ from relive._schema.items import TEXT
 from relive._util import arguments
 from relive._util.nests import Nest, Path, leaves
 from relive.errors import CheckpointError
+from relive.pacing import RateLimit
 from relive.samplers import Sampler
 from relive.samplers.kept import Kept
 from relive.schema import STEP_KEYS, Field, Schema, with_ragged
@@ -28,6 +30,14 @@ MAX_BYTES = 16 << 20
 
 COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
 SAVED_OPTIONS = ("capacity", "seed", "check_continuity", "stack_axis", "compress")
+# Older checkpoints lack these, and were written by buffers that behaved as these values say.
+LATER_COUNTERS = {"completed": 0, "copies": 0}
+LATER_OPTIONS: dict[str, Any] = {
+    "ragged": (),
+    "shared": False,
+    "check_collection": True,
+    "when_full": "evict",
+}
 DTYPES = {
     np.dtype(code).name: np.dtype(code)
     for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
@@ -41,11 +51,11 @@ class NewerFormat(CheckpointError):
 
 @dataclass
 class Manifest:
-    options: dict[str, Any]  # of the constructor, but for the schema and the placement
+    options: dict[str, Any]  # of the constructor, but for the schema, device and scratch_dir
     schema: Schema | None
     frame_fields: list[FrameField]
     state: _kernel.ResumeState
-    lineage: str | None = None
+    lineage: Lineage = ()
     has_cut_column: bool = True  # false in the oldest files
 
     @property
@@ -86,19 +96,20 @@ class Manifest:
         return isinstance(self.options["sampler"], Kept)
 
     def to_document(self) -> dict[str, Any]:
-        sampler, state = self.options["sampler"], self.state
+        sampler, limit, state = self.options["sampler"], self.options["limit"], self.state
         fields = self.schema.fields if self.schema else {}
         names = ("obs", "action", "reward", *self.schema.extras) if self.schema else ()
         return {
             "format": FORMAT,
             "version": VERSION,
-            **{name: self.options[name] for name in SAVED_OPTIONS},
+            **{name: self.options[name] for name in (*SAVED_OPTIONS, *LATER_OPTIONS)},
+            "limit": limit and asdict(limit),
             "sampler": {"name": type(sampler).__name__, **asdict(sampler)},
             "frame_stack": _pairs(self.options["frame_stack"]),
-            "ragged": self.options["ragged"],
             "schema": {name: _encode(fields[name], 1) for name in names} or None,
             "stacks": {column_name(framed.obs): framed.stack for framed in self.frame_fields},
-            **{name: getattr(state, name) for name in (*COUNTERS, "random", "sampler_state")},
+            **{name: getattr(state, name) for name in (*COUNTERS, *LATER_COUNTERS)},
+            **{name: getattr(state, name) for name in ("given_before", "random", "sampler_state")},
             "has_cut_column": self.has_cut_column,
             "lineage": self.lineage,
         }
@@ -142,18 +153,22 @@ def naming_inconsistencies() -> Iterator[None]:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     arguments.integer("version", document["version"])
-    options = {name: document[name] for name in SAVED_OPTIONS}
+    document = LATER_COUNTERS | LATER_OPTIONS | document
+    options = {name: document[name] for name in (*SAVED_OPTIONS, *LATER_OPTIONS)}
     options |= {
         "sampler": _sampler(**document["sampler"]),
         "frame_stack": _dicts(document["frame_stack"]),
-        "ragged": document.get("ragged", ()),
+        "limit": RateLimit(**document["limit"]) if document.get("limit") else None,
+        "shared": arguments.boolean("shared", document["shared"]) and _kernel.CAN_SHARE,
     }
     settings = Settings(**options)
 
     state = _kernel.ResumeState()
     most = {"steps": settings.capacity, "first_slot": settings.capacity - 1}
-    for name in COUNTERS:
+    for name in (*COUNTERS, *LATER_COUNTERS):
         setattr(state, name, arguments.integer(name, document[name], 0, most.get(name, 2**61)))
+    if (given_before := document.get("given_before")) is not None:
+        state.given_before = arguments.integer("given_before", given_before, least=0)
     state.random, state.sampler_state = document["random"], document["sampler_state"]
     if document["schema"] is None:
         if state.steps or state.first_id:
@@ -176,9 +191,18 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if frames * framed.stack.frame_bytes != framed.obs.nbytes or not whole_items:
             raise ValueError(f"the stack of {name} doesn't match its shape")
         frame_fields.append(framed)
-    lineage = str(document.get("lineage") or "") or None
+    lineage = _lineage(document.get("lineage") or [])
     has_cut_column = bool(document.get("has_cut_column"))
     return Manifest(options, schema, frame_fields, state, lineage, has_cut_column)
+
+
+def _lineage(saved: Any) -> Lineage:
+    if isinstance(saved, str):  # release 0.1 had one name for all of a buffer's history
+        return (Stretch(saved, 0, 0),)
+    return tuple(
+        Stretch(str(token), *(arguments.integer("lineage", number, 0) for number in numbers))
+        for token, *numbers in saved
+    )
 
 
 def _sampler(name: str, **options: Any) -> Sampler:

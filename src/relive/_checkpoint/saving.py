@@ -1,6 +1,7 @@
 """Runs a buffer's saves one at a time, on the caller's thread or in the background."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -11,15 +12,11 @@ from relive._checkpoint.folder.saving import save_to_folder
 from relive._checkpoint.writing import write_checkpoint
 from relive._core.core import Core
 from relive._util.atomic import replace_file
-from relive._util.background import finished, in_background
+from relive._util.background import finished
 
 
 def save(core: Core, path: str | os.PathLike[str], incremental: bool, subject: Subject) -> None:
-    with core.turn:
-        if incremental:
-            save_to_folder(path, subject, core.bases)
-        else:
-            replace_file(path, partial(write_checkpoint, subject=subject))
+    core.background.run(partial(_write, core, path, incremental, subject), path, core.turn)
 
 
 def begin_save(core: Core, path: str | os.PathLike[str], incremental: bool) -> Future[None]:
@@ -28,11 +25,21 @@ def begin_save(core: Core, path: str | os.PathLike[str], incremental: bool) -> F
     if core.settings.device is not None:  # every change would wait for the save anyway
         save(core, path, incremental, subject)
         return finished()
-    return in_background(
-        lambda on_begin: save(core, path, incremental, replace(subject, on_begin=on_begin)),
-        f"the save to {path}",
-        core.turn,
-    )
+    return core.background.start(partial(_write, core, path, incremental, subject), path, core.turn)
+
+
+def _write(
+    core: Core,
+    path: str | os.PathLike[str],
+    incremental: bool,
+    subject: Subject,
+    on_begin: Callable[[], None],
+) -> None:
+    subject = replace(subject, on_begin=on_begin)
+    if incremental:
+        save_to_folder(path, subject, core.bases)
+    else:
+        replace_file(path, partial(write_checkpoint, subject=subject))
 
 
 def write_to(core: Core, file: BinaryIO) -> None:

@@ -113,6 +113,7 @@ class Appender:
                     loaded = core.own_streams if self._is_own else None
                     self._bind(core.storage, loaded or _kernel.Streams(core.storage.store))
                 return None
+            core.require_own()
             examples = {key: step[key] for key in step if key not in STEP_KEYS[3:]}
             schema = infer_schema(examples, bool(rows), core.settings.ragged)
             storage = core.build(schema, convert_step(schema.fields, step, rows))
@@ -124,7 +125,8 @@ class Appender:
 
     def _bind(self, storage: Storage, streams: _kernel.Streams) -> None:
         writer = storage.writer(streams)
-        streams.pause_at = FIRST_CHECK
+        if storage.settings.check_collection:
+            streams.pause_at = FIRST_CHECK
         if self._is_own:
             self._core.own_streams = streams
         self._streams, self._writer, self.fast_path = streams, writer, writer.fast_path

@@ -30,10 +30,15 @@ class CompressedStorage(Storage):
             framed: AdaptiveCodec(self.store, number, framed.stack.frame_bytes)
             for number, framed in enumerate(self.row_format.frame_fields)
         }
-        self._size_checked = False
+        self._size_checked, self._cache = False, _kernel.FrameCache()
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _CompressingWriter(self, streams)
+
+    def counts(self) -> dict[str, int]:
+        counts = super().counts()
+        counts["nbytes"] += self._cache.nbytes
+        return counts
 
     def dictionaries(self) -> Dictionaries:
         found = {}
@@ -105,6 +110,7 @@ class CompressedStorage(Storage):
         return _kernel.FrameCompressor(
             lambda field, frame: codecs[field].encode(frame),
             lambda field, data: codecs[field].decode(data, 1).tobytes(),
+            self._cache,
         )
 
     def _check_size(self) -> None:

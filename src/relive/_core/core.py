@@ -6,14 +6,16 @@ from importlib import import_module
 
 from relive import _kernel
 from relive._core.footprint import Example, check_size
+from relive._core.lineage import branched, new_lineage
 from relive._core.memory import Files, new_files
 from relive._core.row_format import RowFormat
 from relive._core.saved import Bases
 from relive._core.settings import Settings
 from relive._core.stacks import LARGE_LEAF
 from relive._core.storage import Storage
+from relive._util.background import BackgroundSaves
 from relive._util.system import on_fork
-from relive.errors import NotEnoughData, RateLimited, warn
+from relive.errors import ChangedCopy, NotEnoughData, RateLimited, warn
 from relive.schema import Schema
 
 NEEDS_SCHEMA = (
@@ -36,10 +38,9 @@ class Core:
         own_streams: The streams of the buffer's own `add`, with which a loaded buffer goes on.
         warnings: The messages that have been given, or aren't to be. None is repeated.
         bases: The incremental saves to which the next one can add.
-        lineage: A random name that an archive gives the buffer when it first collects from it.
-            Checkpoints keep the name, so the archive knows a loaded buffer for the same one.
-        instance: A second such name, which checkpoints don't keep. It tells loads apart.
-        loaded_at: The next id at the time of the load, or None if there was no load.
+        background: The saves in the background that have failed.
+        lineage: Which steps it has in common with its checkpoints and copies.
+        process: The process that owns it, or 0 if this one was sent a copy.
     """
 
     # Held only for a writer's first add, and to close. The kernel's lock does all else.
@@ -53,9 +54,8 @@ class Core:
         self.process = os.getpid()
         self.warnings: set[str] = set()
         self.bases = Bases()
-        self.lineage: str | None = None
-        self.instance: str | None = None
-        self.loaded_at: int | None = None
+        self.background = BackgroundSaves()
+        self.lineage = new_lineage()
         self._turns: dict[int, threading.RLock] = {}
         if settings.compress:  # so that a missing codec shows now, and not at the first add
             import_module("relive._core.codec")
@@ -93,6 +93,23 @@ class Core:
             raise (RateLimited if self.settings.limit else NotEnoughData)("the buffer is empty")
         return self.storage  # if it has been closed, the kernel will say so
 
+    def require_own(self) -> None:
+        """Refuses a change to another process's buffer, as the kernel does with its own changes."""
+        if os.getpid() != self.process and not self.settings.shared:
+            raise ChangedCopy(_kernel.CHANGED_COPY)
+
+    def mark_as_copy(self, number: int) -> None:
+        self.process = 0
+        if self.storage:
+            self.storage.store.mark_as_copy(number)
+
+    def adopt(self) -> None:
+        if (storage := self.if_built()) is None:
+            self.lineage = self.lineage if os.getpid() == self.process else new_lineage()
+        elif storage.store.adopt():
+            self.lineage = branched(self.lineage, storage.counts())
+        self.process = os.getpid()
+
     def warn_of_breaks(self, storage: Storage) -> None:
         """Called before a read that follows the links between steps."""
         if MOSTLY_BREAKS not in self.warnings and storage.store.mostly_breaks():
@@ -105,6 +122,7 @@ class Core:
                 self.closed = True
             if self.storage:
                 self.storage.close()
+            self.background.raise_failure()
 
 
 def open_storage(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from relive import _kernel
 from relive._core.memory import new_files
@@ -11,6 +11,8 @@ from relive._util import arguments
 from relive.errors import needs
 from relive.pacing import RateLimit
 from relive.samplers import Sampler
+
+WhenFull: TypeAlias = Literal["evict", "raise"]
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Settings:
     shared: bool = False
     limit: RateLimit | None = None
     ragged: Any = ()
+    check_collection: bool = True
+    when_full: WhenFull = "evict"
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)
@@ -34,6 +38,14 @@ class Settings:
             raise TypeError(
                 f"sampler must be an instance such as relive.Uniform(), got {self.sampler!r}"
             )
+        if not type(self.sampler).__module__.startswith("relive.samplers."):
+            raise TypeError(
+                f"{type(self.sampler).__name__} derives from a sampler, but the kernel would "
+                "ignore its methods, and no checkpoint could name it. To draw by a rule of your "
+                "own, choose ids and call get"
+            )
+        self.check_collection = arguments.boolean("check_collection", self.check_collection)
+        arguments.choice("when_full", self.when_full, get_args(WhenFull))
         if self.seed is not None:
             self.seed = arguments.integer("seed", self.seed, least=0, most=2**128)
         self.check_continuity = arguments.boolean("check_continuity", self.check_continuity)
@@ -73,7 +85,7 @@ class Settings:
         if self.limit and self.limit.min_size > self.capacity:
             raise ValueError(
                 f"draws would wait for ever: the limit's min_size, {self.limit.min_size:,}, is "
-                f"more than the capacity, {self.capacity:,}"
+                f"more than the capacity, {self.capacity:,}. Pass another limit=, or None"
             )
 
 

@@ -18,6 +18,7 @@ class SharedHandle:
         if storage is None:
             raise ValueError(NEEDS_SCHEMA)
         self.settings, self.schema = storage.settings, storage.schema
+        self.lineage = core.lineage
         self.files: dict[str, Any] = {}
         if sys.platform == "linux":  # `Settings` has refused any other
             self.files = {
@@ -31,6 +32,7 @@ class SharedHandle:
                 files[name] = file.detach()
                 opened.callback(os.close, files[name])
             core = Core(self.settings)
+            core.lineage = self.lineage
             row_format = RowFormat(self.schema, self.settings)
             core.storage = open_storage(self.schema, self.settings, row_format, files)
         return core

@@ -72,6 +72,7 @@ class Storage:
             settings.sampler._factory(),
             np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
             rate,
+            _kernel.WhenFull[settings.when_full.upper()],
         )
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter:

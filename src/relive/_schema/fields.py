@@ -97,12 +97,12 @@ def match_fields(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Fi
                 f"got {type(value).__name__}"
             )
         given = list(value.keys())
-        for key in (key for key in given if key not in fields):
-            raise SchemaError(
-                f"{format_path((*path, key))}: unknown field, expected {list(fields)}"
-            )
-        for key in (key for key in fields if key not in given):
-            raise SchemaError(f"{format_path((*path, key))}: missing field, got only {given}")
+        if unknown := [key for key in given if key not in fields]:
+            name = format_path((*path, unknown[0]))
+            raise SchemaError(f"{name}: unknown field, expected {list(fields)}")
+        if missing := [key for key in fields if key not in given]:
+            name = format_path((*path, missing[0]))
+            raise SchemaError(f"{name}: missing field, got only {given}")
     elif not isinstance(value, tuple) or len(value) != len(fields):
         raise SchemaError(
             f"{format_path(path)}: expected a tuple of {len(fields)}, got {reprlib.repr(value)}"

@@ -11,10 +11,7 @@ import numpy as np
 from relive import _kernel
 from relive._schema.fields import Field, to_regular_array, with_names
 from relive._schema.items import TEXT, is_text, split_rows
-from relive._util.casting import (
-    natural_dtype,
-    to_array,
-)
+from relive._util.casting import FLOAT64, Array, natural_dtype, to_array
 from relive._util.nests import Nest, Path, format_path, spellings_of
 from relive.errors import SchemaError
 from relive.ragged import Ragged
@@ -41,7 +38,7 @@ def infer_fields(path: Path, value: Any, batched: bool, ragged: Collection[str] 
         children = (infer_fields((*path, i), v, batched, ragged) for i, v in enumerate(value))
         return with_names(tuple(children), len(path), getattr(value, "_fields", None))
     array = to_regular_array(path, value)
-    return Field(path, array.shape[batched:], natural_dtype(value, array))
+    return Field(path, array.shape[batched:], _stored_dtype(path, value, array))
 
 
 def _infer_ragged(path: Path, items: list[Any]) -> Field:
@@ -52,10 +49,16 @@ def _infer_ragged(path: Path, items: list[Any]) -> Field:
             array = to_array(name, item)
             if not array.ndim:
                 raise SchemaError(f"{name}: a ragged field needs an axis to vary, got a scalar")
-            return Field(path, array.shape[1:], natural_dtype(item, array), ragged=True)
+            return Field(path, array.shape[1:], _stored_dtype(path, item, array), ragged=True)
     raise SchemaError(
         f"{name}: an empty list can't settle the schema. Give an empty array, or pass schema="
     )
+
+
+def _stored_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
+    """Networks take float32. But an extra may be a timestamp, which needs all of a Python float."""
+    is_extra = path[0] not in ("obs", "action", "reward")
+    return FLOAT64 if is_extra and array.dtype == FLOAT64 else natural_dtype(value, array)
 
 
 def _fields_of_space(path: Path, space: Any) -> Nest:

@@ -6,6 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from multiprocessing import reduction
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -20,13 +22,14 @@ from relive._util.casting import Array, to_array
 from relive._util.closing import Closing
 from relive._util.kinds import Device
 from relive._util.nests import Nest
+from relive._util.subclasses import added_attributes, set_attributes
 from relive.archive._collector import Collector
 from relive.archive._files import attachments, read_attachments
-from relive.archive._offers import checked_steps
+from relive.archive._offers import checked_steps, read_only, select_steps
 from relive.archive._shelf import Pieces, Shelf
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.errors import NotEnoughData
+from relive.errors import NotEnoughData, ReliveError
 from relive.options import BufferOptions, StorageOptions
 from relive.samplers.kept import Kept
 from relive.schema import Schema
@@ -36,9 +39,21 @@ from relive.views.base import Values, View
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_OWN_ATTRIBUTES = (
+    "_piece",
+    "_score",
+    "_has_score",
+    "_traits",
+    "_shelf",
+    "_collector",
+    "_rng",
+    "load",
+)
 _WHY_NOT = {
     "sampler": "it draws every kept step alike",
     "limit": "no add or draw of its own could be paced",
+    "when_full": "its scores decide what goes",
+    "check_collection": "the buffer that it collects from has looked the steps over",
     "shared": "its ranks live in one process. Let that one collect from a shared buffer",
 }
 
@@ -52,8 +67,8 @@ class Archive(Source[Any], Closing):
 
     Args:
         capacity: The most steps kept. Memory is that of a buffer of twice as many.
-        score: Gives an episode, a `Batch` of its steps, a finite number. By default each gets a
-            random one, which makes the archive a reservoir.
+        score: Gives an episode, a read-only `Batch` of its steps, a finite number. By default each
+            gets a random one, which makes the archive a reservoir.
         piece: Splits episodes into runs of at most so many steps, which are kept or evicted each by
             itself. They have their episode's score, or each a random one. A window stops at a
             piece's end, which is not a termination.
@@ -90,19 +105,39 @@ class Archive(Source[Any], Closing):
         """
         ring = self._shelf.ring
         steps = checked_steps(episode, ring.schema, ring._core.settings)
-        if score is None and self._score and not isinstance(episode, Batch):
-            episode = Batch(steps | {"weight": np.ones(len(steps["reward"]), np.float32)})
-        return self._offer(episode, steps, score)
+        if score is None and self._has_score:
+            if not isinstance(episode, Batch):
+                episode = Batch(steps | {"weight": np.ones(len(steps["reward"]), np.float32)})
+            score = self._score_of(episode)
+        return self._offer(len(steps["reward"]), partial(select_steps, steps), score)
 
-    def collect(self, buffer: Buffer) -> int:
+    def collect(self, buffer: Buffer, *, allow_missed: bool = False) -> int:
         """Offers each whole episode that has ended there since the last call, once.
 
-        Returns how many were kept as they came. A later one may have evicted some of those.
+        Returns how many were kept as they came. A later one may have evicted some of those. If
+        `score` raises, the next call begins with the same episode.
+
+        Raises:
+            ReliveError: The buffer has evicted episodes before they could be offered, and
+                `allow_missed` is False. All the others have been offered.
         """
         if not isinstance(buffer, Buffer):
             raise TypeError(f"collect takes a relive.Buffer, got {type(buffer).__name__}")
+        allow_missed = arguments.boolean("allow_missed", allow_missed)
         with self._lock:
-            return self._collector.offer_new(buffer, self.offer)
+            self._require_changeable()
+            kept, missed = self._collector.offer_new(buffer, partial(self._offer_stored, buffer))
+        if missed and not allow_missed:
+            raise ReliveError(
+                f"collect has missed {missed:,} episode(s), whose first steps the buffer had "
+                "evicted since the last call. Collect more often, give the buffer more capacity, "
+                "or pass allow_missed=True"
+            )
+        return kept
+
+    def adopt(self) -> None:
+        """As `Buffer.adopt`: lets a process change its copy of another process's archive."""
+        self._shelf.ring.adopt()
 
     def scores(self) -> Array:
         """The score of each kept episode or piece, lowest first."""
@@ -180,12 +215,12 @@ class Archive(Source[Any], Closing):
 
     def __getstate__(self) -> tuple[Any, ...]:
         with self._lock:
-            pieces = tuple(self._shelf.pieces())
-            return self._shelf.ring.__reduce__(), pieces, self._score, self._settings()
+            return self._state(self._shelf.ring.__reduce__())
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        (rebuild, checkpoint), pieces, score, settings = state
+        (rebuild, checkpoint), pieces, score, settings, *added = state  # release 0.1 added none
         self._set_up(Shelf(rebuild(*checkpoint), Pieces(*pieces)), score, settings)
+        set_attributes(self, dict(*added))
 
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
         if not len(self) and not self._shelf.ring._core.closed:
@@ -227,6 +262,18 @@ class Archive(Source[Any], Closing):
         if settings.get("random"):
             self._rng.bit_generator.state = settings["random"]
         vars(self)["load"] = _refuse_to_load_in_place
+        reduction.register(type(self), type(self)._reduce_for_a_process)
+
+    def _reduce_for_a_process(self) -> tuple[Any, ...]:
+        """What `multiprocessing` sends, so that a worker knows that it has only a copy."""
+        with self._lock:
+            state = self._state(self._shelf.ring._reduce_for_a_process())
+        return object.__new__, (type(self),), state
+
+    def _state(self, ring: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`ring` is the buffer, reduced under the same hold of the lock as the pieces are read."""
+        added = added_attributes(self, _OWN_ATTRIBUTES)
+        return ring[:2], tuple(self._shelf.pieces()), self._score, self._settings(), added
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -236,21 +283,48 @@ class Archive(Source[Any], Closing):
             "random": self._rng.bit_generator.state,
         }
 
-    def _offer(self, episode: Any, steps: Nest, score: Any) -> bool:
-        if score is None and self._has_score:
-            if self._score is None:
-                raise ValueError("the saved archive had a score: pass it to load again, as score=")
-            if (score := self._score(episode)) is None:
-                raise TypeError("score must return a number, got None")
+    def _require_changeable(self) -> None:
+        self._shelf.ring._core.if_built()
+        self._shelf.ring._core.require_own()
+
+    def _score_of(self, episode: Batch) -> Any:
+        if self._score is None:
+            raise ValueError("the saved archive had a score: pass it to load again, as score=")
+        if (score := self._score(read_only(episode))) is None:
+            raise TypeError("score must return a number, got None")
+        return score
+
+    def _offer_stored(self, buffer: Buffer, ids: Array) -> bool:
+        """Offers an episode of a buffer, and reads no more of it than that needs."""
+        ring = self._shelf.ring
+        settings = ring._core.settings
+        if self._has_score and len(ids) > self.capacity and self._piece is None:
+            return False
+        if self._has_score or settings.check_continuity > buffer._core.settings.check_continuity:
+            return self.offer(buffer.get(ids))
+
+        def read(rows: Array) -> Nest:
+            unchecked = replace(settings, check_continuity=False)  # the pieces may lie apart
+            return checked_steps(buffer.get(ids[rows]), ring.schema, unchecked)
+
+        return self._offer(len(ids), read, None)
+
+    def _offer(self, length: int, read: Callable[[Array], Nest], score: Any) -> bool:
+        """`read` gives some rows of the episode. Without a score, each piece gets a random one."""
         if score is not None:
             score = _checked_score(score)
-        length = len(steps["reward"])
         firsts = np.arange(0, length, self._piece or length, dtype=np.int64)
         lengths = np.minimum(length - firsts, self._piece or length)
         with self._lock:
-            self._shelf.ring._core.if_built()
+            self._require_changeable()
+            before = self._rng.bit_generator.state if score is None else None
             scores = self._rng.random(len(firsts)) if score is None else np.full(len(firsts), score)
-            return self._shelf.offer(steps, Pieces(scores, firsts, lengths))
+            try:
+                return self._shelf.offer(read, Pieces(scores, firsts, lengths))
+            except Exception:
+                if before:
+                    self._rng.bit_generator.state = before
+                raise
 
 
 def _checked_score(score: Any) -> float:

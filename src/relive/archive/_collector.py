@@ -1,98 +1,101 @@
-"""Finds the episodes that have ended in a buffer since it was last looked at."""
+"""Finds the episodes of a buffer, or of any copy of it, that are yet to be offered."""
 
-import secrets
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from relive import _kernel, _migrations
+from relive._core.lineage import Stretch
 from relive._util import arguments
-from relive._util.casting import INT64
-from relive.batch import Batch
+from relive._util.casting import INT64, Array
 from relive.buffer import Buffer
 from relive.errors import NotStored
-
-REMEMBERED_LINEAGES = 256
 
 
 @dataclass
 class Bookmark:
-    next_id: int
-    open_ids: list[int]  # where episodes may yet end
-    waiting: deque[int]  # the first ids of those that are found, and not yet offered
-    instance: str | None = None  # of the buffer that it was last used with
+    """How far one stretch of a buffer's lineage has been collected."""
 
-    def before(self, end: int) -> "Bookmark":
-        """For a buffer that shares only the steps before `end`."""
-        open_ids, waiting = (
-            [id for id in ids if id < end] for ids in (self.open_ids, self.waiting)
-        )
-        return Bookmark(min(self.next_id, end), open_ids, deque(waiting))
+    next_id: int
+    completed: int  # the episodes that have been offered, or reported as missed
+    pending: set[int] = field(default_factory=set)  # earlier steps that may end an episode to offer
+    first_ids: list[int] = field(default_factory=list)  # of such episodes, from release 0.1 only
 
 
 class Collector:
-    """A buffer that it reads is given a lineage, by which it knows that buffer's checkpoints."""
-
     def __init__(self, saved: dict[str, Any]) -> None:
-        self._of_buffer: WeakKeyDictionary[Buffer, Bookmark] = WeakKeyDictionary()
-        self._of_lineage = {
-            lineage: Bookmark(
-                _ids([next_id])[0], _ids(open_ids), deque(_ids(waiting)), *map(str, rest[:1])
+        self._bookmarks = {}
+        for token, entry in saved.items():
+            next_id, completed, pending, first_ids = _migrations.bookmark(entry)
+            numbers = _integers([next_id, completed])
+            self._bookmarks[token] = Bookmark(
+                numbers[0], numbers[1], set(_integers(pending)), _integers(first_ids)
             )
-            for lineage, (next_id, open_ids, waiting, *rest) in saved.items()
-        }
-
-    def offer_new(self, buffer: Buffer, offer: Callable[[Batch], bool]) -> int:
-        """In the order of their ends. An error skips its episode, and Ctrl-C leaves it."""
-        if (storage := buffer._core.if_built()) is None:
-            return 0
-        mark, kept = self._of_buffer.get(buffer) or self._new_bookmark(buffer), 0
-        was_open = np.array(sorted(mark.open_ids), INT64)
-        found, open_ids, next_id = storage.store.ended_episodes(was_open, mark.next_id)
-        mark.waiting.extend(found.tolist())
-        mark.open_ids, mark.next_id = open_ids.tolist(), next_id
-        while mark.waiting:
-            try:
-                episode = _episode_at(buffer, mark.waiting[0])
-                kept += episode is not None and offer(episode)
-            except Exception:
-                mark.waiting.popleft()
-                raise
-            mark.waiting.popleft()
-        return kept
 
     def to_document(self) -> dict[str, Any]:
-        marks = self._of_lineage.items()
         return {
-            name: [mark.next_id, mark.open_ids, list(mark.waiting), mark.instance]
-            for name, mark in marks
+            token: vars(mark) | {"pending": sorted(mark.pending)}
+            for token, mark in self._bookmarks.items()
         }
 
-    def _new_bookmark(self, buffer: Buffer) -> Bookmark:
-        core = buffer._core
-        core.lineage = core.lineage or secrets.token_hex(8)
-        known = self._of_lineage.pop(core.lineage, Bookmark(0, [], deque()))
-        core.instance = core.instance or secrets.token_hex(8)
-        if core.loaded_at is None or known.instance == core.instance:
-            mark = known.before(known.next_id)
-        else:
-            mark = known.before(core.loaded_at)
-        mark.instance = core.instance
-        self._of_buffer[buffer] = self._of_lineage[core.lineage] = mark
-        for oldest in list(self._of_lineage)[:-REMEMBERED_LINEAGES]:
-            del self._of_lineage[oldest]
-        return mark
+    def offer_new(self, buffer: Buffer, offer: Callable[[Array], bool]) -> tuple[int, int]:
+        """Calls `offer` with each new episode's ids. Returns how many it kept, and were missed.
+
+        An episode stays pending until its offer has returned, so an error loses none.
+        """
+        if (storage := buffer._core.if_built()) is None:
+            return 0, 0
+        store, lineage = storage.store, buffer._core.lineage
+        is_known = any(stretch.token in self._bookmarks for stretch in lineage)
+        found, expected = [], 0
+        for stretch, following in zip(lineage, (*lineage[1:], None), strict=True):
+            mark = self._bookmarks.setdefault(stretch.token, Bookmark(*stretch[1:]))
+            last_ids, completed = _advance(mark, store, following)
+            found += [(id, mark) for id in last_ids]
+            expected += max(completed - mark.completed, 0)
+            mark.completed = max(mark.completed, completed)
+
+        # Before a first call nothing can have been missed, nor where nothing was ever evicted.
+        missed = max(expected - len(found), 0) if is_known and store.oldest_id() else 0
+        newest, kept = mark, 0
+        newest.completed -= len(found) + missed  # so that after an error they are expected again
+        for last_id, mark in found:
+            try:
+                kept += offer(store.whole_episode_ids(last_id))
+            except NotStored:  # a writer has evicted its start meanwhile
+                missed += 1
+                newest.completed -= 1
+            mark.pending.discard(last_id)
+            newest.completed += 1
+        newest.completed += missed
+        return kept, missed
 
 
-def _episode_at(buffer: Buffer, first: int) -> Batch | None:
-    try:
-        return buffer.get_episode(first)
-    except NotStored:  # a writer has evicted its start meanwhile
-        return None
+def _advance(
+    mark: Bookmark, store: _kernel.Store, following: Stretch | None
+) -> tuple[list[int], int]:
+    """Makes a stretch's new ends pending.
+
+    Returns the last ids of its whole episodes that are pending, and the count of completed
+    episodes at its end.
+    """
+    end = following.first_id if following else arguments.MAX_COUNT
+    oldest = store.oldest_id()
+    for first in [id for id in mark.first_ids if oldest <= id < end]:
+        mark.pending.add(int(store.episode_ids(first)[-1]))
+        mark.first_ids.remove(first)
+    earlier = np.array(sorted(id for id in mark.pending if id < end), INT64)
+    whole, unsettled, completed, head = store.episode_ends(earlier, mark.next_id, end)
+    if following:  # the buffer that this one was copied from may still end its pending steps
+        completed = following.completed
+        mark.pending.update(whole.tolist(), unsettled.tolist())
+    else:
+        mark.pending = {*whole.tolist(), *unsettled.tolist()}
+    mark.next_id = max(mark.next_id, min(end, head))
+    return whole.tolist(), completed
 
 
-def _ids(values: list[Any]) -> list[int]:
-    return [arguments.integer("an id", value, 0, 2**62) for value in values]
+def _integers(values: list[Any]) -> list[int]:
+    return [arguments.integer("a bookmark", value, -(2**62), 2**62) for value in values]

@@ -7,11 +7,12 @@ import numpy as np
 
 from relive._core.settings import Settings
 from relive._schema.fields import convert_step
-from relive._util.casting import to_array
+from relive._util.casting import Array, is_tensor, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.transfer import download_nest
 from relive.batch import Batch
 from relive.errors import SchemaError
+from relive.ragged import Ragged, take_rows
 from relive.schema import RESERVED, STEP_KEYS, Schema, infer_schema
 
 
@@ -54,6 +55,28 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> di
                 "check_continuity=False"
             )
     return steps
+
+
+def select_steps(steps: Nest, rows: Array) -> Nest:
+    """Distinct rows, in order."""
+    if len(rows) == len(steps["reward"]):
+        return steps
+    return map_leaves(lambda leaf: take_rows(leaf, rows), steps)
+
+
+def read_only(episode: Batch) -> Batch:
+    """For a score function, which must not change the arrays that are about to be kept."""
+
+    def protected(leaf: Any) -> Any:
+        if isinstance(leaf, Ragged):
+            return Ragged(protected(leaf.values), protected(leaf.offsets), leaf.shape)
+        if not isinstance(leaf, np.ndarray):
+            return leaf.clone() if is_tensor(leaf) else leaf  # a tensor can't be made read-only
+        view = leaf.view()
+        view.flags.writeable = False
+        return view
+
+    return Batch(map_leaves(protected, dict(episode)))
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -4,7 +4,7 @@ An evicted piece is only marked, as cut short, and the ring's sampler passes ove
 steps have become many, the oldest pieces are written again at the head, and the tail moves on.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from relive._core.collection_checks import ALIASED, RESET_ROWS
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.buffer import Buffer
-from relive.ragged import offsets_of, take_rows
+from relive.ragged import offsets_of
 from relive.writer import Writer
 
 # Evicted steps stay under this share of the kept ones. So a kept step is moved at most twice for
@@ -54,14 +54,13 @@ class Shelf:
         self._record_move()
         return Pieces(*self.catalogue.list())
 
-    def offer(self, steps: Nest, offered: Pieces) -> bool:
-        """Returns whether any of these pieces of `steps` is kept."""
+    def offer(self, read: Callable[[Array], Nest], offered: Pieces) -> bool:
+        """Returns whether any of these pieces of an episode is kept. `read` gives their rows."""
         positions, evicted = self.catalogue.plan(*offered, self.capacity)
         if not len(positions):
             return False
         admitted = Pieces(*(column[positions] for column in offered))
-        if len(positions) < len(offered.scores):
-            steps = map_leaves(partial(take_rows, rows=admitted.steps()), steps)
+        steps = read(admitted.steps())
         try:
             self._compact(room=int(admitted.lengths.sum()))
             firsts = self._write(steps, admitted.lengths) + admitted.offsets()
@@ -82,6 +81,7 @@ class Shelf:
             part = steps if len(starts) == 1 else map_leaves(lambda x, at=rows: x[at], steps)
             with self.ring.writer() as writer:
                 writer.add_batch(**part, streams=streams[rows] - streams[start])
+                writer.end_episode()
         return first
 
     def _compact(self, room: int) -> None:
@@ -96,10 +96,10 @@ class Shelf:
             limit = min(MOVED_AT_ONCE // step_bytes, ring.capacity - len(ring))
             oldest = Pieces(*catalogue.oldest(limit))
             rows, count = ring.get(oldest.steps()), len(oldest.lengths)
-            with ring.writer() as writer:
-                self._move = writer, count, ring.stats().added
-                streams = np.arange(count).repeat(oldest.lengths)
-                writer.add_batch(**{name: rows[name] for name in fields}, streams=streams)
+            writer = ring.writer()  # if it were closed before the move is recorded, it would cut
+            self._move = writer, count, ring.stats().added
+            streams = np.arange(count).repeat(oldest.lengths)
+            writer.add_batch(**{name: rows[name] for name in fields}, streams=streams)
             self._record_move()
             self._move = None
 
@@ -108,7 +108,7 @@ class Shelf:
         if self._move:
             writer, count, first = self._move
             if self.ring.stats().added > first:
-                writer.close()
+                writer.end_episode()
                 self.catalogue.move_oldest(count, first)
 
     def _drop_evicted(self) -> int:

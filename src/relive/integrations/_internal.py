@@ -10,7 +10,7 @@ from typing import Any
 
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
-from relive._core.collection_checks import ALIASED, RESET_ROWS
+from relive._core.collection_checks import RESET_ROWS
 from relive._core.footprint import index_bytes
 from relive._core.row_format import RowFormat
 from relive._schema.fields import convert_step, match_fields
@@ -30,7 +30,6 @@ __all__ = [
     "options_of_checkpoint",
     "settle_schema",
     "skip_check_for_reset_rows",
-    "skip_collection_checks",
     "to_texts",
     "try_add_where",
     "wait_for_saves",
@@ -66,11 +65,6 @@ def bytes_when_full(options: dict[str, Any]) -> int:
 def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:
     """Gives a buffer its schema late. The first `count` steps serve its warnings as an example."""
     buffer._core.storage = buffer._core.build(schema, convert_step(schema.fields, steps, (count,)))
-
-
-def skip_collection_checks(buffer: Buffer) -> None:
-    """For a buffer whose steps go on to another, which will look them over."""
-    buffer._core.warnings |= {ALIASED, RESET_ROWS}
 
 
 def skip_check_for_reset_rows(buffer: Buffer) -> None:

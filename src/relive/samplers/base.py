@@ -1,5 +1,6 @@
 """The private interface behind the samplers."""
 
+import sys
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
 
@@ -15,6 +16,11 @@ class Sampler(ABC):
     @abstractmethod
     def _factory(self) -> _kernel.SamplerFactory:
         """The factory with which each buffer builds its own state."""
+
+    @property
+    def _least_priority(self) -> float:
+        """What an explicit priority from another sampler's checkpoint is raised to."""
+        return getattr(self, "floor", sys.float_info.min)
 
     def _require_priorities(self, feature: str) -> None:
         if not self._has_priorities:

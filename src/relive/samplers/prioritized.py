@@ -19,7 +19,7 @@ class Prioritized(PrioritySampler):
     A step with p = 0 is never drawn. `floor=1, beta=0` gives LAP (Fujimoto et al., 2020).
 
     A step added without `priority=` inherits the largest p that was set explicitly on a step still
-    stored, or 1 if there is none.
+    stored. If there is none, or that is 0, it gets 1, which counts as explicit while it is held.
     """
 
     alpha: float = 0.6

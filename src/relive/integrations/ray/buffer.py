@@ -17,9 +17,10 @@ from ray.exceptions import ActorAlreadyExistsError
 
 from relive import Batch, Sampler, Schema, Stats
 from relive._util import arguments
-from relive._util.background import in_background
+from relive._util.background import BackgroundSaves
 from relive._util.casting import Array
 from relive._util.nests import Nest, map_leaves
+from relive._util.subclasses import added_attributes, set_attributes
 from relive.integrations._internal import bytes_when_full, convert_step, options_of_checkpoint
 from relive.integrations.ray import placement, saves
 from relive.integrations.ray.cluster import Cluster
@@ -27,7 +28,7 @@ from relive.integrations.ray.directory import Directory, shard_name
 from relive.integrations.ray.draws import SHARDABLE, ShardedSampler
 from relive.integrations.ray.shard import Shard, shard_file
 from relive.integrations.ray.stock import Stock
-from relive.integrations.ray.writer import RemoteWriter, RemoteWriting, Sender
+from relive.integrations.ray.writer import RemoteWriter, RemoteWriting, Sender, flush_writers_of
 from relive.options import BufferOptions, LoadOptions
 from relive.source import DrawMark, Source, Traits
 from relive.views.base import Values, View
@@ -36,9 +37,19 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 MAX_SHARDS = 1024
+_OWN_ATTRIBUTES = (
+    "_cluster",
+    "_writer",
+    "_traits",
+    "_sharded_sampler",
+    "_is_creator",
+    "_background",
+    "_thread",
+)
 _REFUSED = {
     "shared": "each shard has a single process",
     "device": "batches travel as NumPy arrays. Use batches(device=...)",
+    "when_full": "a shard would refuse a chunk long after its adds have returned",
     "limit": "a shard that waited would block the calls that it waits for",
 }
 
@@ -54,8 +65,8 @@ class RemoteBuffer(Source[Array], RemoteWriting):
     """One buffer, spread over actors of the Ray cluster that this process has joined.
 
     Pass it to tasks and actors, or `find` it by name. Each copy is a writer of its own. Adds are
-    sent in chunks: at a later add, once a chunk is full or has waited 0.25 s for each shard, and
-    at `flush`, which every draw and report of the same copy does first. Ids are opaque.
+    sent in chunks: once a chunk is full or has waited 0.25 s for each shard, and at
+    `flush`, which every draw and report of the same copy does first. Ids are opaque.
 
     Every step has the chance and the weight that it would have in one buffer. An update skips the
     ids from before a shard's restart as stale.
@@ -64,7 +75,7 @@ class RemoteBuffer(Source[Array], RemoteWriting):
         capacity: The steps kept, divided evenly among the shards. Each shard evicts its own oldest.
         shards: How many actors hold steps. Each stream stays on one.
         name: For `find`, within Ray's namespace.
-        **buffer_options: Those of `Buffer`, except `shared`, `device` and `limit`.
+        **buffer_options: Those of `Buffer`, except `shared`, `device`, `limit` and `when_full`.
 
     Raises:
         MemoryError: With a `schema`, the nodes have no room for the shards when those are full.
@@ -122,13 +133,15 @@ class RemoteBuffer(Source[Array], RemoteWriting):
         self._cluster, self._writer = cluster, Sender(cluster, "RemoteBuffer")
         self._traits = Traits(cluster.sampler._has_priorities, cluster.sampler._has_priorities)
         self._sharded_sampler, self._is_creator = ShardedSampler(cluster, seed), is_creator
+        self._background = BackgroundSaves()
         self._thread = threading.local()  # `stock` is set within a draw of `batches`
 
-    def __getstate__(self) -> Cluster:
-        return self._cluster
+    def __getstate__(self) -> tuple[Cluster, dict[str, Any]]:
+        return self._cluster, added_attributes(self, _OWN_ATTRIBUTES)
 
-    def __setstate__(self, cluster: Cluster) -> None:
-        self._connect(cluster)
+    def __setstate__(self, state: tuple[Cluster, dict[str, Any]]) -> None:
+        self._connect(state[0])
+        set_attributes(self, state[1])
 
     @classmethod
     def find(cls, name: str) -> RemoteBuffer:
@@ -152,16 +165,17 @@ class RemoteBuffer(Source[Array], RemoteWriting):
     ) -> Future[None] | None:
         """Saves every shard into a folder that all nodes share. It holds the old save or the new.
 
-        The shards go on serving meanwhile. From then on, one that dies comes back from there. The
-        options are those of `Buffer.save`.
+        It first flushes all of this process's writers. The shards go on serving meanwhile. From
+        then on, one that dies comes back from there. The options are those of `Buffer.save`.
         """
         save = partial(
             saves.save, self._cluster, path, arguments.boolean("incremental", incremental)
         )
         self.flush()
+        flush_writers_of(self._cluster)
         if not arguments.boolean("wait", wait):
-            return in_background(save, f"the save to {path}", saves.turn)
-        save()
+            return self._background.start(save, path, saves.turn)
+        self._background.run(save, path, saves.turn)
         return None
 
     @classmethod
@@ -190,6 +204,7 @@ class RemoteBuffer(Source[Array], RemoteWriting):
         try:
             with saves.turn:  # a save in the background ends first
                 self._writer.close()
+                self._background.raise_failure()
             if self._cluster.is_usable and not self._is_creator:
                 with suppress(ValueError):  # the creator's copy was closed first
                     self._cluster.results(self._cluster.report_use())
@@ -286,7 +301,7 @@ class RemoteBuffer(Source[Array], RemoteWriting):
 
 def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, Any]]:
     for name, reason in _REFUSED.items():
-        if options.get(name) is not None and options[name] is not False:
+        if options.get(name) not in (None, False, "evict"):
             raise ValueError(f"a RemoteBuffer can't take {name}: {reason}")
     own = [dict(options) for _ in range(shards)]
     for number in range(shards):

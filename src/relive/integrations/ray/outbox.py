@@ -46,13 +46,17 @@ class Outbox:
     def send(self) -> None:
         """A shard has one chunk from here at a time, so a slow one slows its writers down."""
         self.wait()
+        self.send_at_once()
+
+    def send_at_once(self) -> None:
+        """Waits for no earlier chunk. The next add will, so no queue can grow."""
         self.room = 0  # the next add begins a chunk, with a deadline of its own
         if (draft := self.drafts[-1]).entries:
             self.drafts.append(Draft(draft.number + 1))
         self.dispatch()
 
     def send_last(self) -> None:
-        """Sends the rest without waiting, and then a chunk that ends the open episodes."""
+        """Sends the rest without waiting, and then a chunk that cuts the open episodes."""
         if (number := self.drafts[-1].number) != CLOSED:
             self.drafts += Draft(number + 1, is_last=True), Draft(CLOSED)
         self.dispatch()

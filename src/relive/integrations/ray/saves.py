@@ -24,7 +24,7 @@ def save(
     cluster: Cluster,
     path: str | os.PathLike[str],
     incremental: bool,
-    on_begin: Callable[[], None] = lambda: None,
+    on_begin: Callable[[], None],
 ) -> None:
     """`on_begin` is called once every shard has settled the moment that it saves."""
     folder = Path(path).expanduser().absolute()

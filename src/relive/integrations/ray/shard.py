@@ -245,11 +245,10 @@ class Shard:
                         priority=chunk.priorities[rows] if given[start] else None,
                     )
         except Exception:
-            writer.end_episode()  # no window may bridge the lost steps
+            self._writers.pop(chunk.writer_id).close()  # no window may bridge the lost steps
             raise
-        finally:
-            if chunk.is_last:
-                self._writers.pop(chunk.writer_id).close()
+        if chunk.is_last:
+            self._writers.pop(chunk.writer_id).close()
 
     def _draw_part(self, view: View, count: int, distinct: bool, batches: int) -> ShardDraw:
         buffer, sampler = self._buffer, self._buffer.sampler

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,9 +16,9 @@ from relive._util import arguments
 from relive._util.casting import to_array, to_ids
 from relive._util.closing import Closing
 from relive._util.nests import leaves
-from relive.integrations._internal import skip_collection_checks
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.outbox import End, Outbox
+from relive.integrations.ray.timer import timer
 from relive.writer import Method, NoFastPath, Writing
 
 CHUNK_ROWS, CHUNK_BYTES, WAIT_PER_SHARD = 4096, 1 << 20, 0.25
@@ -61,12 +62,32 @@ class Sender:
                 self._outbox.send()
                 self._outbox.wait()
 
+    def send_if_due(self) -> None:
+        """For the timer. If the writer is busy, it will see to the deadline itself."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            outbox = self._outbox
+            is_due = outbox and outbox.drafts[-1].entries and time.monotonic() > outbox.deadline
+            if outbox and is_due and self._cluster.is_usable and ray.is_initialized():
+                with suppress(Exception):  # the writer's next call sends it again, and raises
+                    outbox.send_at_once()
+        finally:
+            self._lock.release()
+
+    def flush_if_writing_to(self, cluster: Cluster) -> None:
+        with self._lock:
+            is_open = self._cluster.is_usable and not self._closed
+            if is_open and self._cluster.directory == cluster.directory:
+                self.flush()
+
     def close(self) -> None:
         """After Ctrl-C the steps are on their way, and a second call waits for them."""
         if not self._cluster.is_usable:
             return
         with self._lock:
             self._send_last()
+            timer.forget(self)
             try:
                 if self._outbox:
                     self._outbox.wait()
@@ -95,11 +116,15 @@ class Sender:
         # With eps = 0, it gives back the size of each error that it is given.
         sampler = Uniform() if alpha is None else Prioritized(alpha, eps=0)
         ragged = () if schema else self._cluster.call_directory("published")[1][0]["ragged"]
-        staging = Buffer(
-            rows, sampler=sampler, schema=schema, check_continuity=False, ragged=ragged
+        # The shards look the steps over, since only they see each stream's in order.
+        return Buffer(
+            rows,
+            sampler=sampler,
+            schema=schema,
+            ragged=ragged,
+            check_continuity=False,
+            check_collection=False,
         )
-        skip_collection_checks(staging)
-        return staging
 
     def _stage(self, add: Callable[[Buffer], Any], count: int, streams: Any, priority: Any) -> None:
         with self._lock:
@@ -144,8 +169,15 @@ class Sender:
         for_each_shard = min(CHUNK_BYTES // step_bytes + 1, CHUNK_ROWS)
         self._rows_per_chunk = for_each_shard * len(self._cluster.shards)
         staging = self._new_staging_buffer(schema, self._rows_per_chunk)
+        timer.watch(self)
         self._outbox = Outbox(self._cluster, writer_id, staging)
         return self._outbox
+
+
+def flush_writers_of(cluster: Cluster) -> None:
+    """Flushes every writer and copy of one buffer in this process."""
+    for sender in timer.writers():
+        sender.flush_if_writing_to(cluster)
 
 
 class RemoteWriting(Writing[None, None], Closing):
@@ -165,7 +197,7 @@ class RemoteWriter(RemoteWriting):
         self._writer = Sender(cluster, "RemoteWriter")
 
     def close(self) -> None:
-        """Flushes, and ends this writer's open episodes."""
+        """Flushes, and cuts this writer's open episodes, as `Writer.close` does."""
         self._writer.close()
 
     def __reduce__(self) -> NoReturn:
