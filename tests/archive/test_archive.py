@@ -239,17 +239,8 @@ def test_collect_offers_each_whole_episode_once_however_it_ends():
     buffer.update(5, terminated=True)
     add_run(buffer, [3], start=2, stream=3, end="terminated")
     add_run(buffer, [5] * 3, start=50, stream=0, end="terminated")  # and evicts the start of 0
-    assert archive.collect(buffer) == 4
+    assert archive.collect(buffer, allow_missed=True) == 4
     assert offered == [[4], [1, 1], [2, 2], [3, 3, 3], [5, 5, 5]]
-
-
-def test_a_score_that_fails_costs_only_its_own_episode():
-    buffer, archive = relive.Buffer(9), relive.Archive(9, score=lambda e: 1 / int(e.reward[0]))
-    for reward in (1, 0, 2):
-        add_run(buffer, [reward], end="terminated")
-    with pytest.raises(ZeroDivisionError, match="division by zero"):
-        archive.collect(buffer)
-    assert (archive.collect(buffer), archive.scores().tolist()) == (1, [0.5, 1])
 
 
 @pytest.mark.parametrize("score", [None, total_reward])

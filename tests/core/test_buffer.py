@@ -19,7 +19,7 @@ def test_importing_loads_numpy_and_nothing_else():
         before = set(sys.modules)
         import relive
         new = {name.split(".")[0] for name in set(sys.modules) - before}
-        print(*new - sys.stdlib_module_names)
+        print(*new - sys.stdlib_module_names - {"__mp_main__"})  # multiprocessing's alias
     """)
     assert printed.split() == ["relive"]
 
@@ -87,7 +87,7 @@ def test_get_refuses_an_id_that_is_not_stored(id):
 
 def test_get_takes_ids_in_the_usual_forms():
     buffer = filled(5)
-    for ids in ([3, 1], np.uint8([[3], [1]]), torch.tensor([3, 1]), np.arange(5)[3::-2]):
+    for ids in ([3, 1], np.uint8([3, 1]), torch.tensor([3, 1]), np.arange(5)[3::-2]):
         assert buffer.get(ids).obs.tolist() == [3, 1]
     assert buffer.get([], reward_transform=np.sign).size == 0
     for ids, expected in [

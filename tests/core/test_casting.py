@@ -63,7 +63,7 @@ def write_with(method, buffer, value):
 @pytest.mark.parametrize("container", [list, deque])
 def test_an_integer_among_floats_stays_exact_or_is_refused(container, kind, method, place):
     buffer = relive.Buffer(9, **place)
-    write_with("add", buffer, [0.0, 0.0])
+    write_with("add", buffer, np.zeros(2, np.float32))
     assert write_with(method, buffer, container([kind(2**24 + 2), 1e30])) == [
         2**24 + 2,
         np.float32(1e30),

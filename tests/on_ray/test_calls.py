@@ -146,6 +146,7 @@ def test_a_draw_that_ray_runs_twice_counts_once(buffer, monkeypatch):
 
 def test_a_last_chunk_that_overtakes_the_one_before_brings_it_along(buffer, monkeypatch):
     monkeypatch.setattr(writer, "WAIT_PER_SHARD", -1)  # each add sends the step before it
+    monkeypatch.setattr(writer.Sender, "send_if_due", lambda _: None)
     other, held = buffer.writer(), []
     with monkeypatch.context() as patch:
         patch.setattr(buffer._cluster, "send", lambda *call: held.append(call))

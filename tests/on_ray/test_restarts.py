@@ -19,6 +19,7 @@ def test_the_directory_and_a_shard_die_together_and_no_step_is_lost_or_repeated(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(writer, "WAIT_PER_SHARD", -1)  # each add sends the step before it
+    monkeypatch.setattr(writer.Sender, "send_if_due", lambda _: None)
     buffer = RemoteBuffer(12, name="phoenix", seed=0)
     found, directory = RemoteBuffer.find("phoenix"), ray.get_actor("phoenix")
     add_run(buffer, range(20), end="terminated")

@@ -214,8 +214,7 @@ class Archive(Source[Any], Closing):
         return f"<Archive with {steps} in {self.num_episodes:,} {kind}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        with self._lock:
-            return self._state(self._shelf.ring.__reduce__())
+        return self._state(Buffer.__reduce__)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         (rebuild, checkpoint), pieces, score, settings, *added = state  # release 0.1 added none
@@ -266,14 +265,12 @@ class Archive(Source[Any], Closing):
 
     def _reduce_for_a_process(self) -> tuple[Any, ...]:
         """What `multiprocessing` sends, so that a worker knows that it has only a copy."""
-        with self._lock:
-            state = self._state(self._shelf.ring._reduce_for_a_process())
-        return object.__new__, (type(self),), state
+        return object.__new__, (type(self),), self._state(Buffer._reduce_for_a_process)
 
-    def _state(self, ring: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`ring` is the buffer, reduced under the same hold of the lock as the pieces are read."""
-        added = added_attributes(self, _OWN_ATTRIBUTES)
-        return ring[:2], tuple(self._shelf.pieces()), self._score, self._settings(), added
+    def _state(self, reduce: Callable[[Buffer], tuple[Any, ...]]) -> tuple[Any, ...]:
+        with self._lock:  # the ring is turned into bytes now, to match the pieces
+            pieces, added = tuple(self._shelf.pieces()), added_attributes(self, _OWN_ATTRIBUTES)
+            return reduce(self._shelf.ring)[:2], pieces, self._score, self._settings(), added
 
     def _settings(self) -> dict[str, Any]:
         return {

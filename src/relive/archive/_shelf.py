@@ -127,7 +127,7 @@ class Shelf:
         catalogue = _kernel.Catalogue()
         catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
         self.catalogue = catalogue
-        if storage:
-            storage.store.cut_episodes(np.setdiff1d(whole.first_id, pieces.firsts[is_there]))
-            if not catalogue.size:
-                self.ring.clear()
+        if storage and len(strays := np.setdiff1d(whole.first_id, pieces.firsts[is_there])):
+            storage.store.cut_episodes(strays)
+        if len(self.ring) and not catalogue.size:
+            self.ring.clear()
