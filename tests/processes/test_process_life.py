@@ -272,7 +272,7 @@ def test_streams_and_frames_that_one_process_adds_are_seen_by_another():
     child.start()
     child.join()
     assert (buffer.get(buffer.ids()).next_obs == obs[1:]).all()
-    assert buffer.num_episodes == 3000
+    assert (buffer.stats().episodes, buffer.num_episodes) == (3000, 0)  # its end cut them
 
 
 def send_a_grandchilds_draw(buffer, pipe):

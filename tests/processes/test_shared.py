@@ -57,6 +57,7 @@ def act(buffer, start):
     for t in range(start, start + 30):
         last = buffer.add(obs(t), t, 1, obs(t + 1), False, False)
     buffer.update_priorities([last], [1000])
+    buffer.end_episode()
 
 if __name__ == "__main__":
     context = multiprocessing.get_context(sys.argv[1])
@@ -105,7 +106,9 @@ def test_k19_two_writers_leave_exactly_their_rows():
     with child(add_run, buffer, [1] * 1000), child(add_run, buffer, [2] * 1000):
         pass
     assert len(buffer) == 2000
-    assert sorted(buffer.episodes().total_reward) == [1000, 2000]
+    returns = buffer.get(buffer.ids(), n_step=2000, gamma=1).reward
+    assert sorted(returns) == sorted([*range(1, 1001), *range(2, 2001, 2)])
+    assert (buffer.stats().episodes, buffer.num_episodes) == (2, 0)  # the processes' ends cut them
 
 
 def test_k19_no_row_is_torn():
@@ -162,7 +165,8 @@ def test_a_child_does_not_continue_or_end_its_parents_episodes():
     in_child(lambda: (add_run(buffer, [10], start=2), writer.close(), buffer.close()))
     for target in (buffer, writer):
         add_run(target, [1], start=2, end="terminated")
-    assert buffer.episodes().total_reward.tolist() == [3, 3, 10]
+    assert buffer.episodes().total_reward.tolist() == [3, 3]
+    assert buffer.get_episode(4).reward.tolist() == [10]
 
 
 def test_a_dead_process_s_episode_ends_though_its_own_child_lives_on():
@@ -228,7 +232,7 @@ def test_it_outlives_its_creator_s_close():
     def read():
         closed.wait()
         assert buffer.get([3]).reward == 3
-        assert buffer.num_episodes == 1
+        assert buffer.stats().episodes == 1
 
     with child(read):
         buffer.close()

@@ -72,6 +72,7 @@ def test_a_fork_during_a_write_leaves_the_child_a_whole_buffer():
     threading.Thread(target=work, daemon=True).start()
     for _ in range(40):
         if (child := os.fork()) == 0:
+            buffer.adopt()
             buffer.add(row, row, 1, row, False, False)
             os._exit(0 if buffer.sample(8).obs.all() else 1)
         print(os.waitpid(child, 0)[1])

@@ -101,8 +101,8 @@ def assert_whole(batch):
     assert (batch.reward == rewards.sum(axis=1)).all()
 
 
-def check(buffer, own_stream):
-    """All but this process are dead, so all but its own episodes have ended."""
+def check(buffer):
+    """All but this process are dead, so their unfinished episodes are cut."""
     ids, stats = buffer.ids(), buffer.stats()
     assert ids.tolist() == list(range(stats.added - len(ids), stats.added))
     assert len(ids) >= min(stats.added, CAPACITY - 1)  # an unfinished add may have evicted one
@@ -116,11 +116,11 @@ def check(buffer, own_stream):
     for id, code in zip(ids.tolist(), batch.action.tolist(), strict=True):
         episodes.setdefault((code // RUN, code % RUN // EPISODE), []).append((id, code % RUN))
     whole = []
-    for (stream, _), steps in episodes.items():
+    for steps in episodes.values():
         members = [id for id, _ in steps]
         assert buffer.get_episode(members[-1], fields=()).id.tolist() == members
         assert batch.steps[np.array(members) - ids[0]].tolist() == list(range(len(steps), 0, -1))
-        if steps[0][1] % EPISODE == 0 and (stream != own_stream or len(steps) == EPISODE):
+        if len(steps) == EPISODE:
             whole.append(members[0])
     assert buffer.episodes().first_id.tolist() == whole
 
@@ -158,7 +158,7 @@ def main(kills):
                     victim.join()
                     assert victim.exitcode == -9
                 done, victims = done + len(victims), []
-                check(buffer, own_stream)
+                check(buffer)
             repairs += buffer.stats().repairs
         if done >= kills:
             print(f"{done} kills, {repairs} of them under the lock")
