@@ -404,7 +404,7 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
     def _read(self, view: View, rows: int | Array, beta: float) -> Values:
         storage = self._core.require()
         if view.follows_links:
-            self._core.warn_of_breaks(storage)
+            self._core.check_breaks(storage)
         return view.read(storage, rows, beta)
 
     def _get(self, view: View, ids: Any) -> Batch[Kind]:

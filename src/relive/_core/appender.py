@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from relive import _kernel
-from relive._core.collection_checks import FIRST_CHECK, CollectionChecks
+from relive._core.collection_checks import Call, CollectionChecks
 from relive._core.core import Core
 from relive._core.storage import NoFastPath, Storage, StorageWriter
 from relive._schema.fields import convert_step
@@ -43,7 +43,7 @@ class Appender:
         self._core, self._is_own, self._closed = core, is_own, False
         self._streams: _kernel.Streams | None = None
         self._writer: StorageWriter | None = None
-        self._checks = CollectionChecks(core.warnings)
+        self._checks: CollectionChecks | None = None
 
     def write(
         self,
@@ -57,7 +57,7 @@ class Appender:
         self._require_open()
         core = self._core
         step = dict(zip(STEP_KEYS, values, strict=True)) | extras
-        next_obs = step["next_obs"]  # the caller's own, and not a copy from a device
+        given = step  # the caller's own arrays, and not copies from a device
         if "stream" in extras or "streams" in extras:
             right, wrong = ("streams", "stream") if method == "add_batch" else ("stream", "streams")
             raise SchemaError(
@@ -75,13 +75,14 @@ class Appender:
             core.settings.sampler._require_priorities("priority=")
             priority = _convert_priority(priority, count, core.settings.device)
 
-        first = None if self._writer else self._begin(step, rows, streams, priority)
+        call = Call(given, count, streams)
+        first = None if self._writer else self._begin(step, rows, priority, call)
         assert self._writer is not None
-        assert self._streams is not None
         if first is None:
+            if self._checks:
+                self._checks.before_add(call)
             write = partial(self._writer.write, step, rows, streams, priority)
             first = wait_for_rate_limit(core.settings.limit, write)
-        self._checks.after_add(core.require(), self._streams, next_obs)
         return np.arange(first, first + count, dtype=INT64) if rows else first
 
     def end_episode(self, stream: int | None) -> None:
@@ -90,6 +91,8 @@ class Appender:
         self._require_open()
         if streams := self._core.own_streams if self._is_own else self._streams:
             streams.end_episodes(stream)
+        if self._checks:
+            self._checks.ends_by_hand += 1
 
     def close(self) -> None:
         with self._core.setup_lock:
@@ -98,7 +101,7 @@ class Appender:
             self._streams.close()
 
     def _begin(
-        self, step: dict[str, Any], rows: tuple[int, ...], streams: Array, priority: Any
+        self, step: dict[str, Any], rows: tuple[int, ...], priority: Any, call: Call
     ) -> int | None:
         """Opens this writer's streams.
 
@@ -111,22 +114,30 @@ class Appender:
             if core.storage is not None:
                 if self._writer is None:  # or else another thread has just opened them
                     loaded = core.own_streams if self._is_own else None
-                    self._bind(core.storage, loaded or _kernel.Streams(core.storage.store))
+                    opened = loaded or _kernel.Streams(core.storage.store)
+                    self._bind(core.storage, opened, self._new_checks(core.storage, opened))
                 return None
             core.require_own()
             examples = {key: step[key] for key in step if key not in STEP_KEYS[3:]}
             schema = infer_schema(examples, bool(rows), core.settings.ragged)
             storage = core.build(schema, convert_step(schema.fields, step, rows))
             opened = _kernel.Streams(storage.store)
-            first = storage.writer(opened).write(step, rows, streams, priority)
+            if checks := self._new_checks(storage, opened):
+                checks.before_add(call)
+            first = storage.writer(opened).write(step, rows, call.streams, priority)
             core.storage = storage
-            self._bind(storage, opened)
+            self._bind(storage, opened, checks)
             return first
 
-    def _bind(self, storage: Storage, streams: _kernel.Streams) -> None:
-        writer = storage.writer(streams)
-        if storage.settings.check_collection:
-            streams.pause_at = FIRST_CHECK
+    def _new_checks(self, storage: Storage, streams: _kernel.Streams) -> CollectionChecks | None:
+        if not self._core.settings.check_collection:
+            return None
+        return CollectionChecks(storage, streams, self._core.looks)
+
+    def _bind(
+        self, storage: Storage, streams: _kernel.Streams, checks: CollectionChecks | None
+    ) -> None:
+        writer, self._checks = storage.writer(streams), checks
         if self._is_own:
             self._core.own_streams = streams
         self._streams, self._writer, self.fast_path = streams, writer, writer.fast_path

@@ -1,188 +1,228 @@
-"""Looks through the newest steps for two bugs of a collection loop, which no single add shows.
+"""Refuses a writer's adds once its steps show a bug of the collection loop.
 
-Each check returns whether the bug is there, or None if the steps can't tell yet.
+No single add shows such a bug. So the fast path pauses now and then, and the writer's newest steps
+are looked over before the add goes on. A refusal stops a run, so any doubt acquits.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relive import _kernel
-from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core import hidden_resets
+from relive._core.recent_steps import RecentSteps, fixed_leaves, given_steps, stored_steps
 from relive._core.storage import Storage
 from relive._schema.fields import match_fields
-from relive._util.casting import Array, equal_or_nan, to_array
-from relive._util.nests import Nest, leaves, map_leaves
-from relive.errors import NotStored, warn
+from relive._util.casting import Array, equal_or_nan, is_tensor, to_array
+from relive._util.nests import leaves
+from relive.errors import NotStored, SchemaError
 
-FIRST_CHECK = 250  # a writer's steps are looked over after so many, and each time they double
-MIN_EXAMPLES, MAX_EXAMPLES, MIN_JUMPS = 8, 32, 4
-CHANCE = 1e-4  # below which a sign isn't taken for an accident
-USUAL_BYTES, MAX_BYTES = 2 << 20, 64 << 20  # of the observations that one check reads
-SCAN_STEPS = 1 << 16
+FIRST_LOOK = 250  # a writer's steps are looked over after so many, and each time they double
+EARLY_LOOK = 6  # for a new writer that gives one array twice, and may last only an episode
+FREE_LOOKS, STEPS_PER_LOOK = 100, 1 << 17
+STILL_STEPS, MIN_JUMPS = 128, 4
+PIECE_BYTES, MAX_BYTES = 2 << 20, 64 << 20  # of observations, read at once
+KEPT_BYTES = 256 << 10  # of the paths that wait for a writer's next look
 
 RESET_ROWS = (
-    "steps that only reset an env seem to be stored as experience: after each episode's end comes "
-    "a row with the final observation as obs, and no reward. That is Gymnasium's next-step "
-    "autoreset. Use relive.integrations.gymnasium.record, or leave those rows out and pass streams="
+    "rows that only reset an env are given as steps: after each episode's end comes a row that "
+    "leads from the final observation to a new start, with no reward. That is Gymnasium's "
+    "next-step autoreset. Use relive.integrations.gymnasium.record, or leave those rows out and "
+    "pass streams="
+)
+RESET_AT_TIMEOUTS = (
+    "the next_obs of each truncated step is the next episode's start, so values would be "
+    "bootstrapped from the wrong state. That is same-step autoreset. Use "
+    "relive.integrations.gymnasium.record, or give the final observation as next_obs, such as "
+    'info["final_obs"]'
 )
 ALIASED = (
-    "obs and next_obs are equal in each step, and yet change from step to step. They seem to be "
-    "one array, which the env overwrites: copy obs before the step. If that is meant, pass "
-    "check_continuity=False"
+    "{obs} and {next_obs} are equal in each step, and yet change from step to step. They are one "
+    "array, which the env overwrites, or obs is assigned too early. Take a copy before the step: "
+    "obs = copy.deepcopy(obs)"
 )
+ALREADY_STORED = (
+    ". The steps that this writer has stored have the same fault, so clear() the buffer or make a "
+    "new one"
+)
+IF_MEANT = ". If the steps are meant to be so, pass check_collection=False to the buffer"
 
 
-class _Examples(NamedTuple):
-    """Each array's second axis has the stream's step before, the step itself, and the one after."""
+class LookBudget:
+    """Bounds the looks that a buffer's many short-lived writers, or its small capacity, ask for."""
 
-    obs: list[Array]
-    next_obs: list[Array]
-    reward: Array
-    flagged: Array
-    valid: Array
+    def __init__(self) -> None:
+        self.spent = 0
+
+    def allows(self, added: int) -> bool:
+        return self.spent < FREE_LOOKS + added // STEPS_PER_LOOK
+
+
+class Call(NamedTuple):
+    """An add that is about to be made, with the caller's own arrays."""
+
+    step: Mapping[str, Any]
+    rows: int
+    streams: Array
 
 
 class CollectionChecks:
-    """Those of one writer. `given` holds the buffer's warnings, none of which is repeated."""
+    """Those of one writer. They judge only its own steps, and refuse only its own adds."""
 
-    def __init__(self, given: set[str]) -> None:
-        self._given, self._cleared = given, set[str]()
-        self._watched: list[tuple[Any, Array]] = []  # leaves of the last add, and what they held
+    def __init__(self, storage: Storage, streams: _kernel.Streams, budget: LookBudget) -> None:
+        self._storage, self._streams, self._budget = storage, streams, budget
+        self._first_id, self._is_new = _next_id(storage), True
+        self._fault: str | None = None
+        self._paths: dict[bool, Array] = {}  # too few to judge, by whether they are at timeouts
+        self._watched: dict[int, tuple[Any, int]] = {}  # a leaf given twice, and its checksum
+        self.ends_by_hand = 0  # calls of `end_episode` since the last look
+        streams.pause_at = 0
 
-    def after_add(self, storage: Storage, streams: _kernel.Streams, next_obs: Nest) -> None:
-        if streams.steps_written < streams.pause_at:
+    def before_add(self, call: Call) -> None:
+        """Raises if the add must be refused. The fast path then stays paused."""
+        streams, written = self._streams, self._streams.steps_written
+        if written < streams.pause_at:
             return
-        streams.pause_at = 2 * streams.steps_written
-        counts = storage.counts()
-        newest = range(
-            counts["added"] - min(counts["size"], streams.steps_written), counts["added"]
-        )
-        checks = {
-            RESET_ROWS: partial(_has_reset_rows, storage, newest),
-            ALIASED: partial(self._is_aliased, storage, newest, next_obs),
-        }
-        for message, check in checks.items():
-            if message not in self._given | self._cleared:
-                with suppress(NotStored):  # another writer has evicted them meanwhile
-                    if found := check():
-                        self._given.add(message)
-                        warn(message)
-                    elif found is not None:
-                        self._cleared.add(message)
-        if self._watched:
-            streams.pause_at = streams.steps_written
+        if self._fault and not self._storage.store.size():
+            self._fault, self._paths, self._watched = None, {}, {}
+        if self._is_new and not self._budget.allows(self._first_id):
+            self._is_new, streams.pause_at = False, STEPS_PER_LOOK
+            return
+        if not self._fault:
+            given_twice = self._given_twice(call)
+            if not self._is_new:
+                self._fault = self._look_at_stored(call, given_twice)
+        if self._fault:
+            raise SchemaError(self._fault + ALREADY_STORED + IF_MEANT)
+        if call.rows >= FIRST_LOOK and (fault := self._look_at_given(call)):
+            raise SchemaError(fault + IF_MEANT)
 
-    def _is_aliased(self, storage: Storage, newest: range, next_obs: Nest) -> bool | None:
-        """Observations never change within a step, and yet do between one step and the next."""
-        if watched := self._watched:
-            self._watched = []
-            return any(_content(leaf).tobytes() != old.tobytes() for leaf, old in watched) or None
-        if not storage.settings.check_continuity:
-            return False
-        steps = _read_examples(storage, np.array(newest[-MAX_EXAMPLES:], np.int64))
-        if steps is None:
-            return False
-        rows = steps.valid[:, 0] & ~steps.flagged[:, 0] & ~steps.flagged[:, 1]
-        if rows.sum() < MIN_EXAMPLES:
-            return None
-        pairs = [(o[rows], n[rows]) for o, n in zip(steps.obs, steps.next_obs, strict=True)]
-        stands_still = [_equal(o[:, 1], n[:, 1]).all() for o, n in pairs]
-        jumps = [np.sum(~_equal(n[:, 0], o[:, 1])) >= MIN_JUMPS for o, n in pairs]
-        if all(stands_still):
-            return any(jumps) or None
-        # A goal that was relabelled by hand looks the same. So see whether it is overwritten.
-        given = match_fields(storage.fields["next_obs"], next_obs, ("next_obs",))
-        given = (pair for pair in given if not pair[0].ragged)
-        self._watched = [
-            (leaf, _content(leaf))
-            for (_, leaf), still, jump in zip(given, stands_still, jumps, strict=True)
-            if still and jump
+        self._budget.spent += not self._is_new or call.rows >= FIRST_LOOK
+        watches = given_twice if call.streams.size == call.rows else {}
+        self._watched = {number: (leaf, _checksum(leaf)) for number, leaf in watches.items()}
+        streams.pause_at = written + self._steps_to_next_look(written, call.rows)
+        self._is_new, self.ends_by_hand = False, 0
+
+    def _steps_to_next_look(self, written: int, rows: int) -> int:
+        if self._is_new and self._watched and self._first_id >= FIRST_LOOK:
+            return EARLY_LOOK * rows
+        steps = max(written, FIRST_LOOK - written)
+        if self._paths and self._budget.allows(_next_id(self._storage)):
+            # More paths are wanted, and would be evicted unseen.
+            return min(steps, max(self._storage.settings.capacity, FIRST_LOOK))
+        return steps
+
+    def _look_at_stored(self, call: Call, given_twice: dict[int, Any]) -> str | None:
+        overwritten = [
+            number
+            for number, (leaf, checksum) in self._watched.items()
+            if number in given_twice and _checksum(leaf) != checksum
         ]
-        return None if self._watched else False
-
-
-def _content(leaf: Any) -> Array:
-    return to_array("next_obs", leaf).copy()
-
-
-def _has_reset_rows(storage: Storage, newest: range) -> bool | None:
-    """Every episode that follows a flagged end begins where that one ended, and with no reward."""
-    steps = _read_examples(storage, _episode_starts(storage, newest))
-    if steps is None:
-        return False
-    rows = steps.flagged[:, 0] & steps.valid.all(axis=1)
-    pairs = [(o[rows], n[rows]) for o, n in zip(steps.obs, steps.next_obs, strict=True)]
-    moves = np.any([~_equal(o[:, 1], n[:, 1]) for o, n in pairs], axis=0)
-    pays: Any = steps.reward[rows][moves].any(axis=2)
-    follows = all(_equal(n[moves, 0], o[moves, 1]).all() for o, n in pairs)
-    if not follows or pays[:, 1].any() or steps.flagged[rows, 1][moves].any():
-        return False
-    if len(pays) < MIN_EXAMPLES:
+        with suppress(NotStored):  # another writer has evicted them meanwhile
+            steps = stored_steps(self._storage, self._streams, call.streams, self._first_id)
+            if steps is not None:
+                by_hand = self.ends_by_hand * int(np.sum(~steps.follows))
+                aliased = self._find_aliasing(steps, overwritten, by_hand)
+                return aliased or self._find_resets(steps, self._paths)
         return None
-    # An env that goes on after a lost life or a time limit can look the same. But a reset stands
-    # out from the steps around it: it alone pays nothing, or it moves the observation much further.
-    if (1 - pays[:, ::2].mean(axis=0).min()) ** len(pays) < CHANCE:
-        return True
-    with np.errstate(all="ignore"):
-        distances = (np.abs(n.astype(float) - o).mean(axis=2) for o, n in pairs if o.size)
-        return any(map(_middle_stands_out, distances)) or None
 
+    def _look_at_given(self, call: Call) -> str | None:
+        """A call with many steps may be its writer's last, so it is judged by itself too."""
+        steps = given_steps(self._storage, *call)
+        return self._find_aliasing(steps, [], 0) or self._find_resets(steps, {})
 
-def _middle_stands_out(distances: Array) -> bool:
-    """Of three steps in a row, any is the longest a third of the time by chance."""
-    count, means = len(distances), distances.mean(axis=0)
-    longest = int(np.sum(distances[:, 1] > distances[:, ::2].max(axis=1)))
-    by_chance = sum(comb(count, k) * 2 ** (count - k) for k in range(longest, count + 1)) / 3**count
-    return bool(
-        means[1] > 2 * means[::2].max() > 0 and longest >= 0.75 * count and by_chance < CHANCE
-    )
-
-
-def _episode_starts(storage: Storage, newest: range) -> Array:
-    read, found = storage.reader(_plan_of_starts), np.empty(0, np.int64)
-    for end in range(newest.stop, newest.start, -SCAN_STEPS):
-        ids = np.arange(max(end - SCAN_STEPS, newest.start), end, dtype=np.int64)
-        found = np.concatenate([ids[read(ids, 1, 0.0, 0.0, None)], found])
-        if len(found) >= 2 * MAX_EXAMPLES:
-            break
-    # The very newest may have no step after them yet.
-    return found[:: len(found) // MAX_EXAMPLES + 1].copy()
-
-
-def _read_examples(storage: Storage, ids: Array) -> _Examples | None:
-    """None if the observations are too large to be looked at, or there are none."""
-    size = sum(field.nbytes for field in leaves(storage.fields["obs"]))
-    ids = ids[: max(USUAL_BYTES // (6 * size + 1), 2 * MIN_EXAMPLES)]
-    if not size or 6 * size * len(ids) > MAX_BYTES:
+    def _find_resets(self, steps: RecentSteps, kept: dict[bool, Array]) -> str | None:
+        """Adds the paths in `kept` to the evidence, and leaves there those that are too few."""
+        fields = list(leaves(self._storage.fields["obs"]))
+        size = sum(field.nbytes for field in fields)
+        most = min(MAX_BYTES // (6 * size + 1), hidden_resets.MAX_PATHS)
+        # What can't be measured might be just what carries on from one episode to the next.
+        is_measurable = all(not f.ragged and f.dtype.kind in "biuf" for f in fields)
+        if not size or not is_measurable or most < hidden_resets.MIN_PATHS:
+            return None
+        for at_timeouts, find, fault in (
+            (False, hidden_resets.paths_after_flags, RESET_ROWS),
+            (True, hidden_resets.paths_at_timeouts, RESET_AT_TIMEOUTS),
+        ):
+            new, old = find(steps, most), kept.pop(at_timeouts, None)
+            if new is None or not (parts := [p for p in (old, new) if p is not None and len(p)]):
+                continue
+            paths = hidden_resets.distinct(np.concatenate(parts))
+            if hidden_resets.hides_a_reset(paths[-most:], at_timeouts):
+                return fault
+            if max(len(new), len(paths)) < most and paths.nbytes <= KEPT_BYTES:
+                kept[at_timeouts] = paths
         return None
-    around = _kernel.SequenceShape(1, 2, True, True, False)
-    values = storage.to_host(storage.reader(_plan_of_examples)(ids, 1, 0.0, 0.0, around))
-    obs, next_obs, reward, terminated, truncated, valid = values
 
-    def flat(array: Array) -> Array:
-        return array.reshape(len(ids), 3, int(np.prod(array.shape[2:])))
+    def _find_aliasing(
+        self, steps: RecentSteps, overwritten: list[int], ends_by_hand: int
+    ) -> str | None:
+        """Finds observations that never change within a step, and yet jump between steps.
 
-    observations = ([flat(leaf) for leaf in leaves(nest)] for nest in (obs, next_obs))
-    return _Examples(
-        next(observations), next(observations), flat(reward), terminated | truncated, valid
-    )
+        Args:
+            overwritten: The leaves for which one array was given twice, and has changed since.
+            ends_by_hand: How many of the jumps `end_episode` might explain.
+        """
+        storage = self._storage
+        obs, next_obs = fixed_leaves(storage, "obs"), fixed_leaves(storage, "next_obs")
+        goes_on = ~(steps.terminated | steps.truncated)
+        rows = np.flatnonzero(goes_on[:-1] & steps.follows[1:] & goes_on[1:])[-STILL_STEPS:]
+        sees_all = len(obs) == len(list(leaves(storage.fields["obs"])))
+        # Without an array that was seen to be overwritten, it takes many steps and every leaf.
+        enough = min(STILL_STEPS, max(storage.settings.capacity // 2, STILL_STEPS // 4))
+        values_suffice = sees_all and storage.settings.check_continuity and len(rows) >= enough
+        if not obs or not len(rows) or not (overwritten or values_suffice):
+            return None
+
+        is_still, jumps = np.ones(len(obs), bool), np.zeros(len(obs), int)
+        piece = max(PIECE_BYTES // (4 * sum(field.nbytes for field in obs) + 1), 1)
+        for part in np.split(rows, range(min(piece, 2), len(rows), piece)):
+            values = steps.read(np.append(part, part + 1))
+            for number, (before, after) in enumerate(zip(*values[:2], strict=True)):
+                is_still[number] &= equal_or_nan(before, after).all()
+                continues = equal_or_nan(after[: len(part)], before[len(part) :]).all(axis=1)
+                jumps[number] += np.sum(~continues)
+            if not (is_still[overwritten].any() or is_still.all()):
+                return None
+
+        jumps -= ends_by_hand
+        is_whole, mostly_jumps = sees_all and is_still.all(), 2 * jumps > len(rows)
+        if is_whole and values_suffice and mostly_jumps.any():
+            return ALIASED.format(obs="obs", next_obs="next_obs")
+        # One leaf that seldom jumps may be a goal, which is rightly changed between steps.
+        is_aliased = is_still & (jumps >= MIN_JUMPS) & (is_whole | mostly_jumps)
+        found = next((number for number in overwritten if is_aliased[number]), None)
+        if found is None:
+            return None
+        return ALIASED.format(obs=obs[found].name, next_obs=next_obs[found].name)
+
+    def _given_twice(self, call: Call) -> dict[int, Any]:
+        """The arrays that are in both `obs` and `next_obs`, by their number among fixed leaves."""
+        obs, next_obs = (
+            [
+                leaf
+                for field, leaf in match_fields(self._storage.fields[key], call.step[key], (key,))
+                if not field.ragged
+            ]
+            for key in ("obs", "next_obs")
+        )
+        pairs = enumerate(zip(obs, next_obs, strict=True))
+        return {number: leaf for number, (leaf, other) in pairs if _is_one_array(leaf, other)}
 
 
-def _equal(a: Array, b: Array) -> Any:
-    return equal_or_nan(a, b).all(axis=1)
+def _is_one_array(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a is b or (np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data)
+    if is_tensor(a) and is_tensor(b):
+        return bool(a.is_set_to(b)) if a.device == b.device and not a.is_sparse else False
+    return a is b and isinstance(a, list)
 
 
-def _plan_of_starts(storage: Storage) -> Nest:
-    return Output(RowSet.FIRST, OutputKind.IS_FIRST)
+def _checksum(leaf: Any) -> int:
+    return hash(to_array("obs", leaf).tobytes())
 
 
-def _plan_of_examples(storage: Storage) -> Nest:
-    fields = storage.fields
-    flags = OutputKind.TERMINATED, OutputKind.TRUNCATED, OutputKind.VALID
-    fixed = (tuple(f for f in leaves(fields[name]) if not f.ragged) for name in ("obs", "next_obs"))
-    wanted = *fixed, fields["reward"], *flags
-    return map_leaves(lambda what: Output(RowSet.FIRST, what), wanted)
+def _next_id(storage: Storage) -> int:
+    return storage.store.oldest_id() + storage.store.size()

@@ -5,6 +5,8 @@ import threading
 from importlib import import_module
 
 from relive import _kernel
+from relive._core.breaks import BreakCheck
+from relive._core.collection_checks import LookBudget
 from relive._core.footprint import Example, check_size
 from relive._core.lineage import branched, new_lineage
 from relive._core.memory import Files, new_files
@@ -22,12 +24,6 @@ NEEDS_SCHEMA = (
     "a shared buffer needs its schema before another process gets it: pass schema=, or add a "
     "step first"
 )
-MOSTLY_BREAKS = (
-    "most steps begin a new episode, because their obs isn't the next_obs of their stream's last "
-    "step, so windows hold a single step. Give each environment its own stream. In a game, "
-    "next_obs is what the player sees at its next turn. If observations change between steps on "
-    "purpose, pass check_continuity=False to trust the flags alone"
-)
 
 
 class Core:
@@ -36,7 +32,7 @@ class Core:
     Attributes:
         storage: None until the schema is known, which may be at the first add.
         own_streams: The streams of the buffer's own `add`, with which a loaded buffer goes on.
-        warnings: The messages that have been given, or aren't to be. None is repeated.
+        looks: How often its writers' steps have been looked over for bugs of collection.
         bases: The incremental saves to which the next one can add.
         background: The saves in the background that have failed.
         lineage: Which steps it has in common with its checkpoints and copies.
@@ -52,7 +48,8 @@ class Core:
         self.own_streams: _kernel.Streams | None = None
         self.closed = False
         self.process = os.getpid()
-        self.warnings: set[str] = set()
+        self.looks = LookBudget()
+        self._breaks = BreakCheck()
         self.bases = Bases()
         self.background = BackgroundSaves()
         self.lineage = new_lineage()
@@ -110,11 +107,10 @@ class Core:
             self.lineage = branched(self.lineage, storage.counts())
         self.process = os.getpid()
 
-    def warn_of_breaks(self, storage: Storage) -> None:
+    def check_breaks(self, storage: Storage) -> None:
         """Called before a read that follows the links between steps."""
-        if MOSTLY_BREAKS not in self.warnings and storage.store.mostly_breaks():
-            self.warnings.add(MOSTLY_BREAKS)
-            warn(MOSTLY_BREAKS)
+        if storage.store.mostly_breaks():
+            self._breaks.before_read(storage)
 
     def close(self) -> None:
         with self.turn:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from relive import _kernel
-from relive._core.collection_checks import ALIASED, RESET_ROWS
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.buffer import Buffer
@@ -42,7 +41,7 @@ class Shelf:
     def __init__(self, ring: Buffer, kept: Pieces | None = None) -> None:
         """The ring has twice the capacity. `kept` are the pieces that it has, lowest first."""
         self.ring, self.capacity = ring, ring.capacity // 2
-        ring._core.warnings |= {ALIASED, RESET_ROWS}  # the source has looked the steps over
+        ring._core.settings.check_collection = False  # the source has looked the steps over
         self.catalogue = _kernel.Catalogue()
         self._move: tuple[Writer, int, int] | None = None  # so many pieces, to this id
         if kept is not None:
