@@ -9,7 +9,7 @@ A path is the four observations around three steps in a row, of which the middle
 An array of paths has the shape `(paths, 4, numbers in an observation)`.
 """
 
-from math import comb, log, sqrt
+from math import comb, exp, log, sqrt
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from relive._util.casting import Array, equal_or_nan
 
 MIN_PATHS, MAX_PATHS = 16, 64
 FIRST_READ = 4  # so many ends nearly always acquit a right loop
-LEAP = 1.5  # times the usual length of a step
-CHANCE = 1e-6  # for the test of the steps' lengths, which is only one of those that must all agree
+LEAP = 1.5  # a reset is at least so many times as long as the steps around it
+CHANCE, CHANCE_FOR_EACH = 1e-6, 1e-4  # of single tests, all of which must agree
 
 
 def paths_after_flags(steps: RecentSteps, most: int) -> Array | None:
@@ -61,7 +61,8 @@ def hides_a_reset(paths: Array, at_timeouts: bool) -> bool:
     """Whether the middle steps of these distinct paths can only be resets."""
     if len(paths) < MIN_PATHS or _has_a_clock(paths):
         return False
-    if at_timeouts and _may_be_a_cycle(paths):
+    # After a flag, a leap to a single observation is a reset even from states that lead only there.
+    if (at_timeouts or (paths[:, 2] != paths[0, 2]).any()) and _may_be_a_cycle(paths):
         return False
     paths = paths[:, :, (paths != paths[0, 0]).any(axis=(0, 1))].astype(float)
     if not paths.size or not np.isfinite(paths).all():
@@ -94,12 +95,11 @@ def _may_be_a_cycle(paths: Array) -> bool:
 def _forgets_everything(paths: Array) -> bool:
     count, _, numbers = paths.shape
     moves = np.abs(np.diff(paths, axis=1))
-    usual, leap = moves[:, 0].mean(axis=0), moves[:, 1].mean(axis=0)
     is_lively = _is_lively(paths)
 
-    # No number may go on as in any step: as far as usual, and spread as widely as before.
-    widening = paths[:, 2].std(axis=0) / paths[:, 1].std(axis=0)
-    if (is_lively & (leap < LEAP * usual) & ~(widening < 0.5) & ~(widening > 2)).any():
+    # Each number that moves at all often must plainly leap, or be drawn into a narrow range.
+    is_upset = _chance_of_leaps(moves) < CHANCE_FOR_EACH
+    if (is_lively & ~is_upset & ~_narrows(paths[:, 1], paths[:, 2])).any():
         return False
 
     # No number may depend on its last value by more than the luckiest of so many would by chance.
@@ -113,7 +113,20 @@ def _forgets_everything(paths: Array) -> bool:
     least = 0.5 if (paths[:, 2] == paths[0, 2]).all() else max(3.5 / sqrt(count), 0.5)
     is_state = is_lively & (memory > least)
     scale = moves[:, :, is_state].mean(axis=(0, 1))
-    return bool(is_state.any()) and _middle_is_longest((moves[:, :, is_state] / scale).sum(axis=2))
+    lengths = (moves[:, :, is_state] / scale).sum(axis=2, keepdims=True)
+    before, leap, after = lengths.mean(axis=(0, 2))
+    return bool(leap > LEAP * max(before, after) and _chance_of_leaps(lengths)[0] < CHANCE)
+
+
+def _narrows(before: Array, after: Array) -> Array:
+    """For each column, by two measures, since outliers sway the one and ties the other."""
+    wide, narrow = (
+        np.stack([values.std(axis=0), np.ptp(np.quantile(values, [0.25, 0.75], axis=0), axis=0)])
+        for values in (before, after)
+    )
+    factor = exp(5.5 / sqrt(len(before)))  # 4 for the fewest paths, and 2 for the most
+    narrows: Array = (narrow <= wide / factor).all(axis=0)
+    return narrows
 
 
 def _unit_ranks(values: Array) -> Array:
@@ -131,9 +144,9 @@ def _unit_ranks(values: Array) -> Array:
     return unit
 
 
-def _middle_is_longest(lengths: Array) -> bool:
-    """Of three steps in a row, each is the longest a third of the time by chance."""
-    count, means = len(lengths), lengths.mean(axis=0)
-    longest = int(np.sum(lengths[:, 1] > lengths[:, ::2].max(axis=1)))
-    by_chance = sum(comb(count, k) * 2 ** (count - k) for k in range(longest, count + 1)) / 3**count
-    return bool(by_chance < CHANCE and means[1] > LEAP * means[::2].max())
+def _chance_of_leaps(lengths: Array) -> Array:
+    """For each column, that the middle step is so often the longest, where any of three may be."""
+    count = len(lengths)
+    chances = [comb(count, k) * 2 ** (count - k) / 3**count for k in range(count, -1, -1)]
+    longest = np.sum(lengths[:, 1] > lengths[:, ::2].max(axis=1), axis=0)
+    return np.cumsum(chances)[count - longest]
