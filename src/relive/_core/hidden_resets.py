@@ -149,4 +149,5 @@ def _chance_of_leaps(lengths: Array) -> Array:
     count = len(lengths)
     chances = [comb(count, k) * 2 ** (count - k) / 3**count for k in range(count, -1, -1)]
     longest = np.sum(lengths[:, 1] > lengths[:, ::2].max(axis=1), axis=0)
-    return np.cumsum(chances)[count - longest]
+    tails: Array = np.cumsum(chances)[count - longest]
+    return tails
