@@ -69,6 +69,7 @@ class Schema:
     def from_example(cls, obs: Any, action: Any, reward: Any = 0.0, **extras: Any) -> Schema:
         """The schema of one step's values. Pass `reward` only if it is a vector.
 
+        A reward of one value is a scalar, except in the joint steps of a team of one.
         A `Ragged` stands for a ragged field of such values, and a `str` for text.
         """
         return infer_schema(
@@ -126,7 +127,17 @@ def refuse_ragged(schema: Schema, reason: str) -> None:
 def infer_schema(values: Mapping[str, Any], batched: bool, ragged: Collection[str] = ()) -> Schema:
     """The schema of a step's values, which if `batched` have a leading axis of rows."""
     fields = {name: infer_fields((name,), one, batched, ragged) for name, one in values.items()}
+    reward = fields["reward"]
+    if isinstance(reward, Field) and reward.shape == (1,) and not _is_team_of_one(fields):
+        fields["reward"] = replace(reward, shape=())
     return with_ragged(Schema(fields), ragged)
+
+
+def _is_team_of_one(fields: Mapping[str, Nest]) -> bool:
+    """Whether this is a joint step of one agent, whose reward has the agents' axis as these do."""
+    masks = fields.get("alive"), fields.get("next_alive")
+    has_masks = all(isinstance(m, Field) and (m.shape, m.dtype) == ((1,), BOOL) for m in masks)
+    return has_masks and isinstance(fields["obs"], dict)
 
 
 def with_ragged(schema: Schema, names: Collection[str]) -> Schema:
@@ -151,8 +162,8 @@ def with_ragged(schema: Schema, names: Collection[str]) -> Schema:
 
 def _as_reward(field: Nest) -> Field:
     is_fixed = isinstance(field, Field) and not field.ragged
-    if is_fixed and math.prod(field.shape) == 1:
-        return Field(("reward",), (), FLOAT32)
     if is_fixed and len(field.shape) == 1 and field.shape[0] > 0:
         return Field(("reward",), field.shape, FLOAT32)
+    if is_fixed and math.prod(field.shape) == 1:
+        return Field(("reward",), (), FLOAT32)
     raise SchemaError(f"reward: expected a scalar or a vector for each step, got {field}")

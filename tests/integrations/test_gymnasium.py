@@ -1,3 +1,4 @@
+import os
 from collections import deque
 from functools import partial
 
@@ -222,16 +223,98 @@ def test_attached_values_are_copied_and_the_first_action_does_not_narrow_the_dty
         env.attach(action=5)
 
 
-def test_a_step_after_an_end_is_not_left_out_in_silence():
+def test_a_step_after_an_end_is_stored():
     """As when a lost life terminates, and the game goes on."""
     env = record(Counter(0, 2), buffer := relive.Buffer(9))
     env.unwrapped.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # a vector env's leftover
     env.reset()
-    env.step(0), env.step(0)
-    with pytest.warns(relive.ReliveWarning, match="episode has ended.* until it is reset"):
+    for _ in range(4):
         env.step(0)
-    env.step(0)
-    assert moves(buffer) == [(0, 1), (1, 2), (3, 4)]
+    assert moves(buffer) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    assert buffer.get(buffer.ids(), n_step=9, gamma=1).steps.tolist() == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+@pytest.mark.parametrize(("end", "lengths"), [("reset", [2]), ("close", []), ("drop", [])])
+def test_only_a_reset_makes_an_unfinished_episode_whole(is_vector, end, lengths):
+    inner = SyncVectorEnv([partial(Counter, 0, 9)]) if is_vector else Counter(0, 9)
+    env = record(inner, buffer := relive.Buffer(9))
+    env.reset()
+    for _ in range(2):
+        env.step([0] if is_vector else 0)
+    if end != "drop":
+        getattr(env, end)()
+    del env
+    assert (len(buffer), buffer.episodes().length.tolist()) == (2, lengths)
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_step_after_a_failed_one_is_refused_until_a_reset(is_vector):
+    class Flaky(Counter):
+        def step(self, action):
+            result = super().step(action)
+            if action:
+                raise ConnectionError("lost")
+            return result
+
+    inner = SyncVectorEnv([partial(Flaky, 0, 9)] * 2) if is_vector else Flaky(0, 9)
+    good, bad = ([0, 0], [1, 1]) if is_vector else (0, 1)
+    env = record(inner, buffer := relive.Buffer(9))
+    env.reset()
+    env.step(good)
+    with pytest.raises(ConnectionError, match="lost"):
+        env.step(bad)
+    with pytest.raises(gym.error.ResetNeeded, match=r"didn't finish.* Call reset\(\)"):
+        env.step(good)
+    if is_vector:
+        with pytest.raises(gym.error.ResetNeeded, match="with no reset_mask"):
+            env.reset(options={"reset_mask": np.array([True, False])})
+    env.reset()
+    env.step(good)
+    assert moves(buffer) == sorted([(0, 1), (50, 51)] * (1 + is_vector))
+    assert buffer.num_episodes == 0  # the first has lost a step
+
+
+def test_a_failure_is_final_where_even_a_reset_leaves_the_envs_unknown():
+    class Flaky(gym.vector.VectorWrapper):
+        def step(self, actions):
+            self.env.step(actions)
+            raise ConnectionError("lost")
+
+    inner = AsyncVectorEnv([partial(Counter, 0, 1)], shared_memory=False)
+    envs = record(Flaky(inner), relive.Buffer(9))
+    with pytest.raises(ConnectionError, match="lost"):
+        run(envs, None, 1)
+    with pytest.raises(RuntimeError, match="record a new AsyncVectorEnv"):
+        envs.reset()
+    envs.close()
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_python_floats_in_extras_keep_their_precision(mode):
+    class Timed(Counter):
+        def observe_at(self, info):
+            return info | {"time": 1.7e9 + self.t / 8, "times": [1.7e9 + self.t / 8]}
+
+        def reset(self, **options):
+            obs, info = super().reset(**options)
+            return obs, self.observe_at(info)
+
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, self.observe_at(info)
+
+    makers = [partial(Timed, 0, 2), partial(Timed, 0, 3)]
+    inner = SyncVectorEnv(makers, autoreset_mode=mode) if mode else Timed(0, 9)
+    env = record(inner, buffer := relive.Buffer(99), obs_info="time", step_info="times")
+    if mode:
+        run(env, mode, 7)
+    else:
+        env.reset(), env.step(0), env.step(0)
+    batch = buffer.get(buffer.ids())
+    times = 1.7e9 + batch.obs["more"][0] % 50 / 8
+    assert_same((batch.time, batch.next_time), (times, times + 1 / 8))
+    assert_same(batch.times[:, 0], batch.next_time)
 
 
 def test_an_env_may_say_that_it_resets_itself():
@@ -264,13 +347,12 @@ def test_an_autoreset_step_is_left_out_even_if_a_wrapper_hides_the_end():
     assert buffer.get([0], n_step=2, gamma=1).steps.tolist() == [1]
 
 
-def test_a_finished_env_that_steps_on_with_autoreset_disabled_is_reported():
+def test_a_finished_env_that_steps_on_with_autoreset_disabled_is_stored():
     envs = record(counters(AutoresetMode.DISABLED, AsyncVectorEnv), buffer := relive.Buffer(9))
     run(envs, None, 2)
-    with pytest.warns(relive.ReliveWarning, match="episode has ended.*reset_mask"):
-        envs.step([0, 0])
+    envs.step([0, 0])
     envs.close()
-    assert moves(buffer) == [(0, 1), (1, 2), (20, 21), (21, 22), (22, 23)]
+    assert moves(buffer) == [(0, 1), (1, 2), (2, 3), (20, 21), (21, 22), (22, 23)]
 
 
 def test_gymnasium_s_jax_env_resets_a_finished_env_again_after_a_reset():
@@ -414,7 +496,7 @@ def test_infos_of_several_types_are_joined_exactly():
     others = objects(None, torch.tensor(0.5, requires_grad=True))
     make = partial(Scripted, np.float32, final_info={"x": np.array([ODD, 0])}, x=others)
     assert step_once(make(), step_info="x").x.tolist() == [ODD, 0.5]
-    schema = relive.Schema.from_example(np.zeros(2), np.zeros(2), x=0.0)
+    schema = relive.Schema.from_example(np.zeros(2), np.zeros(2), x=np.float32(0))
     with pytest.raises(relive.SchemaError, match="x: expected values that float32 can hold"):
         step_once(make(), schema=schema, step_info="x")
 
@@ -437,7 +519,8 @@ def test_attached_rows_in_any_container_skip_the_reset_step(container):
         envs.attach(seen=container(obs["at"][:, 0].tolist()), priority=[3])
         obs, *_ = envs.step([0, 0])
     batch = buffer.get(buffer.ids())
-    assert_same(batch.seen, batch.obs["at"][:, 0])
+    dtype = np.float64 if container in (list, deque) else np.float32  # those hold Python's floats
+    assert_same(batch.seen, batch.obs["at"][:, 0].astype(dtype))
     assert buffer.priorities(batch.id).tolist() == [3] * 7
 
 
@@ -468,13 +551,19 @@ def test_a_gymnasium_without_autoreset_modes_is_told_to_upgrade():
     assert "pip install 'gymnasium>=1.1'" in run_python(code)
 
 
-def test_a_writer_in_a_forked_process_is_reported():
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_an_env_that_records_into_a_forked_copy_is_refused():
     code = """
-        import os, warnings, relive
+        import os, gymnasium, relive
+        from relive.integrations.gymnasium import record
         buffer = relive.Buffer(9)
         if os.fork() == 0:
-            warnings.showwarning = lambda message, *_: print(message)
-            buffer.writer()
+            env = record(gymnasium.make("CartPole-v1"), buffer)
+            env.reset()
+            try:
+                env.step(0)
+            except relive.ReliveError as error:
+                print(error)
         else:
             os.wait()
     """

@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import warnings
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
@@ -249,23 +248,23 @@ def assert_survives_ctrl_c_anywhere(make, calls):
         log, buffer = {}, relive.Buffer(99, check_continuity=False)
         env, finished, after = record(make(log), buffer, **KEYS), [], set()
         env.reset()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for index, call in enumerate(calls):
-                if index == 3:
-                    after = set(log)
+        for index, call in enumerate(calls):
+            if index == 3:
+                after = set(log)
+            try:
                 with (
                     suppress(KeyboardInterrupt),
                     interrupted(line) if index == 2 else nullcontext(),
                 ):
                     call(env)
                     finished.append(index)
+            except gym.error.ResetNeeded:
+                assert (index, 2 in finished, set(log)) == (3, False, after)
+                env.reset()
         rows = stored(buffer)
         assert set(rows) <= set(log.items())
         assert len(set(rows)) == len(rows)
-        missing = log.keys() - after - dict(rows).keys()
-        assert len(missing) <= getattr(env, "num_envs", 1)
-        assert not missing or "didn't finish" in str(caught[0].message)
+        assert log.keys() - after <= dict(rows).keys()
         if 2 in finished:
             assert line > 10
             assert rows == list(log.items())

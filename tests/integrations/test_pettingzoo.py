@@ -1,11 +1,13 @@
 """What `record` stores of real envs, against a log that is kept beside it."""
 
+import sys
 from copy import deepcopy
 from functools import partial
 
 import numpy as np
 import pettingzoo
 import pytest
+from gymnasium.spaces import Discrete
 from mpe2 import simple_speaker_listener_v4, simple_spread_v4
 from pettingzoo.test import api_test, parallel_api_test, state_test
 from pettingzoo.utils import parallel_to_aec
@@ -30,6 +32,26 @@ TURNS = {
     "spread": (partial(simple_spread_v4.env, max_cycles=4), {}),
     "arena": (lambda: parallel_to_aec(Arena(joins_at=0)), INFO),
 }
+
+
+class Crowd(pettingzoo.ParallelEnv):
+    """Any number of agents, who are paid the time and terminate at 3."""
+
+    metadata, render_mode = {}, None
+    observation_space = action_space = staticmethod(lambda agent: Discrete(4))
+
+    def __init__(self, count):
+        self.possible_agents = list(range(count))
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.time += 1
+        self.agents = self.agents if self.time < 3 else []
+        values = self.time, float(self.time), self.time == 3, False, {}
+        return [dict.fromkeys(actions, value) for value in values]
 
 
 def buffers_for(env, capacity=1000):
@@ -73,7 +95,7 @@ def own_row(env, agent, options, obs, action, reward, next_obs, flags, infos):
     if options:
         masks = [mask_in(env, agent, info) for info in infos]
         row |= {"action_mask": masks[0], "next_action_mask": masks[1]}
-        row["hits"] = np.float32(infos[1]["hits"])
+        row["hits"] = np.float64(infos[1]["hits"])
     return row | {"agent": np.int64(env.possible_agents.index(agent))}
 
 
@@ -106,7 +128,7 @@ def test_joint_steps(name):
         for prefix in ("", "next_") if options else ():
             infos = step[f"{prefix}infos"]
             row[f"{prefix}action_mask"] = {a: mask_in(env, a, infos.get(a, {})) for a in agents}
-            row["hits"] = {a: np.float32(infos[a]["hits"] if a in acted else 0) for a in agents}
+            row["hits"] = {a: np.float64(infos[a]["hits"] if a in acted else 0) for a in agents}
         rows.append(row)
     assert_holds(buffer, rows)
     assert any(row["truncated"] for row in rows)
@@ -174,7 +196,7 @@ def test_the_loser_s_last_move_has_the_reward_of_the_winner_s_turn():
     env = record(TURNS["tic-tac-toe"][0](), buffer := relive.Buffer(99))
     play_moves(env, 0, 3, 1, 4, 2)  # and no last turns
     play_moves(env, 8, 7, 6)  # given up
-    env.close()
+    env.reset()
     batch = buffer.get(buffer.ids(), n_step=9, gamma=1)
     rows = zip(batch.action.tolist(), batch.reward.tolist(), batch.discount.tolist(), strict=True)
     won, lost = [(move, 1, 0) for move in (0, 1, 2)], [(move, -1, 0) for move in (3, 4)]
@@ -182,7 +204,71 @@ def test_the_loser_s_last_move_has_the_reward_of_the_winner_s_turn():
     assert buffer.num_episodes == 4
 
 
-def test_a_game_that_ends_without_last_turns_is_stored_or_warned_of():
+def test_a_game_is_stored_as_soon_as_it_is_over():
+    env = record(TURNS["tic-tac-toe"][0](), buffer := relive.Buffer(99))
+    play_moves(env, 0, 3, 1, 4, 2)
+    assert (len(buffer), sorted(buffer.episodes().total_reward)) == (5, [-1, 1])
+    assert env.agent_selection == "player_2"
+    env.step(None), env.step(None), env.close()
+    assert (len(buffer), buffer.num_episodes) == (5, 2)
+
+
+@pytest.mark.parametrize("kind", ["joint", "streams", "turns"])
+@pytest.mark.parametrize("end", ["reset", "close", "drop"])
+def test_only_a_reset_makes_an_unfinished_episode_whole(kind, end):
+    inner = (TURNS if kind == "turns" else PARALLEL)["spread"][0]()
+    env = record(inner, buffer := relive.Buffer(99), per_agent=kind != "joint")
+    play_moves(env, *[0] * 5 if kind == "turns" else [dict.fromkeys(env.possible_agents, 0)])
+    if end != "drop":
+        getattr(env, end)()
+    del env
+    assert len(buffer) == (1 if kind == "joint" else 3)
+    assert buffer.num_episodes == (len(buffer) if end == "reset" else 0)
+
+
+def test_a_turn_does_the_same_work_with_ten_times_the_agents():
+    def lines_in_a_turn(agents):
+        inner = parallel_to_aec(Crowd(agents))
+        play_moves(env := record(inner, relive.Buffer(99)), *[0] * agents)
+        events, before = [], sys.gettrace()
+
+        def trace(frame, event, _):
+            events.append(event)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            env.step(0), env.step(0)
+        finally:
+            sys.settrace(before)
+        return len(events)
+
+    # PettingZoo itself clears each agent's reward once a round, in two lines.
+    assert lines_in_a_turn(50) - lines_in_a_turn(5) <= 2 * 45
+
+
+def test_a_team_of_one_keeps_its_agent_axis(tmp_path):
+    env = record(Crowd(1), buffer := relive.Buffer(9))
+    play_moves(env, *[{0: 0}] * 3)
+    buffer.save(tmp_path / "team")
+    (archive := relive.Archive(9)).collect(buffer)
+    for source in (buffer, relive.Buffer.load(tmp_path / "team"), deepcopy(buffer), archive):
+        batch = source.sample_episodes(1, n_step=2, gamma=0.5)[0]
+        assert (batch.reward * batch.alive).tolist() == [[2], [3.5], [3]]
+        assert relive.td_target(batch, 4.0 * batch.next_alive).tolist() == [[3], [3.5], [3]]
+    assert buffer.episodes().total_reward.tolist() == [[6]]
+    assert buffer.sample_sequences(4, 2).reward.shape == (4, 2, 1)
+
+
+def test_any_other_reward_of_one_value_is_a_scalar(tmp_path):
+    buffer = relive.Buffer(9)
+    buffer.add({"a": 0}, 0, np.ones(1), {"a": 1}, False, False, alive=np.ones(1, bool))
+    buffer.save(tmp_path / "steps")
+    for source in (buffer, relive.Buffer.load(tmp_path / "steps")):
+        assert source.sample(4).reward.shape == (4,)
+
+
+def test_a_game_that_ends_without_last_turns_is_stored_or_refused():
     class Abrupt(pettingzoo.utils.BaseWrapper):
         def step(self, action):
             self.env.step(action)
@@ -193,8 +279,39 @@ def test_a_game_that_ends_without_last_turns_is_stored_or_warned_of():
     assert sorted(buffer.episodes().total_reward) == [-1, 1]
     env = pettingzoo.utils.TerminateIllegalWrapper(record(game().unwrapped, buffer), -1)
     play_moves(env, 0, 3, 0, None, None)
-    with pytest.warns(relive.ReliveWarning, match="apply record outside it"):
+    with pytest.raises(RuntimeError, match="apply record outside it"):
         env.reset()
+    env.reset()
+    assert buffer.num_episodes == 2
+
+
+def test_an_agent_that_leaves_with_no_flag_keeps_its_last_move():
+    class Leaving(pettingzoo.utils.BaseWrapper):
+        def step(self, action):
+            self.env.step(action)
+            if action:
+                self.env.agents = [0]
+
+    env = record(Leaving(parallel_to_aec(Crowd(2))), buffer := relive.Buffer(9))
+    play_moves(env, 0, 1)
+    last = buffer.sample_episodes(1)[0]
+    assert (last.agent.tolist(), last.action.tolist(), last.reward.tolist()) == ([1], [1], [1])
+
+
+def test_a_move_that_failed_half_way_is_not_bridged():
+    class Failing(pettingzoo.utils.BaseWrapper):
+        def step(self, action):
+            self.env.step(action)
+            if action == 8:
+                raise ConnectionError("lost")
+
+    env = record(Failing(TURNS["tic-tac-toe"][0]()), buffer := relive.Buffer(9))
+    with pytest.raises(ConnectionError, match="lost"):
+        play_moves(env, 0, 3, 8)
+    with pytest.raises(RuntimeError, match=r"didn't finish.* Call reset\(\)"):
+        env.step(4)
+    play_moves(env, 0, 3, 1, 4, 2)
+    assert (len(buffer), sorted(buffer.episodes().total_reward)) == (6, [-1, 1])
 
 
 def test_a_joint_episode_ends_although_the_env_still_lists_its_agents():
@@ -309,9 +426,10 @@ def test_no_window_bridges_a_step_that_failed():
     env.step(idle := dict.fromkeys(env.agents, 0))
     with pytest.raises(ConnectionError, match="lost"):
         env.step(idle | {"agent_0": 4})
-    with pytest.warns(relive.ReliveWarning, match="this step isn't recorded"):
+    with pytest.raises(RuntimeError, match=r"didn't finish.* Call reset\(\)"):
         env.step(idle)
-    env.step(idle)
+    play_moves(env, idle)
+    assert buffer.num_episodes == 0
     assert buffer.get(buffer.ids(), n_step=9, gamma=1).steps.tolist() == [1, 1]
 
 

@@ -41,6 +41,8 @@ def record(
     A vector env may use any autoreset mode. Steps that only reset an env are not stored. The
     wrapper has a writer of its own, so any number of them can share a buffer.
 
+    A `reset` in mid-episode makes the episode whole. Closing or dropping the wrapper cuts it.
+
     Args:
         env: An `Env` or a `VectorEnv`. What is stored is what this env gives and takes.
         buffer: Where the steps go: a `Buffer` or a `RemoteBuffer`.

@@ -4,15 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from relive import Schema, SchemaError
-from relive.errors import warn
 from relive.integrations import Recordable
 from relive.integrations._internal import STEP_KEYS
 from relive.integrations.gymnasium.copies import Copier, snapshot
 from relive.integrations.gymnasium.host import gym
 
 AFTER_FAILURE = (
-    "this step isn't recorded: an earlier step or reset didn't finish, so where it started from "
-    "is unknown. Recording goes on with the next one. To lose none, reset after a failure"
+    "an earlier step or reset didn't finish, so the state that this step would start from is "
+    "unknown. Call reset() first"
 )
 
 
@@ -35,13 +34,12 @@ class Recording:
         fields = Schema.from_spaces(*spaces).fields  # refuses a space now, not at the first step
         self._obs_fields, self._action_fields = fields["obs"], fields["action"]
         self._step_keys, self._obs_keys, self._names = info_keys(step_info, obs_info, STEP_KEYS)
-        self._writer, self._copy = writer_of(buffer), Copier(buffer, rows)
+        self._buffer, self._writer, self._copy = buffer, writer_of(buffer), Copier(buffer, rows)
         self._obs: Any = None
         self._obs_extras: dict[str, Any] = {}
         self._attached: dict[str, Any] = {}
         self._running: Any = None  # whether each env's next step is real; None if that is unknown
         self._has_gap = False  # whether a step may have been taken and not stored
-        self._warnings: set[str] = set()
 
     def attach(self, **extras: Any) -> None:
         """Stores these values from the policy, such as `log_prob`, with the next step.
@@ -53,7 +51,7 @@ class Recording:
     def _begin_call(self) -> Any:
         """Assumes the worst, just before the env moves. Returns what `_running` was."""
         if self._has_gap:
-            self._writer.end_episode()  # no window may bridge the lost step
+            self._writer = after_a_cut(self._writer, self._buffer)
         self._has_gap = True
         running, self._running = self._running, None
         return running
@@ -62,14 +60,11 @@ class Recording:
         """A copy of the action, and the extras that are known before the step."""
         if self._obs is None:
             raise gym.error.ResetNeeded("call reset() on the recorded env before step()")
+        if self._running is None:
+            raise gym.error.ResetNeeded(AFTER_FAILURE)
         action = self._copy.of_space(self._action_fields, action)
         extras, self._attached = self._obs_extras | self._attached, {}
         return action, extras
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warn(message)
 
 
 def info_keys(
@@ -91,6 +86,12 @@ def writer_of(buffer: Recordable) -> Any:
         cures = {"tuple": ": unpack it", "Mixture": ": record into one of its members"}
         kind = type(buffer).__name__
         raise TypeError(f"expected a buffer, got a {kind}{cures.get(kind, '')}")
+    return buffer.writer()
+
+
+def after_a_cut(writer: Any, buffer: Recordable) -> Any:
+    """A new writer. The old one's open episodes have lost a step, so they must not be whole."""
+    writer.close()
     return buffer.writer()
 
 

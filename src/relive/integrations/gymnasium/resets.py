@@ -41,8 +41,8 @@ def _differ(old: Any, new: Any) -> bool:
 
 def running_after_reset(
     env: VectorEnv[Any, Any, Any], mode: AutoresetMode, running: Array | None, was_reset: Array
-) -> Array | None:
-    """The envs whose next step is real, or None if that is unknown.
+) -> Array:
+    """The envs whose next step is real. `running` says that of before the reset, if it is known.
 
     Two of Gymnasium's classes still spend a step on the reset of an env that had finished, even
     though it was reset in between.
@@ -50,6 +50,12 @@ def running_after_reset(
     base: Any = env.unwrapped
     if mode is AutoresetMode.NEXT_STEP:
         if isinstance(base, gym.vector.AsyncVectorEnv) and not base.shared_memory:
+            if running is None:
+                raise RuntimeError(
+                    "an earlier step or reset didn't finish, and without shared memory even a "
+                    "reset leaves it unknown which envs will only reset at their next step. "
+                    "Build and record a new AsyncVectorEnv"
+                )
             return running
         # By name, so that JAX need not be imported.
         if any(kind.__name__ == "FunctionalJaxVectorEnv" for kind in type(base).__mro__):

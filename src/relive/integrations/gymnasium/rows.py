@@ -48,7 +48,7 @@ def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
     if varies_in_size and getattr(rows, "shape", ()) == (num_envs,):
         return rows[streams]
     if isinstance(rows, Sequence) and len(rows) == num_envs:
-        return [rows[stream] for stream in streams]  # as an array, its floats would be float64
+        return [rows[stream] for stream in streams]  # the buffer converts each as it was given
     if name == "priority" and rows is None:
         return None
     if not hasattr(rows, "detach"):  # a tensor stays on its device

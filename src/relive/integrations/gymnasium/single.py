@@ -8,13 +8,7 @@ from typing import Any
 from relive.integrations import Recordable
 from relive.integrations.gymnasium.copies import snapshot
 from relive.integrations.gymnasium.host import AutoresetMode, gym
-from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next, from_info
-
-AFTER_END = (
-    "this env's episode has ended, so the step that follows isn't recorded until it is reset. "
-    "Call reset() after every end, a lost life included. If the env spends this step on a reset "
-    "of its own, set env.unwrapped.autoreset_mode = AutoresetMode.NEXT_STEP"
-)
+from relive.integrations.gymnasium.recording import Recording, as_next, from_info
 
 
 class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
@@ -48,20 +42,19 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         taken, extras = self._begin_step(action)
-        only_resets = self._autoreset is not None and bool(self._autoreset.autoreset)
-        before, is_real = self._obs, self._begin_call()
+        before, only_resets = self._obs, self._next_step_only_resets()
+        self._begin_call()
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._observe(obs, info)
         self._running = not (terminated or truncated)
-        # A step that is left out stays a gap, which ends the episode.
-        if is_real and not only_resets:
+        if only_resets:
+            self._writer.end_episode()  # a wrapper may have hidden the flags
+        else:
             if self._step_keys or self._obs_keys:
                 extras |= as_next(self._obs_extras)
                 extras |= {key: from_info(info, key) for key in self._step_keys}
             self._writer.add(before, taken, reward, self._obs, terminated, truncated, **extras)
-            self._has_gap = False
-        elif not only_resets:
-            self._report_left_out(is_real)
+        self._has_gap = False
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
@@ -73,14 +66,14 @@ class RecordedEnv(Recording, gym.Wrapper[Any, Any, Any, Any]):
         if self._obs_keys:
             self._obs_extras = {key: snapshot(from_info(info, key)) for key in self._obs_keys}
 
-    def _report_left_out(self, was_running: bool | None) -> None:
-        """Warns of a step that isn't stored, unless the env says that the step only reset it."""
+    def _next_step_only_resets(self) -> bool:
+        if self._autoreset is not None and self._autoreset.autoreset:
+            return True
+        if self._running:
+            return False
         # Not from the metadata: a vector env may write its mode into a dict that all envs share.
         mode = getattr(self.env.unwrapped, "autoreset_mode", None)
-        if was_running is None:
-            self._warn_once(AFTER_FAILURE)
-        elif mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
-            self._warn_once(AFTER_END)
+        return mode in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value)
 
 
 def _autoreset_wrapper(env: gym.Env[Any, Any]) -> gym.wrappers.Autoreset[Any, Any] | None:

@@ -13,15 +13,10 @@ from relive._util.nests import leaves
 from relive.integrations import Recordable
 from relive.integrations._internal import try_add_where
 from relive.integrations.gymnasium import resets
-from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper
+from relive.integrations.gymnasium.host import AutoresetMode, VectorEnv, VectorWrapper, gym
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, Recording, as_next
 from relive.integrations.gymnasium.rows import as_mask, episodes_go_on, pick_rows, with_final_obs
 from relive.integrations.gymnasium.vector_info import merge, read_columns
-
-AFTER_END = (
-    "an env's episode has ended, so the step that follows isn't recorded until it is reset. With "
-    "autoreset disabled, call reset(options={'reset_mask': terminated | truncated})"
-)
 
 
 class RecordedVectorEnv(Recording, VectorWrapper):
@@ -42,7 +37,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             )
         self._mode = resets.autoreset_mode(env)
         self._resets_in_same_step = self._mode is AutoresetMode.SAME_STEP
-        self._never_resets = self._mode is AutoresetMode.DISABLED
+        self._resets_in_next_step = self._mode is AutoresetMode.NEXT_STEP
         spaces = env.single_observation_space, env.single_action_space
         self._start(buffer, spaces, step_info, obs_info, (env.num_envs,))
         has_text = any(field.dtype.kind == "O" for field in leaves(self._obs_fields))
@@ -59,6 +54,8 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         mask = (options or {}).get("reset_mask")  # read first: the env removes it
         if mask is not None:
             mask = as_mask("reset_mask", mask).copy()
+        if self._running is None and mask is not None and not mask.all():
+            raise gym.error.ResetNeeded(f"{AFTER_FAILURE}, with no reset_mask")
         before, running = self._obs, self._begin_call()
         obs, info = self.env.reset(seed=seed, options=options)
         if not isinstance(info, Mapping):
@@ -68,8 +65,6 @@ class RecordedVectorEnv(Recording, VectorWrapper):
             was_reset = self._everyone
             self._writer.end_episode()
             self._obs_extras = read_columns(self._copy, info, self._obs_keys, was_reset)
-        elif running is None:
-            return obs, info  # after a failure, the envs that weren't reset stay unknown
         else:
             was_reset = resets.were_reset(self.env, mask, before, self._obs)
             self._restart(was_reset, info)
@@ -85,10 +80,7 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         after = self._obs = self._copy.of_space(self._obs_fields, obs)
         if self._obs_keys:
             self._obs_extras = read_columns(self._copy, info, self._obs_keys, self._everyone)
-        self._running = self._everyone if self._resets_in_same_step else goes_on
-        if is_real is None:
-            self._warn_once(AFTER_FAILURE)
-            return obs, reward, terminated, truncated, info
+        self._running = goes_on if self._resets_in_next_step else self._everyone
         if self._step_keys or self._obs_keys:
             extras |= self._extras_from(info, is_real, ~goes_on)
         if self._resets_in_same_step and np.count_nonzero(goes_on) < len(goes_on):
@@ -96,8 +88,6 @@ class RecordedVectorEnv(Recording, VectorWrapper):
         step = before, taken, reward, after, terminated, truncated
         if not try_add_where(self._writer, step, extras, is_real):
             self._write(step, extras, is_real)
-        if self._never_resets and not is_real.all():
-            self._warn_once(AFTER_END)
         self._has_gap = False
         return obs, reward, terminated, truncated, info
 

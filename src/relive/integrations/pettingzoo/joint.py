@@ -8,7 +8,7 @@ import numpy as np
 from relive import Schema
 from relive._util.nests import map_leaves
 from relive.integrations.gymnasium.copies import map_nest
-from relive.integrations.gymnasium.recording import as_next, writer_of
+from relive.integrations.gymnasium.recording import after_a_cut, as_next, writer_of
 from relive.integrations.pettingzoo.agents import (
     Agent,
     Agents,
@@ -75,6 +75,9 @@ class JointSteps:
 
     def end_episodes(self) -> None:
         self._writer.end_episode()
+
+    def cut_episodes(self) -> None:
+        self._writer = after_a_cut(self._writer, self._buffer)
 
     def close(self) -> None:
         self._writer.close()

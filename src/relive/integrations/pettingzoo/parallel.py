@@ -5,7 +5,6 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from relive.errors import warn
 from relive.integrations.gymnasium.recording import AFTER_FAILURE, attachable
 from relive.integrations.pettingzoo.agents import Agent, Agents, Move, Outcome, Percept, entry
 from relive.integrations.pettingzoo.joint import JointSteps, Scene
@@ -41,7 +40,11 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._scene, self._was_reset = None, True
-        self._sink.end_episodes()
+        if self._has_gap:
+            self._sink.cut_episodes()
+        else:
+            self._sink.end_episodes()
+        self._has_gap = False
         obs, infos = self.env.reset(seed=seed, options=options)
         self._scene = self._look(obs, infos, {})
         return obs, infos
@@ -50,6 +53,8 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         if not self._was_reset:
             raise RuntimeError("call reset() on the recorded env before step()")
         agents, sink, before = self._agents, self._sink, self._scene
+        if before is None:
+            raise RuntimeError(AFTER_FAILURE)
         given = agents.entries("action", actions, self.env.agents)
         taken = {agent: agents.action(agent, action) for agent, action in given.items()}
         attached = self._attached
@@ -57,14 +62,10 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             recorded = taken.keys() & sink.writers.keys()
             attached = {name: agents.entries(name, attached[name], recorded) for name in attached}
         if self._has_gap:
-            sink.end_episodes()  # no window may bridge the lost step
+            sink.cut_episodes()
 
         self._scene, self._attached, self._has_gap = None, {}, True
         obs, rewards, terminations, truncations, infos = result = self.env.step(actions)
-        if before is None:
-            self._scene = self._look(obs, infos, {})
-            warn(AFTER_FAILURE)
-            return result
         moves = {agent: Move(before.percepts[agent], action) for agent, action in taken.items()}
         after = self._scene = self._look(obs, infos, moves)
         outcomes = {

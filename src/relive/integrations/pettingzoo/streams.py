@@ -20,9 +20,8 @@ class AgentStreams:
         first_users: dict[int, Agent] = {}
         for agent, own in buffers.items():
             _require_same_spaces(agents, first_users.setdefault(id(own), agent), agent)
-        writers = {key: writer_of(buffers[agent]) for key, agent in first_users.items()}
-        self._numbers = agents.numbers
-        self.writers = {agent: writers[id(own)] for agent, own in buffers.items()}
+        self._numbers, self._buffers = agents.numbers, buffers
+        self._open_writers()
 
     def add(self, agent: Agent, move: Move, outcome: Outcome, attached: dict[str, Any]) -> None:
         if agent in self.writers:
@@ -39,9 +38,19 @@ class AgentStreams:
         for writer in set(self.writers.values()):
             writer.end_episode()
 
+    def cut_episodes(self) -> None:
+        """For open episodes that have lost a step, and so must not be whole."""
+        self.close()
+        self._open_writers()
+
     def close(self) -> None:
         for writer in set(self.writers.values()):
             writer.close()
+
+    def _open_writers(self) -> None:
+        distinct = {id(buffer): buffer for buffer in self._buffers.values()}
+        writers = {key: writer_of(buffer) for key, buffer in distinct.items()}
+        self.writers = {agent: writers[id(own)] for agent, own in self._buffers.items()}
 
 
 def _require_same_spaces(agents: Agents, one: Agent, other: Agent) -> None:
