@@ -394,6 +394,22 @@ def send_a_draw(queue, buffer):
     queue.put(column(buffer.sample(16), "obs"))
 
 
+def add_and_send(queue, buffers):
+    for buffer in buffers:
+        buffer.add(transition([50]))
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            buffer.update_priorities([0], [2.0])
+    queue.put([buffer.counter for buffer in buffers])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_another_process_may_change_its_copy(method):
+    buffers, context = [filled(kind) for kind in KINDS], multiprocessing.get_context(method)
+    queue = context.Queue()
+    context.Process(target=add_and_send, args=(queue, buffers), daemon=True).start()
+    assert queue.get(timeout=120) == [buffer.counter + 1 for buffer in buffers]
+
+
 def test_a_spawned_copy_draws_apart():
     buffer, context = filled(MultiStepReplayBuffer), multiprocessing.get_context("spawn")
     queue = context.Queue()
@@ -490,8 +506,8 @@ def test_a_batch_is_an_ordinary_tensordict_on_its_device(kind, device):
         assert torch.cat([batch, batch[:1]])["obs"].shape == (len(batch) + 1,)
 
 
-def train(algorithm, memory, n_step_memory=None, watcher=None):
-    env = gym.make_vec("CartPole-v1", 4, "sync", max_episode_steps=15)
+def train(algorithm, memory, n_step_memory=None, watcher=None, limit=15):
+    env = gym.make_vec("CartPole-v1", 4, "sync", max_episode_steps=limit)
     spaces = env.single_observation_space, env.single_action_space
     population = algorithm.population(2, *spaces, batch_size=16, learn_step=4)
     before = [torch.nn.utils.parameters_to_vector(a.actor.parameters()).clone() for a in population]
@@ -548,25 +564,49 @@ def test_rainbows_loss_uses_each_rows_discount_and_weight():
     np.testing.assert_allclose(losses(3), losses(1), rtol=1e-5)
 
 
-def test_an_unwatched_env_warns_and_the_wrong_watcher_is_refused():
-    with pytest.warns(relive.ReliveWarning, match="a step that only reset an env.* memory.watch"):
-        train(DQN, ReplayBuffer(300))
+def test_an_unwatched_loop_is_refused_even_if_no_step_shows_its_reset_rows():
+    with pytest.raises(relive.SchemaError, match=r"only reset an env.* env = memory\.watch"):
+        train(DQN, memory := ReplayBuffer(300), limit=3)  # every episode is truncated
+    assert memory.buffer is None
+    train(DQN, memory := ReplayBuffer(300, check_collection=False), limit=3)
+    assert (memory.storage["reward"] == 0).any()
+
+
+def test_the_wrong_watcher_is_refused():
     memory = PrioritizedReplayBuffer(300)
-    with pytest.raises(RuntimeError, match="not on its partner"):
+    with pytest.raises(relive.SchemaError, match=r"env = n_step_memory\.watch"):
         train(RainbowDQN, memory, MultiStepReplayBuffer(300), watcher=memory)
+    with pytest.raises(RuntimeError, match="not on its partner"):
+        train(RainbowDQN, memory, stock.MultiStepReplayBuffer(300), watcher=memory)
     with pytest.raises(ValueError, match="needs next-step autoreset"):
         memory.watch(gym.make_vec("CartPole-v1", 1, "sync", {"autoreset_mode": "SameStep"}))
 
 
-def test_that_warning_is_the_only_one():
-    memory = ReplayBuffer(1000)
-    with pytest.warns(relive.ReliveWarning, match="memory.watch") as caught:  # noqa: PT031
-        for time in range(1000):  # nine paid steps, and then one that only resets
-            obs, step = torch.tensor([[time % 10.0]]), time % 10
-            row = {"obs": obs, "next_obs": (obs + 1) % 10, "action": torch.zeros(1)}
-            row |= {"reward": torch.tensor([float(step < 9)]), "done": torch.tensor([step == 8.0])}
-            memory.add(TensorDict(row, [1]))
-    assert len(caught) == 1
+def add_reset_rows(memory):
+    for time in range(1000):  # nine paid steps, and then one that only resets
+        obs, step = torch.tensor([[time % 10.0]]), time % 10
+        row = {"obs": obs, "next_obs": (obs + 1) % 10, "action": torch.zeros(1)}
+        row |= {"reward": torch.tensor([float(step < 9)]), "done": torch.tensor([step == 8.0])}
+        memory.add(TensorDict(row, [1]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reset_rows_from_a_loop_of_one_s_own_are_refused(kind):
+    with pytest.raises(relive.SchemaError, match="check_collection=False"):
+        add_reset_rows(kind(1000))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reset_rows_may_be_allowed(kind):
+    add_reset_rows(memory := copy.deepcopy(kind(1000, check_collection=False)))
+    assert len(memory.buffer) == 1000
+
+
+def test_a_task_that_goes_on_unpaid_after_a_lost_life_is_stored():
+    memory = ReplayBuffer(600)
+    for t in range(600):
+        memory.add(transition([t], [0.0], [t % 7 == 6]))
+    assert len(memory) == 600
 
 
 def test_the_example_runs(tmp_path):

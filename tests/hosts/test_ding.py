@@ -269,6 +269,32 @@ def test_a_spawned_copy_draws_apart():
     assert all(one != other for one, other in zip(theirs, draws_of(*pair), strict=True))
 
 
+def push_and_send(queue, buffer, empty, model):
+    for one in (buffer, empty):
+        one.push([episode(9)], 0)
+    queue.put((buffer.episode_len, empty.episode_len, len(model.estimate(episode(9))[0])))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_another_process_may_change_its_copy(method):
+    (buffer, model), context = unseeded(), multiprocessing.get_context(method)
+    draws_of(buffer, model)
+    queue = context.Queue()
+    arguments = queue, buffer, buffer_of(2), model
+    context.Process(target=push_and_send, args=arguments, daemon=True).start()
+    assert queue.get(timeout=120) == ([4, 5, 6, 7, 9], [9], 9)
+    assert buffer.episode_len == [3, 4, 5, 6, 7]
+
+
+def test_pieces_of_one_trajectory_are_not_taken_for_a_faulty_loop():
+    """Each begins where the last ended, and with a jump, as a reset row would."""
+    buffer, pieces = buffer_of(200), [episode(5) for _ in range(200)]
+    for piece in pieces:
+        piece[0]["obs"] = piece[-1]["next_obs"].clone()
+        buffer.push([piece], 0)
+    assert_same(buffer.state_dict()["data"], pieces)
+
+
 def test_threads_may_push_and_sample_at_once():
     buffer, usual = holding(4, [1] * 4), sys.getswitchinterval()
     episodes = [episode(length) for length in range(1, 4)]

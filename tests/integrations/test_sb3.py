@@ -134,8 +134,7 @@ def test_hindsight_with_n_step_under_each_algorithm(algorithm, tmp_path):
         return model(algorithm, env, HerReplayBuffer, options | {"n_steps": 2, "gamma": 0.5})
 
     build().learn(150).save_replay_buffer(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match="last trajectory in the replay buffer will be truncated"):
-        (resumed := build()).load_replay_buffer(tmp_path / "buffer")
+    (resumed := build()).load_replay_buffer(tmp_path / "buffer")
     samples, _, ids = resumed.replay_buffer.sample_weighted(50)
     for id, reward, goal in zip(
         ids, samples.rewards, samples.observations["desired_goal"], strict=True

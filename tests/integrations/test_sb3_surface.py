@@ -305,6 +305,15 @@ def test_copies_keep_ends_that_no_flag_shows(check_continuity):
     assert episodes_of(copied) == episodes_of(source) == expected
 
 
+def test_a_copy_makes_no_unfinished_episode_whole():
+    source = filled(adapter(n_envs=1), [0])
+    source = pickle.loads(pickle.dumps(filled(source, [30, 31])))  # a break, and then a cut
+    filled(source, [60, 61, 62, 63])
+    (copied := adapter(n_envs=1)).extend_from(source)
+    assert episodes_of(copied) == episodes_of(source)
+    assert copied.buffer.episodes().length.tolist() == [1, 3]
+
+
 def test_copied_time_limits_follow_the_receivers_option():
     ours, theirs = pair(handle_timeout_termination=False)
     ours.extend_from(filled(adapter(), range(3, 8)))
@@ -350,9 +359,9 @@ def test_the_hindsight_arrays_equal_the_stock_ones(steps):
     names = [*ARRAYS, "infos", "ep_length", "_current_ep_start"]
     assert_same_contents(ours, theirs, names)
     if steps in (5, 23):  # the others leave no episode open
-        for buffer in (ours, theirs):
-            with pytest.warns(UserWarning, match="^The last trajectory in the replay buffer will"):
-                buffer.truncate_last_trajectory()
+        ours.truncate_last_trajectory()
+        with pytest.warns(UserWarning, match="^The last trajectory"):
+            theirs.truncate_last_trajectory()
     for buffer in (ours, theirs):
         buffer.truncate_last_trajectory()
         filled(buffer, [steps])
@@ -465,6 +474,43 @@ def test_a_shared_buffer_is_shared_after_a_load_and_through_a_pipe(tmp_path):
     assert (saved.pos, loaded.pos) == (2, 3)
 
 
+def change_and_send(queue, buffer):
+    filled(buffer, [3])
+    buffer.rewards = buffer.rewards + 1
+    buffer.truncate_last_trajectory()
+    queue.put(buffer.rewards[:4, 0].tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize(
+    "method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()})
+)
+def test_another_process_may_change_its_copy(method):
+    buffer, context = filled(hindsight(), range(3)), multiprocessing.get_context(method)
+    (closed := adapter()).buffer.close()
+    queue = context.Queue()
+    context.Process(target=change_and_send, args=(queue, buffer), daemon=True).start()
+    assert queue.get(timeout=120) == [1, 3, 5, 7]
+    assert (buffer.pos, closed.n_envs) == (3, 2)
+
+
+def add_one_array_twice(buffer):
+    for t in range(450):
+        obs = values_of(LINE, np.array([t]))
+        buffer.add(obs, obs, np.zeros(1), np.ones(1), np.zeros(1, bool), [{}])
+    return buffer
+
+
+def test_a_bug_of_the_collection_loop_is_refused():
+    with pytest.raises(relive.SchemaError, match="check_collection=False"):
+        add_one_array_twice(adapter(500, 1))
+
+
+def test_the_check_of_the_collection_loop_may_be_turned_off():
+    buffer = copy.deepcopy(adapter(500, 1, check_collection=False))
+    assert add_one_array_twice(buffer).size() == 450
+
+
 def test_a_loaded_buffer_keeps_its_rate_limit():
     buffer = filled(adapter(limit=relive.RateLimit(1, min_size=8, tolerance=9, timeout=0.01)), [0])
     with pytest.raises(TimeoutError, match="a draw needs min_size=8"):
@@ -574,9 +620,9 @@ def test_an_episode_that_is_truncated_after_a_load_is_as_in_sb3_and_stays_so_in_
         pickle.loads(pickle.dumps(filled(hindsight(kind), range(5))))
         for kind in (HerReplayBuffer, sb3.HerReplayBuffer)
     )
-    for buffer in (ours, theirs):
-        with pytest.warns(UserWarning, match="^The last trajectory"):
-            buffer.truncate_last_trajectory()
+    ours.truncate_last_trajectory()
+    with pytest.warns(UserWarning, match="^The last trajectory"):
+        theirs.truncate_last_trajectory()
     assert_same_contents(ours, theirs, [*ARRAYS, "ep_length"])
     (copied := hindsight()).extend_from(ours)
     assert_same_contents(copied, theirs, [*ARRAYS, "ep_length"])

@@ -10,7 +10,6 @@ from typing import Any
 
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
-from relive._core.collection_checks import RESET_ROWS
 from relive._core.footprint import index_bytes
 from relive._core.row_format import RowFormat
 from relive._schema.fields import convert_step, match_fields
@@ -29,7 +28,6 @@ __all__ = [
     "options_of",
     "options_of_checkpoint",
     "settle_schema",
-    "skip_check_for_reset_rows",
     "to_texts",
     "try_add_where",
     "wait_for_saves",
@@ -65,11 +63,6 @@ def bytes_when_full(options: dict[str, Any]) -> int:
 def settle_schema(buffer: Buffer, schema: Schema, steps: dict[str, Any], count: int) -> None:
     """Gives a buffer its schema late. The first `count` steps serve its warnings as an example."""
     buffer._core.storage = buffer._core.build(schema, convert_step(schema.fields, steps, (count,)))
-
-
-def skip_check_for_reset_rows(buffer: Buffer) -> None:
-    """For an adapter that has warned of them itself, with the remedy that suits its host."""
-    buffer._core.warnings.add(RESET_ROWS)
 
 
 def try_add_where(writer: Any, step: tuple[Any, ...], extras: dict[str, Any], mask: Array) -> bool:

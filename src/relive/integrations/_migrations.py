@@ -6,7 +6,9 @@ Release 0.1 has pickles of two commits, 2353e20 and the later 6ed8fcf. They also
 An environment may have only one of the hosts, so each function imports its own adapter.
 """
 
+import tempfile
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,14 @@ import torch
 import relive
 from relive._migrations import State
 from relive._util.nests import leaves, map_leaves
+from relive.integrations._internal import options_of
 
 
 def agilerl_buffer(state: State) -> State:
     """For all three buffers. Commit 2353e20 held the watcher itself, and took only fixed keys."""
-    state = dict(state)
+    state = {"check_collection": True} | state
+    for name in ("_warned", "_just_ended"):
+        state.pop(name, None)
     if "_layout" in state:  # commit 6ed8fcf
         state["_form"] = state.pop("_layout")
     if "_watcher" not in state:
@@ -68,6 +73,10 @@ def ding_buffer(state: State) -> State:
     """Commit 2353e20 had a column for every value. Its `state_dict` gave this state too."""
     from relive.integrations.ding.columns import Form, columns_of
 
+    if options_of(state["_buffer"])["check_collection"]:  # both commits lacked the option
+        with tempfile.TemporaryDirectory() as folder:
+            state["_buffer"].save(path := Path(folder, "steps"))
+            state = state | {"_buffer": relive.Buffer.load(path, check_collection=False)}
     if "_loose" in state:
         return state
     state = state | {"_loose": [None] * (len(state["_bounds"]) - 1), "_form": None}

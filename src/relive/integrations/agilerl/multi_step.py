@@ -45,12 +45,14 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         gamma: float = 0.99,
         device: str | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
+        *,
+        check_collection: bool = True,
     ) -> None:
         if n_step < 1 or not 0 < gamma <= 1:
             raise ValueError(f"expected n_step >= 1 and 0 < gamma <= 1, got {n_step} and {gamma}")
         self.n_step, self.gamma = n_step, gamma
         self.reward_key, self.ns_key, self.done_key = "reward", "next_obs", None
-        super().__init__(max_size, device, dtype)
+        super().__init__(max_size, device, dtype, check_collection=check_collection)
         self._seed_generator(0)  # a placeholder: the first add takes a seed from torch
 
     def add(self, data: Any) -> Any:
@@ -113,7 +115,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
 
     def _create(self, envs: int) -> relive.Buffer:
         self._seed_generator(None)
-        return relive.Buffer(self._capacity_for(envs))
+        return relive.Buffer(self._capacity_for(envs), check_collection=self.check_collection)
 
     def _make_room(self, envs: int) -> None:
         """Grows the buffer if more envs, or a larger `n_step`, now hold back more steps."""

@@ -31,9 +31,11 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
         alpha: float = 0.6,
         device: str | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
+        *,
+        check_collection: bool = True,
     ) -> None:
         self.alpha = relive.Prioritized(alpha).alpha
-        super().__init__(max_size, device, dtype)
+        super().__init__(max_size, device, dtype, check_collection=check_collection)
 
     def add(self, data: Any) -> Any:
         with LOCK:
@@ -84,4 +86,6 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
     def _create(self, envs: int) -> relive.Buffer:
         sampler = relive.Prioritized(self.alpha, eps=0, floor=FLOOR, normalize="buffer")
         self._drawn = np.full(self.max_size, -1, np.int64)
-        return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())
+        return relive.Buffer(
+            self.max_size, sampler=sampler, seed=next_seed(), check_collection=self.check_collection
+        )

@@ -9,15 +9,14 @@ from gymnasium.vector import VectorEnv
 
 import relive
 from relive._util import arguments
-from relive._util.casting import Array, to_array, to_ids
+from relive._util.casting import Array, to_ids
 from relive._util.nests import map_leaves
-from relive.errors import warn
 from relive.integrations import _migrations
+from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations._internal import skip_check_for_reset_rows
 from relive.integrations.agilerl.form import CPU, Form, Step, step_of
 from relive.integrations.agilerl.read_only import read_only
-from relive.integrations.agilerl.watching import LastStep, Watcher
+from relive.integrations.agilerl.watching import LastStep, Watcher, refuse_unwatched_loop
 
 
 class Setting:
@@ -45,24 +44,33 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     batch goes to `device`. The first add takes the seed from torch's generator.
 
     Attributes:
+        check_collection: Whether an add is refused where it would store wrong rows: from AgileRL's
+            loop with no `watch`, or once the steps show a bug, as in `relive.Buffer`.
         buffer: The `relive.Buffer` underneath, or None until the first add.
     """
 
     buffer: Any
     _form: Any
     max_size = Setting()
+    check_collection = Setting()
 
     # AgileRL's constructors aren't called, since the prioritized one would allocate its trees.
     def __init__(
-        self, max_size: int, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+        self,
+        max_size: int,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        *,
+        check_collection: bool = True,
     ) -> None:
         if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise ValueError(f"dtype must be a floating type, got {dtype}")
         self.max_size, self.device, self.dtype = relive.Buffer(max_size).capacity, device, dtype
+        self.check_collection = arguments.boolean("check_collection", check_collection)
         self.counter = 0
         self._watched: LastStep | None = None
-        self._warned = False
         self._forget()
+        adopt_everywhere(self)
 
     def watch(self, env: Any) -> VectorEnv[Any, Any, Any]:
         """Wraps the env, so that this buffer leaves out reset steps and knows of truncations.
@@ -130,11 +138,11 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_migrations.agilerl_buffer(state))
+        adopt_everywhere(self)
 
     def _forget(self) -> None:
         self.buffer = self._form = None
         self._released = 0  # steps with a lower id can be drawn
-        self._just_ended: Any = None
 
     # Writing
 
@@ -143,7 +151,9 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     def _create(self, envs: int) -> relive.Buffer:
         sampler = relive.Uniform(replace=False)
-        return relive.Buffer(self.max_size, sampler=sampler, seed=next_seed())
+        return relive.Buffer(
+            self.max_size, sampler=sampler, seed=next_seed(), check_collection=self.check_collection
+        )
 
     def _make_room(self, envs: int) -> None:
         """Lets a subclass grow, if its capacity depends on the number of envs."""
@@ -167,39 +177,23 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
                 streams = np.flatnonzero(watched.is_real)
                 real, rows, truncated = torch.from_numpy(streams), len(streams), truncated[streams]
                 step = map_leaves(lambda values: values[real], step)
+        elif self.check_collection:
+            refuse_unwatched_loop(self)
 
         form = self._form or self._form_of(step)
         step = form.narrowed(step, self.dtype)
         if self.buffer is None:
             # A trial, so that a refusal settles nothing and takes no seed.
-            trial = relive.Buffer(1, sampler=relive.Prioritized())
+            trial = relive.Buffer(1, sampler=relive.Prioritized(), check_collection=False)
             form.write(trial, step, rows, truncated, **options)
             if rows:
                 self.buffer, self._form = self._create(envs), form
         if self.buffer is not None:
             self._make_room(envs)
-            ids = form.write(self.buffer, step, rows, truncated, streams=streams, **options)
-            if not (watched or self._warned) and {"obs", "terminated"} <= form.keys.keys():
-                self._look_for_reset_steps(ids, step[form.keys["terminated"]])
+            form.write(self.buffer, step, rows, truncated, streams=streams, **options)
         if watched:
             watched.unread, watched.was_refused = 0, False
         return step, rows
-
-    def _look_for_reset_steps(self, ids: Array, done: torch.Tensor) -> None:
-        flags, ended = to_array("done", done), self._just_ended
-        self._just_ended = (ids, flags != 0) if np.count_nonzero(flags) else None
-        if ended is None or len(ended[0]) != len(ids) or len(self.buffer) < 2 * len(ids):
-            return
-        row = ended[1].argmax()
-        before, after = self.buffer.get(ended[0][row]), self.buffer.get(ids[row])
-        same = relive.Batch({"obs": before.next_obs}) == relive.Batch({"obs": after.obs})
-        if same and not after.reward.any() and not after.terminated.any():
-            self._warned = True
-            skip_check_for_reset_rows(self.buffer)
-            warn(
-                "a step that only reset an env seems to have been stored as experience. Train on "
-                "env = memory.watch(env), or on n_step_memory.watch(env) if you have one"
-            )
 
     # Reading
 

@@ -1,13 +1,35 @@
 """Keeps what AgileRL's loop doesn't pass on: truncations, and which steps only reset an env."""
 
+import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from relive import SchemaError
 from relive.integrations import _migrations
 from relive.integrations.gymnasium.rows import as_mask
+
+
+def refuse_unwatched_loop(memory: object) -> None:
+    """Raises if AgileRL's own loop is giving an env's steps to this buffer, which doesn't watch.
+
+    The steps themselves can't tell: after a truncation, a reset row looks like any other step.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name == "add":  # a subclass may add frames of this name
+        frame = frame.f_back
+    if not frame or frame.f_globals.get("__name__") != "agilerl.training.train_off_policy":
+        return
+    name = "memory" if frame.f_locals.get("n_step_memory") is None else "n_step_memory"
+    if frame.f_locals.get(name) is memory:
+        raise SchemaError(
+            "AgileRL's loop would store steps that only reset an env as experience, and doesn't "
+            f"pass on truncations. Train on env = {name}.watch(env). To store such steps all the "
+            "same, build the buffers with check_collection=False"
+        )
 
 
 class LastStep:

@@ -18,6 +18,7 @@ from relive._util import arguments
 from relive._util.atomic import replace_file
 from relive._util.casting import Array
 from relive.integrations import _migrations
+from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations.ding.collated import can_collate, collate
 from relive.integrations.ding.columns import (
@@ -69,10 +70,11 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         self._seed_generator(cfg.get("seed"))
         self.replay_buffer_size = int(size)
         self.clear()
+        adopt_everywhere(self)
 
     def clear(self) -> None:
         with LOCK:
-            self._buffer = relive.Buffer(1024, check_continuity=False)
+            self._buffer = _new_ring(1024)
             self._bounds = [0]  # each episode's first id, and then the next id
             self._loose: list[Loose] = []
             self._form: Any = None
@@ -228,6 +230,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migrations.ding_buffer(state))
+        adopt_everywhere(self)
 
     # DI-engine's own names for its ring, which has no public way to list the episodes.
 
@@ -270,7 +273,7 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
         needed = self._bounds[-1] - self._bounds[0] + steps
         if needed <= self._buffer.capacity:
             return
-        larger = relive.Buffer(2 * needed, check_continuity=False)
+        larger = _new_ring(2 * needed)
         for ids in np.array_split(self._buffer.ids(), len(self._buffer) // 1024 + 1):
             if len(ids):
                 batch = self._buffer.get(ids)
@@ -317,6 +320,11 @@ class EpisodeReplayBuffer(Drawer, stock.IBuffer):  # type: ignore[misc]
 
 BUFFER_REGISTRY.register("relive_episode")(EpisodeReplayBuffer)
 stock.EpisodeReplayBuffer.register(EpisodeReplayBuffer)  # for isinstance
+
+
+def _new_ring(capacity: int) -> relive.Buffer:
+    """Its flags only mark where episodes were pushed, so they say nothing of a collection loop."""
+    return relive.Buffer(capacity, check_continuity=False, check_collection=False)
 
 
 def _step_ids(first: Array, lengths: Array) -> Array:

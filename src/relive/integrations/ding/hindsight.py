@@ -10,6 +10,7 @@ import relive
 from relive._util import arguments
 from relive._util.casting import Array
 from relive.integrations import _migrations
+from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._drawers import LOCK, Drawer
 from relive.integrations.ding.columns import Columns, Episode, Form, Step, copy_of
 
@@ -31,6 +32,7 @@ class HerRewardModel(Drawer):
         self._device = "cuda" if cuda and torch.cuda.is_available() else "cpu"
         self._hindsight = relive.Hindsight(_any_reward, strategy=strategy, ratio=1)
         self._forget_skeletons()
+        adopt_everywhere(self)
 
     def estimate(
         self,
@@ -92,6 +94,7 @@ class HerRewardModel(Drawer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migrations.ding_her_model(state))
+        adopt_everywhere(self)
 
     def _reseed_in_child(self, child: int) -> None:
         super()._reseed_in_child(child)
@@ -111,7 +114,8 @@ class HerRewardModel(Drawer):
             skeletons = self._skeletons
             if skeletons is None or len(skeletons) + sum(missing) > skeletons.capacity:
                 missing, seed = set(lengths), int(self._rng.integers(2**63))
-                self._skeletons = relive.Buffer(max(sum(missing), 2**16), seed=seed)
+                capacity = max(sum(missing), 2**16)
+                self._skeletons = relive.Buffer(capacity, seed=seed, check_collection=False)
                 self._first_ids = {}
             for length in missing:
                 t = np.arange(length)

@@ -17,12 +17,12 @@ from relive.integrations.sb3.shapes import as_bools
 
 
 class Run(NamedTuple):
-    """Consecutive steps, each with a stream. `cut`: the last step's episode ends with no flag."""
+    """Consecutive steps, each with a stream."""
 
     values: dict[str, Any]
     streams: Array
     infos: Any
-    cut: bool
+    ends_whole: bool  # whether the last step ends a whole episode, though it has no flag
 
 
 def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
@@ -45,7 +45,7 @@ def stock_runs(source: stock.ReplayBuffer, length: int) -> Iterator[Run]:
             "truncated": timeouts,
         }
         streams = np.tile(np.arange(source.n_envs), len(rows))
-        yield Run(values, streams, None if infos is None else take(infos, rows), cut=False)
+        yield Run(values, streams, None if infos is None else take(infos, rows), False)
 
 
 def adapter_runs(
@@ -54,25 +54,27 @@ def adapter_runs(
     """Reads an adapter by its episodes, since its steps may come from any number of envs."""
     source = adapter.buffer
     ids = source.ids()
-    streams, cut = _streams_and_cuts(source, ids)
-    bounds = {*range(0, len(ids), length), *(cut.nonzero()[0] + 1).tolist(), len(ids)}
+    streams, ends = _streams_and_ends(source, ids)
+    bounds = {*range(0, len(ids), length), *(ends.nonzero()[0] + 1).tolist(), len(ids)}
     for start, end in pairwise(sorted(bounds)):
         steps = source.get(ids[start:end])
         kept = [infos[number] for number in steps.info_number.tolist()] if infos else None
         values = {key: steps[key] for key in STEP_KEYS}
         values["truncated"] = steps.truncated | np.isin(steps.id, adapter._cut_ids)
-        yield Run(values, streams[start:end], kept, cut[end - 1])
+        yield Run(values, streams[start:end], kept, ends[end - 1])
 
 
-def _streams_and_cuts(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
-    """Gives episodes that overlap in time different streams, and marks ends with no flag."""
-    streams, cut = np.empty(len(ids), np.int64), np.zeros(len(ids), bool)
+def _streams_and_ends(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
+    """Gives episodes that overlap in time different streams, and marks whole ends with no flag."""
+    streams, ends = np.empty(len(ids), np.int64), np.zeros(len(ids), bool)
+    whole = set(source.episodes().first_id.tolist())
     last_steps: list[tuple[int, int]] = []  # a heap, with each stream's last step so far
     for episode in stored_episodes(source):
         steps = episode.id - ids[0]
         is_free = last_steps and last_steps[0][0] < steps[0]
-        stream = heapq.heappop(last_steps)[1] if is_free else len(last_steps)
-        heapq.heappush(last_steps, (steps[-1], stream))
-        streams[steps] = stream
-        cut[steps[-1]] = not (episode.terminated[-1] or episode.truncated[-1])
-    return streams, cut
+        stream = streams[steps] = heapq.heappop(last_steps)[1] if is_free else len(last_steps)
+        has_flag = episode.terminated[-1] or episode.truncated[-1]
+        ends[steps[-1]] = not has_flag and episode.id[0] in whole
+        # An unfinished episode keeps its stream, so that the writer's close cuts it.
+        heapq.heappush(last_steps, (steps[-1] if has_flag or ends[steps[-1]] else len(ids), stream))
+    return streams, ends

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -157,12 +156,6 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         newest = self.buffer.get(ids[-self.n_envs :], n_step=2, gamma=1, fields=())
         cut = newest.id[(newest.steps == 1) & ~newest.terminated]
         self._cut_ids = tuple(np.intersect1d(ids, [*self._cut_ids, *cut]).tolist())
-        # The message begins as SB3's does, so that a filter for SB3's warning goes on working.
-        warnings.warn(
-            "The last trajectory in the replay buffer will be truncated. If the env is still in "
-            "that episode, load the buffer with truncate_last_traj=False",
-            stacklevel=2,
-        )
 
     @derived
     def infos(self) -> Array:

@@ -1,4 +1,4 @@
-"""Keeps a buffer where it was placed through SB3's saves and loads, which take no options."""
+"""Keeps a buffer in its `scratch_dir` through SB3's saves and loads, which take no options."""
 
 import os
 import tempfile
@@ -33,14 +33,15 @@ class Postponed:
 
 
 class Placed:
-    """Stands for a buffer in a pickle, and unpickles as the buffer with its placement."""
+    """Stands in a pickle for a buffer with a `scratch_dir`, which a checkpoint leaves out."""
 
     def __init__(self, buffer: relive.Buffer) -> None:
         self.buffer = buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        placement = _placement_of(self.buffer)
-        if "scratch_dir" not in placement or "shared" in placement:
+        options = _plain_options(self.buffer)
+        placement = {"scratch_dir": options["scratch_dir"]}
+        if options["shared"]:
             # Left to itself, a shared buffer reaches another process without a copy.
             return _move, (self.buffer, placement)
         # From a checkpoint, the steps go back to the disk without a buffer in memory first.
@@ -49,23 +50,23 @@ class Placed:
             return _restore, (path.read_bytes(), placement)
 
 
-def _placement_of(buffer: relive.Buffer) -> dict[str, Any]:
-    """The options that a checkpoint leaves out."""
+def _plain_options(buffer: relive.Buffer) -> dict[str, Any]:
+    """Has `scratch_dir` as a string, since a pickled Path opens only on its own kind of system."""
     options = options_of(buffer)
-    if options["scratch_dir"]:  # a pickled Path opens only on its own kind of system
-        options["scratch_dir"] = str(options["scratch_dir"])
-    return {name: options[name] for name in ("scratch_dir", "shared", "limit") if options[name]}
+    return options | {"scratch_dir": options["scratch_dir"] and str(options["scratch_dir"])}
 
 
 def _usable(folder: str | None) -> str | None:
     return folder if folder and os.path.isdir(folder) and os.access(folder, os.W_OK) else None
 
 
-# Pickles name the next two functions, so they must stay here.
+# Pickles name the next two functions, so they must stay here. In those of release 0.1, `placement`
+# may also have `shared` and `limit`.
 
 
 def _move(buffer: relive.Buffer, placement: dict[str, Any]) -> relive.Buffer:
-    return buffer if _placement_of(buffer) == placement else _load(buffer.save, placement)
+    is_in_place = placement.items() <= _plain_options(buffer).items()
+    return buffer if is_in_place else _load(buffer.save, placement)
 
 
 def _restore(checkpoint: bytes, placement: dict[str, Any]) -> relive.Buffer:
@@ -76,8 +77,7 @@ def _load(write: Callable[[Path], object], placement: dict[str, Any]) -> relive.
     wanted = placement.get("scratch_dir")
     if (scratch_dir := _usable(wanted)) != wanted:
         warn(f"the buffer is loaded into memory, since its scratch_dir isn't writable: {wanted}")
-    if placement.get("shared") and not CAN_SHARE:
-        warn("the buffer is loaded as a private one, since shared=True needs Linux")
+    if not CAN_SHARE:
         placement = placement | {"shared": False}
     with tempfile.TemporaryDirectory(dir=scratch_dir) as folder:
         write(path := Path(folder, "buffer"))

@@ -20,6 +20,7 @@ import relive
 from relive._util import arguments
 from relive._util.nests import map_leaves
 from relive.integrations import _migrations
+from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._internal import STEP_KEYS, options_of, wait_for_saves
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
@@ -50,6 +51,8 @@ class ReplayBuffer(StockArrays):
 
     _further_options: tuple[str, ...] = ()
     _hindsight: relive.Hindsight | None = None
+    # On a system with no shared memory it loads as a private buffer, whose copies refuse changes.
+    _is_meant_to_be_shared = False
 
     # SB3's constructor isn't called, since it would allocate its own arrays.
     def __init__(
@@ -102,6 +105,9 @@ class ReplayBuffer(StockArrays):
                 raise
             # SB3 builds a buffer even for a model that is loaded elsewhere, only to predict.
             self.buffer = cast(relive.Buffer, Postponed(self, options))
+        self._is_meant_to_be_shared = bool(options.get("shared"))
+        if not self._is_meant_to_be_shared:
+            adopt_everywhere(self)
 
     def _extras(self) -> dict[str, Any]:
         return {}
@@ -229,14 +235,17 @@ class ReplayBuffer(StockArrays):
     def extend_from(self, other: stock.ReplayBuffer) -> None:
         """Copies in the contents of one of SB3's own buffers, or of one of these, oldest first.
 
-        The numbers of envs may differ. Episodes stay as they are, and unfinished ones end.
+        The numbers of envs may differ. Episodes stay as they are, and unfinished ones are cut.
 
         Raises:
             SchemaError: A value doesn't fit. Nothing has changed.
         """
         if not isinstance(other, stock.ReplayBuffer):
             raise TypeError(f"extend_from takes an SB3 replay buffer, got {type(other).__name__}")
-        with relive.Buffer(1, schema=self.buffer.schema, check_continuity=False) as trial:
+        schema = self.buffer.schema
+        with relive.Buffer(
+            1, schema=schema, check_continuity=False, check_collection=False
+        ) as trial:
             for run in self._runs_of(other):  # a bad value must show before anything is evicted
                 blanks: Any = {name: np.zeros_like(run.streams) for name in self._extras()}
                 trial.extend(**run.values, **blanks)
@@ -247,7 +256,7 @@ class ReplayBuffer(StockArrays):
                 extras = self._keep_infos(run.infos)
                 writer.add_batch(**run.values, streams=run.streams, **extras)
                 self._drop_infos(extras)
-                if run.cut:
+                if run.ends_whole:
                     writer.end_episode(run.streams[-1])
 
     def _runs_of(self, other: stock.ReplayBuffer) -> Iterator[Run]:
@@ -271,10 +280,13 @@ class ReplayBuffer(StockArrays):
         """Forgets the infos of the steps that an add with these extras has evicted."""
 
     def __getstate__(self) -> dict[str, Any]:
-        is_built = not isinstance(self.buffer, Postponed)
-        return vars(self) | ({"buffer": Placed(self.buffer)} if is_built else {})
+        if isinstance(self.buffer, Postponed) or not options_of(self.buffer)["scratch_dir"]:
+            return dict(vars(self))
+        return vars(self) | {"buffer": Placed(self.buffer)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state["buffer"], Placed):  # a shallow copy
             state = state | {"buffer": state["buffer"].buffer}
         vars(self).update(_migrations.sb3_buffer(state))
+        if not self._is_meant_to_be_shared:
+            adopt_everywhere(self)
