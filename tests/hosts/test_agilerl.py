@@ -583,11 +583,12 @@ def test_the_wrong_watcher_is_refused():
 
 
 def add_reset_rows(memory):
-    for time in range(1000):  # nine paid steps, and then one that only resets
-        obs, step = torch.tensor([[time % 10.0]]), time % 10
-        row = {"obs": obs, "next_obs": (obs + 1) % 10, "action": torch.zeros(1)}
-        row |= {"reward": torch.tensor([float(step < 9)]), "done": torch.tensor([step == 8.0])}
-        memory.add(TensorDict(row, [1]))
+    envs = gym.make_vec("CartPole-v1", 4, "sync")
+    obs, _ = envs.reset(seed=0)
+    for action in np.random.default_rng(0).integers(2, size=(300, 4)):
+        next_obs, reward, done, _, _ = envs.step(action)
+        memory.add(transition(action, reward, done, obs=obs, next_obs=next_obs))
+        obs = next_obs
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -599,7 +600,7 @@ def test_reset_rows_from_a_loop_of_one_s_own_are_refused(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_reset_rows_may_be_allowed(kind):
     add_reset_rows(memory := copy.deepcopy(kind(1000, check_collection=False)))
-    assert len(memory.buffer) == 1000
+    assert len(memory) == 1000
 
 
 def test_a_task_that_goes_on_unpaid_after_a_lost_life_is_stored():

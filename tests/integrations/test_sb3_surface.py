@@ -506,6 +506,16 @@ def test_a_bug_of_the_collection_loop_is_refused():
         add_one_array_twice(adapter(500, 1))
 
 
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "MountainCar-v0"])
+@pytest.mark.parametrize("limit", [1, 3, 30])
+def test_sb3_s_own_loop_is_not_refused(name, limit):
+    env = make_vec_env(name, 4, env_kwargs={"max_episode_steps": limit})
+    options = small() | {"buffer_size": 2000, "learning_starts": 2000}
+    model = sb3.DQN("MlpPolicy", env, replay_buffer_class=ReplayBuffer, **options).learn(1200)
+    (copied := copy.deepcopy(model.replay_buffer)).extend_from(model.replay_buffer)
+    assert copied.buffer.stats().added == 2400
+
+
 def test_the_check_of_the_collection_loop_may_be_turned_off():
     buffer = copy.deepcopy(adapter(500, 1, check_collection=False))
     assert add_one_array_twice(buffer).size() == 450
