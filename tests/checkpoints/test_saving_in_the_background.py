@@ -227,6 +227,7 @@ def test_a_handlers_save_is_not_undone_by_what_it_interrupted(tmp_path, monkeypa
 
 
 def turn_over_and_save(buffer, path):
+    buffer.adopt()
     add_run(buffer, [7] * 100)
     buffer.save(path)
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -80,10 +79,10 @@ class Export:
         """Reads all that can have changed in these steps, except their priorities."""
         fields = self._rewritable
         for start in range(0, len(ids), fields.steps_in_a_run):
-            some = ids[start : start + fields.steps_in_a_run]
-            arrays = self.snapshot.rows(some, fields.columns)
-            run = dict(zip((*FLAGS, *fields.names), arrays, strict=True))
-            yield {"id": some} | run | fields.outside_the_kernel(some)
+            some, names = ids[start : start + fields.steps_in_a_run], (*FLAGS, *fields.names)
+            run = dict(zip(names, self.snapshot.rows(some, fields.columns), strict=True))
+            run |= {"id": some} | fields.outside_the_kernel(some)
+            yield run
 
     def priorities(self, first: int, end: int) -> Run:
         if not self.manifest.has_priorities:
@@ -113,16 +112,31 @@ def _saved_options(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in names}
 
 
-def read_early(runs: Iterator[T]) -> Iterator[T]:
-    """Reads `RUNS_AHEAD` runs now, and then stays that far ahead of the caller.
+def read_early(items: Iterator[T], run_of: Callable[[T], Run]) -> Iterator[T]:
+    """Reads up to `RUNS_AHEAD` runs now, and then stays that far ahead of the caller.
 
     An add waits only if it would evict a step that hasn't been read, so adds get a head start.
+    Large steps make large runs, so no more is read once another like the last would pass
+    `RUNS_AHEAD * RUN_BYTES`. A run is emptied when the caller asks for the next.
     """
-    ahead = deque(islice(runs, RUNS_AHEAD))
+    ahead: deque[T] = deque()
+    sizes: deque[int] = deque()
+
+    def top_up() -> None:
+        while not ahead or (
+            len(ahead) < RUNS_AHEAD and sum(sizes) + sizes[-1] <= RUNS_AHEAD * RUN_BYTES
+        ):
+            if (item := next(items, None)) is None:
+                return
+            ahead.append(item)
+            sizes.append(sum(array.nbytes for array in run_of(item).values()))
 
     def in_order() -> Iterator[T]:
         while ahead:
-            ahead.extend(islice(runs, 1))
-            yield ahead.popleft()
+            yield ahead[0]
+            run_of(ahead.popleft()).clear()
+            sizes.popleft()
+            top_up()
 
+    top_up()
     return in_order()

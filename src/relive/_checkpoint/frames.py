@@ -20,6 +20,8 @@ from relive._util.casting import INT64, UINT8, Array
 from relive.ragged import offsets_of
 
 MAX_GAP = 8  # frames this close together are fetched in one read
+SMALL_GAP_BYTES = 64  # likewise for items
+ENDS_AT_ONCE = 1 << 12
 
 
 @dataclass
@@ -52,7 +54,7 @@ class LogReader:
             self._data = container.column(f"{name}/data", UINT8, None)
         else:
             self._data = container.column(f"{name}/data", UINT8, None, (size,))
-        self._frames_read = self._bytes_read = 0
+        self._steps_read = self._frames_read = self._bytes_read = 0
 
     @property
     def nbytes(self) -> int:
@@ -84,16 +86,59 @@ class LogReader:
 
         Without `with_older`, entries that earlier steps used are left out, and so is `numbers`.
         """
-        while self._evicted:  # read past evicted steps, whose frames stored steps may share
-            at_once = CHUNK_BYTES * self._references.rows // (self.nbytes + 1)
-            count = min(max(at_once, 1), 1 << 14, self._evicted)
+        self._skip_evicted()
+        return self._read(steps, with_older)
+
+    def steps_that_fit(self, steps: int, with_older: bool) -> int:
+        """How many of the next `steps` one `read` can take in bounded memory. At least one."""
+        self._skip_evicted()
+        return self._fit(steps, with_older)
+
+    def _skip_evicted(self) -> None:
+        """Reads past a folder's evicted steps, whose entries stored steps may share."""
+        while self._evicted:
+            count = self._fit(min(self._evicted, 1 << 14), with_older=False)
             self._read(count, with_older=False)
             self._evicted -= count
-        return self._read(steps, with_older)
+
+    def _fit(self, steps: int, with_older: bool) -> int:
+        numbers = self._references.peek(self._steps_read, steps).reshape(steps, -1)
+        first = self._frames_read
+        # For each step, the count of the entries that it and the steps before it are first to use.
+        counts = (np.maximum.accumulate(numbers.ravel()) + 1 - first).clip(0)
+        counts = counts[numbers.shape[1] - 1 :: numbers.shape[1]]
+        if not self._ends:
+            return _within_budget(counts * self._size)
+        ends = np.append(self._bytes_read, self._ends.peek(first, int(counts[-1])))
+        totals = ends[counts] - self._bytes_read
+        steps = _within_budget(totals)
+        if not with_older:
+            return steps
+        is_old = numbers[:steps] < first
+        old, uses = np.unique(numbers[:steps][is_old], return_index=True)
+        starts, stops = self._bounds(old)
+        old_bytes = np.bincount(is_old.nonzero()[0][uses], stops - starts, steps)
+        return _within_budget(totals[:steps] + old_bytes.cumsum())
+
+    def _bounds(self, numbers: Array) -> tuple[Array, Array]:
+        """Where these entries of varying size start and stop. `numbers` must ascend."""
+        assert self._ends
+        bounds = [np.empty((2, 0), INT64)]
+        for some in _split(numbers, np.diff(numbers // ENDS_AT_ONCE) > 0):
+            first = max(int(some[0]) - 1, 0)
+            ends = np.append(0, self._ends.peek(first, int(some[-1]) + 1 - first))
+            bounds.append(ends[np.stack([some, some + 1]) - first])
+        starts, stops = np.concatenate(bounds, axis=1)
+        return starts, stops
+
+    def _are_apart(self, numbers: Array) -> Array:
+        """Tells for each entry but the first whether it is too far from the last for one read."""
+        return np.diff(numbers) > MAX_GAP
 
     def _read(self, steps: int, with_older: bool) -> Entries:
         numbers, first = self._references.read(steps), self._frames_read
         count = max(int(numbers.max()) + 1 - first, 0)
+        self._steps_read += steps
         self._frames_read += count
         if self._ends:
             sizes = np.diff(self._ends.read(count), prepend=self._bytes_read)
@@ -109,8 +154,10 @@ class LogReader:
         # together, so they are read in spans, which include the small gaps between them.
         is_old = numbers < first
         old = np.unique(numbers[is_old])
-        spans = np.split(old, np.flatnonzero(np.diff(old) > MAX_GAP) + 1) if old.size else []
-        read = np.concatenate([old[:0], *(np.arange(span[0], span[-1] + 1) for span in spans)])
+        if not old.size:
+            return Entries(data, sizes, numbers - first)
+        spans = _split(old, self._are_apart(old))
+        read = np.concatenate([np.arange(span[0], span[-1] + 1) for span in spans])
         numbers[is_old] = first + count + read.searchsorted(numbers[is_old])
         parts = [(data, sizes), *(self._peek(int(span[0]), int(span[-1]) + 1) for span in spans)]
         all_data, all_sizes = zip(*parts, strict=True)
@@ -127,6 +174,15 @@ class LogReader:
         return self._data.peek(start, int(ends[-1]) - start), np.diff(ends, prepend=start)
 
 
+def _within_budget(totals: Array) -> int:
+    """How many steps to read, given the bytes up to each. The first step may have any size."""
+    return int(totals.searchsorted(totals[0] + 2 * CHUNK_BYTES, "right"))
+
+
+def _split(numbers: Array, are_apart: Array) -> list[Array]:
+    return np.split(numbers, np.flatnonzero(are_apart) + 1) if numbers.size else []
+
+
 class ItemReader(LogReader):
     def __init__(self, container: Container, items: ItemField, steps: int) -> None:
         sizes = range(0, _kernel.MAX_ITEM_BYTES + 1, unit_bytes(items.obs))
@@ -141,6 +197,13 @@ class ItemReader(LogReader):
             except UnicodeDecodeError:
                 self._data.require(False, "has text that isn't UTF-8")
         return frames
+
+    def _are_apart(self, numbers: Array) -> Array:
+        """An item in a gap may have any size, so the gap's bytes count too."""
+        starts, stops = self._bounds(numbers)
+        is_large = starts[1:] - stops[:-1] > (stops - starts)[1:] + SMALL_GAP_BYTES
+        apart: Array = super()._are_apart(numbers) | is_large
+        return apart
 
 
 class FrameReader(LogReader):

@@ -121,7 +121,7 @@ class Loader:
         floor = 0.0 if sampler == saved_sampler else sampler._least_priority
         streams_added = 0
 
-        for first, count, links, columns in checkpoint.runs():
+        for first, count, links, columns in checkpoint.runs(item_readers):
             # Steps that won't fit are read all the same, for their checksums.
             kept = slice(max(skipped - first, 0), None)
             links = {name: array[kept] for name, array in links.items()}

@@ -58,14 +58,24 @@ class Checkpoint:
     def item_readers(self) -> list[ItemReader]:
         return [ItemReader(self.container, f, self.steps) for f in self.manifest.item_fields]
 
-    def runs(self) -> Iterator[tuple[int, int, dict[str, Array], dict[Field, Array]]]:
-        """Reads and verifies the steps, in small runs of `(first, count, links, plain fields)`."""
+    def runs(
+        self, item_readers: list[ItemReader], with_older: bool = True
+    ) -> Iterator[tuple[int, int, dict[str, Array], dict[Field, Array]]]:
+        """Reads and verifies the steps, in small runs of `(first, count, links, plain fields)`.
+
+        The caller reads each run's items by `read(count, with_older)`. A run ends early where
+        they are large.
+        """
         link_columns, columns, size = self._link_columns(), self._columns(), self._steps_in_a_run()
-        for first in range(0, self.steps, size):
+        first = 0
+        while first < self.steps:
             count = min(size, self.steps - first)
+            for reader in item_readers:
+                count = reader.steps_that_fit(count, with_older)
             links = {name: column.read(count) for name, column in link_columns.items()}
             links.setdefault(IS_CUT, np.zeros(count, BOOL))
             yield first, count, links, {f: c.read(count) for f, c in columns.items()}
+            first += count
 
     def _link_columns(self) -> dict[str, Column]:
         """The columns that aren't fields: the streams, the flags and the priorities."""

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+from relive._checkpoint.destination import replace_checkpoint
 from relive._checkpoint.export import Subject
 from relive._checkpoint.folder.saving import save_to_folder
 from relive._checkpoint.writing import write_checkpoint
 from relive._core.core import Core
-from relive._util.atomic import replace_file
 from relive._util.background import finished
 
 
@@ -39,7 +39,7 @@ def _write(
     if incremental:
         save_to_folder(path, subject, core.bases)
     else:
-        replace_file(path, partial(write_checkpoint, subject=subject))
+        replace_checkpoint(path, partial(write_checkpoint, subject=subject))
 
 
 def write_to(core: Core, file: BinaryIO) -> None:

@@ -77,7 +77,7 @@ class Summary:
         checkpoint = self.checkpoint
         readers, item_readers = checkpoint.frame_readers(), checkpoint.item_readers()
         with progress("reading", checkpoint.steps) as advance:
-            for first, count, links, columns in checkpoint.runs():
+            for first, count, links, columns in checkpoint.runs(item_readers, with_older=False):
                 ids = checkpoint.manifest.state.first_id + first + np.arange(count, dtype=np.int64)
                 for leaf, values in columns.items():
                     self._count_nans(leaf.name, values)

@@ -33,7 +33,7 @@ def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
 
 def _write_steps(file: BinaryIO, export: Export, attached: Shapes) -> ZipWriter:
     reader = _StepReader(export)
-    runs = read_early(reader.runs())
+    runs = read_early(reader.runs(), lambda run: run)
     shapes = _shapes(export, reader.log_totals()) | attached
     zipped = ZipWriter(file, json.dumps(export.manifest.to_document(), indent=1), shapes)
     with progress("saving", zipped.size) as advance:

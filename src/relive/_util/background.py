@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from traceback import format_exception
+from traceback import clear_frames, format_exception
 
 Save = Callable[[Callable[[], None]], None]
 
@@ -58,7 +58,8 @@ class BackgroundSaves:
         """Saves on this thread. That comes first, since it may make good an earlier failure."""
         with turn:
             save(lambda: None)
-            self._failures.pop(_key(path), None)
+            if made_good := self._failures.pop(_key(path), None):
+                made_good.is_collected = True
             self.raise_failure()
 
     def start(
@@ -111,6 +112,7 @@ class BackgroundSaves:
     ) -> None:
         future.failure = self._failures[key] = failure = _Failure(error)
         text = f"the save to {key[1]} failed:\n{''.join(format_exception(error)).rstrip()}"
+        clear_frames(error.__traceback__)  # or a kept error would keep the steps that were read
         vars(error)["__notes__"] = [f"It ended the save to {key[1]}, which ran in the background."]
         # No further save or close may come. A worker process doesn't even run `atexit`.
         multiprocessing = sys.modules.get("multiprocessing")

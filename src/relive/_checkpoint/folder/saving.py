@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from relive._checkpoint.destination import check_folder
 from relive._checkpoint.export import Subject
 from relive._checkpoint.folder.manifest import CLAIM_NAME, NAME, PART_NAME, FolderManifest
 from relive._checkpoint.folder.plan import past_in
@@ -26,6 +27,7 @@ def save_to_folder(path: str | os.PathLike[str], subject: Subject, bases: Bases)
     folder = Path(os.path.realpath(os.path.expanduser(path)))
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "an incremental save needs a folder", str(path))
+    check_folder(folder)
     if not folder.exists():
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)

@@ -34,7 +34,7 @@ def write_parts(
             kept, new = plan_segments(past, stored, export.step_bytes)
             sweep = _Sweep(export, past, folder / token, files)
             with progress("saving", sum(map(len, new)) * export.step_bytes) as advance:
-                for part, run in read_early(sweep.runs(new)):
+                for part, run in read_early(sweep.runs(new), lambda pair: pair[1]):
                     advance(part.append(run))
             rest = {"writer": snapshot.kept_streams(), "open_steps": snapshot.open_steps()}
             names = StreamNames(*snapshot.names())
@@ -78,8 +78,8 @@ class _Sweep:
                 self.segments.append(self._new_part("steps", members, ids.start, ids.stop))
             while (start := first) < ids.stop:
                 first, run = export.steps(start, ids.stop, logs)
-                yield from self._changes(start, first)
                 yield self.segments[-1], run
+                yield from self._changes(start, first)
 
     def _new_part(self, kind: str, members: list[str], first: int, end: int) -> PartWriter:
         self._file_count += 1
