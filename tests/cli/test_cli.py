@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,17 @@ def run(capsys):
     return run
 
 
+def contents_of(path):
+    """All of a checkpoint but its lineage, which tells any two buffers apart."""
+    with zipfile.ZipFile(path) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    return members | {"manifest.json": json.loads(members["manifest.json"]) | {"lineage": None}}
+
+
 def test_record_then_inspect(run):
     assert "500 steps" in run("record CartPole-v1 --steps 500 --output a --seed 0")
     run("record CartPole-v1 --steps 500 --output b --seed 0")
-    assert Path("a").read_bytes() == Path("b").read_bytes()
+    assert contents_of("a") == contents_of("b")
     assert "sound" in run("verify a")
     assert "float32[4]" in run("inspect a --plot a.png")
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
@@ -138,6 +146,34 @@ def test_a_failure_is_one_clear_line(run, command, status, message):
         Path(name).write_bytes(data)
     assert message in run(command, status)
     assert {name for name in os.listdir() if name != "minari"} == {"good", *files}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("record CartPole-v1 --steps 999999999 --output data.npz", "isn't a relive checkpoint"),
+        ("convert missing data.npz", "isn't a relive checkpoint"),
+        ("convert missing no/folder", "'no/folder'"),
+        ("convert missing minari:test/taken-v0", "already exists"),
+        ("inspect missing --plot data.png", "isn't a picture"),
+        ("inspect missing --plot data", "isn't a picture"),
+    ],
+)
+def test_a_bad_output_is_refused_before_the_work_begins(run, command, message):
+    np.savez("data.npz", **flat())
+    filled(3).save("data.png")
+    run("convert data.npz minari:test/taken-v0")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert message in run(command, 2)
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("picture", ["a.png", "a.svg", "a.pdf", "a.jpg"])
+def test_a_command_replaces_its_own_output(run, picture):
+    for steps in (5, 6):
+        run(f"record CartPole-v1 --steps {steps} --output a")
+        run("convert a b")
+        assert f"{steps} of {steps}" in run(f"inspect b --plot {picture}")
 
 
 @needs_posix

@@ -53,6 +53,17 @@ def test_a_success_at_the_limit_is_pointed_to(tmp_path):
     assert "2 2 3 2 T" in steps_of(read(folder, keys={"terminated": "next.success"})[0])
 
 
+def test_a_time_limit_does_not_drop_a_success_that_comes_at_it(tmp_path):
+    flags = {"next.done": [0, 0, 1, 0, 1], "next.success": [0, 0, 1, 0, 1]}
+    folder = lerobot(tmp_path / "a", ROBOT | flags)
+    with pytest.raises(relive.SchemaError, match=r"keys=\{'ignore': 'next.success'\}"):
+        read(folder, max_episode_steps=3)
+    assert len(read(folder, max_episode_steps=3, keys={"ignore": "next.success"})[0]) == 4
+    assert len(read(folder, max_episode_steps=9)[0]) == 5
+    goes_on = lerobot(tmp_path / "b", ROBOT | flags | {"next.success": [0, 1, 1, 0, 0]})
+    assert len(read(goes_on, max_episode_steps=3)[0]) == 4
+
+
 def demos(folder):
     columns = {"obs/arm": OBS[:3], "next_obs/arm": OBS[:3] + 1, "actions": ACTIONS[:3]}
     columns |= {"dones": [0, 0, 1]}

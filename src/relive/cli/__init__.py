@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -46,7 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if _is_closed_pipe(error):  # the reader, such as `head`, has seen enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
-        print(f"relive: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
+        message = one_line(str(error) or type(error).__name__)
+        message = re.sub(
+            "check_collection=False( to the buffer)?", "--no-check-collection", message
+        )
+        print(f"relive: {message}", file=sys.stderr)
         return BAD_CHECKPOINT if isinstance(error, CheckpointError) else FAILED
     return 0
 

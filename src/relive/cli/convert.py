@@ -2,10 +2,17 @@
 
 import argparse
 from pathlib import Path
+from typing import BinaryIO
 
-from relive.cli.sources import HELP, declare_reading, read_source
+from relive._checkpoint.destination import replace_checkpoint
+from relive._checkpoint.reading import opened
+from relive._checkpoint.saving import write_to
+from relive.buffer import Buffer
+from relive.cli.sources import HELP, declare_reading, is_dataset, read_source
 from relive.cli.text import printable
 from relive.io import to_minari
+from relive.io.files import kind_of
+from relive.io.minari_export import free_folder
 from relive.io.reading import MINARI
 
 
@@ -26,17 +33,36 @@ def run(options: argparse.Namespace) -> None:
     paths = Path(source).expanduser(), Path(target).expanduser()
     if all(map(Path.exists, paths)) and Path.samefile(*paths):
         raise ValueError("the target is the source, which would be lost")
+    if target.startswith(MINARI):
+        free_folder(dataset_id := target.removeprefix(MINARI))
+        _show(target, str(to_minari(_read(options), dataset_id)))
+        return
+    steps = 0
+
+    def write(file: BinaryIO) -> None:
+        nonlocal steps
+        with _read(options) as buffer:
+            write_to(buffer._core, file)
+            steps = len(buffer)
+
+    replace_checkpoint(target, write)  # a bad target fails before the source is read
+    _show(target, f"a checkpoint of {steps:,} steps")
+
+
+def _read(options: argparse.Namespace) -> Buffer:
     # A flag that is left out mustn't override a checkpoint's own setting.
     images = {"compress": options.compress or None, "frame_stack": options.frame_stack}
     given = {name: value for name, value in images.items() if value is not None}
+    source = options.source
+    if options.layout == "checkpoint" or (
+        not is_dataset(source, options) and kind_of(Path(source).expanduser()) == "checkpoint"
+    ):
+        with opened(source) as container:  # nor may `read`, since a job may resume from the target
+            given |= {name: container.manifest.options[name] for name in ("when_full", "limit")}
     buffer, report = read_source(source, options, **given)
     if report.layout != "checkpoint":
         _show(source, str(report))
-    if target.startswith(MINARI):
-        _show(target, str(to_minari(buffer, target.removeprefix(MINARI))))
-    else:
-        buffer.save(target)
-        _show(target, f"a checkpoint of {len(buffer):,} steps")
+    return buffer
 
 
 def _show(name: str, text: str) -> None:

@@ -32,11 +32,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.plot:
+        from relive.cli import plot
+
+        picture = plot.checked_path(options.plot)
     summary, kept, report = _summarize(options)
     if options.plot:
-        from relive.cli.plot import draw
-
-        draw(summary, printable(options.file), options.plot)
+        plot.draw(summary, printable(options.file), picture)
     facts = _describe(summary)
     lines = [*str(report).split("\n"), ""] if report else []
     if report:  # the file's size would be that of the temporary checkpoint

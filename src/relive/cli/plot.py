@@ -1,5 +1,8 @@
 """The picture of `relive inspect --plot`."""
 
+import errno
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,28 @@ with needs("matplotlib", "plot"):
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
+# How the files of matplotlib's formats begin: PNG, PDF, PostScript, PGF, SVG, gzipped SVG, JPEG,
+# TIFF, GIF, WebP and AVIF.
+PICTURE = re.compile(
+    rb"(?s)\x89PNG|%PDF|%!PS|%% Creator|<\?xml|<svg|\x1f\x8b|\xff\xd8|II\*\0|MM\0\*|GIF8"
+    rb"|RIFF....WEBP|....ftypavi"
+)
 
-def draw(summary: Summary, title: str, path: str) -> None:
+
+def checked_path(name: str) -> Path:
+    """The file to draw in. Raises if that would replace anything but a picture."""
+    path = Path(name).expanduser()
+    path = path if path.suffix else path.with_name(f"{path.name.rstrip('.')}.png")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(16)
+        if start and not PICTURE.match(start):
+            reason = "--plot would destroy a file that isn't a picture. Choose another path"
+            raise FileExistsError(errno.EEXIST, reason, str(path))
+    return path
+
+
+def draw(summary: Summary, title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     returns, lengths, rewards, priorities = figure.subplots(2, 2).flat

@@ -34,6 +34,15 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extras", nargs="+", default=(), metavar="KEY", help="more arrays or infos to keep"
     )
+    declare_check(parser)
+
+
+def declare_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-check-collection",
+        action="store_true",
+        help="keep steps that look like a bug of collection, such as rows that only reset an env",
+    )
 
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
@@ -51,6 +60,8 @@ def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tupl
         if role in keys:
             raise ValueError(f"--keys has {role} twice. List several columns as {role}=one,other")
         keys[role] = names
+    if flags.no_check_collection:
+        settings["check_collection"] = False
     return read(
         source,
         layout=flags.layout,

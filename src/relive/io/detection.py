@@ -29,6 +29,19 @@ def layout_of_folder(folder: Path) -> Layout:
     raise ValueError(f"this folder has no layout that relive knows: it holds {listed(held)}")
 
 
+def require_no_dataset(folder: Path) -> None:
+    """Refuses a checkpoint's folder that holds a dataset too, as after a save to the wrong path."""
+    try:
+        layout = layout_of_folder(folder)
+    except (ValueError, OSError):
+        return
+    if layout != "minari" or (folder / "data/metadata.json").exists():  # anyone has a metadata.json
+        raise ValueError(
+            f"{folder}: this folder holds both a checkpoint and a dataset. Pass "
+            f"layout='checkpoint' or layout={layout!r}"
+        )
+
+
 def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
     """Tells a file's layout. Several layouts have all of D4RL's keys, so D4RL comes last."""
     if isinstance(tree, Table):

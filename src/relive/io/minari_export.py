@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
 from itertools import pairwise
 from operator import getitem
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
@@ -68,12 +69,10 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
     with needs("minari", "minari"):
         import minari
         from minari.data_collector import EpisodeBuffer
-        from minari.dataset.minari_dataset import parse_dataset_id
-        from minari.storage import get_dataset_path
     schema = buffer.schema
     if schema is None or not len(buffer):
         raise NotEnoughData("the buffer is empty")
-    parse_dataset_id(dataset_id)  # Minari itself would make a folder for a bad id
+    free_folder(dataset_id)
     _check_keys(schema.fields)
     if ragged := [f.name for f in leaves(schema.fields) if f.ragged and f.dtype != TEXT]:
         raise SchemaError(f"{ragged[0]}: Minari can store text, but no other field of varying size")
@@ -97,8 +96,7 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
                 infos=_with_lists(_infos(steps, schema.extras, pairs)),
             )
 
-    folder = get_dataset_path(dataset_id)
-    was_free = not os.path.lexists(folder)
+    folder = free_folder(dataset_id)  # again, since the checks above may take long
     try:
         with warnings.catch_warnings():
             # Minari warns of each optional keyword that is left out.
@@ -109,8 +107,7 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
         dataset.storage.update_episodes(episodes())
     except BaseException:
         # Minari makes the folder before it checks its arguments. Half a dataset would look whole.
-        if was_free:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         raise
     wrappers = dataset.env_spec.additional_wrappers if dataset.env_spec else ()
     notes = []
@@ -122,6 +119,17 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
         )
     counts = int(dataset.storage.total_steps), int(dataset.storage.total_episodes)
     return Report(*counts, {}, (*notes, *jpeg_notes(dataset)))
+
+
+def free_folder(dataset_id: str) -> Path:
+    """The folder that a new dataset of this id gets. Raises if anything is there."""
+    with needs("minari", "minari"):
+        from minari.dataset.minari_dataset import parse_dataset_id
+        from minari.storage import get_dataset_path
+    parse_dataset_id(dataset_id)  # Minari itself would make a folder for a bad id
+    if os.path.lexists(folder := Path(get_dataset_path(dataset_id))):
+        raise ValueError(f"{dataset_id} already exists, at {folder}. Choose another id")
+    return folder
 
 
 def _with_lists(nest: Nest) -> Nest:

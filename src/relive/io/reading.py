@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from relive._util import arguments
 from relive.buffer import Buffer
-from relive.io.detection import layout_of, layout_of_folder
+from relive.io.detection import layout_of, layout_of_folder, require_no_dataset
 from relive.io.files import kind_of, opened
 from relive.io.layouts import d3rlpy, episode_files, flat, groups
 from relive.io.layouts.imitation import imitation
@@ -21,7 +21,7 @@ from relive.io.messages import within
 from relive.io.options import LAYOUTS, Keys, Layout, Options
 from relive.io.report import Report
 from relive.io.rows import Dataset
-from relive.io.steps import fill
+from relive.io.steps import fill, keeping_steps
 from relive.io.tables import of_frame
 from relive.options import LoadOptions
 
@@ -73,7 +73,8 @@ def read(
         max_episode_steps: The env's time limit, or `math.inf`, for data that doesn't tell its
             timeouts from its terminations.
         extras: Other columns or groups to keep, such as `"infos/qpos"`.
-        **buffer_options: For the `Buffer`. The capacity defaults to the number of steps.
+        **buffer_options: For the `Buffer`. Without a `capacity`, it has room for just these steps
+            and `when_full="raise"`, so that no add evicts them.
 
     Raises:
         ValueError: The data is ambiguous, damaged or of no known layout.
@@ -87,6 +88,8 @@ def read(
         return fill("minari", minari(source.removeprefix(MINARI), options), buffer_options)
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path and path.exists() and (layout or kind_of(path)) == "checkpoint":
+        if layout is None and path.is_dir():
+            require_no_dataset(path)
         return _read_checkpoint(path, options, buffer_options)
 
     with within(path), ExitStack() as files:
@@ -126,7 +129,7 @@ def from_minari(
         extras: Keys of the episodes' `infos` to keep, each as the step itself gave it. With
             `["mask", "next_mask"]`, the info `mask` gives one for `obs` and one for `next_obs`.
             What `to_minari` wrote comes back as it was.
-        **buffer_options: For the `Buffer`. The capacity defaults to the number of steps.
+        **buffer_options: For the `Buffer`, as in `read`.
     """
     return fill("minari", minari(dataset, Options.of(None, None, extras)), buffer_options)
 
@@ -136,6 +139,8 @@ def _read_checkpoint(path: Path, options: Options, settings: LoadOptions) -> tup
     options.refuse_limit("a checkpoint says where each episode ends")
     if options.extras:
         raise ValueError("extras is for datasets: a checkpoint keeps all of its own")
-    buffer = Buffer.load(path, **settings)
+    # A saved rate limit would make draws wait for actors that a dataset doesn't have.
+    overrides: LoadOptions = {"limit": None, **keeping_steps(settings)}
+    buffer = Buffer.load(path, **overrides)
     ends = "as they were saved"
     return buffer, Report(len(buffer), buffer.num_episodes, {}, (), "checkpoint", ends=ends)

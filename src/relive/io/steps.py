@@ -14,7 +14,7 @@ from relive.buffer import Buffer
 from relive.errors import SchemaError
 from relive.io.columns import Column, require_rows
 from relive.io.markers import check_markers
-from relive.io.messages import within
+from relive.io.messages import advising_on_collection, within
 from relive.io.report import Report
 from relive.io.rows import Dataset, Rows
 from relive.io.tally import Tally
@@ -32,15 +32,20 @@ def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, 
         runs = read_ahead(run for rows in dataset.parts() for run in _runs(rows, tally))
     else:  # each part is loaded whole, so reading ahead would hold one more part in memory
         total, runs = dataset.steps, (run for rows in checked for run in _runs(rows, tally))
-    arguments: dict[str, Any] = {"capacity": max(total, 1), **settings}
+    arguments: dict[str, Any] = {"capacity": max(total, 1), **keeping_steps(settings)}
     buffer = Buffer(**arguments)
     with progress("importing", total) as advance:
         for place, steps, is_final_run in runs:
-            with within(place):
+            with within(place), advising_on_collection():
                 advance(len(buffer.extend(**steps)))
             if is_final_run:
                 buffer.end_episode()
     return buffer, tally.report(layout, dataset, buffer)
+
+
+def keeping_steps(settings: LoadOptions) -> LoadOptions:
+    """Keeps a later add from evicting the data, unless the caller has chosen a capacity."""
+    return settings if "capacity" in settings else {"when_full": "raise", **settings}
 
 
 def rows_per_run(nest: Nest) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from relive._util.nests import leaves
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Columns, Found, require_rows
+from relive.io.columns import NAMES, Columns, Found, plain, require_rows
 from relive.io.layouts.flags import decide_ends, find_flags
 from relive.io.layouts.order import find_order
 from relive.io.options import Options
@@ -25,6 +25,7 @@ def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
     found |= find_flags(columns, count)
     ends, reasons = decide_ends(found, count, order, options)
     rows = Rows(columns, found, columns.extras(), ends)
+    _refuse_unread_rewards(rows)
     return Dataset("; ".join(reasons) or "nothing marks them", lambda: [rows])
 
 
@@ -45,6 +46,19 @@ def with_scalar_action(found: Found) -> Found:
     if getattr(values, "shape", ())[1:] == (1,) and values.dtype.kind in "iu":
         return found | {"action": replace(found["action"], values=values[:].reshape(-1))}
     return found
+
+
+def _refuse_unread_rewards(rows: Rows) -> None:
+    """Refuses to make every reward 0 beside a column that seems to hold the rewards."""
+    if "reward" in rows.found or "reward" in rows.columns.options.keys:
+        return
+    ignored = rows.columns.candidates("ignore")
+    for name in map(str, rows.unused):
+        if name not in ignored and (plain(name) == "r" or "reward" in plain(name)):
+            raise SchemaError(
+                f"{name} looks as if it holds the rewards, which no other column does. Pass "
+                f"keys={{'reward': {name!r}}}, or keys={{'reward': None}} to make each reward 0"
+            )
 
 
 def _next_obs(columns: Columns) -> Found:

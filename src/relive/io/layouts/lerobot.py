@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relive._util.casting import Array
 from relive.errors import SchemaError, needs
 from relive.io.columns import TASK, Columns, Found
 from relive.io.files import by_number, opened
@@ -109,7 +110,22 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
                 "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
             )
         terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
+        _refuse_late_successes(columns, ended & ~terminated, is_last)
     return Rows(columns, found, columns.extras(), Ends.at(is_last, terminated), place)
+
+
+def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) -> None:
+    """Refuses to drop a success in the last allowed step, if every success ends its episode."""
+    if "next.success" not in columns.names or "next.success" in columns.candidates("ignore"):
+        return
+    is_success = columns.take("next.success").per_row() != 0
+    if is_success[is_timeout].any() and not is_success[~is_last].any():
+        raise SchemaError(
+            "next.success is set in the last step that max_episode_steps allows, which would be "
+            "dropped as a timeout. If a success terminates, pass "
+            "keys={'terminated': 'next.success'} and no max_episode_steps. If not, pass "
+            "keys={'ignore': 'next.success'}"
+        )
 
 
 def _features(columns: Columns, role: str, stem: str) -> Found:
