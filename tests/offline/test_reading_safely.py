@@ -116,12 +116,12 @@ def test_reset_rows_are_refused_with_advice_for_a_dataset(capsys):
 
 
 def test_timeouts_that_lead_to_a_reset_are_refused_with_advice_for_a_dataset():
-    rows = logged("MountainCar-v0", "SameStep", 8000)
+    rows = logged("Pendulum-v1", "SameStep", 14_000)
     with pytest.raises(relive.SchemaError, match=r"start.*Pass keys=\{'next_obs': None\}"):
         read(rows)
     buffer, _ = read(rows, keys={"next_obs": None})
     steps = buffer.get(buffer.ids())
-    assert steps.next_obs[steps.truncated, 1].all()  # only a reset leaves the car at rest
+    assert steps.next_obs[steps.truncated].tolist() == rows["obs"][rows["truncated"]].tolist()
 
 
 @pytest.mark.parametrize("name", ["r", "env_reward"])
