@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import relive
 from relive._util.nests import map_leaves
 from support.helpers import assert_same, filled, varied_buffer
-from support.lockstep import InJax, InTorch, both_fronts, counted_up, counting_step
+from support.lockstep import SCALARS, InJax, InTorch, both_fronts, counted_up, counting_step
 from support.model import Model, stack
 from support.paths import ROOT
 
@@ -148,7 +148,8 @@ class Pair:
         ids = self.theirs.ids()
         assert_same_rows(*(b.get(ids, n_step=9, gamma=0.5) for b in (copy, self.theirs)), 2**63)
         assert_same(tuple(copy.episodes()), tuple(self.theirs.episodes()))
-        self.ours.buffer.check()
+        counts = [buffer._core.storage.counts() for buffer in (copy, self.theirs)]
+        assert counts[0]["completed"] == counts[1]["completed"]
 
 
 @both_fronts
@@ -190,13 +191,42 @@ def test_jax_with_64_bit_types_has_whole_ids():
 def test_either_kind_of_buffer_goes_on_from_the_other(front, setup, seed):
     pair = Pair(front, setup, seed)
     pair.run(12)
-    pair.ours = front(pair.theirs, ENVS)
+    # Any copy cuts the open episodes that end with no further step, so both sides are copies.
+    pair.ours, pair.theirs = front(pair.theirs, ENVS), pair.ours.buffer.to_buffer()
     pair.run(12)
     pair.compare_sequences(cross_episodes=True)
     pair.compare_the_rest()
     pair.theirs = pair.ours.buffer.to_buffer()
     pair.run(12)
     pair.compare_sequences(cross_episodes=False)
+
+
+@both_fronts
+@pytest.mark.parametrize("options", [{"eps": 0}, {"floor": 2}])
+def test_new_steps_get_a_buffers_priorities_however_seldom_those_are_set(front, options):
+    sampler, rng = relive.Prioritized(alpha=1, **options), np.random.default_rng(0)
+    ours, theirs = front(21, 4, SCALARS, sampler=sampler), relive.Buffer(21, sampler=sampler)
+    for time in range(400):
+        step, where = counting_step(time, 4), rng.random(4) < 0.7
+        ours.change("add_batch", **step, where=where)
+        theirs.add_batch(**map_leaves(lambda a, w=where: a[w], step), streams=where.nonzero()[0])
+        if rng.random() < 0.3:
+            ids = np.resize(rng.choice(theirs.ids(), rng.choice([1, 2, 99])), 99)
+            errors = np.full(99, rng.choice([0, 0, 0.25, 3]), np.float32)
+            ours.change("update_priorities", ids, errors)
+            theirs.update_priorities(ids, errors)
+        copy, ids = ours.buffer.to_buffer(), theirs.ids()
+        np.testing.assert_allclose(copy.priorities(ids), theirs.priorities(ids), rtol=1e-6)
+        if rng.random() < 0.1:
+            ours, theirs = front(theirs, 4), copy
+
+
+@both_fronts
+def test_one_zero_error_starves_no_new_step(front):
+    ours = counted_up(front, 5000, 50, 2, sampler=relive.Prioritized(eps=0))
+    ours.change("update_priorities", np.array([0]), np.float32([0]))
+    ours.change("add_batch", **counting_step(2, 50))
+    assert ours.buffer.to_buffer().priorities(np.arange(150)).tolist() == [0] + [1] * 149
 
 
 @both_fronts
@@ -275,13 +305,17 @@ def test_the_first_pickles_still_open(front):
     batch = buffer.get(list(range(5, 12)), n_step=2, gamma=1)
     assert batch.reward.tolist() == [5, 7, 7, 7, 4, 4, 4]
     assert batch.action.tolist() == [2, 0, 1, 2, 0, 1, 2]
+    ours = front(buffer.to_buffer(), 3)
+    ours.change("add_batch", **counting_step(4, 3))
+    assert ours.buffer.to_buffer().priorities(np.arange(8, 15)).tolist() == [1] * 7
 
 
 @both_fronts
-@pytest.mark.parametrize("shape", [(), (4, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [(), (1, 1), (4, 1), (1, 4), (2, 2)])
 def test_ids_give_the_axes_that_they_give_in_a_buffer(front, shape):
     ours, ids = counted_up(front, 9, 3, 4), np.full(shape, 5)
     assert ours.read("get", ids).obs.shape == ours.buffer.to_buffer().get(ids).obs.shape
+    assert ours.read("get", ids).obs.shape == (shape or (1,))
 
 
 def test_jax_takes_the_whole_ids_of_a_buffer():

@@ -1,3 +1,8 @@
+import copy
+import math
+import pickle
+from operator import methodcaller
+
 import jax
 import numpy as np
 import pytest
@@ -92,9 +97,39 @@ def test_a_bad_row_is_left_out_and_no_window_bridges_it(front, change, check_con
     assert ours.read("get", np.arange(8), n_step=3, gamma=1).steps.tolist() == [
         *(3, 1, 3, 2, 2, 1, 1, 1)
     ]
-    assert (ours.buffer.stats().added, ours.buffer.stats().episodes) == (8, 1)
     with pytest.raises(relive.SchemaError, match=r"rows left out, for a reward .*: 1\."):
         ours.buffer.check()
+    assert (ours.buffer.stats().added, ours.buffer.stats().episodes) == (8, 1)
+
+
+@both_fronts
+@pytest.mark.parametrize(
+    "call",
+    [*map(methodcaller, ("check", "stats", "to_buffer")), pickle.dumps, copy.copy, copy.deepcopy],
+)
+def test_every_call_that_waits_reports_each_fault_once(front, call):
+    ours = counted_up(front, 20, 3, 1, sampler=PRIORITIZED)
+    for time, bad in [(1, 2), (2, 1)]:
+        rewards = np.float32([np.nan] * bad + [1] * (3 - bad))
+        ours.change("add_batch", **counting_step(time, 3) | {"reward": rewards})
+        ours.change("update_priorities", np.array([0]), np.float32([np.nan]))
+        with pytest.raises(relive.SchemaError, match=rf"can't hold: {bad}\..*too large: 1\."):
+            call(ours.buffer)
+        call(ours.buffer)
+        ours.buffer.check()
+    assert len(pickle.loads(pickle.dumps(ours.buffer)).to_buffer()) == 6
+
+
+@pytest.mark.parametrize("move", [jax.device_get, jax.device_put])
+def test_stacked_jax_buffers_report_together_and_once(move):
+    step = counting_step(0, 3) | {"reward": np.float32([np.nan, 1, 1])}
+    add = jax.jit(jax.vmap(lambda buffer: buffer.add_batch(**jax.device_put(step))))
+    stacked = move(add(jax.vmap(lambda: in_jax.LockstepBuffer(9, 3, SCALARS), axis_size=2)()))
+    with pytest.raises(relive.SchemaError, match="can't hold: 2"):
+        pickle.dumps(stacked)
+    assert pickle.loads(pickle.dumps(stacked)).stats().added == 4
+    with pytest.raises(relive.SchemaError, match="can't hold: 2"):
+        add(stacked).check()
 
 
 def test_a_float_that_overflows_its_field_is_a_bad_row():
@@ -112,9 +147,16 @@ def test_bad_entries_of_an_update_are_left_out(front):
     np.testing.assert_allclose(
         ours.read("get", np.arange(3, 9)).probability, np.array([2, 1, 1, 3, 1, 1]) / 9, rtol=1e-6
     )
-    assert ours.buffer.stats().stale_updates == 1
-    with pytest.raises(ValueError, match=r"NaN or too large: 3; .* never issued: 2\."):
+    with pytest.raises(ValueError, match=r"NaN or too large: 3\..* never issued: 2\."):
         ours.buffer.check()
+    assert ours.buffer.stats().stale_updates == 1
+
+
+@both_fronts
+def test_an_update_may_be_empty(front):
+    ours = counted_up(front, 6, 3, 1, sampler=PRIORITIZED)
+    ours.change("update_priorities", np.zeros(0, "i4"), np.zeros(0, "f4"))
+    assert ours.buffer.to_buffer().priorities([0, 1, 2]).tolist() == [1, 1, 1]
 
 
 def assert_blank(batch, rows=slice(None)):
@@ -210,6 +252,39 @@ def test_jax_refuses_integers_that_32_bits_cannot_hold():
     source.add(2**40, 0, 0.0, 0, False, False)
     with pytest.raises(relive.SchemaError, match="obs: expected values that int32 can hold"):
         InJax(source, 1)
+
+
+@both_fronts
+@pytest.mark.parametrize("base", [relive.Uniform, relive.Prioritized])
+def test_a_samplers_subclass_is_refused(front, base):
+    with pytest.raises(TypeError, match="Mine derives from a sampler"):
+        front(6, 3, SCALARS, sampler=type("Mine", (base,), {})())
+
+
+NOW = 1_798_721_847.125
+WITH_A_FLOAT = relive.Schema.from_example(obs=0.0, action=np.int32(0), extra=0.0)
+
+
+def stored_extras(front, values):
+    ours = front(9, len(values), WITH_A_FLOAT)
+    ours.change("add_batch", **counting_step(0, len(values)), extra=values)
+    return ours.read("get", np.arange(len(values))).extra.tolist()
+
+
+@both_fronts
+def test_a_python_float_in_an_extra_keeps_its_precision(front):
+    with jax.enable_x64():
+        assert stored_extras(front, [NOW, -0.7]) == [NOW, -0.7]
+
+
+def test_32_bit_jax_rounds_a_small_extra_and_refuses_a_timestamp():
+    small = [-0.7, math.log(0.3), -math.inf, 9999.123, 2.0**40]
+    assert stored_extras(InJax, small) == np.float32(small).tolist()
+    source = relive.Buffer(3)
+    source.add(0.0, 0, 0.0, 0.0, False, False, extra=NOW)
+    for call in (lambda: stored_extras(InJax, [0.0, NOW]), lambda: InJax(source, 1)):
+        with pytest.raises(relive.SchemaError, match=rf"extra: .* turn {NOW} .*jax_enable_x64"):
+            call()
 
 
 def test_a_torch_buffer_keeps_no_graph_and_works_in_and_out_of_inference_mode():

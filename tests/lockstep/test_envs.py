@@ -44,7 +44,7 @@ def test_the_loops_store_what_record_does(mode):
         if mode == "SameStep":
             obs = names["collect_with_same_step_reset"](*given, obs, "final_obs")
         else:
-            obs, done = names["collect_with_next_step_reset"](*given, obs.clone(), done)
+            obs, done = names["collect_with_next_step_reset"](*given, obs, done)
 
     rows = expected.get(expected.ids(), n_step=3, gamma=0.5)
     assert rows.terminated.any()

@@ -1,7 +1,6 @@
 """Turns users' values into NumPy arrays, and casts them without losing anything."""
 
 import array as array_module
-import math
 import reprlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -179,12 +178,6 @@ def to_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     if not same_but_for_unit_axes(flags.shape, shape):
         raise SchemaError(f"{name}: expected one flag, or the shape {shape}, got {flags.shape}")
     return flags.reshape(shape)
-
-
-def rows_for_ids(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The leading axes of a read of such ids. One id, or a column of them, counts as a list."""
-    size = math.prod(shape)
-    return (size,) if same_but_for_unit_axes(shape, (size,)) else shape
 
 
 def equal_or_nan(a: Any, b: Any) -> Any:

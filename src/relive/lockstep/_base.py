@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Generic
 
 from relive._util.kinds import Kind
+from relive._util.subclasses import added_attributes, set_attributes
 from relive.buffer import Buffer, Stats
 from relive.lockstep._arrays import Arrays
-from relive.lockstep._export import to_buffer
+from relive.lockstep._export import refuse_stacked, to_buffer
 from relive.lockstep._spec import Spec
-from relive.lockstep._state import COUNTERS, FAULTS, State, arrays_in, read_counts
+from relive.lockstep._state import COUNTERS, FAULTS, State, arrays_in, read_counts, without_faults
 from relive.options import LoadOptions
 from relive.samplers import Sampler
 from relive.schema import Schema
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LockstepBase(Generic[Kind]):
+class LockstepBase(ABC, Generic[Kind]):
+    _OWN_ATTRIBUTES: tuple[str, ...] = ("_spec", "_state")
+
     _xp: Arrays
     _spec: Spec
     _state: State
@@ -50,25 +54,23 @@ class LockstepBase(Generic[Kind]):
         return copy
 
     def check(self) -> None:
-        """Waits for the device, and raises if it has ever counted a bad value.
+        """Waits for the device, and raises if it has counted a bad value since the last report.
 
-        The message has every count, and the error's type is that of the first.
+        `stats`, `to_buffer`, a copy and a pickle wait too, and raise the same. The report clears
+        this object's counts of bad values, so a second call succeeds. The message has every count,
+        and the error's type is that of the first.
 
         Raises:
-            SchemaError: NewSteps were left out, for a NaN or infinite reward or a cast that lost.
+            SchemaError: Rows were left out, for a NaN or infinite reward or a cast that lost.
             ValueError: Priorities weren't set, for a bad error or an id that was never issued.
             KeyError: In torch, `get` was given ids that aren't stored.
             NotEnoughData: In torch, a draw found nothing to draw.
         """
-        counts = read_counts(self._xp, self._state)
-        if found := [name for name in FAULTS if counts[name]]:
-            error_type, _ = FAULTS[found[0]]
-            reasons = "; ".join(f"{FAULTS[name][1]}: {counts[name]:,}" for name in found)
-            raise error_type(f"{reasons}. The buffer is intact")
+        self._checked_counts()
 
     def stats(self) -> Stats:
-        """Waits for the device, and returns the counters. In JAX, draws aren't counted."""
-        counts = read_counts(self._xp, self._state)
+        """Makes a `check`, and returns the counters. In JAX, draws aren't counted."""
+        counts = self._checked_counts()
         return Stats(
             **{name: counts[name] for name in (*COUNTERS, "size")},
             replay_ratio=counts["sampled"] / max(counts["added"], 1),
@@ -79,12 +81,36 @@ class LockstepBase(Generic[Kind]):
         """A `Buffer` with the same steps, ids, episodes and priorities. Env e is its stream e.
 
         `options` are arguments of `Buffer`, such as `seed`, `compress` or a smaller `capacity`,
-        which keeps the newest steps.
+        which keeps the newest steps. It begins with a `check`.
         """
-        return to_buffer(self._xp, self._spec, self._state, dict(options))
+        refuse_stacked(self._state)
+        counts = self._checked_counts()
+        return to_buffer(self._xp, self._spec, self._state, counts, dict(options))
+
+    def __getstate__(self) -> Any:
+        return added_attributes(self, self._OWN_ATTRIBUTES)
+
+    def __setstate__(self, state: Any) -> None:
+        set_attributes(self, state)
 
     def __repr__(self) -> str:
         return (
             f"<LockstepBuffer of {self.capacity:,} steps from {self.num_envs:,} envs, "
             f"{self.sampler}, {self.schema}>"
         )
+
+    @abstractmethod
+    def _become(self, state: State) -> None:
+        """Makes this object hold a new state."""
+
+    def _checked_counts(self) -> dict[str, int]:
+        counts = read_counts(self._xp, self._state)
+        if found := [name for name in FAULTS if counts[name]]:
+            self._become(without_faults(self._xp, self._state))
+            error_type, _ = FAULTS[found[0]]
+            reasons = "; ".join(FAULTS[name][1].format(counts[name]) for name in found)
+            raise error_type(
+                f"{reasons}. The buffer is intact, and reports this once: the same call on the "
+                "same object will now succeed"
+            )
+        return counts

@@ -13,18 +13,24 @@ from relive._util.nests import leaves
 from relive.buffer import Buffer
 from relive.lockstep._arrays import Arrays
 from relive.lockstep._spec import Spec
-from relive.lockstep._state import Backward, Forward, State, read_counts
+from relive.lockstep._state import Backward, Forward, State
 
 
-def to_buffer(xp: Arrays, spec: Spec, state: State, options: dict[str, Any]) -> Buffer:
+def refuse_stacked(state: State) -> None:
     if state.size.ndim:
         raise ValueError(
             f"these are stacked buffers, of shape {tuple(state.size.shape)}: take one with "
             "jax.tree.map(lambda array: array[0], buffers)"
         )
+
+
+def to_buffer(
+    xp: Arrays, spec: Spec, state: State, counts: dict[str, int], options: dict[str, Any]
+) -> Buffer:
     settings = {name: getattr(spec, name) for name in ("capacity", "sampler", "check_continuity")}
+    settings["when_full"] = "evict" if spec.may_evict or "capacity" in options else "raise"
     buffer = Buffer(**settings | options, schema=spec.schema)
-    storage, counts = buffer._core.require(), read_counts(xp, state)
+    storage = buffer._core.require()
     size = min(counts["size"], buffer.capacity)
     head, forward, ages, flags = xp.to_host(
         [state.head, state.forward, state.newest_age, state.newest_flags]
@@ -45,6 +51,11 @@ def to_buffer(xp: Arrays, spec: Spec, state: State, options: dict[str, Any]) -> 
     for name in ("sampled", "breaks", "stale_updates"):
         setattr(resume, name, counts[name])
     resume.episodes = counts["episodes"] + int(is_open.sum())  # a `Buffer` counts open ones too
+    resume.completed = counts["episodes"] - counts["cuts"]
+    if life := counts["given_life"]:
+        resume.given_before = counts["added"] - (spec.capacity - life)
+    else:
+        resume.given_before = 0
     own = [
         (env, int(streams[size - 1 - age]) if age < size else -1, bool(is_open[env]))
         for env, age in enumerate(ages.tolist())
@@ -67,8 +78,11 @@ def _runs(
 ) -> Iterator[SavedSteps]:
     fields, length = storage.fields, spec.steps_in_a_run
     columns = list(leaves({name: fields[name] for name in spec.fields}))
-    has_priorities = storage.settings.sampler._has_priorities
-    priorities = [state.priorities.packed[0]] if state.priorities and has_priorities else []
+    sampler = storage.settings.sampler
+    floor = 0.0 if sampler == spec.sampler else sampler._least_priority
+    priorities = (
+        [state.priorities.packed[0]] if state.priorities and sampler._has_priorities else []
+    )
     for first in range(0, len(slots), length):
         rows = xp.from_host(slots[first : first + length].astype(xp.held_as(INT64)))
         arrays = state.forward, state.backward, *state.columns, *priorities
@@ -80,12 +94,17 @@ def _runs(
         }
         values[fields["terminated"]] = forward & Forward.TERMINATED != 0
         values[fields["truncated"]] = forward & Forward.TRUNCATED != 0
+        is_last = forward & Forward.IS_LAST != 0
         yield SavedSteps(
             values,
             streams[first : first + length],
             backward & Backward.IS_FIRST != 0,
-            forward & Forward.IS_LAST != 0,
-            backward & Backward.IS_CUT != 0,
-            # The kernel's sign bit marks explicit priorities, and ours marks inherited ones.
-            None if packed is None else (-packed).astype(FLOAT64).view(INT64),
+            is_last,
+            is_last & (backward & Backward.IS_CUT != 0),
+            None if packed is None else _for_the_kernel(packed.astype(FLOAT64), floor),
         )
+
+
+def _for_the_kernel(packed: Array, floor: float) -> Array:
+    """The kernel's sign bit marks explicit priorities, and ours marks inherited ones."""
+    return (-np.where(np.signbit(packed) | (packed >= floor), packed, floor)).view(INT64)

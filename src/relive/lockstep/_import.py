@@ -5,15 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from relive._checkpoint.members import LINKS
-from relive._util.casting import FLOAT32, FLOAT64, INT64, Array, cast
+from relive._core.lineage import Lineage, branched
+from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
 from relive._util.transfer import download_nest
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData
 from relive.lockstep._arrays import Arrays, Tensor, bits_of
+from relive.lockstep._inputs import as_held
 from relive.lockstep._priorities import largest_priority, new_priorities, with_packed
 from relive.lockstep._spec import Spec, make_spec
-from relive.lockstep._state import COUNTED, Backward, Forward, State, largest_id
+from relive.lockstep._state import COUNTED, RESUMED, Backward, Forward, State, largest_id
 from relive.samplers import Prioritized, Sampler
 
 
@@ -29,13 +31,17 @@ def spec_for(buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampl
         raise TypeError(f"expected a relive.Buffer, got {type(buffer).__name__}")
     if buffer.schema is None:
         raise NotEnoughData("the buffer has no schema yet: add a step first, or give it schema=")
+    settings = buffer._core.settings
+    may_evict = settings.when_full == "evict" or capacity is not None
     capacity = buffer.capacity if capacity is None else capacity
     sampler = buffer.sampler if sampler is None else sampler
-    checks = buffer._core.settings.check_continuity
-    return make_spec(capacity, num_envs, buffer.schema, sampler, checks)
+    return make_spec(
+        capacity, num_envs, buffer.schema, sampler, settings.check_continuity, may_evict
+    )
 
 
-def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
+def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]:
+    """The copy's state, and its lineage, which parts from the buffer's here."""
     core = buffer._core
     with core.turn, core.require().snapshot(core.own_streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
@@ -47,7 +53,7 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
         _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
         step_info = [a.view(dtype) for a, dtype in zip(arrays, LINKS.values(), strict=True)]
         own = snapshot.kept_streams().reshape(-1, 3).tolist()
-        values, is_explicit = np.ones(size), np.zeros(size, bool)
+        values, is_explicit = np.ones(size), np.ones(size, bool)
         if buffer.sampler._has_priorities:
             values, is_explicit = snapshot.priorities(added - size, added)
 
@@ -61,7 +67,9 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
 
     priorities = None
     if isinstance(sampler := spec.sampler, Prioritized):
-        packed = xp.from_host(_pack(sampler, values.view(FLOAT64), is_explicit.view(bool)))
+        is_other = buffer.sampler._has_priorities and sampler != buffer.sampler
+        floor = sampler.floor if is_other else 0.0
+        packed = xp.from_host(_pack(sampler, values.view(FLOAT64), is_explicit.view(bool), floor))
         empty = new_priorities(xp, spec, sampler)
         priorities = with_packed(xp, sampler, empty, on_device(slots), packed)
 
@@ -70,9 +78,11 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
     newest = on_device((head - 1 - links.newest_age) % spec.capacity)
     ended = saved.episodes - np.count_nonzero(links.newest_flags & Forward.IS_LAST == 0)
     totals = {name: getattr(saved, name) for name in ("sampled", "breaks", "stale_updates")}
-    totals |= {"added": added, "episodes": int(ended)}
+    totals |= {"added": added, "episodes": int(ended), "cuts": int(ended) - saved.completed}
+    if priorities is not None and (given_before := saved.given_before or 0) > added - size:
+        totals["given_life"] = spec.capacity - added + given_before
     parts = [divmod(totals.get(name, 0), largest_id(xp) + 1) for name in COUNTED]
-    return State(
+    state = State(
         columns,
         by_slot(links.forward),
         by_slot(links.backward),
@@ -85,6 +95,8 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> State:
         counts=on_device([count for _, count in parts]),
         carries=on_device([carry for carry, _ in parts]),
     )
+    counts = {"added": added, "size": size, "completed": saved.completed}
+    return state, branched(core.lineage, counts)
 
 
 def _read_columns(
@@ -96,12 +108,15 @@ def _read_columns(
         batch = buffer.get(ids[run])
         arrays = leaves(download_nest({name: batch[name] for name in spec.fields}))
         for field, ring, array in zip(spec.columns, rings, arrays, strict=True):
-            ring[slots[run]] = cast(field.name, np.asarray(array), ring.dtype)
+            ring[slots[run]] = as_held(xp, field, np.asarray(array))
     return tuple(map(xp.from_host, rings))
 
 
 def _link(spec: Spec, step_info: list[Array], own: list[list[int]]) -> _Links:
-    """Builds the links. Own stream e goes on as env e, and other open episodes are cut."""
+    """Builds the links. Own stream e goes on as env e, and other open episodes are cut.
+
+    As after a load, an env's open episode is cut too, if it ends before a new step continues it.
+    """
     streams, terminated, truncated, is_first, is_last, was_cut = step_info
     order = np.argsort(streams, kind="stable")
     distances = np.diff(order) * (np.diff(streams[order]) == 0)
@@ -111,7 +126,8 @@ def _link(spec: Spec, step_info: list[Array], own: list[list[int]]) -> _Links:
     ends = (
         terminated * Forward.TERMINATED | truncated * Forward.TRUNCATED | is_last * Forward.IS_LAST
     )
-    is_cut = (ahead == 0) & ~is_last
+    is_open_end = (ahead == 0) & ~is_last
+    is_cut = is_open_end.copy()
     newest_of = {int(streams[row]): row for row in np.flatnonzero(ahead == 0)}
     newest_age = np.full(spec.num_envs, spec.capacity)
     newest_flags = np.full(spec.num_envs, Forward.IS_LAST)
@@ -119,20 +135,21 @@ def _link(spec: Spec, step_info: list[Array], own: list[list[int]]) -> _Links:
         if env >= spec.num_envs:
             continue
         if (row := newest_of.get(stream)) is not None:
-            newest_age[env], newest_flags[env], is_cut[row] = len(order) - 1 - row, ends[row], False
+            newest_age[env], is_cut[row] = len(order) - 1 - row, False
+            newest_flags[env] = ends[row] if is_last[row] else RESUMED
         elif is_open:
             newest_flags[env] = 0
-    starts = is_first * Backward.IS_FIRST | (is_cut | was_cut) * Backward.IS_CUT
+    starts = is_first * Backward.IS_FIRST | (is_open_end | was_cut) * Backward.IS_CUT
     forward = ahead << Forward.SHIFT | ends | is_cut * Forward.IS_LAST
     return _Links(forward, behind << Backward.SHIFT | starts, newest_age, newest_flags)
 
 
-def _pack(sampler: Prioritized, priorities: Array, is_explicit: Array) -> Array:
+def _pack(sampler: Prioritized, priorities: Array, is_explicit: Array, floor: float) -> Array:
     """The priorities as leaves of `Priorities.packed`: float32 bits, negated if inherited."""
     largest = largest_priority(sampler)
     if (priorities > largest).any():
         raise ValueError(
             f"a priority of {priorities.max():g} is past a lockstep buffer's limit of {largest:g}"
         )
-    packed: Array = np.where(is_explicit, np.maximum(priorities, sampler.floor), -priorities)
+    packed: Array = np.where(is_explicit, np.maximum(priorities, floor), -priorities)
     return packed.astype(FLOAT32).view(np.int32)

@@ -10,13 +10,13 @@ from relive._util.casting import (
     BOOL,
     FLOAT32,
     INT64,
+    Array,
     cast,
-    rows_for_ids,
     same_but_for_unit_axes,
     to_array,
     to_ids,
 )
-from relive.errors import SchemaError
+from relive.errors import BufferFull, SchemaError
 from relive.lockstep._arrays import Arrays, DType, Tensor, any_in_row
 from relive.lockstep._priorities import MAX_ENTRIES
 from relive.lockstep._reads import SequenceShape
@@ -27,6 +27,8 @@ from relive.views.plans import check_batch_size
 from relive.views.windows import require_gamma
 
 MAX_N_STEP = 1024  # a compiler unrolls the window
+# How far float32 may round a float64 extra. That lets a log-probability pass, but no timestamp.
+MAX_ROUNDING = 1e-3
 
 _MASKS = {name: Field((name,), (), BOOL) for name in (*FLAGS, "where")}
 
@@ -46,6 +48,11 @@ def read_steps(
 ) -> NewSteps:
     """Converts the arguments of `add_batch`. `core` has the first six, in their order."""
     refuse_options([name for name in ("stream", "streams", "priority") if name in extras])
+    if not spec.may_evict:
+        raise BufferFull(
+            'this is a copy of a buffer with when_full="raise", and a lockstep buffer can\'t tell '
+            "in time whether an add evicts. To allow adds, pass capacity= to from_buffer"
+        )
     step = dict(zip(STEP_KEYS, core, strict=True)) | extras
     given = match_fields(spec.fields, {name: step[name] for name in step if name not in FLAGS})
     checked = [
@@ -83,7 +90,7 @@ def read_ids(xp: Arrays, ids: Any) -> Tensor:
 
 def read_ids_to_get(xp: Arrays, ids: Any) -> Tensor:
     ids = read_ids(xp, ids)
-    return ids.reshape(rows_for_ids(tuple(ids.shape)))
+    return ids if ids.ndim else ids.reshape(1)
 
 
 def read_update(xp: Arrays, spec: Spec, ids: Any, errors: Any) -> tuple[Tensor, Tensor]:
@@ -137,6 +144,22 @@ def read_beta(xp: Arrays, spec: Spec, beta: Any) -> Any:
     return _read_scalar(xp, "beta", beta)
 
 
+def as_held(xp: Arrays, field: Field, array: Array) -> Array:
+    """Casts a field's values to the dtype in which the device holds them, which may be narrower."""
+    result = cast(field.name, array, xp.held_as(field.dtype))
+    if result.dtype != field.dtype and field.dtype.kind == "f" and field.path[0] not in STEP_KEYS:
+        with np.errstate(invalid="ignore"):
+            is_rounded = np.abs(result - array) > MAX_ROUNDING
+        if is_rounded.any():
+            raise SchemaError(
+                f"{field.name}: float64 is held as float32 here, which would turn "
+                f"{array[is_rounded][0]} into {float(result[is_rounded][0])}. Make the field "
+                "np.float32 in the schema if that will do. Else store an offset from a start or, "
+                'in JAX, call jax.config.update("jax_enable_x64", True)'
+            )
+    return result
+
+
 def _read_scalar(xp: Arrays, name: str, value: Tensor) -> Tensor:
     """A scalar on the device, clipped to [0, 1], since a check of its range would have to wait."""
     if value.ndim or xp.kind(value.dtype) not in ("i", "f"):
@@ -150,8 +173,7 @@ def _convert(
     """Casts a field's value. Also returns a mask of what the cast lost, or None if it can't."""
     rows = (spec.num_envs,)
     if not xp.is_array(value):
-        array = field.convert(value, rows)
-        return xp.from_host(cast(field.name, array, xp.held_as(field.dtype))), None
+        return xp.from_host(as_held(xp, field, field.convert(value, rows))), None
     field.check_shape(tuple(value.shape), rows)
     value = xp.adopt(value).reshape(rows + field.shape)
     if value.dtype == dtype:
@@ -160,7 +182,7 @@ def _convert(
     if source == "other" or (source == "f" and target != "f" and field.path[0] not in FLAGS):
         raise SchemaError(f"{field.name}: expected {dtype}, got {value.dtype}")
     result = xp.astype(value, dtype)
-    if source == "b":
+    if source == "b" or (source == target == "f" and dtype.itemsize > value.dtype.itemsize):
         return result, None
     if source == target == "f":
         return result, lib.isinf(result) & lib.isfinite(value)

@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 from relive.lockstep._arrays import Arrays, Tensor
 from relive.lockstep._spec import Spec
-from relive.lockstep._tree import FAN_OUT, Tree, groups_of_range, new_tree, root, with_leaves
+from relive.lockstep._tree import FAN_OUT, Tree, groups_around, new_tree, root, with_leaves
 from relive.samplers import Prioritized
 
 INHERITED = -(2**31)  # the sign bit
 MAX_ENTRIES = 2**23  # in one update: the number of int32 values above every finite float's bits
 _ABOVE_FLOATS = 2**31 - MAX_ENTRIES
+_ONE = 0x3F800000  # the bits of 1.0
 _LEAST_MASS, _LARGEST_MASS = 1e-30, 1e30  # the largest mass times any capacity is finite
 
 
 class Priorities(NamedTuple):
     # The bits of each priority p, with the sign set if p was inherited. As integers, explicit
     # priorities order like p and lie above all inherited ones. So a new step inherits the root.
+    # Only an add reads the root, so the last add's leaves reach the upper levels in the next add.
     packed: Tree
     masses: Tree  # the sums of p^alpha
     least: Tree  # the largest of 1 / mass, under normalize="buffer". Otherwise an empty tuple
@@ -34,22 +36,35 @@ def largest_priority(sampler: Prioritized) -> float:
 
 
 def with_new_steps(
-    xp: Arrays, spec: Spec, sampler: Prioritized, old: Priorities, head: Tensor, slots: Tensor
+    xp: Arrays,
+    spec: Spec,
+    sampler: Prioritized,
+    old: Priorities,
+    head: Tensor,
+    slots: Tensor,
+    places: Tensor,
+    given_life: Tensor,
 ) -> Priorities:
-    """Gives each new step the largest explicit priority left after its slot's eviction, or 1.
+    """Gives each new step the largest explicit priority left after its slot's eviction.
 
-    `slots` count up from `head`, except that a row which is left out has the spare slot.
+    A step gets an explicit 1 instead if that is 0, or if no step is left whose priority the user
+    gave. `slots` count up from `head`, and `places` from 1. A row that is left out has the spare
+    slot.
     """
-    lib, groups = xp.lib, groups_of_range(xp, head, len(slots), spec.capacity)
+    lib, is_left_out = xp.lib, slots == spec.spare
+    with_last_add, groups = groups_around(xp, head, len(slots), spec.capacity)
     evicted = xp.take(old.packed[0], slots)
     leaves = xp.put(old.packed[0], slots, evicted | INHERITED)
-    packed = with_leaves(xp, old.packed, "amax", leaves, groups)
+    packed = with_leaves(xp, old.packed, "amax", leaves, with_last_add)
     # A row can also inherit from the steps that later rows of this add evict.
     later = lib.concatenate([evicted[1:], root(xp, packed, "amax")[None]])
     largest = lib.flip(xp.running_max(lib.flip(later, (0,))), (0,))
-    priorities = lib.where(largest >= 0, xp.reinterpret(largest, lib.float32), 1)
-    leaves = xp.put(packed[0], slots, xp.reinterpret(priorities, lib.int32) | INHERITED)
-    priorities = lib.where(slots == spec.spare, 0, priorities)
+    has_given, is_positive = places < given_life, largest > 0
+    bits = lib.where(has_given & is_positive, largest, _ONE)
+    # Of the rows that find only zeros, the first gets the explicit 1, and the others inherit it.
+    inherits = has_given & (is_positive | ((places > 1) & (evicted <= 0)))
+    leaves = xp.put(packed[0], slots, lib.where(inherits | is_left_out, bits | INHERITED, bits))
+    priorities = lib.where(is_left_out, 0, xp.reinterpret(bits, lib.float32))
     return Priorities(
         (leaves, *packed[1:]), *_with_masses(xp, sampler, old, slots, priorities, groups)
     )

@@ -18,6 +18,7 @@ _ON_THE_HOST = "relive.Buffer has it, and `to_buffer` and `from_buffer` convert 
 _ALTERNATIVES = {
     **dict.fromkeys(("frame_stack", "stack_axis", "compress", "scratch_dir"), _ON_THE_HOST),
     **dict.fromkeys(("shared", "limit", "hindsight", "fields", "align", "ragged"), _ON_THE_HOST),
+    **dict.fromkeys(("check_collection", "when_full"), _ON_THE_HOST),
     **dict.fromkeys(("stream", "streams"), "row e is env e, and `where=` leaves rows out"),
     "priority": "a new step inherits its priority, until `update_priorities` sets it",
     "reward_transform": "transform the rewards before you add them",
@@ -36,6 +37,7 @@ class Spec:
     schema: Schema
     sampler: Sampler
     check_continuity: bool
+    may_evict: bool  # false for a copy of a `Buffer` with when_full="raise", which takes no adds
     columns: tuple[Field, ...]
     step_bytes: int
     fields: dict[str, Nest] = field(compare=False)
@@ -64,7 +66,12 @@ class Spec:
 
 
 def make_spec(
-    capacity: int, num_envs: int, schema: Schema, sampler: Sampler, check_continuity: bool
+    capacity: int,
+    num_envs: int,
+    schema: Schema,
+    sampler: Sampler,
+    check_continuity: bool,
+    may_evict: bool = True,
 ) -> Spec:
     capacity = arguments.integer("capacity", capacity, most=MAX_CAPACITY)
     num_envs = arguments.integer("num_envs", num_envs)
@@ -81,6 +88,11 @@ def make_spec(
     refuse_ragged(schema, "a lockstep buffer has fixed shapes only")
     if "where" in schema.extras:
         raise ValueError("an extra can't be named 'where' here, which is an option of add_batch")
+    if isinstance(sampler, Uniform | Prioritized) and type(sampler) not in (Uniform, Prioritized):
+        raise TypeError(
+            f"{type(sampler).__name__} derives from a sampler, but a lockstep buffer would ignore "
+            "its methods. To draw by a rule of your own, choose ids and call get"
+        )
     if sampler != Uniform() and not isinstance(sampler, Prioritized):
         raise ValueError(
             f"a lockstep buffer takes sampler=Uniform() or Prioritized(), got {sampler!r}. "
@@ -91,7 +103,7 @@ def make_spec(
     column_of = map_leaves(lambda _: next(counter), stored)
     pairs = tuple(zip(leaves(column_of["obs"]), leaves(column_of["next_obs"]), strict=True))
     checks = arguments.boolean("check_continuity", check_continuity)
-    settings = capacity, num_envs, schema, sampler, checks
+    settings = capacity, num_envs, schema, sampler, checks, may_evict
     columns = tuple(leaves(stored))
     step_bytes = sum(column.nbytes for column in columns)
     return Spec(*settings, columns, step_bytes, stored, column_of, pairs if checks else ())

@@ -6,6 +6,8 @@ works in ages. An age of -1 stands for a step that doesn't exist.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from relive.errors import NotEnoughData, NotStored, SchemaError
 from relive.lockstep._arrays import Arrays, Tensor, bits_of
 from relive.lockstep._priorities import Priorities, new_priorities
@@ -13,18 +15,33 @@ from relive.lockstep._spec import Spec
 from relive.samplers import Prioritized
 
 COUNTERS = ("added", "sampled", "episodes", "breaks", "stale_updates")
-# Bad input that only the device sees, with the error and the words in which `check` reports it.
+# Bad input that only the device sees, with the error and the words in which it is reported.
 FAULTS: dict[str, tuple[type[Exception], str]] = {
     "bad_rows": (
         SchemaError,
-        "rows left out, for a reward that isn't finite or a value that its field can't hold",
+        "rows left out, for a reward that isn't finite or a value that its field can't hold: "
+        "{:,}. Mend those values, or leave their rows out with where=",
     ),
-    "bad_errors": (ValueError, "priorities not set, for an error that is NaN or too large"),
-    "unissued_ids": (ValueError, "priorities not set, for an id that was never issued"),
-    "missing_ids": (NotStored, "rows of `get` left blank, for an id that isn't stored"),
-    "empty_rows": (NotEnoughData, "rows of draws left blank, since no step could be drawn"),
+    "bad_errors": (
+        ValueError,
+        "priorities not set, for an error that is NaN or too large: {:,}. Pass finite errors",
+    ),
+    "unissued_ids": (
+        ValueError,
+        "priorities not set, for an id that was never issued: {:,}. Pass a batch's own ids",
+    ),
+    "missing_ids": (
+        NotStored,
+        "rows of `get` left blank, for an id that isn't stored: {:,}. Get only stored steps",
+    ),
+    "empty_rows": (
+        NotEnoughData,
+        "rows of draws left blank, since no step could be drawn: {:,}. Add before you draw",
+    ),
 }
-COUNTED = (*COUNTERS, *FAULTS)
+# `cuts` counts the episodes that have ended without being whole. `given_life` counts down the adds
+# of single steps until the newest step that the user gave a priority is evicted.
+COUNTED = (*COUNTERS, *FAULTS, "cuts", "given_life")
 
 
 class Forward:
@@ -33,10 +50,14 @@ class Forward:
     TERMINATED, TRUNCATED, IS_LAST, SHIFT = 1, 2, 4, 3
 
 
+# In `newest_flags` only: the episode was open at `from_buffer`, and has had no step since.
+RESUMED = 1 << Forward.SHIFT
+
+
 class Backward:
     """A backward link: flags, and above them the distance to the env's previous step, or 0."""
 
-    IS_FIRST, IS_CUT, SHIFT = 1, 2, 2  # a cut episode has ended, but isn't whole
+    IS_FIRST, IS_CUT, SHIFT = 1, 2, 2  # an episode that ends at an IS_CUT step isn't whole
 
 
 class State(NamedTuple):
@@ -99,6 +120,15 @@ def read_counts(xp: Arrays, state: State) -> dict[str, int]:
     counts, carries = (part.reshape(-1, len(COUNTED)).astype(object).sum(0) for part in parts)
     totals = counts + carries * (largest_id(xp) + 1)
     return dict(zip(COUNTED, totals, strict=True)) | {"size": int(size.sum())}
+
+
+def without_faults(xp: Arrays, state: State) -> State:
+    keep = xp.from_host(np.array([name not in FAULTS for name in COUNTED]))
+    return state._replace(counts=state.counts * keep, carries=state.carries * keep)
+
+
+def given_life(state: State) -> Tensor:
+    return state.counts[COUNTED.index("given_life")]
 
 
 def arrays_in(part: tuple[Tensor, ...] | Tensor | None) -> list[Tensor]:

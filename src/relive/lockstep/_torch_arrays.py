@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from relive._util.casting import Array
+from relive._util.casting import FLOAT32, FLOAT64, Array
 from relive._util.transfer import download, torch_dtype, upload
 from relive.lockstep._arrays import Reduction
 
@@ -30,10 +30,10 @@ class TorchArrays:
         return array.detach().to(self.device)
 
     def held_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return dtype
+        return FLOAT32 if self.device.type == "mps" and dtype == FLOAT64 else dtype
 
     def dtype_for(self, dtype: np.dtype[Any]) -> Any:
-        return torch_dtype(dtype)
+        return torch_dtype(self.held_as(dtype))
 
     def kind(self, dtype: torch.dtype) -> str:
         if dtype.is_complex:
@@ -109,6 +109,11 @@ class SplitMix:
 
     def fractions(self, shape: tuple[int, int]) -> torch.Tensor:
         return (self._next(math.prod(shape)) & (2**24 - 1)).float().view(shape) * 2.0**-24
+
+    def part(self, number: int) -> None:
+        """Moves to an unrelated place in the sequence, so that each copy draws other numbers."""
+        self.position.copy_(self._next(1)[0] + number)
+        self.position.copy_(self._next(1)[0])
 
     def _next(self, count: int) -> torch.Tensor:
         bits = self.position + torch.arange(count, device=self.position.device)

@@ -22,9 +22,14 @@ def root(xp: Arrays, tree: Tree, reduction: Reduction) -> Tensor:
     return getattr(xp.lib, reduction)(tree[-1])
 
 
-def groups_of_range(xp: Arrays, first: Tensor, length: int, capacity: int) -> Tensor:
-    """The groups of FAN_OUT leaves that cover `length` leaves from `first`, around the ring."""
-    return (first // FAN_OUT + xp.arange(length // FAN_OUT + 3)) % -(-capacity // FAN_OUT)
+def groups_around(xp: Arrays, first: Tensor, length: int, capacity: int) -> tuple[Tensor, Tensor]:
+    """The groups that cover `length` leaves on both sides of `first`, and those from `first` on.
+
+    A group is FAN_OUT leaves, and the leaves are a ring.
+    """
+    reach = length // FAN_OUT + 2
+    groups = (first // FAN_OUT + xp.arange(2 * reach + 1) - reach) % -(-capacity // FAN_OUT)
+    return groups, groups[reach:]
 
 
 def with_leaves(

@@ -4,7 +4,17 @@ from relive.lockstep._arrays import Arrays, Tensor, along_rows, any_in_row, bits
 from relive.lockstep._inputs import NewSteps
 from relive.lockstep._priorities import largest_priority, with_explicit, with_new_steps
 from relive.lockstep._spec import Spec
-from relive.lockstep._state import Backward, Forward, State, ages_of, counted, slots_at, were_issued
+from relive.lockstep._state import (
+    RESUMED,
+    Backward,
+    Forward,
+    State,
+    ages_of,
+    counted,
+    given_life,
+    slots_at,
+    were_issued,
+)
 from relive.samplers import Prioritized
 
 
@@ -30,12 +40,16 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     # Link the envs' previous steps first, since a new row may take the slot of such a step.
     distances = lib.where(kept & (distances < capacity), distances, 0)
     older = _newest_slots(xp, spec, state, steps.wanted)
-    forward = xp.put(state.forward, older, distances << Forward.SHIFT | older_flags)
+    forward = xp.put(state.forward, older, distances << Forward.SHIFT | older_flags & ~RESUMED)
     backward = distances << Backward.SHIFT | (breaks | ~is_open) * Backward.IS_FIRST
 
-    priorities = state.priorities
+    priorities, amounts = state.priorities, {"cuts": _cuts(state, ends_before)}
     if priorities is not None and isinstance(spec.sampler, Prioritized):
-        priorities = with_new_steps(xp, spec, spec.sampler, priorities, state.head, slots)
+        life = given_life(state)
+        priorities = with_new_steps(
+            xp, spec, spec.sampler, priorities, state.head, slots, places, life
+        )
+        amounts["given_life"] = -lib.minimum(count, life)
     next_obs = [bits_of(xp, steps.values[column]) for _, column in spec.compared_columns]
     aged = lib.clip(state.newest_age + count, None, capacity)
     state = state._replace(
@@ -56,35 +70,43 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
         size=lib.clip(state.size + count, None, capacity),
     )
     episodes = ends_before.sum() + (kept & ends).sum()
-    return counted(
-        xp, state, added=count, episodes=episodes, breaks=breaks.sum(), bad_rows=dropped.sum()
-    )
+    amounts |= {"breaks": breaks.sum(), "bad_rows": dropped.sum()}
+    return counted(xp, state, added=count, episodes=episodes, **amounts)
 
 
 def end_episodes(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> State:
     ending = envs & ((state.newest_flags & Forward.IS_LAST) == 0)
     flags = state.newest_flags | ending * Forward.IS_LAST
-    forward = xp.put(state.forward, _newest_slots(xp, spec, state, ending), flags)
-    return counted(xp, state._replace(forward=forward, newest_flags=flags), episodes=ending.sum())
+    forward = xp.put(state.forward, _newest_slots(xp, spec, state, ending), flags & ~RESUMED)
+    ended = state._replace(forward=forward, newest_flags=flags)
+    return counted(xp, ended, episodes=ending.sum(), cuts=_cuts(state, ending))
 
 
 def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors: Tensor) -> State:
     sampler, lib = spec.sampler, xp.lib
     assert isinstance(sampler, Prioritized)
     assert state.priorities is not None
+    if not len(ids):
+        return state
     ages, issued = ages_of(xp, state, ids), were_issued(state, ids)
     new = lib.clip(abs(errors) + sampler.eps, sampler.floor, None)
     is_usable = new <= largest_priority(sampler)  # NaN isn't
     applied = (ages >= 0) & is_usable
     slots = lib.where(applied, slots_at(xp, spec, state, ages), spec.spare)
     priorities = with_explicit(xp, spec, sampler, state.priorities, slots, new)
+    lives = lib.where(applied, spec.capacity - given_life(state) - ages, 0)
     return counted(
         xp,
         state._replace(priorities=priorities),
         stale_updates=(issued & (ages < 0)).sum(),
         bad_errors=((ids != -1) & ~is_usable).sum(),
         unissued_ids=((ids != -1) & ~issued).sum(),
+        given_life=lib.clip(lives.max(), 0, None),
     )
+
+
+def _cuts(state: State, ending: Tensor) -> Tensor:
+    return (ending & (state.newest_flags == RESUMED)).sum()
 
 
 def _obs_differs(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> Tensor:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from relive._util.subclasses import set_attributes
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import needs
@@ -24,9 +25,11 @@ with needs("jax", "jax"):
     from relive.lockstep._jax_arrays import JaxArrays, Keyed
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 __all__ = ["LockstepBuffer"]
+
+_FIRST_COUNTED = 10  # the number of counts in release 0.1
 
 
 def _compiled(function: Callable[..., Any], static: int) -> Any:
@@ -61,6 +64,7 @@ class LockstepBuffer(LockstepBase[jax.Array]):
 
     Its calls suit `jit`, `scan`, `vmap` and `shard_map`. A change copies the whole buffer, unless
     that is a loop's carry or is donated. Bad values are counted instead of raised: see `check`.
+    A report of them changes this object, by clearing those counts.
     Without JAX's 64-bit types, fields have at most 32 bits, and ids are taken modulo 2^31.
 
     Args:
@@ -87,6 +91,10 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         self._spec = make_spec(capacity, num_envs, schema, sampler, check_continuity)
         self._state = new_state(self._xp, self._spec)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        jax.tree_util.register_pytree_node(cls, _flatten, partial(_unflatten, cls))
+
     @classmethod
     def from_buffer(
         cls,
@@ -95,14 +103,17 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         *,
         capacity: int | None = None,
         sampler: Sampler | None = None,
-    ) -> LockstepBuffer:
+    ) -> Self:
         """A copy of a `Buffer`'s steps, ids, episodes and priorities.
 
         The buffer's own stream e goes on as env e, and the open episodes of all other streams end.
         `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps.
+        If the buffer has `when_full="raise"`, the copy takes adds only if it is given a `capacity`.
         """
         spec = spec_for(buffer, num_envs, capacity, sampler)
-        return _assemble(spec, from_buffer(cls._xp, spec, buffer))
+        result = cls.__new__(cls)
+        result._spec, result._state = spec, from_buffer(cls._xp, spec, buffer)[0]
+        return result
 
     def add_batch(
         self,
@@ -114,7 +125,7 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         truncated: Any,
         where: Any = None,
         **extras: Any,
-    ) -> LockstepBuffer:
+    ) -> Self:
         """The buffer with a step of every env added.
 
         `where` is a bool for each env: rows where it is false aren't stored and take no id. Nor is
@@ -126,13 +137,13 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         xp, spec = self._xp, self._spec
         core = obs, action, reward, next_obs, terminated, truncated
         steps = _inputs.read_steps(xp, spec, self._state, core, extras, where)
-        return _assemble(spec, _add(xp, spec, self._state, steps))
+        return self._with(_add(xp, spec, self._state, steps))
 
-    def end_episode(self, where: Any = None) -> LockstepBuffer:
+    def end_episode(self, where: Any = None) -> Self:
         """The buffer with the open episodes ended: of all envs, or where the mask is true."""
         xp, spec = self._xp, self._spec
         envs = _inputs.read_mask(xp, spec, where)
-        return _assemble(spec, _end_episodes(xp, spec, self._state, envs))
+        return self._with(_end_episodes(xp, spec, self._state, envs))
 
     def sample(
         self,
@@ -187,20 +198,38 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, spec, beta)
         return Batch(_sample_sequences(xp, spec, count, shape, self._state, Keyed(key), *numbers))
 
-    def update_priorities(self, ids: Any, errors: Any) -> LockstepBuffer:
+    def update_priorities(self, ids: Any, errors: Any) -> Self:
         """The buffer with new priorities, as `Buffer.update_priorities` sets them.
 
         An entry with a bad error or id is left out.
         """
         xp, spec = self._xp, self._spec
         entries = _inputs.read_update(xp, spec, ids, errors)
-        return _assemble(spec, _update_priorities(xp, spec, self._state, *entries))
+        return self._with(_update_priorities(xp, spec, self._state, *entries))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._state.size.ndim:
+            self.check()  # the members below are new objects each time
             members = range(len(self._state.size))
             return _stack, tuple(jax.tree.map(itemgetter(member), self) for member in members)
-        return type(self).from_buffer, (self.to_buffer(), self.num_envs)
+        return (
+            type(self).from_buffer,
+            (self.to_buffer(), self.num_envs),
+            self.__getstate__() or None,
+        )
+
+    def _become(self, state: State) -> None:
+        self._state = state
+
+    def _with(self, state: State) -> Self:
+        result = type(self).__new__(type(self))
+        result._spec, result._state = self._spec, state
+        set_attributes(result, self._static_attributes())
+        return result
+
+    def _static_attributes(self) -> dict[str, Any]:
+        """What a subclass has added, which belongs to the pytree's structure."""
+        return {} if type(self) is LockstepBuffer else self.__getstate__()
 
 
 def _stack(*buffers: LockstepBuffer) -> Any:
@@ -208,14 +237,33 @@ def _stack(*buffers: LockstepBuffer) -> Any:
     return jax.tree.map(lambda *arrays: jax.numpy.stack(arrays), *buffers)
 
 
-def _assemble(spec: Spec, state: State) -> LockstepBuffer:
-    buffer = LockstepBuffer.__new__(LockstepBuffer)
+_Structure: TypeAlias = tuple[Spec, tuple[tuple[str, Any], ...]]
+
+
+def _flatten(buffer: LockstepBuffer) -> tuple[State, _Structure]:
+    return buffer._state, (buffer._spec, tuple(buffer._static_attributes().items()))
+
+
+def _unflatten(cls: type[LockstepBuffer], structure: _Structure, parts: Any) -> LockstepBuffer:
+    buffer, (spec, attributes), state = cls.__new__(cls), structure, State(*parts)
+    # The leaves may be any objects, as after `jax.tree.map`.
+    if getattr(state.counts, "shape", None) == (*getattr(state.size, "shape", ()), _FIRST_COUNTED):
+        state = _migrated(spec, state)
     buffer._spec, buffer._state = spec, state
+    set_attributes(buffer, dict(attributes))
     return buffer
 
 
-jax.tree_util.register_pytree_node(
-    LockstepBuffer,
-    lambda buffer: (buffer._state, buffer._spec),
-    lambda spec, parts: _assemble(spec, State(*parts)),
-)
+def _migrated(spec: Spec, state: State) -> State:
+    """Leaves that were saved under release 0.1, as by Flax, lack the later counts."""
+    later = zeros = jax.numpy.zeros_like(state.counts, shape=(*state.size.shape, 2))
+    if state.priorities is not None:  # the last count is `given_life`
+        has_given = state.priorities.packed[-1].max(-1) >= 0
+        later = zeros.at[..., -1].set(has_given * spec.capacity)
+    return state._replace(
+        counts=jax.numpy.concatenate([state.counts, later], -1),
+        carries=jax.numpy.concatenate([state.carries, zeros], -1),
+    )
+
+
+jax.tree_util.register_pytree_node(LockstepBuffer, _flatten, partial(_unflatten, LockstepBuffer))

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+from collections.abc import Callable
+from multiprocessing import reduction
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from relive._core.lineage import Lineage, branched, new_lineage
 from relive._util import arguments
 from relive._util.kinds import Device
+from relive._util.system import on_fork
 from relive.batch import Batch
 from relive.buffer import Buffer
-from relive.errors import needs
+from relive.errors import ChangedCopy, needs
 from relive.lockstep import _inputs, _reads, _writes
 from relive.lockstep._base import LockstepBase
 from relive.lockstep._import import from_buffer, spec_for
 from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
-from relive.lockstep._state import State, arrays_in, counted, ids_at, new_state
+from relive.lockstep._state import State, arrays_in, counted, ids_at, new_state, read_counts
+from relive.options import LoadOptions
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema
 
@@ -25,9 +34,11 @@ with needs("torch", "torch"):
     from relive.lockstep._torch_arrays import SplitMix, TorchArrays
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 __all__ = ["LockstepBuffer"]
+
+_LIVE: WeakValueDictionary[int, LockstepBuffer] = WeakValueDictionary()
 
 
 class LockstepBuffer(LockstepBase[torch.Tensor]):
@@ -45,6 +56,12 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         device: Where everything lives. By default, torch's default device.
         seed: The same seed and calls give the same batches. No global random state is used.
     """
+
+    _OWN_ATTRIBUTES = "_spec", "_state", "_xp", "_random", "_lineage", "_copies", "_is_copy"
+
+    _copies: int  # how many were made for other processes
+    _is_copy: bool  # of another process's buffer, until `adopt`
+    _lineage: Lineage
 
     def __init__(
         self,
@@ -72,11 +89,12 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         sampler: Sampler | None = None,
         device: Device | None = None,
         seed: int | None = None,
-    ) -> LockstepBuffer:
+    ) -> Self:
         """A copy of a `Buffer`'s steps, ids, episodes and priorities.
 
         The buffer's own stream e goes on as env e, and the open episodes of all other streams end.
         `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps.
+        If the buffer has `when_full="raise"`, the copy takes adds only if it is given a `capacity`.
         """
         result = cls.__new__(cls)
         result._set_up(spec_for(buffer, num_envs, capacity, sampler), device, seed, buffer)
@@ -109,7 +127,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         xp, spec = self._xp, self._spec
         core = obs, action, reward, next_obs, terminated, truncated
         steps = _inputs.read_steps(xp, spec, self._state, core, extras, where)
-        self._become(_writes.add(xp, spec, self._state, steps))
+        self._change(_writes.add, steps)
         ages = torch.where(steps.wanted & ~steps.is_bad, self._state.newest_age, -1)
         ids: torch.Tensor = ids_at(xp, self._state, ages)
         return ids
@@ -117,7 +135,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
     def end_episode(self, where: Any = None) -> None:
         """Ends the open episodes of all envs, or of those where the mask is true."""
         envs = _inputs.read_mask(self._xp, self._spec, where)
-        self._become(_writes.end_episodes(self._xp, self._spec, self._state, envs))
+        self._change(_writes.end_episodes, envs)
 
     def sample(
         self,
@@ -182,12 +200,37 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """As `Buffer.update_priorities`. An entry with a bad error or id is left out."""
         entries = _inputs.read_update(self._xp, self._spec, ids, errors)
-        self._become(_writes.update_priorities(self._xp, self._spec, self._state, *entries))
+        self._change(_writes.update_priorities, *entries)
+
+    def adopt(self) -> None:
+        """As `Buffer.adopt`: lets a process change its copy of another process's buffer."""
+        if self._is_copy:
+            counts = read_counts(self._xp, self._state)
+            counts["completed"] = counts["episodes"] - counts["cuts"]
+            self._lineage = branched(self._lineage, counts)
+            self._is_copy = False
+
+    def to_buffer(self, **options: Unpack[LoadOptions]) -> Buffer:
+        buffer = super().to_buffer(**options)
+        buffer._core.lineage = branched(self._lineage, buffer._core.require().counts())
+        return buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is not None:  # whichever pickler is at work
+            return self._reduce_for_a_process()
         # The pickle's only tensor carries the device, so that `map_location` can change it.
-        position = self._random.position.clone()
-        return _unpickle, (type(self), self.to_buffer(), self.num_envs, position)
+        parts = type(self), self.to_buffer(), self.num_envs, self._random.position.clone()
+        return _unpickle, parts, self.__getstate__() or None
+
+    def _reduce_for_a_process(self) -> tuple[Any, ...]:
+        # It sends no tensor, since torch would share that, and the sender would have to keep it.
+        parts = type(self), self.to_buffer(), self.num_envs
+        random = int(self._random.position), self.device
+        parent = multiprocessing.parent_process()
+        owners = (os.getpid(), parent.pid if parent else None)
+        self._copies += 1
+        sent = parts, *random, self._copies, owners
+        return _unpickle_elsewhere, sent, self.__getstate__() or None
 
     def _set_up(self, spec: Spec, device: Any, seed: int | None, source: Buffer | None) -> None:
         seed = seed if seed is None else arguments.integer("seed", seed, least=0, most=2**128)
@@ -196,8 +239,31 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         with torch.inference_mode(False):
             self._random = SplitMix(torch.full((), start, device=device))
             xp = TorchArrays(self.device)
-            self._state = new_state(xp, spec) if source is None else from_buffer(xp, spec, source)
+            if source is None:
+                self._state, self._lineage = new_state(xp, spec), new_lineage()
+            else:
+                self._state, self._lineage = from_buffer(xp, spec, source)
         self._xp, self._spec = xp, spec
+        self._copies, self._is_copy = 0, False
+        _LIVE[id(self)] = self
+        reduction.register(type(self), type(self)._reduce_for_a_process)
+
+    def _change(self, write: Callable[..., State], *given: Any) -> None:
+        if self._is_copy:
+            raise ChangedCopy(
+                "this process has only a copy of the buffer, so a change would be lost to the "
+                "process that it came from. If this process is to own its copy, call adopt() first"
+            )
+        state = None
+        try:
+            state = write(self._xp, self._spec, self._state, *given)
+            self._become(state)
+        except (KeyboardInterrupt, SystemExit):
+            # The handler may well save the buffer. Either half of a change can be made twice.
+            self._become(
+                write(self._xp, self._spec, self._state, *given) if state is None else state
+            )
+            raise
 
     def _become(self, state: State) -> None:
         """Copies a new state into the old tensors, which a CUDA graph knows by their addresses."""
@@ -216,3 +282,33 @@ def _unpickle(
     result = cls.from_buffer(buffer, num_envs, device=position.device)
     result._random.position.copy_(position)
     return result
+
+
+def _unpickle_elsewhere(
+    parts: tuple[type[LockstepBuffer], Buffer, int],
+    position: int,
+    device: torch.device,
+    number: int,
+    owners: tuple[int, int | None],
+) -> LockstepBuffer:
+    """A worker gets a copy, as by a fork. A buffer that a worker sends back is its parent's own."""
+    result = _unpickle(*parts, torch.tensor(position, device=device))
+    if os.getpid() not in owners:
+        result._is_copy = True
+        result._random.part(number)
+    return result
+
+
+def _before_fork() -> None:
+    for buffer in list(_LIVE.values()):
+        buffer._copies += 1
+
+
+def _in_forked_child() -> None:
+    for buffer in list(_LIVE.values()):
+        buffer._is_copy = True
+        if buffer.device.type == "cpu":  # a forked process can't use any other
+            buffer._random.part(buffer._copies)
+
+
+on_fork(before=_before_fork, after_in_child=_in_forked_child)
