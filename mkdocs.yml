@@ -27,10 +27,14 @@ nav:
       - varying-sizes.md
   - Draw batches:
       - samplers.md
+      - selections.md
+      - recipes.md
+      - offsets.md
       - sequences.md
       - episodes.md
       - world-models.md
       - hindsight.md
+      - language-models.md
       - jax.md
   - Keep them:
       - checkpoints.md

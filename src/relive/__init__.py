@@ -1,6 +1,6 @@
 """Fast, exact experience replay for reinforcement learning."""
 
-from relive._util.prefetch import Batches
+from relive._util.prefetch import Batches, Epoch
 from relive.archive import Archive
 from relive.batch import Batch
 from relive.buffer import Buffer
@@ -24,6 +24,7 @@ from relive.options import (
 from relive.pacing import RateLimit
 from relive.ragged import Ragged
 from relive.samplers import (
+    Oldest,
     PerEpisode,
     Prioritized,
     RankPrioritized,
@@ -33,6 +34,7 @@ from relive.samplers import (
     Uniform,
 )
 from relive.schema import Field, Schema
+from relive.selection import Selection
 from relive.source import Source
 from relive.stats import Stats
 from relive.views.episodes import Episodes
@@ -53,12 +55,14 @@ __all__ = [
     "CheckpointError",
     "DrawOptions",
     "Episodes",
+    "Epoch",
     "Field",
     "Hindsight",
     "HostOptions",
     "LoadOptions",
     "Mixture",
     "NotEnoughData",
+    "Oldest",
     "PerEpisode",
     "Prioritized",
     "Ragged",
@@ -71,6 +75,7 @@ __all__ = [
     "Sampler",
     "Schema",
     "SchemaError",
+    "Selection",
     "Shuffled",
     "Source",
     "Stats",

@@ -29,6 +29,7 @@ _WHY_MISSING = {
     "discount": "pass gamma= to the call that made it. There is no default, since a wrong one "
     "would train silently",
     "relabelled": "pass hindsight= to the call that made it",
+    "is_pad": "pass offsets= to the call that made it",
     "to": "to_torch(device) gives tensors",
     "probability": "the buffer's sampler has no priorities",
 }
@@ -66,6 +67,8 @@ class Batch(Mapping[str, Any], Generic[Kind]):
     relabelled: Kind
     source: Kind
     local_id: Kind
+    uses: Kind
+    is_pad: dict[str, Kind]
 
     def __init__(self, values: dict[str, Nest]) -> None:
         self._values = values

@@ -7,13 +7,13 @@ import multiprocessing
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import partial
 from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import numpy as np
 
+from relive import _kernel
 from relive._checkpoint import saving
 from relive._checkpoint.container import Container
 from relive._checkpoint.export import Subject
@@ -21,31 +21,27 @@ from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
 from relive._checkpoint.zip_file import ZipReader
 from relive._core.appender import Appender
+from relive._core.copying import copy_steps
 from relive._core.core import Core
 from relive._core.settings import Settings
 from relive._core.sharing import SharedHandle
 from relive._core.stacks import FrameStack
-from relive._core.storage import Storage
+from relive._local import LocalSource
 from relive._util import arguments
 from relive._util.casting import INT64, Array, to_ids
 from relive._util.closing import Closing
 from relive._util.kinds import Device, Kind
-from relive._util.nests import Nest, map_leaves
 from relive._util.subclasses import added_attributes, set_attributes
-from relive._util.waiting import wait_for_rate_limit
-from relive.batch import Batch
-from relive.errors import CheckpointError, NotEnoughData, NotStored, RateLimited, SchemaError
-from relive.options import HostOptions, LoadOptions, ReadOptions
+from relive.errors import CheckpointError, NotStored
+from relive.options import HostOptions, LoadOptions
 from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema, with_ragged
-from relive.source import DrawMark, Source, Traits, windows_view
+from relive.selection import FixedSelection, Rule, RuleSelection, Selection
+from relive.source import Traits
 from relive.stats import Stats as Stats  # released pickles look for it in this module
 from relive.views.base import Values, View
-from relive.views.episodes import Episodes, WholeEpisodes
-from relive.views.hindsight import Hindsight
-from relive.views.sequences import Sequences
-from relive.views.windows import RewardTransform
+from relive.views.episodes import Episodes
 from relive.writer import Writer, Writing
 
 if TYPE_CHECKING:
@@ -55,7 +51,7 @@ if TYPE_CHECKING:
 _OWN_ATTRIBUTES = "_core", "_writer", "_traits", "_default_beta", "load"
 
 
-class Buffer(Source[Kind], Writing[int, Array], Closing):
+class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
     """A replay buffer. It is safe under threads, and a context manager.
 
     Args:
@@ -81,7 +77,11 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
             each as a `Ragged`. Text needs no such mention.
         check_collection: Whether an add is refused once the steps show a bug of the collection
             loop, such as rows that only reset an env.
-        when_full: With `"raise"`, an add that would evict a step raises `BufferFull`.
+        when_full: With `"raise"`, an add that would evict a step raises `BufferFull`. With
+            `"wait"`, an add waits rather than evict a step that isn't retired, and a draw waits
+            rather than raise `NotEnoughData`.
+        timeout: The seconds after which such a wait raises `TimeoutError`, or None for no limit.
+        max_uses: Retires a step once it has been drawn so many times. Batches then have `uses`.
     """
 
     @overload
@@ -109,7 +109,9 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         limit: RateLimit | None = None,
         ragged: Iterable[str] = (),
         check_collection: bool = True,
-        when_full: Literal["evict", "raise"] = "evict",
+        when_full: Literal["evict", "raise", "wait"] = "evict",
+        timeout: float | None = 60.0,
+        max_uses: int | None = None,
     ) -> None:
         settings = Settings(
             capacity,
@@ -126,6 +128,8 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
             ragged,
             check_collection,
             when_full,
+            timeout,
+            max_uses,
         )
         self._set_core(Core(settings))
         if schema is not None:
@@ -146,64 +150,47 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         """
         self._core.adopt()
 
-    # Reading
+    def extend_from(self, source: Buffer[Any] | Selection[Any], **extras: Any) -> Array:
+        """Copies a buffer or a fixed selection, and returns the new ids.
 
-    def get(
-        self,
-        ids: Any,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        hindsight: Hindsight | None = None,
-        reward_transform: RewardTransform | None = None,
-        fields: Iterable[str] | None = None,
-    ) -> Batch[Kind]:
-        """The windows that start at these ids, as `sample` builds them, with weight 1.
-
-        The ids' shape leads each array's. A single id gives one row.
+        The steps keep their order, episodes, flags and retirements, and get new steps' priorities.
+        A part of an episode becomes a cut episode. Each keyword is an extra with that one value.
 
         Raises:
-            KeyError: An id isn't stored.
+            SchemaError: The fields differ from this buffer's. Nothing has changed.
         """
-        return self._get(windows_view(n_step, gamma, hindsight, reward_transform, fields), ids)
+        if not isinstance(source, LocalSource):
+            raise TypeError(
+                f"extend_from takes a Buffer or a Selection, got {type(source).__name__}"
+            )
+        return copy_steps(source._core, source.ids(), self._core, extras)
 
-    def get_sequences(
-        self,
-        ids: Any,
-        length: int,
-        *,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        pad: bool = True,
-        align: Literal["departure", "arrival"] = "departure",
-        n_step: int = 1,
-        gamma: float | None = None,
-        reward_transform: RewardTransform | None = None,
-        fields: Iterable[str] | None = None,
-    ) -> Batch[Kind]:
-        """The runs around these anchors, as `sample_sequences` builds them, with weight 1.
+    # Selecting
 
-        The ids' shape comes before the axis of time, as it comes first in `get`.
+    def select(
+        self, ids: Any = None, seed: int | None = None, *, episodes: Any = None
+    ) -> Selection[Kind]:
+        """A source that draws uniformly from these ids, while they are stored and not retired.
 
-        Raises:
-            KeyError: An id isn't stored.
-            NotEnoughData: Under `pad=False`, a run needs padding.
+        It copies no steps, and its windows read the whole buffer. With `episodes=`, each id stands
+        for the steps that its episode has now.
         """
-        windows = windows_view(n_step, gamma, None, reward_transform, fields)
-        return self._get(Sequences(windows, length, burn_in, cross_episodes, pad, align), ids)
+        if (ids is None) == (episodes is None):
+            raise TypeError("select takes either ids or episodes=")
+        if ids is None:
+            ids = to_ids(episodes, "episodes")
+            if storage := self._storage_for(ids, NotStored):
+                ids, _ = _kernel.episode_steps(storage.store, np.unique(ids), False)
+        return FixedSelection(self, to_ids(ids), seed)
 
-    def get_episode(self, id: int, **options: Unpack[ReadOptions]) -> Batch[Kind]:
-        """The stored part of the episode that holds this step, as `get(ids, **options)` builds it.
+    def draw_by(self, rule: Rule, seed: int | None = None) -> Selection[Kind]:
+        """A source whose steps are chosen by `rule(count, rng)`, with a NumPy generator.
 
-        Raises:
-            KeyError: The step isn't stored.
+        The rule returns `count` stored ids, or a pair of those and their weights. In a draw of
+        episodes, an id stands for its episode. It runs with no lock held. If some of its ids can't
+        be drawn, as when they are retired or have just been evicted, it is asked again for others.
         """
-        ids = to_ids(id, "id")
-        if ids.size != 1:
-            raise SchemaError(f"id: expected one id, got shape {ids.shape}")
-        self._storage_for(ids, NotStored)
-        view = WholeEpisodes(windows_view(**options))
-        return view.split(self._read(view, ids.ravel(), 0.0))[0]
+        return RuleSelection(self, rule, seed)
 
     def episodes(self) -> Episodes:
         """Arrays of the `first_id`, `length` and `total_reward` of each whole episode.
@@ -214,13 +201,6 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
             return Episodes(np.empty(0, INT64), np.empty(0, INT64), np.empty(0))
         first_ids, lengths, returns = storage.store.episode_table()
         return Episodes(first_ids, lengths, returns.reshape(-1, *storage.fields["reward"].shape))
-
-    def priorities(self, ids: Any) -> Array:
-        """The priority p of each id, as float64 in the ids' shape. KeyError if one isn't stored."""
-        self._core.settings.sampler._require_priorities("priorities")
-        ids = to_ids(ids)
-        storage = self._storage_for(ids, NotStored)
-        return storage.store.priorities(ids).reshape(ids.shape) if storage else np.empty(ids.shape)
 
     def ids(self) -> Array:
         """The ids of the stored steps, oldest first."""
@@ -318,12 +298,6 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
         return self._core.settings.sampler
 
     @property
-    def schema(self) -> Schema | None:
-        """The fields of a step, or None until the first add."""
-        storage = self._core.storage
-        return storage.schema if storage else None
-
-    @property
     def num_episodes(self) -> int:
         """The number of episodes that have ended and are stored whole."""
         storage = self._core.if_built()
@@ -360,69 +334,25 @@ class Buffer(Source[Kind], Writing[int, Array], Closing):
     # As a source
 
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
-        exponent = self._default_beta if beta is None else beta
-        try:
-            return self._read(view, count, exponent)
-        except RateLimited:
-            again = partial(self._read, view, count, exponent)
-            return wait_for_rate_limit(self._core.settings.limit, again)
+        return self._draw_rows(view, count, self._default_beta if beta is None else beta)
 
-    def _mark_draws(self) -> DrawMark:
-        if (storage := self._core.if_built()) is None:
-            return DrawMark(lambda: None)
-        saved = storage.store.save_draw_state()
-        return DrawMark(partial(storage.store.restore_draw_state, saved), saved.branch_key)
-
-    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
-        storage = self._core.storage or self._storage_for(ids[ids != -1], ValueError)
-        return storage.update(ids, values, terminated) if storage else 0
-
-    def _update_priorities(self, ids: Array, errors: Array) -> int:
-        storage = self._core.storage or self._storage_for(ids[ids != -1], ValueError)
-        return storage.store.update_priorities(ids, errors) if storage else 0
-
-    def _never_issued(self, ids: Array) -> Array:
-        return (ids < -1) | (ids >= self.stats().added)
-
-    def _check_terminations(self, ids: Array, terminated: Array) -> None:
-        if storage := self._core.if_built():
-            storage.store.check_terminations(ids, terminated)
-
-    def _refuse_priorities(self, feature: str) -> None:
-        self.sampler._require_priorities(feature)
+    def _is_empty(self) -> bool:
+        storage = self._core.if_built()
+        return not (storage and storage.store.count_drawable(False, False))
 
     # Private helpers
 
     def _set_core(self, core: Core) -> None:
         self._core, self._writer, settings = core, Appender(core, is_own=True), core.settings
         prioritized = settings.sampler._has_priorities
-        self._traits = Traits(prioritized, prioritized, settings.device, bool(settings.limit))
+        waits, counts = (
+            bool(settings.limit) or settings.when_full == "wait",
+            bool(settings.max_uses),
+        )
+        self._traits = Traits(prioritized, prioritized, settings.device, waits, 0, counts, counts)
         self._default_beta = settings.sampler._exponent(None)
         vars(self)["load"] = _refuse_to_load_in_place
         reduction.register(type(self), type(self)._reduce_for_a_process)
-
-    def _read(self, view: View, rows: int | Array, beta: float) -> Values:
-        storage = self._core.require()
-        if view.follows_links:
-            self._core.check_breaks(storage)
-        return view.read(storage, rows, beta)
-
-    def _get(self, view: View, ids: Any) -> Batch[Kind]:
-        """Builds a view's rows from ids of any shape."""
-        ids = to_ids(ids)
-        if self._storage_for(ids, NotStored) is None:
-            raise NotEnoughData("the buffer is empty")
-        values = self._read(view, ids, 0.0)
-        if ids.ndim <= 1:
-            return Batch(values)
-        return Batch(map_leaves(lambda array: array.reshape(ids.shape + array.shape[1:]), values))
-
-    def _storage_for(self, ids: Array, error: type[Exception]) -> Storage | None:
-        """The storage. If there is none yet, any id raises `error`."""
-        storage = self._core.if_built()
-        if storage is None and ids.size:
-            raise error(f"id {ids.flat[0]} was never issued: nothing has been added yet")
-        return storage
 
     @classmethod
     def _restore(cls, container: Container, overrides: dict[str, Any]) -> Buffer:

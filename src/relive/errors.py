@@ -47,6 +47,10 @@ class RateLimited(Exception):
     """The rate limit wants the call to wait, and to be made again. Users never see this."""
 
 
+class Undrawable(Exception):
+    """A step that was chosen for a draw can't be drawn. Users never see this."""
+
+
 class ReliveWarning(UserWarning):
     """Something costs needless time or memory, or steps have been lost outside the library."""
 

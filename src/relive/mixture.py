@@ -9,12 +9,13 @@ import numpy as np
 
 from relive import _kernel, _migrations
 from relive._combine import IdCodec, bounds_of, split_by_shares
+from relive._schema.fields import first_difference
 from relive._util import arguments
 from relive._util.casting import INT64, Array
 from relive._util.kinds import Kind
-from relive._util.nests import Nest, leaves
+from relive._util.nests import Nest
 from relive.errors import NotEnoughData, SchemaError
-from relive.schema import Schema
+from relive.schema import STEP_KEYS, Schema
 from relive.source import DrawMark, Source, Traits
 from relive.views.base import Values, View
 
@@ -37,7 +38,8 @@ class Mixture(Source[Kind]):
 
     Args:
         members: For each name, a source and its share. Shares count relative to their sum. All
-            members must have the same schema, and be on the same device.
+            members must be on one device, and have the same schema, but for extras that each draw
+            leaves out by `fields=`.
         seed: For the rounding and the order. Each member draws with its own seed.
         skip_empty: Whether the share of a member that is empty goes to the others.
     """
@@ -75,7 +77,7 @@ class Mixture(Source[Kind]):
 
     @property
     def schema(self) -> Schema | None:
-        """The members' schema, or None until one of them has a step."""
+        """The fields that all members have, or None until one of them has a step."""
         self._check_members()
         return self._schema
 
@@ -99,15 +101,18 @@ class Mixture(Source[Kind]):
             device=traits[0].device,
             waits_for_steps=any(one.waits_for_steps for one in traits),
             first_id=self._first_id,
+            counts_uses=any(one.counts_uses for one in traits),
+            gives_uses=all(one.gives_uses for one in traits),
         )
         self._codec = IdCodec(len(traits), self._first_id)
         self._schema: Schema | None = None
         self._field_bytes: dict[str, int] = {}
+        self._unshared: dict[str, str] = {}  # the extras in which members differ, and how
         self._all_checked = False
         self._last_numbers: tuple[float, int] | None = None  # of the latest draw
 
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
-        self._check_members()
+        self._check_view(view)
         bounds = self._bounds_for_a_draw()
         view.check_size(count, self._field_bytes)
         undo, copy_key = self._mark_draws()
@@ -120,13 +125,15 @@ class Mixture(Source[Kind]):
         try:
             counts = enumerate(split_by_shares(count, bounds, numbers[0]))
             parts = [self._draw_part(number, view, rows, beta) for number, rows in counts if rows]
-            self._check_members()  # a draw may have waited for a member's first steps
+            self._check_view(view)  # a draw may have waited for a member's first steps
             values = view.join(parts, _kernel.random_order(count, numbers[1]))
         except BaseException:
             undo()
             raise
         if not self._traits.gives_probability:
             values.pop("probability", None)
+        if self._traits.counts_uses and not self._traits.gives_uses:
+            values.pop("uses", None)
         return values
 
     def _bounds_for_a_draw(self) -> list[float]:
@@ -165,11 +172,13 @@ class Mixture(Source[Kind]):
 
         return DrawMark(undo, next((mark.copy_key for mark in marks if mark.copy_key), 0))
 
-    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
+    def _update(self, ids: Array, values: dict[str, Nest]) -> int:
         self._require_issued(ids)
-        if terminated is not None:
-            self._check_terminations(ids, terminated)
-        return sum(member._update(own, values, terminated) for member, own in self._route(ids))
+        return sum(member._update(own, values) for member, own in self._route(ids))
+
+    def _retire(self, ids: Array) -> int:
+        self._require_issued(ids)
+        return sum(member._retire(own) for member, own in self._route(ids))
 
     def _update_priorities(self, ids: Array, errors: Array) -> int:
         self._require_issued(ids)
@@ -181,10 +190,6 @@ class Mixture(Source[Kind]):
         for member, own in self._route(ids):
             unknown = unknown | member._never_issued(own)
         return unknown
-
-    def _check_terminations(self, ids: Array, terminated: Array) -> None:
-        for member, own in self._route(ids):
-            member._check_terminations(own, terminated)
 
     def _refuse_priorities(self, feature: str) -> None:
         raise ValueError(f"{feature} needs a member with priorities, and this mixture has none")
@@ -208,36 +213,43 @@ class Mixture(Source[Kind]):
     def _shares(self) -> list[float]:
         return [end - start for start, end in pairwise(self._bounds)]
 
+    def _check_view(self, view: View) -> None:
+        self._check_members()
+        for name, difference in self._unshared.items():
+            if view.fetches(name):
+                raise SchemaError(
+                    f"{difference}. Give both that extra, or leave it out with fields="
+                )
+
     def _check_members(self) -> None:
         """Compares the members' schemas, each time until all of them have one."""
         if self._all_checked:
             return
         named = zip(self._names, self._members, strict=True)
-        known = [(name, member, schema) for name, member in named if (schema := member.schema)]
-        for (name, member, schema), (other_name, other, other_schema) in pairwise(known):
-            both = f"members {name!r} and {other_name!r}"
-            _require_same_fields(both, schema, other_schema)
+        known = [(name, schema) for name, member in named if (schema := member.schema)]
+        for name in STEP_KEYS[:3]:
+            if difference := _difference(known, name):
+                raise SchemaError(f"{difference}. Build one with schema=other.schema")
+        for (name, member), (other_name, other) in pairwise(
+            zip(self._names, self._members, strict=True)
+        ):
             if member._traits.device != other._traits.device:
-                raise ValueError(f"{both} are on different devices")
+                raise ValueError(f"members {name!r} and {other_name!r} are on different devices")
         if known:
-            self._schema = known[0][2]
+            extras = dict.fromkeys(name for _, schema in known for name in schema.extras)
+            self._unshared = {name: why for name in extras if (why := _difference(known, name))}
+            fields = known[0][1].fields
+            shared = (*STEP_KEYS[:3], *(name for name in extras if name not in self._unshared))
+            self._schema = Schema({name: fields[name] for name in shared})
             self._field_bytes = self._schema._field_bytes()
         self._all_checked = len(known) == len(self._members)
 
 
-def _require_same_fields(both: str, one: Schema, other: Schema) -> None:
-    mine, theirs = ({field.name: field for field in leaves(s.fields)} for s in (one, other))
-    for name in mine | theirs:
-        if mine.get(name) != theirs.get(name):
-            raise SchemaError(
-                f"{name}: {both} differ, with {mine.get(name, 'nothing')} and "
-                f"{theirs.get(name, 'nothing')}. Build one with schema=other.schema, and give both "
-                "the same extras"
-            )
-    their_tuple_names = {name for field in theirs.values() for name in field._names}
-    for name, field in mine.items():
-        pairs = zip(field._names, theirs[name]._names, strict=False)
-        if any(a and b and a != b and a in their_tuple_names for a, b in pairs):
-            raise SchemaError(f"{name}: {both} have namedtuples in different orders")
-    if one != other:
-        raise SchemaError(f"{both} are nested differently: {one} and {other}")
+def _difference(members: list[tuple[str, Schema]], name: str) -> str | None:
+    """Says how two of the members differ in a field or an extra, if any do."""
+    for (first, one), (second, other) in pairwise(members):
+        nests = ({key: s.fields[key] for key in s.fields.keys() & {name}} for s in (one, other))
+        if found := first_difference(*nests):
+            leaf, mine, theirs = found
+            return f"{leaf}: members {first!r} and {second!r} differ, with {mine} and {theirs}"
+    return None

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from relive.samplers import Sampler
     from relive.schema import Schema
     from relive.views.hindsight import Hindsight
+    from relive.views.wanted import Offsets
     from relive.views.windows import RewardTransform
 
 
@@ -38,6 +39,8 @@ class HostOptions(StorageOptions, total=False):
     limit: RateLimit | None
     check_collection: bool
     when_full: WhenFull
+    timeout: float | None
+    max_uses: int | None
 
 
 class BufferOptions(HostOptions, total=False):
@@ -53,7 +56,7 @@ class LoadOptions(BufferOptions, total=False):
 
 
 class ReadOptions(TypedDict, total=False):
-    """The options of `Buffer.get`."""
+    """The options of `Buffer.get_episode`."""
 
     n_step: int
     gamma: float | None
@@ -71,6 +74,7 @@ class DrawOptions(TypedDict, total=False):
     hindsight: Hindsight | Callable[[], Hindsight | None] | None
     reward_transform: RewardTransform | None
     fields: Iterable[str] | Callable[[], Iterable[str]] | None
+    offsets: Offsets | Callable[[], Offsets] | None
     length: int | Callable[[], int]
     burn_in: int | Callable[[], int]
     cross_episodes: bool | Callable[[], bool]

@@ -19,6 +19,7 @@ __all__ = ["Field", "Schema"]
 Field.__module__ = __name__  # where pickles look for it
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+FLAG_KEYS = ("terminated", "truncated")
 # The names that no extra can take. Add none: a saved buffer may have an extra of any other name.
 RESERVED = frozenset(
     {*STEP_KEYS, "stream", "streams", "priority", "ids", "self"}  # of arguments

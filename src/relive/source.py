@@ -5,26 +5,26 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 from relive._util import arguments
 from relive._util.casting import Array, same_but_for_unit_axes, to_flags, to_floats, to_ids
 from relive._util.kinds import Device, Kind
-from relive._util.nests import Nest, leaves
+from relive._util.nests import Nest
 from relive._util.prefetch import Batches
 from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive.batch import Batch
 from relive.errors import SchemaError
 from relive.options import DrawOptions
-from relive.schema import Schema
+from relive.schema import FLAG_KEYS, Schema
 from relive.views.base import Values, View
 from relive.views.episodes import WholeEpisodes
-from relive.views.hindsight import Hindsight, Relabelled
+from relive.views.hindsight import Hindsight
+from relive.views.options import windows_view
 from relive.views.padded_episodes import PaddedEpisodes
-from relive.views.plans import field_names
 from relive.views.sequences import Sequences
-from relive.views.windows import RewardTransform, Windows
+from relive.views.wanted import Offsets
+from relive.views.windows import RewardTransform
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +41,8 @@ class Traits(NamedTuple):
     device: Any = None
     waits_for_steps: bool = False  # whether a draw waits, rather than fail, while it is empty
     first_id: int = 0  # it issues no smaller id
+    counts_uses: bool = False  # whether a draw uses up any step, under `max_uses`
+    gives_uses: bool = False
 
 
 class DrawMark(NamedTuple):
@@ -51,7 +53,7 @@ class DrawMark(NamedTuple):
 
 
 class Source(ABC, Generic[Kind]):
-    """Something to draw batches from: a `Buffer`, an `Archive`, a `Mixture` or a `RemoteBuffer`.
+    """Something to draw batches from: a buffer, a selection, an archive or a mixture.
 
     Any source can be a mixture's member. `len` counts the steps that it holds. Use this type in
     annotations and `isinstance`. What a subclass must define is private, and may change.
@@ -67,10 +69,11 @@ class Source(ABC, Generic[Kind]):
         hindsight: Hindsight | None = None,
         reward_transform: RewardTransform | None = None,
         fields: Iterable[str] | None = None,
+        offsets: Offsets | None = None,
     ) -> Batch[Kind]:
         """Draws steps with the sampler, and builds a window of k steps from each.
 
-        k is `n_step`, or less where the episode ends or no later step is stored yet. For a window
+        k is `n_step`, or less at a flag, at the episode's end or at its newest step. For a window
         that starts at step t, the target is `td_target(batch, V(next_obs))`, with
 
             reward = sum of gamma^i r(t + i) for i < k
@@ -86,12 +89,17 @@ class Source(ABC, Generic[Kind]):
             beta: The exponent of the importance weights, in place of the sampler's.
             hindsight: Relabels rows with goals that were reached.
             reward_transform: Maps an array of single rewards, before they are summed.
-            fields: Which of `obs`, `action`, `next_obs` and the extras to fetch. By default, all.
+            fields: Which of `obs`, `action`, `next_obs` and the extras to fetch, by their names or
+                by paths such as `"obs/state"`. By default, all.
+            offsets: For fields or paths, the steps to fetch, from t on: `{"action": range(16)}`.
+                Each such array gains an axis after the rows. Past the stored part of the episode
+                its edge repeats, and `batch.is_pad[key]` is true. With `gamma`, `next_obs` has the
+                offsets of `obs`. Without it, `next_obs` is left out unless `fields` names it.
 
         Raises:
             NotEnoughData: The source doesn't hold enough to draw from.
         """
-        view = windows_view(n_step, gamma, hindsight, reward_transform, fields)
+        view = windows_view(n_step, gamma, hindsight, reward_transform, fields, offsets)
         return self._sample(view, batch_size, beta)
 
     def sample_sequences(
@@ -228,7 +236,7 @@ class Source(ABC, Generic[Kind]):
 
         Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
         have returned the batch, and closes the iterator. Batches drawn ahead don't see the adds
-        and priorities that came after.
+        and priorities that came after. Under `max_uses`, closing gives their uses back.
 
         Args:
             batch_size: As in `sample`.
@@ -239,48 +247,43 @@ class Source(ABC, Generic[Kind]):
                 but `reward_transform` may be a function of no arguments, which is called for each
                 batch: `beta=lambda: min(1, 0.4 + step / steps)`.
         """
-        prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
-        if transform is not None:
-            arguments.function("transform", transform)
-        given: dict[str, Any] = dict(options)
-        method: Callable[..., Batch] = self.sample_sequences if "length" in given else self.sample
-        inspect.signature(method).bind(arguments.integer("batch_size", batch_size), **given)
-        if isinstance(given.get("fields"), Iterator):
-            given["fields"] = tuple(given["fields"])
-        varying = [name for name in given if callable(given[name]) and name != "reward_transform"]
-        if prefetch:
-            method = self._for_prefetching(method)
-
-        def draw() -> Any:
-            batch = method(batch_size, **given | {name: given[name]() for name in varying})
-            batch = batch if device is None else batch.to_torch(device)
-            return batch if transform is None else transform(batch)
-
-        return Batches(draw, prefetch)
+        given = VaryingOptions(self, batch_size, options)
+        method = self._for_prefetching(given.method) if prefetch else given.method
+        draw = finishing(lambda: method(batch_size, **given.now()), device, transform)
+        return Batches(draw, prefetch, self._mark_uses if self._traits.counts_uses else None)
 
     def update(self, ids: Any, **values: Any) -> int:
-        """Rewrites extras or `reward` of stored steps, and returns how many entries it applied.
+        """Rewrites `action`, `reward`, flags or extras, and returns how many entries it applied.
 
-        `ids` has any shape, which leads each value's shape. Evicted ids and the padding id -1 are
-        skipped. With duplicates the last wins.
+        `ids` has any shape, which leads each value's shape. One value may serve for a flag or a
+        scalar extra. Evicted ids and the padding id -1 are skipped. With duplicates the last wins.
 
-        `terminated=True`, or a flag for each id, ends episodes after the fact. It suits a stream's
-        newest step and an episode's last, and can't be taken back.
+        A flag stops windows wherever it is. Setting one on a stream's newest step also ends the
+        episode, which can't be taken back. An episode that loses its last flag is truncated.
 
         Raises:
-            ValueError: A value doesn't fit, an id was never issued, or a step can't take its flag.
-                Nothing has changed.
+            ValueError: A value doesn't fit, or an id was never issued. Nothing has changed.
         """
         is_on_device = self._traits.device is not None
-        on_host = values.keys() & {"reward", "terminated"} if is_on_device else values.keys()
+        on_host = values.keys() & {"reward", *FLAG_KEYS} if is_on_device else values.keys()
         ids, fetched = download_nest((ids, {name: values[name] for name in on_host}))
         ids, values = to_ids(ids), values | fetched
         if schema := self.schema:
             _require_rewritable(schema, values)
-        terminated = None
-        if "terminated" in values:
-            terminated = to_flags("terminated", values.pop("terminated"), ids.shape)
-        return self._update(ids, values, terminated)
+        for name in values.keys() & FLAG_KEYS:
+            values[name] = to_flags(name, values[name], ids.shape)
+        return self._update(ids, values)
+
+    def retire(self, ids: Any) -> int:
+        """Keeps these steps, and their episodes, from being drawn again. Returns how many were new.
+
+        They stay stored until their turn to be evicted, and `get` and other steps' windows still
+        read them. Evicted ids and the padding id -1 are skipped.
+
+        Raises:
+            ValueError: An id was never issued. Nothing has changed.
+        """
+        return self._retire(to_ids(ids))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Sets p = max(|error| + eps, floor) for each id, and returns how many it set.
@@ -330,15 +333,14 @@ class Source(ABC, Generic[Kind]):
         """Lets a mixture take back this member's draw, if another member's then fails."""
 
     @abstractmethod
-    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int: ...
+    def _update(self, ids: Array, values: dict[str, Nest]) -> int: ...
+
+    @abstractmethod
+    def _retire(self, ids: Array) -> int: ...
 
     @abstractmethod
     def _never_issued(self, ids: Array) -> Array:
         """The mask of the ids that an update would refuse."""
-
-    @abstractmethod
-    def _check_terminations(self, ids: Array, terminated: Array) -> None:
-        """Raises if an update would refuse these flags."""
 
     def _update_priorities(self, ids: Array, errors: Array) -> int:
         """Called only on a source that takes priorities."""
@@ -346,6 +348,9 @@ class Source(ABC, Generic[Kind]):
 
     def _refuse_priorities(self, feature: str) -> None:
         raise ValueError(f"{feature} needs priorities, and {self!r} has none")
+
+    def _mark_uses(self) -> Callable[[], None]:
+        return self._mark_draws().undo
 
     def _is_empty(self) -> bool:
         return not len(self)
@@ -355,33 +360,42 @@ class Source(ABC, Generic[Kind]):
         return method
 
 
-def windows_view(
-    n_step: int = 1,
-    gamma: float | None = None,
-    hindsight: Hindsight | None = None,
-    reward_transform: RewardTransform | None = None,
-    fields: Iterable[str] | None = None,
-) -> Windows:
-    """The view of n-step windows, which `sample` and `get` read, and other views build on."""
-    # Only Python's own numbers may key the cache: a tensor can change, and keep its hash.
-    if reward_transform is None and type(n_step) is int and (gamma is None or type(gamma) is float):
-        windows = _cached_windows(n_step, gamma, None, field_names(fields))
-    else:
-        windows = Windows(n_step, gamma, reward_transform, field_names(fields))
-    return windows if hindsight is None else Relabelled.of(windows, hindsight)
+class VaryingOptions:
+    """The options of `batches` or `epoch`, of which some may be functions that give them."""
+
+    def __init__(self, source: Source[Any], batch_size: int, options: DrawOptions) -> None:
+        given = self._given = dict[str, Any](options)
+        is_sequence = "length" in given
+        self.method: Callable[..., Batch] = (
+            source.sample_sequences if is_sequence else source.sample
+        )
+        inspect.signature(self.method).bind(arguments.integer("batch_size", batch_size), **given)
+        if isinstance(given.get("fields"), Iterator):
+            given["fields"] = tuple(given["fields"])
+        self.varying = [n for n in given if callable(given[n]) and n != "reward_transform"]
+
+    def now(self) -> dict[str, Any]:
+        return self._given | {name: self._given[name]() for name in self.varying}
 
 
-# Checking the options would take a fifth of a small draw's time.
-_cached_windows = lru_cache(maxsize=64)(Windows)
+def finishing(
+    draw: Callable[[], Batch], device: Device | None, transform: Callable[[Batch], Any] | None
+) -> Callable[[], Any]:
+    """A draw, followed by the copy to `device` and by `transform`."""
+    if transform is not None:
+        arguments.function("transform", transform)
+
+    def finished() -> Any:
+        batch = draw() if device is None else draw().to_torch(device)
+        return batch if transform is None else transform(batch)
+
+    return finished
 
 
 def _require_rewritable(schema: Schema, values: dict[str, Any]) -> None:
-    allowed = ("reward", *schema.extras, "terminated")
+    allowed = ("action", "reward", *schema.extras, *FLAG_KEYS)
     if not values:
         raise TypeError(f"update needs values for some of {', '.join(allowed)}")
     for name in values:
         if name not in allowed:
             raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
-        for field in leaves(schema._fields[name]):
-            if field.ragged:
-                raise SchemaError(f"{field.name}: update can't rewrite a field of varying size")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """A buffer's counters. All but `size` and `nbytes` cover its whole life, `clear` or not.
+    """A buffer's counters. All but `size`, `drawable` and `nbytes` cover its whole life.
 
     Attributes:
         size: Steps stored now.
@@ -17,6 +17,7 @@ class Stats:
         stale_updates: Entries of updates that were skipped because their step had been evicted.
         nbytes: Bytes held now.
         repairs: Times that a shared buffer was mended, after a process had died inside a call.
+        drawable: Steps stored now that aren't retired.
     """
 
     size: int = 0
@@ -28,3 +29,4 @@ class Stats:
     stale_updates: int = 0
     nbytes: int = 0
     repairs: int = 0
+    drawable: int = 0

@@ -25,7 +25,14 @@ class Destination(Protocol):
         """The kernel's `FastWriter`, or a `NoFastPath`."""
 
     def write(
-        self, method: Method, values: tuple[Any, ...], extras: Any, streams: Any, priority: Any, /
+        self,
+        method: Method,
+        values: tuple[Any, ...],
+        extras: Any,
+        streams: Any,
+        priority: Any,
+        ends: Array | None = None,
+        /,
     ) -> Any: ...
     def end_episode(self, stream: int | None) -> None: ...
 
@@ -54,7 +61,8 @@ class Writing(Generic[Id, Ids]):
         """Copies one step into the buffer, and returns its id.
 
         The step continues its stream's episode if the step before did not end and `obs` equals
-        that step's `next_obs`. Otherwise it begins a new one.
+        that step's `next_obs`. Otherwise it begins a new one. A step with a flag may have
+        `next_obs=None`, if the episode's final observation is unknown.
 
         Raises:
             SchemaError: A value doesn't fit its field. Nothing has changed.
@@ -83,9 +91,9 @@ class Writing(Generic[Id, Ids]):
     ) -> Ids:
         """Adds a step of E environments, and returns the ids, `(E,)`.
 
-        Every value has a leading axis of E rows, and one `priority` may serve them all. `streams`
-        names each row's stream, and defaults to 0 to E - 1. It equals E calls of `add`, in order,
-        except that one bad row refuses them all.
+        Every value has a leading axis of E rows, but one number may serve as `priority` or as a
+        scalar extra. `streams` names each row's stream, and defaults to 0 to E - 1. It equals E
+        calls of `add`, in order, except that one bad row refuses them all.
         """
         ids: Ids | None = self._writer.fast_path.try_add_batch(
             obs, action, reward, next_obs, terminated, truncated, extras, streams, priority
@@ -112,7 +120,8 @@ class Writing(Generic[Id, Ids]):
         """Adds T consecutive steps of one stream, and returns the ids, `(T,)`.
 
         Every value has a leading axis of T rows, which may span several episodes. It equals T
-        calls of `add`, except that one bad row refuses them all.
+        calls of `add`, except that one bad row refuses them all. With `next_obs=None`, each step
+        leads to the next one's `obs`, and those with a flag, such as the last must have, to none.
         """
         ids: Ids | None = self._writer.fast_path.try_extend(
             obs, action, reward, next_obs, terminated, truncated, extras, stream, priority

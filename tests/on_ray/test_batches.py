@@ -9,7 +9,7 @@ from remote_helpers import fill_unevenly, spying
 
 import relive
 from relive.integrations.ray import RemoteBuffer, stock
-from relive.source import windows_view
+from relive.views.options import windows_view
 from support.helpers import add_run, assert_frequencies
 
 STORED = [*range(8, 20), *range(100, 103)]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import relive
-from relive.source import windows_view
 from relive.views.base import View
 from relive.views.episodes import WholeEpisodes
+from relive.views.options import windows_view
 from relive.views.padded_episodes import PaddedEpisodes
 from relive.views.sequences import Sequences
 from support.devices import DEVICE, on_host

@@ -17,6 +17,11 @@ struct NotStored : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The caller has chosen a step for a draw, and no draw may take that step.
+struct Undrawable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A write holds a value that can't be stored.
 struct InvalidValue : std::runtime_error {
   using std::runtime_error::runtime_error;

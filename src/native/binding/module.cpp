@@ -13,7 +13,8 @@ namespace relive::binding {
 namespace {
 
 // The classes of relive.errors, kept for the life of the process.
-nb::handle buffer_full, changed_copy, rate_limited, not_enough_data, not_stored, schema_error;
+nb::handle buffer_full, changed_copy, rate_limited, not_enough_data, not_stored, schema_error,
+    undrawable;
 
 void set_system_error(const std::system_error& error) {
   if (error.code() == std::errc::not_enough_memory)
@@ -40,6 +41,8 @@ void set_python_error(const std::exception_ptr& exception) noexcept {
     PyErr_SetString(rate_limited.ptr(), error.what());
   } catch (const InvalidValue& error) {
     PyErr_SetString(schema_error.ptr(), error.what());
+  } catch (const Undrawable& error) {
+    PyErr_SetString(undrawable.ptr(), error.what());
   } catch (const NotStored& error) {
     PyErr_SetString(not_stored.ptr(), error.what());
   } catch (const std::system_error& error) {
@@ -63,6 +66,7 @@ NB_MODULE(_kernel, module) {
   changed_copy = nb::object(errors.attr("ChangedCopy")).release();
   not_enough_data = nb::object(errors.attr("NotEnoughData")).release();
   rate_limited = nb::object(errors.attr("RateLimited")).release();
+  undrawable = nb::object(errors.attr("Undrawable")).release();
   not_stored = nb::object(errors.attr("NotStored")).release();
   schema_error = nb::object(errors.attr("SchemaError")).release();
   nb::register_exception_translator(
@@ -71,6 +75,10 @@ NB_MODULE(_kernel, module) {
   module.def("create_shared_file", platform::create_shared_file);
   module.attr("CHANGED_COPY") = kChangedCopy;
   module.attr("CAN_SHARE") = platform::kCanShare;
+  module.attr("IS_LAST") = uint32_t{kIsLast};
+  module.attr("IS_CUT") = uint32_t{kCut};
+  module.attr("LACKS_NEXT_OBS") = uint32_t{kNoNextObs};
+  module.attr("IS_RETIRED") = kEndsRetired;
   module.attr("HEADER_BYTES") = sizeof(Header);
   module.attr("FRAME_REFERENCE_BYTES") = sizeof(LogRef);
   module.attr("MAX_BATCH_BYTES") = kMaxBatchBytes;
@@ -96,6 +104,7 @@ NB_MODULE(_kernel, module) {
   bind_catalogue(module);
   bind_mixing(module);
   bind_reader(module);
+  bind_picks(module);
 }
 
 }  // namespace relive::binding

@@ -48,6 +48,7 @@ void bind_snapshot(nb::module_& module);
 void bind_file_pieces(nb::module_& module);
 void bind_mixing(nb::module_& module);
 void bind_reader(nb::module_& module);
+void bind_picks(nb::module_& module);
 
 inline bool is_list(nb::handle value) {
   return PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr());

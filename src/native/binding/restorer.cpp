@@ -26,13 +26,13 @@ class LockingRestorer {
         })) {}
 
   void append(size_t count, nb::tuple arrays, nb::handle streams, nb::handle is_first,
-              nb::handle is_last, nb::handle is_cut, nb::handle priorities,
+              nb::handle ends, nb::handle priorities, nb::handle usage,
               FrameCompressor* compressor) {
     SavedSteps steps;
     read_converted_steps(store_->format, count, arrays, streams, steps);
     steps.is_first = bytes_of(is_first, count);
-    steps.is_last = bytes_of(is_last, count);
-    steps.is_cut = bytes_of(is_cut, count);
+    steps.ends = bytes_of(ends, count);
+    if (!usage.is_none()) steps.usage = read_integers(usage);
     if (!priorities.is_none()) {
       const auto packed = read_integers(priorities);
       steps.priorities.assign(packed.begin(), packed.end());
@@ -90,7 +90,7 @@ void bind_restorer(nb::module_& module) {
   nb::class_<LockingRestorer>(module, "Restorer")
       .def(nb::init<std::shared_ptr<Store>, Id, Slot>())
       .def("append", &LockingRestorer::append, "count"_a, "arrays"_a, "streams"_a, "is_first"_a,
-           "is_last"_a, "is_cut"_a, "priorities"_a.none(), "compressor"_a.none() = nb::none())
+           "ends"_a, "priorities"_a.none(), "usage"_a.none(), "compressor"_a.none() = nb::none())
       .def("streams", &LockingRestorer::streams)
       .def("finish", &LockingRestorer::finish);
 }

@@ -4,7 +4,7 @@
 
 #include "binding/python.hpp"
 #include "samplers/descent.hpp"
-#include "samplers/kept.hpp"
+#include "samplers/oldest.hpp"
 #include "samplers/per_episode.hpp"
 #include "samplers/proportional.hpp"
 #include "samplers/rank_based.hpp"
@@ -21,9 +21,9 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "uniform",
       [](bool replace) -> SamplerFactory {
-        return [=](Allocator&, const Ring& ring, const EpisodeIndex&) -> std::unique_ptr<Sampler> {
-          if (replace) return std::make_unique<Uniform>(ring);
-          return std::make_unique<UniformWithoutReplacement>(ring);
+        return [=](Allocator&, const StoredSteps& stored) -> std::unique_ptr<Sampler> {
+          if (replace) return std::make_unique<Uniform>(stored);
+          return std::make_unique<UniformWithoutReplacement>(stored);
         };
       },
       "replace"_a);
@@ -31,9 +31,9 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "proportional",
       [](double alpha, double eps, double floor, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex& index) {
+        return [=](Allocator& allocator, const StoredSteps& stored) {
           const PriorityRule rule{alpha, eps, floor, normalize_by_buffer};
-          return std::make_unique<Proportional>(allocator, ring, index, rule);
+          return std::make_unique<Proportional>(allocator, stored, rule);
         };
       },
       "alpha"_a, "eps"_a, "floor"_a, "normalize_by_buffer"_a);
@@ -41,8 +41,8 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "per_episode",
       [](size_t steps) -> SamplerFactory {
-        return [=](Allocator&, const Ring& ring, const EpisodeIndex& index) {
-          return std::make_unique<PerEpisode>(ring, index, steps);
+        return [=](Allocator&, const StoredSteps& stored) {
+          return std::make_unique<PerEpisode>(stored, steps);
         };
       },
       "steps"_a);
@@ -50,11 +50,11 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "rank_based",
       [](double alpha, bool normalize_by_buffer) -> SamplerFactory {
-        return [=](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
+        return [=](Allocator& allocator, const StoredSteps& stored) {
           // The floor is the smallest normal double, so an error of 0 ranks last, and p is never 0.
           const PriorityRule rule{alpha, 0, std::numeric_limits<double>::min(),
                                   normalize_by_buffer};
-          return std::make_unique<RankBased>(allocator, ring, rule);
+          return std::make_unique<RankBased>(allocator, stored, rule);
         };
       },
       "alpha"_a, "normalize_by_buffer"_a);
@@ -62,22 +62,20 @@ void bind_samplers(nb::module_& module) {
   module.def(
       "recent",
       [](double half_life) -> SamplerFactory {
-        return [=](Allocator&, const Ring& ring, const EpisodeIndex&) {
-          return std::make_unique<Recent>(ring, half_life);
+        return [=](Allocator&, const StoredSteps& stored) {
+          return std::make_unique<Recent>(stored, half_life);
         };
       },
       "half_life"_a);
 
   module.def("shuffled", []() -> SamplerFactory {
-    return [](Allocator& allocator, const Ring& ring, const EpisodeIndex&) {
-      return std::make_unique<Shuffled>(allocator, ring);
+    return [](Allocator& allocator, const StoredSteps& stored) {
+      return std::make_unique<Shuffled>(allocator, stored);
     };
   });
 
-  module.def("kept", []() -> SamplerFactory {
-    return [](Allocator&, const Ring& ring, const EpisodeIndex& index) {
-      return std::make_unique<Kept>(ring, index);
-    };
+  module.def("oldest", []() -> SamplerFactory {
+    return [](Allocator&, const StoredSteps& stored) { return std::make_unique<Oldest>(stored); };
   });
 
   // For the tests: no seed can be relied on to land exactly on an edge of the tree.

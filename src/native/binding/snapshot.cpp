@@ -88,10 +88,17 @@ class LockingSnapshot {
     const auto ids = read_integers(id_array);
     return to_list(read(gil_for_long_read(), [&] { return snapshot_->rows(ids, columns); }));
   }
-  // These three keep the GIL: they are short, and getting it back from a busy thread takes
+  bool has_marks() const { return snapshot_->has_marks(); }
+  // The rest keep the GIL: they are short, and getting it back from a busy thread takes
   // milliseconds.
   nb::list priorities(Id first, Id end) {
     return to_list(read(Gil::kKeep, [&] { return snapshot_->priorities({first, end}); }));
+  }
+  nb::list marks(Id first, Id end) {
+    return to_list(read(Gil::kKeep, [&] { return snapshot_->marks({first, end}); }));
+  }
+  Id oldest_new_item(Rewrites::Epoch since) {
+    return read(Gil::kKeep, [&] { return store_->rewrites.oldest_new_item(since); });
   }
   nb::object rewritten(Id first, Id end, Rewrites::Epoch since) {
     return to_array(read(Gil::kKeep, [&] { return snapshot_->rewritten({first, end}, since); }),
@@ -144,6 +151,9 @@ void bind_snapshot(nb::module_& module) {
       .def("totals", &LockingSnapshot::totals)
       .def("rows", &LockingSnapshot::rows)
       .def("priorities", &LockingSnapshot::priorities)
+      .def_prop_ro("has_marks", &LockingSnapshot::has_marks)
+      .def("marks", &LockingSnapshot::marks)
+      .def("oldest_new_item", &LockingSnapshot::oldest_new_item)
       .def("rewritten", &LockingSnapshot::rewritten)
       .def("release_before", &LockingSnapshot::release_before);
 }

@@ -7,9 +7,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "binding/arrays.hpp"
+#include "binding/converted_steps.hpp"
 #include "binding/locking.hpp"
 #include "store/update.hpp"
+#include "store/usage.hpp"
 #include "views/episodes.hpp"
 
 namespace relive::binding {
@@ -38,6 +39,7 @@ nb::dict counts(Store& store) {
   const auto values = with_lock_to_report(store, Gil::kKeep, [&] {
     return std::to_array<std::pair<const char*, int64_t>>({
         {"size", static_cast<int64_t>(store.ring.size())},
+        {"drawable", static_cast<int64_t>(store.drawable.count(false))},
         {"added", store.ring.head()},
         {"sampled", store.counters->sampled},
         {"episodes", store.index.episodes_ended()},
@@ -91,25 +93,29 @@ std::vector<std::byte> read_flags(nb::handle array, size_t count) {
   return {flags, flags + count};
 }
 
-void check_flags(Store& store, nb::handle id_array, nb::handle flag_array) {
-  const auto ids = read_integers(id_array);
-  const auto terminated = read_flags(flag_array, ids.size());
-  with_lock(store, Gil::kKeep, [&] { check_terminations(store, ids, terminated); });
-}
-
+// An item field's values are a tuple for `read_frames`.
 size_t update(Store& store, nb::handle id_array,
-              const std::vector<std::pair<size_t, nb::object>>& arrays, nb::handle flag_array) {
+              const std::vector<std::pair<size_t, nb::object>>& arrays, nb::handle terminated,
+              nb::handle truncated) {
   const auto ids = read_integers(id_array);
-  const auto terminated = read_flags(flag_array, ids.size());
+  const FlagValues flags{read_flags(terminated, ids.size()), read_flags(truncated, ids.size())};
   std::vector<ColumnValues> values;
+  Change change{.rows = ids.size()};
   size_t total = 0;
   for (const auto& [column, array] : arrays) {
     const size_t bytes = ids.size() * store.format.column_at(column).bytes;
-    values.push_back({column, bytes_of(array, bytes)});
     total += bytes;
+    if (!store.format.item_field_of(column)) {
+      values.push_back({column, bytes_of(array, bytes), {}});
+      continue;
+    }
+    if (!nb::isinstance<nb::tuple>(array)) fail("expected a ragged field's items");
+    values.push_back({column, nullptr, read_frames(nb::borrow<nb::tuple>(array))});
+    for (const Bytes item : values.back().items) total += item.size();
+    change.drops_before = kMaxId;  // no journal keeps old items, so a save must have read them all
   }
-  return with_lock_to_write(store, release_if(total > kLongCopy), {.rows = ids.size()},
-                            [&] { return update_steps(store, ids, values, terminated); });
+  return with_lock_to_write(store, release_if(total > kLongCopy), change,
+                            [&] { return update_steps(store, ids, values, flags); });
 }
 
 size_t set_priorities(Store& store, nb::handle id_array, nb::handle error_array) {
@@ -136,65 +142,26 @@ struct SavedDrawState {
   Store::SavedDrawState state;
   uint64_t claim;
   uint64_t branch_key;
+  std::shared_ptr<UseLog::Watch> uses;  // only under `max_uses`
 };
 
 SavedDrawState save_draw_state(Store& store) {
   return with_lock(store, Gil::kKeep, [&] {
-    return SavedDrawState{store.begin_draws(), store.draws.claim(), store.draws.branch_key()};
+    return SavedDrawState{store.begin_draws(), store.draws.claim(), store.draws.branch_key(),
+                          store.drawable.max_uses() ? store.use_log.watch() : nullptr};
   });
 }
 
 void restore_draw_state(Store& store, const SavedDrawState& saved) {
   const auto restore = [&] {
+    for (size_t draw = 0; saved.uses && draw < saved.uses->draws.size(); ++draw) {
+      give_back_uses(store, std::exchange(*saved.uses->draws[draw], {}));
+    }
     // After another thread's draw, going back would repeat its batch.
     if (store.draws.claim() == saved.claim) store.undo_draws(saved.state);
   };
   // The caller may be handling Ctrl-C, which must not have to wait long for a stopped process.
   with_lock_to_clean_up(store, restore, give_up_after(1));
-}
-
-template <bool must_be_whole>
-nb::object episode_ids(Store& store, Id id) {
-  const EpisodeSteps steps = with_lock(store, Gil::kKeep, [&] {
-    store.ring.require_stored({&id, 1});
-    if (must_be_whole && !store.index.is_whole(store.ring.header(id))) {
-      fail<NotStored>("the episode of id ", id, " isn't whole");
-    }
-    return list_episode_steps(store.ring, store.index, {&id, 1}, SIZE_MAX);
-  });
-  return to_array(steps.ids, NPY_INT64);
-}
-
-// Draws whole episodes, and returns an array of ids and an array of lengths. `list` makes the two
-// from the first ids of the episodes.
-template <class List>
-nb::tuple draw_and_list(Store& store, size_t count, bool replace, size_t max_steps, List list) {
-  const EpisodeSteps steps = with_lock_to_report(store, release_if(count > kManyIds), [&] {
-    if (store.limiter) store.limiter->check_draw();
-    check_id_count(count, max_steps);
-    DrawState::Position draws = store.begin_draws().position;
-    EpisodeSteps listed = list(draw_episodes(store.index, draws.random, count, replace));
-    for (const int64_t length : listed.lengths) draws.steps += length;
-    store.draws.move_to(draws);
-    return listed;
-  });
-  return nb::make_tuple(to_array(steps.ids, NPY_INT64), to_array(steps.lengths, NPY_INT64));
-}
-
-nb::tuple draw_episode_ids(Store& store, size_t count, bool replace, size_t max_steps) {
-  return draw_and_list(store, count, replace, max_steps, [&](const std::vector<Id>& starts) {
-    return list_episode_steps(store.ring, store.index, starts, max_steps);
-  });
-}
-
-nb::tuple draw_episode_starts(Store& store, size_t count, bool replace, size_t max_steps) {
-  return draw_and_list(store, count, replace, max_steps, [&](const std::vector<Id>& starts) {
-    EpisodeSteps listed{.ids = starts, .lengths = {}};
-    for (const Id id : starts) {
-      listed.lengths.push_back(store.index.episode_range(store.ring.header(id)).length());
-    }
-    return listed;
-  });
 }
 
 nb::tuple episode_table(Store& store) {
@@ -217,15 +184,27 @@ nb::tuple episode_ends(Store& store, nb::handle earlier_array, Id from, Id end) 
                         completed, head);
 }
 
-// Marks the whole episodes of these steps as cut. No journal keeps the old flags for a save, so
-// this waits until a save has read all its steps, as `clear` does.
-void cut_episodes(Store& store, nb::handle id_array) {
+// A save copies the usage when it begins, so this need not wait for one.
+size_t retire_steps(Store& store, nb::handle id_array) {
   const auto ids = read_integers(id_array);
-  with_lock_to_write(store, Gil::kKeep, {.drops_before = kMaxId}, [&] {
-    for (const Id id : ids) {
-      if (store.ring.holds(id)) store.index.cut_short(id);
-    }
-    return true;
+  return with_lock_to_write(store, release_if(ids.size() > kManyIds), {},
+                            [&] { return retire(store, ids); });
+}
+
+// The first of the ids that is below `oldest`, or hasn't been issued.
+std::optional<Id> find_id_outside(Store& store, nb::handle id_array, Id oldest) {
+  const Id head = with_lock(store, Gil::kKeep, [&] { return store.ring.head(); });
+  for (const Id id : read_integers(id_array)) {
+    if (id < oldest || id >= head) return id;
+  }
+  return std::nullopt;
+}
+
+// How many steps a draw may take, or how many episodes.
+size_t count_drawable(Store& store, bool needs_next_obs, bool episodes) {
+  return with_lock_to_report(store, Gil::kKeep, [&] {
+    return episodes ? store.index.drawable_episodes(needs_next_obs)
+                    : store.drawable.count(needs_next_obs);
   });
 }
 
@@ -238,15 +217,18 @@ void bind_store(nb::module_& module) {
   nb::class_<RateLimit>(module, "RateLimit").def(nb::init<double, size_t, double>());
   nb::enum_<WhenFull>(module, "WhenFull")
       .value("EVICT", WhenFull::kEvict)
-      .value("RAISE", WhenFull::kRaise);
+      .value("RAISE", WhenFull::kRaise)
+      .value("WAIT", WhenFull::kWait);
+  nb::class_<Limits>(module, "Limits")
+      .def(nb::init<std::optional<RateLimit>, WhenFull, uint32_t>(), "rate"_a.none(), "when_full"_a,
+           "max_uses"_a);
   nb::class_<RowFormat>(module, "RowFormat")
       .def("__init__", create_row_format, "row_bytes"_a, "columns"_a, "inline_observations"_a,
            "frame_fields"_a, "compressed"_a, "check_continuity"_a, "item_fields"_a = nb::tuple());
   nb::class_<Store>(module, "Store")
       .def(nb::init<const FileDescriptors&, size_t, RowFormat, const SamplerFactory&,
-                    const Random::State&, std::optional<RateLimit>, WhenFull>(),
-           "files"_a, "capacity"_a, "row_format"_a, "sampler"_a, "seed"_a,
-           "limit"_a.none() = nb::none(), "when_full"_a = WhenFull::kEvict)
+                    const Random::State&, const Limits&>(),
+           "files"_a, "capacity"_a, "row_format"_a, "sampler"_a, "seed"_a, "limits"_a = Limits{})
       .def("files",
            [](Store& store) {
              return with_lock(store, Gil::kKeep, [&] { return store.allocator.descriptors(); });
@@ -295,12 +277,10 @@ void bind_store(nb::module_& module) {
              return with_lock_to_report(store, Gil::kKeep,
                                         [&] { return store.index.whole_count(); });
            })
-      .def("episode_ids", episode_ids<false>)
-      .def("whole_episode_ids", episode_ids<true>)
-      .def("draw_episode_ids", draw_episode_ids)
-      .def("draw_episode_starts", draw_episode_starts)
       .def("episode_ends", episode_ends)
-      .def("cut_episodes", cut_episodes)
+      .def("retire", retire_steps)
+      .def("find_id_outside", find_id_outside)
+      .def("count_drawable", count_drawable)
       .def("episode_table", episode_table)
       .def("wait_for_save",
            [](Store& store) { with_lock_to_write(store, Gil::kKeep, {}, [] { return true; }); })
@@ -310,8 +290,8 @@ void bind_store(nb::module_& module) {
            })
       .def("save_draw_state", save_draw_state)
       .def("restore_draw_state", restore_draw_state)
-      .def("check_terminations", check_flags)
-      .def("update", update, "ids"_a, "values"_a, "terminated"_a.none() = nb::none())
+      .def("update", update, "ids"_a, "values"_a, "terminated"_a.none() = nb::none(),
+           "truncated"_a.none() = nb::none())
       .def("update_priorities", set_priorities)
       .def("priorities", priorities)
       .def("drop_before",

@@ -51,13 +51,31 @@ bool read_priority(nb::handle value, InputReader& input, NewSteps& steps) {
          copy_into(steps.priorities, input.read(value, {Number::kFloat64, {}}), 1);
 }
 
+// Reads one number that serves all the rows of a scalar extra, or returns null.
+const std::byte* read_repeated(InputReader& input, nb::handle value, const ArrayType& type,
+                               size_t rows) {
+  if (!PyArray_CheckAnyScalar(value.ptr())) return nullptr;
+  const std::byte* one = input.read(value, wanted_for(type, {}));
+  if (!one) return nullptr;
+  std::byte* all = input.allocate(rows * type.bytes);
+  for (size_t row = 0; row < rows; ++row) std::memcpy(all + row * type.bytes, one, type.bytes);
+  return all;
+}
+
 // Writes arrays that Python has converted, and returns the first id.
 Id write(Streams& streams, size_t count, nb::tuple arrays, nb::handle numbers,
-         nb::handle priorities, nb::handle breaks, FrameCompressor* compressor) {
+         nb::handle priorities, nb::handle breaks, FrameCompressor* compressor, nb::handle ends,
+         bool are_copies) {
   NewSteps steps;
+  steps.are_copies = are_copies;
   const size_t bytes = read_converted_steps(streams.store().format, count, arrays, numbers, steps);
   if (!priorities.is_none()) steps.priorities = read_floats(priorities);
   if (!breaks.is_none()) steps.breaks = bytes_of(breaks, count);
+  std::vector<std::byte> own_ends;  // a copy, since they are checked before they are used
+  if (!ends.is_none()) {
+    own_ends.assign(bytes_of(ends, count), bytes_of(ends, count) + count);
+    steps.ends = own_ends.data();
+  }
   return append_to(streams, compressor, steps, bytes);
 }
 
@@ -163,6 +181,8 @@ nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
     const Id first = append_to(*streams_, compressor_.get(), steps, bytes);
     return rows ? id_range(first, steps.count) : nb::int_(first);
   } catch (const RateLimited&) {
+    return nb::none();  // the slow path waits
+  } catch (const BufferFull&) {
     return nb::none();
   }
 }
@@ -171,14 +191,19 @@ bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> r
                              Scratch& scratch) const {
   auto& leaves = scratch.leaves;
   leaves.assign(types_.size(), nullptr);
+  size_t argument = 0;
   const auto accept = [&](size_t leaf, nb::handle value) {
     if (forms_[leaf] != Form::kFixed) [[unlikely]]
       return accept_items(leaf, value, rows, scratch);
-    leaves[leaf] = scratch.input.read(value, wanted_for(types_[leaf], rows));
+    const ArrayType& type = types_[leaf];
+    leaves[leaf] = scratch.input.read(value, wanted_for(type, rows));
+    if (!leaves[leaf] && rows && argument == kExtras && type.shape.empty()) {
+      leaves[leaf] = read_repeated(scratch.input, value, type, *rows);
+    }
     return leaves[leaf] != nullptr;
   };
-  for (size_t index = 0; index <= kExtras; ++index) {
-    if (!nestings_[index].match(arguments[index], accept)) return false;
+  for (; argument <= kExtras; ++argument) {
+    if (!nestings_[argument].match(arguments[argument], accept)) return false;
   }
   if (std::ranges::count(leaves, nullptr) > 0) fail("a field is missing from the nesting");
   return true;
@@ -229,7 +254,8 @@ void bind_writer(nb::module_& module) {
                     std::shared_ptr<FrameCompressor>>(),
            "streams"_a, "types"_a, "patterns"_a, "compressor"_a.none() = nb::none());
   module.def("write", write, "streams"_a, "count"_a, "arrays"_a, "numbers"_a, "priorities"_a.none(),
-             "breaks"_a.none() = nb::none(), "compressor"_a.none() = nb::none());
+             "breaks"_a.none() = nb::none(), "compressor"_a.none() = nb::none(),
+             "ends"_a.none() = nb::none(), "are_copies"_a = false);
 }
 
 }  // namespace relive::binding

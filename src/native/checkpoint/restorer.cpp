@@ -3,7 +3,8 @@
 namespace relive {
 
 void Restorer::append(SavedSteps& steps) {
-  if (!steps.priorities.empty() && steps.priorities.size() != steps.count) {
+  if ((!steps.priorities.empty() && steps.priorities.size() != steps.count) ||
+      (!steps.usage.empty() && steps.usage.size() != steps.count) || !steps.ends) {
     fail("the arrays of a write differ in length");
   }
   check_steps(store_.format, steps);
@@ -11,6 +12,8 @@ void Restorer::append(SavedSteps& steps) {
     const double priority = PrioritySampler::unpack(packed);
     store_.require_priorities().check({&priority, 1}, "priority");
   }
+  const bool has_usage = std::ranges::count(steps.usage, 0) < std::ssize(steps.usage);
+  if (has_usage) store_.drawable.activate();
   // A checkpoint has the streams of all writers, which may be more than one writer may have.
   reserve_rows(store_, table_, steps, store_.ring.capacity());
 
@@ -22,11 +25,10 @@ void Restorer::append(SavedSteps& steps) {
     } else {
       store_.index.resume_episode(stream);
     }
-    const uint32_t flags = (steps.is_last[row] != std::byte{0} ? kIsLast : 0u) |
-                           (steps.is_cut[row] != std::byte{0} ? kCut : 0u);
     const Slot slot = make_room(store_);
     copy_values(store_, steps, row, slot);
-    link_step(store_, steps, row, slot, stream, flags);
+    if (has_usage) store_.drawable.usage(slot) = static_cast<Drawable::Usage>(steps.usage[row]);
+    link_step(store_, steps, row, slot, stream);
     if (steps.priorities.empty()) {
       store_.sampler->added(slot, nullptr);
     } else {

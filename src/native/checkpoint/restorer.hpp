@@ -9,8 +9,7 @@ namespace relive {
 
 struct SavedSteps : Steps {
   const std::byte* is_first = nullptr;
-  const std::byte* is_last = nullptr;
-  const std::byte* is_cut = nullptr;
+  std::vector<int64_t> usage;  // a Drawable::Usage for each step, or none
   std::vector<PrioritySampler::PackedPriority> priorities;  // for each step, or none
 };
 

@@ -41,7 +41,14 @@ Snapshot::Snapshot(Store& store, const StreamTable& own, StreamNames names, bool
              .random = store.draws.position().random.state(),
              .sampler_state = store.sampler->state()},
       unread_{store.ring.tail(), store.ring.head()},
+      has_marks_(store.drawable.is_active()),
       names_(std::move(names)) {
+  if (has_marks_ && (store.drawable.max_uses() || !store.drawable.allows_all(false))) {
+    usage_.reserve(store.ring.size());
+    for (Id id = unread_.first; id < unread_.end; ++id) {
+      usage_.push_back(store.drawable.usage(store.ring.slot(id)));
+    }
+  }
   for (size_t number = 0; number < own.size(); ++number) {
     if (const uint32_t stream = own[number]) {
       own_.push_back({number, stream, store.index.is_mid_episode(stream)});
@@ -103,7 +110,8 @@ std::pair<size_t, Snapshot::Members> Snapshot::steps(IdRange range, size_t max_b
   return {rows.size(), std::move(members)};
 }
 
-// No update rewrites a reference to a frame or an item, so this can ignore `old_rows_`.
+// No update rewrites a reference to a frame or an item during a save, so this can ignore
+// `old_rows_`.
 void Snapshot::measure(IdRange range, LogExporter& exporter) {
   check(range);
   take_journals();
@@ -140,6 +148,23 @@ Snapshot::Members Snapshot::priorities(IdRange range) {
       packed.size(), [&](size_t index) { return PrioritySampler::unpack(packed[index]); }));
   members.push_back(member_of<bool>(
       packed.size(), [&](size_t index) { return PrioritySampler::is_explicit(packed[index]); }));
+  return members;
+}
+
+Snapshot::Members Snapshot::marks(IdRange range) {
+  check(range);
+  const auto count = static_cast<size_t>(range.end - range.first);
+  const auto usage_at = [&, first = static_cast<size_t>(range.first - state_.first_id)](size_t at) {
+    return usage_.empty() ? 0 : usage_[first + at];
+  };
+  Members members;
+  members.push_back(
+      member_of<uint32_t>(count, [&](size_t at) { return usage_at(at) & ~Drawable::kRetiredBit; }));
+  members.push_back(
+      member_of<bool>(count, [&](size_t at) { return usage_at(at) & Drawable::kRetiredBit; }));
+  members.push_back(member_of<bool>(count, [&](size_t at) {
+    return store_.ring.header(range.first + static_cast<Id>(at)).flags & kNoNextObs;
+  }));
   return members;
 }
 

@@ -51,6 +51,10 @@ class Snapshot {
   Members rows(std::span<const Id> ids, std::span<const size_t> columns);
   // Reads the members `priority` and `priority_is_explicit`.
   Members priorities(IdRange range);
+  // Whether any step may be retired, counted or without `next_obs`, and so needs `marks`.
+  bool has_marks() const { return has_marks_; }
+  // Reads the members `uses`, `is_retired` and `lacks_next_obs`.
+  Members marks(IdRange range);
   // The steps that were rewritten in the epoch `since` or later. It may also list steps that were
   // rewritten only after the snapshot's moment.
   std::vector<Id> rewritten(IdRange range, Rewrites::Epoch since);
@@ -71,6 +75,9 @@ class Snapshot {
   const bool pauses_;
   ResumeState state_;
   IdRange unread_;
+  const bool has_marks_;
+  // Draws change these, and must not wait for a save, so all are copied at once. By id.
+  std::vector<Drawable::Usage> usage_;
   StreamNames names_;
   std::vector<KeptStream> own_;  // by the episode index's numbers
   // Each open step and its flags at the snapshot's moment, in the order of their ids.

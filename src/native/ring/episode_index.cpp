@@ -9,8 +9,10 @@ EpisodeIndex::EpisodeIndex(Allocator& allocator, Ring& ring)
       counts_(allocator, "episode counts"),
       streams_(allocator, "streams", ring.capacity() + 2 * kMaxStreams),
       episodes_(allocator, "episodes", ring.capacity()),
-      whole_(allocator, "whole episodes", ring.capacity()),
-      buckets_(allocator, "positions", ring.capacity()) {}
+      listed_(allocator, "whole episodes", ring.capacity()),
+      buckets_(allocator, "positions", ring.capacity()) {
+  listed_.commit();
+}
 
 void EpisodeIndex::reserve(size_t streams, size_t steps) {
   if (streams > 0) {
@@ -85,7 +87,7 @@ void EpisodeIndex::mark_ended(Stream& record) {
     Episode& episode = episodes_[record.episode];
     if (last.flags & kCut) episode.intact = false;
     episode.ended = true;
-    if (episode.intact) whole_.insert(episode.start);
+    count_whole(episode, true);
   }
   record.episode = 0;
   record.mid_episode = false;
@@ -95,27 +97,52 @@ void EpisodeIndex::cut_all_episodes() {
   streams_.for_each([this](uint32_t stream) { cut_episode(stream); });
 }
 
-void EpisodeIndex::terminate_at(Id id) {
-  Header& step = ring_.header(id);
-  Episode& episode = episodes_[step.episode];
-  counts_->completed += episode.ended && step.flags & kCut;
-  step.flags = (step.flags | kTerminated) & ~kCut;
-  if (!episode.ended) {
-    streams_[step.stream].cut_if_ended = false;
-    end_episode(step.stream);
-  } else if (episode.has_start && !episode.intact) {
-    episode.intact = true;
-    whole_.insert(episode.start);
-  }
+void EpisodeIndex::count_whole(const Episode& episode, bool is_counted) {
+  if (!episode.ended || !episode.intact) return;
+  const uint32_t change = is_counted ? 1 : UINT32_MAX;
+  counts_->whole += change;
+  if (episode.spoiled) return;
+  is_counted ? listed_.insert(episode.start) : listed_.erase(episode.start);
+  if (episode.ends_absent && episode.stored.length() == 1) counts_->only_absent += change;
 }
 
-void EpisodeIndex::cut_short(Id id) {
-  const Header& step = ring_.header(id);
-  if (!is_whole(step)) return;
+void EpisodeIndex::note_last_flags(Episode& episode, uint32_t flags, Header* before) {
+  const bool absent = is_absent(flags);
+  counts_->absent += uint32_t{absent} - episode.ends_absent;
+  episode.lacks_final_obs = (flags & kNoNextObs) != 0;
+  episode.ends_absent = absent;
+  if (before) before->flags = (before->flags & ~kBeforeAbsent) | (absent ? kBeforeAbsent : 0u);
+}
+
+void EpisodeIndex::set_flags(Id id, uint32_t flags, bool sets) {
+  Header& step = ring_.header(id);
   Episode& episode = episodes_[step.episode];
-  ring_.header_in(slot_at({step.stream, episode.stored.end - 1})).flags |= kCut;
-  episode.intact = false;
-  whole_.erase(episode.start);
+  if (!flags && step.flags & kIsLast && step.flags & kStops) flags = kTruncated;
+  step.flags = (step.flags & ~kStops) | flags;
+  if (step.to_next) return;
+  if (!episode.ended) {
+    if (!sets) return;
+    streams_[step.stream].cut_if_ended = false;
+    return end_episode(step.stream);
+  }
+  count_whole(episode, false);
+  if (sets && step.flags & kCut) {
+    step.flags &= ~kCut;
+    episode.intact = episode.has_start;
+    ++counts_->completed;
+  }
+  const bool has_before = episode.stored.length() > 1;
+  note_last_flags(
+      episode, step.flags,
+      has_before ? &ring_.header_in(slot_at({step.stream, step.position - 1})) : nullptr);
+  count_whole(episode, true);
+}
+
+void EpisodeIndex::set_spoiled(const Header& step, bool spoiled) {
+  Episode& episode = episodes_[step.episode];
+  count_whole(episode, false);
+  episode.spoiled = spoiled;
+  count_whole(episode, true);
 }
 
 int64_t EpisodeIndex::episodes_begun() const {
@@ -127,26 +154,36 @@ int64_t EpisodeIndex::episodes_begun() const {
 void EpisodeIndex::link_head(uint32_t stream, uint32_t flags) {
   Stream& record = streams_[stream];
   link(ring_.head(), stream, record, flags);
-  record.cut_if_ended = false;
-  if (flags & (kTerminated | kTruncated | kIsLast)) end_episode(stream);
+  record.cut_if_ended = (flags & kCut) != 0;
+  if (flags & kIsLast) end_episode(stream);
 }
 
 void EpisodeIndex::link(Id id, uint32_t stream, Stream& record, uint32_t flags) {
   const Slot slot = ring_.slot(id);
   const uint32_t position = record.stored.end++;
   const bool starts = !record.mid_episode;
-  if (record.episode) {
-    ring_.header(record.newest).to_next = static_cast<uint32_t>(id - record.newest);
-  } else {
+  Header* const before = record.episode ? &ring_.header(record.newest) : nullptr;
+  if (!before) {
     record.episode = episodes_.allocate();
-    episodes_[record.episode] = {{position, position}, slot, starts, starts, false};
+    episodes_[record.episode] = {{position, position}, slot, 1, starts, starts, 0, 0, 0, 0};
   }
-  ++episodes_[record.episode].stored.end;
+  Episode& episode = episodes_[record.episode];
+  if (before) {
+    const uint32_t distance = before->to_next = static_cast<uint32_t>(id - record.newest);
+    if (distance != episode.stride) [[unlikely]] {
+      constexpr uint32_t kMaxStride = (1u << kStrideBits) - 1;
+      const bool is_first_link = episode.stored.length() == 1 && distance <= kMaxStride;
+      episode.stride = (is_first_link ? distance : 0) & kMaxStride;
+    }
+  }
+  if (flags & kNoNextObs) [[unlikely]]
+    note_last_flags(episode, flags, before);
+  ++episode.stored.end;
   record.newest = id;
   record.mid_episode = true;
 
   Slot& newest_in_bucket = bucket(stream, position);
-  ring_.header_in(slot) = {.flags = flags | (starts ? kIsFirst : 0u),
+  ring_.header_in(slot) = {.flags = (flags & ~kBeforeAbsent) | (starts ? kIsFirst : 0u),
                            .to_next = 0,
                            .stream = stream,
                            .episode = record.episode,
@@ -159,10 +196,11 @@ void EpisodeIndex::unlink_tail() {
   const Header& header = ring_.header(ring_.tail());
   Stream& stream = streams_[header.stream];
   Episode& episode = episodes_[header.episode];
-  if (episode.intact && episode.ended) whole_.erase(episode.start);
+  count_whole(episode, false);
   episode.has_start = episode.intact = false;
   if (++episode.stored.first == episode.stored.end) {
     if (!episode.ended) stream.episode = 0;
+    counts_->absent -= episode.ends_absent;
     episodes_.free(header.episode);
   }
   if (++stream.stored.first == stream.stored.end && !stream.owner) {
@@ -173,7 +211,8 @@ void EpisodeIndex::unlink_tail() {
 // A repair changes nothing that it relies on, so it can be run again if its process is killed.
 void EpisodeIndex::repair() {
   episodes_.clear();
-  whole_.clear();
+  listed_.clear();
+  counts_->whole = counts_->only_absent = counts_->absent = 0;
   for (uint32_t stream = 1; stream <= streams_.created(); ++stream) {
     streams_[stream].stored = {};
     streams_[stream].episode = 0;
@@ -247,7 +286,8 @@ Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
 }
 
 size_t EpisodeIndex::nbytes() const {
-  return streams_.nbytes() + episodes_.nbytes() + whole_.nbytes() + counts_->buckets * sizeof(Slot);
+  return streams_.nbytes() + episodes_.nbytes() + listed_.nbytes() +
+         counts_->buckets * sizeof(Slot);
 }
 
 }  // namespace relive

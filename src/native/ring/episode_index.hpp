@@ -54,8 +54,7 @@ class EpisodeIndex {
     const Stream& record = streams_[stream];
     return record.episode ? std::optional(record.newest) : std::nullopt;
   }
-  // The open steps of all streams. No other step's flags can change, except by an update or by
-  // `cut_short`.
+  // The open steps of all streams. No other step's flags can change, except by an update.
   std::vector<Id> open_steps() const;
   bool is_mid_episode(uint32_t stream) const { return streams_[stream].mid_episode; }
   // Lets the stream's next step continue an episode whose earlier steps are gone.
@@ -69,16 +68,15 @@ class EpisodeIndex {
   // Ends the stream's episode, if it is in one, so that it never counts as whole.
   void cut_episode(uint32_t stream);
   void cut_all_episodes();
-  // Whether a stored step has no successor, and so may be its episode's last.
-  bool can_end_at(Id id) const { return !ring_.header(id).to_next; }
-  // Makes a step a termination. `can_end_at(id)` must be true. If the episode was cut at
-  // this step, it no longer counts as cut.
-  void terminate_at(Id id);
-  // Marks the episode of a stored step as cut, so that it is no longer whole. It does nothing to an
-  // episode that isn't whole.
-  void cut_short(Id id);
+  // Gives a stored step these of kStops, and clears the others. If that `sets` a flag on an
+  // episode's newest step, the episode has ended there, and no longer counts as cut. An episode
+  // that loses the last flag at its end is truncated.
+  void set_flags(Id id, uint32_t flags, bool sets);
+  // Says whether the episode of a stored step holds a retired step, and so is not to be drawn.
+  void set_spoiled(const Header& step, bool spoiled);
 
-  // Fills in the header of the step about to be published, and appends it to its stream.
+  // Fills in the header of the step about to be published, and appends it to its stream. The
+  // episode ends if `flags` has kIsLast.
   void link_head(uint32_t stream, uint32_t flags);
   // Forgets the step about to be evicted.
   void unlink_tail();
@@ -88,6 +86,16 @@ class EpisodeIndex {
   // What is stored of a step's episode and stream.
   PositionRange episode_range(const Header& step) const { return episodes_[step.episode].stored; }
   PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
+  // The part of `episode_range` that a read has, which may leave an absent last step out.
+  PositionRange present_range(const Header& step, bool needs_next_obs) const {
+    const Episode& episode = episodes_[step.episode];
+    return {episode.stored.first, episode.stored.end - (needs_next_obs && episode.ends_absent)};
+  }
+  // Whether the last step of this step's episode has kNoNextObs.
+  bool lacks_final_obs(const Header& step) const { return episodes_[step.episode].lacks_final_obs; }
+  // The distance between the ids of any two neighbours in this step's episode, or 0 if that varies.
+  uint32_t stride(const Header& step) const { return episodes_[step.episode].stride; }
+  size_t absent_steps() const { return counts_->absent; }
   // Whether the first step of this step's episode is stored.
   bool has_start(const Header& step) const { return episodes_[step.episode].has_start; }
   // Finds the id at each position, in O(1) each. Every position must be stored, or be padding.
@@ -112,8 +120,18 @@ class EpisodeIndex {
   bool is_whole(const Header& step) const {
     return episodes_[step.episode].ended && episodes_[step.episode].intact;
   }
-  size_t whole_count() const { return whole_.size(); }
-  Id whole_start(size_t rank) const { return ring_.id_in(whole_.select(rank)); }
+  size_t whole_count() const { return counts_->whole; }
+
+  // The episodes that can be drawn: whole ones with no retired step. They are ranked by slot.
+  bool is_listed(const Header& step) const {
+    return is_whole(step) && !episodes_[step.episode].spoiled;
+  }
+  size_t listed_count() const { return listed_.size(); }
+  Id listed_start(size_t rank) const { return ring_.id_in(listed_.select(rank)); }
+  // How many of those have any step for a read. An episode may be one absent step.
+  size_t drawable_episodes(bool needs_next_obs) const {
+    return listed_.size() - (needs_next_obs ? counts_->only_absent : 0);
+  }
 
   int64_t episodes_ended() const { return counts_->ended; }
   // The episodes that have ended without being cut, whether or not they are still stored.
@@ -134,19 +152,25 @@ class EpisodeIndex {
     bool cut_if_ended;    // as after a load. The next step clears it
     ProcessNumber owner;  // 0 once the stream is released
   };
+  static constexpr int kStrideBits = 26;
   struct Episode {
     PositionRange stored;
-    Slot start;      // of its first step
-    bool has_start;  // its first step is still stored
-    bool intact;     // it has its start, and hasn't been cut
-    bool ended;
+    Slot start;  // of its first step
+    uint32_t stride : kStrideBits;
+    uint32_t has_start : 1;  // its first step is still stored
+    uint32_t intact : 1;     // it has its start, and hasn't been cut
+    uint32_t ended : 1, spoiled : 1, lacks_final_obs : 1, ends_absent : 1;
   };
   struct Counts {
     int64_t ended, completed;
-    uint32_t buckets;
+    uint32_t buckets, whole, only_absent, absent;
   };
 
   void link(Id id, uint32_t stream, Stream& record, uint32_t flags);
+  // Takes an episode out of the counts of whole ones before it changes, or puts it back after.
+  void count_whole(const Episode& episode, bool is_counted);
+  // Brings an episode, and the step before its last, into line with the last step's flags.
+  void note_last_flags(Episode& episode, uint32_t flags, Header* before);
   void grow_buckets(size_t steps);
   // Ends the stream's episode without counting it in `episodes_ended`, as a repair must.
   void mark_ended(Stream& record);
@@ -156,7 +180,7 @@ class EpisodeIndex {
   Record<Counts> counts_;
   Pool<Stream, PagedArray> streams_;
   Pool<Episode> episodes_;
-  SlotSet whole_;  // the first steps of whole episodes
+  SlotSet listed_;  // the first steps of the episodes that can be drawn
 
   // A hash table from (stream, position) to slot, chained through the rows, newest first. Only
   // stored steps are looked up, and all that precedes one in its chain is newer and so stored too.

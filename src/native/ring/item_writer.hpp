@@ -1,6 +1,8 @@
 // Moves the ragged fields of steps into the item log, and references to them into the rows.
 #pragma once
 
+#include <utility>
+
 #include "ring/item_log.hpp"
 #include "ring/steps.hpp"
 
@@ -19,8 +21,8 @@ class ItemWriter {
   void reserve(const Steps& steps) {
     size_t bytes = 0;
     for (const auto [obs, next_obs, unit] : format_.item_fields) {
-      bytes += checked_bytes(steps, obs, unit);
-      if (next_obs != obs) bytes += checked_bytes(steps, next_obs, unit);
+      bytes += checked_bytes(steps.items.at(obs), steps.count, unit);
+      if (next_obs != obs) bytes += checked_bytes(steps.items.at(next_obs), steps.count, unit);
     }
     log.reserve(bytes);
   }
@@ -59,13 +61,21 @@ class ItemWriter {
     }
   }
 
-  ItemLog log;
+  // Gives a stored step a new item. The log must have room for it.
+  void replace(std::byte* row, size_t column, Bytes bytes, Id head) {
+    const LogRef before = format_.refs_in(row, column)[0], after = log.append(bytes, head);
+    std::memcpy(row + format_.columns[column].offset, &after, sizeof after);
+    replaced_.push_back(before);
+  }
+  // Frees the old items. Until then a repair can still go back to them.
+  void release_replaced() {
+    for (const LogRef item : std::exchange(replaced_, {})) log.release(item);
+  }
 
- private:
-  static size_t checked_bytes(const Steps& steps, size_t column, size_t unit) {
-    if (steps.items.at(column).size() != steps.count) fail("a ragged field lacks items");
+  static size_t checked_bytes(std::span<const Bytes> items, size_t count, size_t unit) {
+    if (items.size() != count) fail("a ragged field lacks items");
     size_t bytes = 0;
-    for (const Bytes item : steps.items[column]) {
+    for (const Bytes item : items) {
       if (item.size() > kMaxItemBytes || item.size() % unit != 0) {
         fail("an item can't have ", item.size(), " bytes");
       }
@@ -74,6 +84,9 @@ class ItemWriter {
     return bytes;
   }
 
+  ItemLog log;
+
+ private:
   // Whether the step `id` may share an item that merely repeats. A small item that was shared for
   // ever would pin a whole page, so it is copied afresh once it is old.
   bool may_repeat(LogRef item, Id id) const {
@@ -90,6 +103,7 @@ class ItemWriter {
   const RowFormat& format_;
   const Id max_age_;
   std::vector<LogRef> logged_;  // for each column
+  std::vector<LogRef> replaced_;
 };
 
 }  // namespace relive

@@ -14,12 +14,21 @@ inline constexpr Id kPadding = -1;
 inline constexpr Id kMaxId = Id{1} << 62;
 
 enum Flag : uint32_t {
+  // These two stop windows, wherever they are. Only kIsLast ends an episode.
   kTerminated = 1,
   kTruncated = 2,
-  kIsFirst = 4,  // of its episode
-  kIsLast = 8,   // of its episode, whatever ended that
-  kCut = 16,     // only with kIsLast: the episode stopped before its end, or an archive dropped it
+  kIsFirst = 4,        // of its episode
+  kIsLast = 8,         // of its episode, whatever ended that
+  kCut = 16,           // only with kIsLast: the episode stopped before its end
+  kNoNextObs = 32,     // only with kIsLast: the row's `next_obs` is a mere copy of its `obs`
+  kBeforeAbsent = 64,  // the episode's next step `is_absent`
 };
+// Not a flag of a row. In `Steps::ends`, it says that the user has retired the step.
+inline constexpr uint32_t kEndsRetired = 128;
+inline constexpr uint32_t kStops = kTerminated | kTruncated;
+
+// Whether a step is no transition, and so is absent from any draw that returns `next_obs`.
+inline bool is_absent(uint32_t flags) { return (flags & (kNoNextObs | kTerminated)) == kNoNextObs; }
 
 // The start of every row. The reward follows it, and then the other columns.
 struct Header {
@@ -52,9 +61,9 @@ class Ring {
   size_t size() const { return static_cast<size_t>(head() - tail()); }
   bool holds(Id id) const { return id >= tail() && id < head(); }
 
-  void require_stored(std::span<const Id> ids) const {
+  void require_stored(std::span<const Id> ids, bool allows_padding = false) const {
     for (const Id id : ids) {
-      if (holds(id)) continue;
+      if (holds(id) || (allows_padding && id == kPadding)) continue;
       if (size() == 0) fail<NotStored>("id ", id, " is not stored: the buffer is empty");
       fail<NotStored>("id ", id, " is not stored: the buffer holds ids ", tail(), " to ",
                       head() - 1);

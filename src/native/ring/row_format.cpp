@@ -18,14 +18,16 @@ RowFormat::RowFormat(size_t bytes, std::vector<Column> all_columns,
   }
 }
 
-std::optional<size_t> RowFormat::obs_before(size_t column) const {
+std::optional<size_t> RowFormat::other_side(size_t column) const {
   for (const auto& [obs, next_obs] : inline_observations) {
-    if (next_obs == column) return obs;
+    if (obs == column || next_obs == column) return obs + next_obs - column;
   }
-  const FrameField* frames = frame_field_of(column);
-  if (frames && frames->obs != column) return frames->obs;
+  if (const FrameField* frames = frame_field_of(column)) {
+    return frames->obs + frames->next_obs - column;
+  }
   const ItemField* items = item_field_of(column);
-  return items && items->obs != column ? std::optional(items->obs) : std::nullopt;
+  if (!items || items->obs == items->next_obs) return std::nullopt;
+  return items->obs + items->next_obs - column;
 }
 
 void RowFormat::check() const {

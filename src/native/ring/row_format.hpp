@@ -73,8 +73,8 @@ struct RowFormat {
   }
 
   bool is_inline(size_t column) const { return !frame_field_of(column) && !item_field_of(column); }
-  // For a column of `next_obs`, the same leaf's column of `obs`.
-  std::optional<size_t> obs_before(size_t column) const;
+  // For a column of `obs` or of `next_obs`, the same leaf's column of the other.
+  std::optional<size_t> other_side(size_t column) const;
 
   // The size of one step's value as a user gives it. For a frame field, that is the whole stack.
   size_t value_bytes(size_t column) const {

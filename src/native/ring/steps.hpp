@@ -18,6 +18,9 @@ struct Steps {
   std::vector<std::vector<Bytes>> items;
   const std::byte* terminated = nullptr;
   const std::byte* truncated = nullptr;
+  // For each step, its kIsLast, kCut, kNoNextObs and kEndsRetired. If this is null, a flag ends the
+  // episode.
+  const std::byte* ends = nullptr;
   // Each step's stream, as the writer numbers them. A single entry serves all the steps.
   std::vector<int64_t> streams;
 };

@@ -13,15 +13,17 @@ struct SequenceShape {
   // Whether each episode's first step has an opening row before its own row. If such a step is the
   // anchor, its opening row takes the anchor's place, at index `burn_in`.
   bool opening_rows;
+  bool needs_next_obs = false;  // whether absent steps are padding
 
   bool operator==(const SequenceShape&) const = default;
   size_t width() const { return size_t{burn_in} + length; }
 };
 
-// The positions that a sequence around this step may use.
+// The positions that a sequence around this step may use. Across episodes, some may be absent.
 inline PositionRange sequence_range(const EpisodeIndex& index, const SequenceShape& shape,
                                     const Header& step) {
-  return shape.cross_episodes ? index.stream_range(step) : index.episode_range(step);
+  return shape.cross_episodes ? index.stream_range(step)
+                              : index.present_range(step, shape.needs_next_obs);
 }
 
 // Tells which steps anchor a sequence that needs no padding.
@@ -38,7 +40,7 @@ class FullSequences {
   // Throws unless every one of the steps is an anchor.
   void require(std::span<const Id> ids) const {
     for (const Id id : ids) {
-      if (!at(id))
+      if (id == kPadding || !at(id))
         fail<NotEnoughData>("pad=False, but the sequence around id ", id, " needs padding");
     }
   }
@@ -53,8 +55,8 @@ class FullSequences {
 
   // The positions of the anchors in this step's episode.
   PositionRange anchors_in_episode(const Header& step) const {
-    const PositionRange range = sequence_range(index_, shape_, step);
-    const PositionRange episode = index_.episode_range(step);
+    const PositionRange range = unbroken_range(step);
+    const PositionRange episode = index_.present_range(step, shape_.needs_next_obs);
     // Offsets from the start of the range, which can't wrap.
     int64_t first = episode.first - range.first, end = episode.end - range.first;
     if (first < shape_.burn_in) first = std::max(first, too_early(step));
@@ -65,10 +67,10 @@ class FullSequences {
             range.first + static_cast<uint32_t>(std::max(first, end))};
   }
 
-  // How many steps at the start of this step's `sequence_range` have too few rows before them.
+  // How many steps at the start of this step's `unbroken_range` have too few rows before them.
   int64_t too_early(const Header& step) const {
     if (!shape_.opening_rows) return shape_.burn_in;
-    const PositionRange range = sequence_range(index_, shape_, step);
+    const PositionRange range = unbroken_range(step);
     int64_t steps = 0;
     for (int64_t missing = shape_.burn_in; missing > 0 && steps < range.length();) {
       const auto [length, opening] = episode_at(step, range.first + static_cast<uint32_t>(steps));
@@ -79,10 +81,10 @@ class FullSequences {
     return steps;
   }
 
-  // How many steps at the end of this step's `sequence_range` have too few rows from them on.
+  // How many steps at the end of this step's `unbroken_range` have too few rows from them on.
   int64_t too_late(const Header& step) const {
     if (!shape_.opening_rows) return shape_.length - 1;
-    const PositionRange range = sequence_range(index_, shape_, step);
+    const PositionRange range = unbroken_range(step);
     int64_t steps = 0;
     for (int64_t missing = shape_.length; steps < range.length();) {
       const auto [length, opening] = episode_at(step, range.end - 1 - static_cast<uint32_t>(steps));
@@ -100,13 +102,38 @@ class FullSequences {
   }
 
  private:
+  // The part of `sequence_range` that no absent step parts from this step's episode. It looks no
+  // further than a sequence can reach.
+  PositionRange unbroken_range(const Header& step) const {
+    PositionRange range = sequence_range(index_, shape_, step);
+    if (!shape_.cross_episodes || !shape_.needs_next_obs || !index_.absent_steps()) return range;
+    const auto header_at = [&](uint32_t position) {
+      return &ring_.header_in(index_.slot_at({step.stream, position}));
+    };
+    const PositionRange own = index_.episode_range(step);
+    for (uint32_t at = own.first; at != range.first && own.first - at <= shape_.burn_in;) {
+      const Header& last = *header_at(at - 1);
+      if (is_absent(last.flags)) {
+        range.first = at;
+        break;
+      }
+      at = index_.episode_range(last).first;
+    }
+    for (const Header* within = &step;;) {
+      const uint32_t end = index_.episode_range(*within).end;
+      if (index_.present_range(*within, true).end != end) return {range.first, end - 1};
+      if (end == range.end || end - own.end >= shape_.length) return range;
+      within = header_at(end);
+    }
+  }
+
   // For the episode at a position of this step's stream: how many steps it has stored, and how many
   // opening rows (1, or 0 if its first step is evicted).
   std::pair<int64_t, int64_t> episode_at(const Header& step, uint32_t position) const {
     const Header& there = index_.episode_range(step).contains(position)
                               ? step
                               : ring_.header_in(index_.slot_at({step.stream, position}));
-    return {index_.episode_range(there).length(), index_.has_start(there)};
+    return {index_.present_range(there, shape_.needs_next_obs).length(), index_.has_start(there)};
   }
 
   const Ring& ring_;

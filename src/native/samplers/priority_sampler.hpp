@@ -15,10 +15,10 @@ struct PriorityRule {
 
 class PrioritySampler : public Sampler {
  public:
-  PrioritySampler(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
-      : Sampler(ring),
+  PrioritySampler(Allocator& allocator, const StoredSteps& steps, const PriorityRule& rule)
+      : Sampler(steps),
         rule_(rule),
-        priorities_(allocator, "priorities", ring.capacity()),
+        priorities_(allocator, "priorities", ring_.capacity()),
         given_before_(allocator, "given priorities"),
         // Keeps the sum of p^alpha over any buffer finite.
         largest_allowed_(std::pow(1e290, 1 / std::max(rule.alpha, 1.0))) {
@@ -69,14 +69,16 @@ class PrioritySampler : public Sampler {
   // Changes the priorities of stored steps. With duplicates the last wins.
   virtual void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) = 0;
 
-  // P(i) of a stored step, and the least positive one in the buffer.
-  virtual void probabilities(std::span<const Id> ids, std::span<double> out) const = 0;
-  virtual double least_probability() const = 0;
+  // P(i) of a stored step in such a draw, and the least positive one in the buffer.
+  virtual void probabilities(std::span<const Id> ids, bool needs_next_obs,
+                             std::span<double> out) const = 0;
+  virtual double least_probability(bool needs_next_obs) const = 0;
 
   // weight = (P(i) / P_min)^-beta
-  void weigh(std::span<const double> probabilities, double beta, std::span<float> out) const {
+  void weigh(std::span<const double> probabilities, bool needs_next_obs, double beta,
+             std::span<float> out) const {
     const double least = rule_.normalize_by_buffer
-                             ? least_probability()
+                             ? least_probability(needs_next_obs)
                              : *std::min_element(probabilities.begin(), probabilities.end());
     for (size_t row = 0; row < out.size(); ++row) {
       // The weight is float32 anyway, and `pow` is much faster on floats. So doubles are used only
@@ -88,7 +90,7 @@ class PrioritySampler : public Sampler {
   }
 
   void reserve(size_t steps) override { priorities_.reserve(ring_.slots_used(steps)); }
-  void evicted(Slot slot) override { priorities_.set(slot, 0); }
+  void evicted(Slot slot, Status) override { priorities_.set(slot, 0); }
   // Rebuilds the tree from the stored steps' priorities, which are always intact. It covers one
   // slot more than the ring has used, since an unfinished add may have written there.
   void repair() override {
@@ -100,8 +102,9 @@ class PrioritySampler : public Sampler {
   size_t nbytes() const override { return priorities_.nbytes(ring_.slots_used()); }
 
  protected:
-  void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
-    probabilities(ids, out);
+  void relative_probabilities(std::span<const Id> ids, bool needs_next_obs,
+                              std::span<double> out) const override {
+    probabilities(ids, needs_next_obs, out);
   }
 
   const PriorityRule rule_;

@@ -2,42 +2,48 @@
 #pragma once
 
 #include "samplers/anchor_masses.hpp"
+#include "samplers/masses.hpp"
 #include "samplers/priority_sampler.hpp"
 
 namespace relive {
 
 class Proportional final : public PrioritySampler {
  public:
-  Proportional(Allocator& allocator, const Ring& ring, const EpisodeIndex& index,
-               const PriorityRule& rule);
+  Proportional(Allocator& allocator, const StoredSteps& steps, const PriorityRule& rule);
 
-  void draw(Random& random, std::span<Id> ids) override;
+  void draw(Random& random, std::span<Id> ids, bool needs_next_obs) override;
   void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) override;
-  void probabilities(std::span<const Id> ids, std::span<double> out) const override;
-  double least_probability() const override;
+  void probabilities(std::span<const Id> ids, bool needs_next_obs,
+                     std::span<double> out) const override;
+  double least_probability(bool needs_next_obs) const override;
 
   void reserve(size_t steps) override;
+  void expect_absent_steps() override;
   void insert(Slot slot, PackedPriority priority) override;
-  void evicted(Slot slot) override;
+  void changed(Slot slot, Status before) override;
+  void evicted(Slot slot, Status status) override;
   void repair() override;
   size_t nbytes() const override;
 
  private:
-  void draw_from(const WideTree<Sum>& masses, Random& random, std::span<Id> ids) const;
+  void draw_from(const WideTree<Sum>& masses, double absent_mass, Random& random,
+                 std::span<Id> ids) const;
   void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override;
   double mass_of(double priority) const;
-  void update_least(Slot slot, double mass);
-  static uint64_t inverted(double mass) { return mass > 0 ? ~std::bit_cast<uint64_t>(mass) : 0; }
+  // The mass of the absent steps, as far as such a draw has them.
+  double absent_mass(bool needs_next_obs) const {
+    return *has_absent_ && !needs_next_obs ? of_absent_.sums.root() : 0;
+  }
+  void set_mass(Slot slot, double mass);
 
   struct {
     PackedPriority priority;
     double mass;
   } last_inserted_{0, 0};
-  WideTree<Sum> masses_;
+  // A step has its mass in the tree of its status. A retired step has none.
+  Masses of_transitions_, of_absent_;
+  Record<bool> has_absent_;  // whether `of_absent_` is kept
   AnchorMasses anchor_masses_;
-  // Only if weights are normalized by the buffer. Each leaf is the complement of a positive mass's
-  // bits, so the largest leaf stands for the least mass.
-  std::optional<WideTree<Largest>> least_;
 };
 
 }  // namespace relive

@@ -29,24 +29,33 @@ class PowerLaw {
 
 class RankBased final : public PrioritySampler {
  public:
-  RankBased(Allocator& allocator, const Ring& ring, const PriorityRule& rule)
-      : PrioritySampler(allocator, ring, rule),
+  RankBased(Allocator& allocator, const StoredSteps& steps, const PriorityRule& rule)
+      : PrioritySampler(allocator, steps, rule),
         law_(rule.alpha),
-        keys_(allocator, ring.capacity()),
+        transitions_(allocator, ring_.capacity()),
+        with_absent_(allocator, ring_.capacity()),
+        has_absent_(allocator, "has absent ranks"),
         changes_(allocator, "rank changes") {}
 
-  void draw(Random& random, std::span<Id> ids) override;
+  void draw(Random& random, std::span<Id> ids, bool needs_next_obs) override;
   void update(std::span<const Slot> slots, std::span<const PackedPriority> priorities) override;
-  void probabilities(std::span<const Id> ids, std::span<double> out) const override;
-  double least_probability() const override {
-    return law_.mass(ring_.size() - 1) / law_.total(ring_.size());
+  void probabilities(std::span<const Id> ids, bool needs_next_obs,
+                     std::span<double> out) const override;
+  double least_probability(bool needs_next_obs) const override {
+    const size_t count = drawable_.count(needs_next_obs);
+    return law_.mass(count - 1) / law_.total(count);
   }
 
   void reserve(size_t steps) override;
+  void expect_absent_steps() override;
   void insert(Slot slot, PackedPriority priority) override;
-  void evicted(Slot slot) override;
+  void changed(Slot slot, Status before) override;
+  void evicted(Slot slot, Status status) override;
   void repair() override;
-  size_t nbytes() const override { return PrioritySampler::nbytes() + keys_.nbytes(); }
+  size_t nbytes() const override {
+    return PrioritySampler::nbytes() + transitions_.nbytes() +
+           (*has_absent_ ? with_absent_.nbytes() : 0);
+  }
 
  private:
   using Key = SortedKeys::Key;
@@ -56,13 +65,22 @@ class RankBased final : public PrioritySampler {
     return from_halves(~std::bit_cast<uint64_t>(unpack(priority)), ~static_cast<uint64_t>(id));
   }
 
+  const SortedKeys& keys_for(bool needs_next_obs) const {
+    return *has_absent_ && !needs_next_obs ? with_absent_ : transitions_;
+  }
+  void insert_key(Key key, Status status);
+  void erase_key(Key key, Status status);
+
   PowerLaw law_;
-  SortedKeys keys_;
+  // The keys of the steps that can be drawn with `next_obs`, and of those that can without it.
+  SortedKeys transitions_, with_absent_;
+  Record<bool> has_absent_;   // whether `with_absent_` is kept
   Record<uint64_t> changes_;  // counts the changes to the ranks, by any process
   // The last draw's ids and ranks, kept because `probabilities` is asked for them next. They are
   // valid while `*changes_` equals `drawn_at_`.
   std::vector<std::pair<Id, size_t>> drawn_;
   uint64_t drawn_at_ = 0;
+  bool drawn_with_next_obs_ = false;
 };
 
 }  // namespace relive

@@ -10,12 +10,20 @@ namespace relive {
 
 class Recent final : public Sampler {
  public:
-  Recent(const Ring& ring, double half_life) : Sampler(ring), rate_(std::numbers::ln2 / half_life) {
+  Recent(const StoredSteps& steps, double half_life)
+      : Sampler(steps), rate_(std::numbers::ln2 / half_life) {
     if (!(rate_ > 0 && std::isfinite(rate_))) fail("half_life is out of range");
   }
 
-  void draw(Random& random, std::span<Id> ids) override {
-    draw_up_to(ring_.head() - 1, random, ids);
+  void draw(Random& random, std::span<Id> ids, bool needs_next_obs) override {
+    if (drawable_.allows_all(needs_next_obs)) return draw_up_to(ring_.head() - 1, random, ids);
+    // Rejection goes on until it has cost about as much as listing the drawable steps.
+    const size_t count = drawable_.count(needs_next_obs);
+    const Id newest = drawable_.id_at_rank(count - 1, needs_next_obs);
+    ids = draw_by_rejection(
+        ids, count, [&](std::span<Id> part) { draw_up_to(newest, random, part); },
+        [&](Id id) { return drawable_.allows(id, needs_next_obs); });
+    if (!ids.empty()) draw_among(random, ids, candidates(needs_next_obs), needs_next_obs);
   }
 
  private:
@@ -34,12 +42,14 @@ class Recent final : public Sampler {
   // the newest anchor.
   void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
     const Id newest = full.newest();
-    ids = draw_by_rejection(ids, full, 8 * ids.size() + ring_.size() / 16,
-                            [&](std::span<Id> part) { draw_up_to(newest, random, part); });
+    ids = draw_by_rejection(
+        ids, 8 * ids.size() + ring_.size() / 16,
+        [&](std::span<Id> part) { draw_up_to(newest, random, part); },
+        [&](Id id) { return is_drawable_anchor(id, full); });
     if (!ids.empty()) Sampler::draw_rare_anchors(random, ids, full);
   }
 
-  void relative_probabilities(std::span<const Id> ids, std::span<double> out) const override {
+  void relative_probabilities(std::span<const Id> ids, bool, std::span<double> out) const override {
     for (size_t entry = 0; entry < ids.size(); ++entry) {
       out[entry] = std::exp(-rate_ * static_cast<double>(ids.back() - ids[entry]));
     }

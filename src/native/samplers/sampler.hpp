@@ -6,30 +6,43 @@
 #include <span>
 
 #include "base/random.hpp"
+#include "ring/drawable.hpp"
 #include "samplers/full_sequences.hpp"
 
 namespace relive {
 
+// The parts of a store that a sampler looks at.
+struct StoredSteps {
+  const Ring& ring;
+  const EpisodeIndex& index;
+  const Drawable& drawable;
+};
+
 class Sampler {
  public:
-  explicit Sampler(const Ring& ring) : ring_(ring) {}
+  explicit Sampler(const StoredSteps& steps)
+      : ring_(steps.ring), index_(steps.index), drawable_(steps.drawable) {}
   virtual ~Sampler() = default;
 
-  // Fills `ids` with stored steps, or throws NotEnoughData. The ring is not empty.
-  virtual void draw(Random& random, std::span<Id> ids) = 0;
+  // Fills `ids` with steps that are drawable, or throws NotEnoughData. The store has some such
+  // step.
+  virtual void draw(Random& random, std::span<Id> ids, bool needs_next_obs) = 0;
   // Like `draw`, but only among the steps that anchor a sequence with no padding.
   virtual void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
-
-  // False for a step that is still stored but counts as gone, as in an episode that an archive has
-  // evicted. `draw` throws if no step counts.
-  virtual bool counts(Id /*id*/) const { return true; }
+  // How many of a batch's ids one draw may fill while uses are counted. Of any more, some could be
+  // left out and drawn again, so a sampler whose rows belong together names their number.
+  virtual size_t ids_at_once(size_t batch_size) const { return batch_size; }
 
   // Commits the memory for so many more steps, after which `added` and `evicted` can't fail.
   virtual void reserve(size_t /*steps*/) {}
   // Takes in a new step. `error` is the step's `priority=` argument, or null if it has none. That
   // argument is treated as a TD error.
   virtual void added(Slot /*slot*/, const double* /*error*/) {}
-  virtual void evicted(Slot /*slot*/) {}
+  virtual void evicted(Slot /*slot*/, Status /*status*/) {}
+  // Commits the memory that absent steps need. It is called before the first of them comes.
+  virtual void expect_absent_steps() {}
+  // Is told that a stored step's flags or usage have changed, which may have changed its status.
+  virtual void changed(Slot /*slot*/, Status /*before*/) {}
   // Makes the sampler's state fit the ring again, after a process has died in any of its methods,
   // including `repair`.
   virtual void repair() {}
@@ -48,21 +61,43 @@ class Sampler {
  protected:
   // The fallback of `draw_anchors`, for the ids that a few rounds of rejection have left unfilled.
   virtual void draw_rare_anchors(Random& random, std::span<Id> ids, const FullSequences& full);
-  // Fills `ids` from its start with the proposed steps that are anchors. Returns the part of `ids`
-  // that is still unfilled after `max_tries` proposals.
-  std::span<Id> draw_by_rejection(std::span<Id> ids, const FullSequences& full, size_t max_tries,
-                                  const std::function<void(std::span<Id>)>& propose) const;
-  // The probabilities of the stored steps `ids`, up to a common factor. `ids` is oldest first. A
-  // probability may be 0, and if every anchor's is, the draw throws NotEnoughData.
-  virtual void relative_probabilities(std::span<const Id> /*ids*/, std::span<double> out) const {
+  // Fills `ids` from its start with those proposed steps that are `suitable`. Returns the part of
+  // `ids` that is still unfilled after `max_tries` proposals.
+  template <class Propose, class Suitable>
+  std::span<Id> draw_by_rejection(std::span<Id> ids, size_t max_tries, Propose propose,
+                                  Suitable suitable) const {
+    for (size_t tries = 0; !ids.empty() && tries < max_tries;) {
+      tries += ids.size();
+      propose(ids);
+      ids = {std::remove_if(ids.begin(), ids.end(), std::not_fn(suitable)), ids.end()};
+    }
+    return ids;
+  }
+  // Draws among `steps`, which are oldest first, by `relative_probabilities`. Returns false if none
+  // of them has a chance.
+  bool draw_among(Random& random, std::span<Id> ids, std::span<const Id> steps,
+                  bool needs_next_obs) const;
+  bool is_drawable_anchor(Id id, const FullSequences& full) const {
+    return drawable_.allows(id, full.shape().needs_next_obs) && full.at(id);
+  }
+  // All the steps that `draw` might give, oldest first.
+  virtual std::vector<Id> candidates(bool needs_next_obs) { return drawable_.ids(needs_next_obs); }
+  // The probabilities of the drawable steps `ids`, up to a common factor. `ids` is oldest first.
+  virtual void relative_probabilities(std::span<const Id> /*ids*/, bool /*needs_next_obs*/,
+                                      std::span<double> out) const {
     std::fill(out.begin(), out.end(), 1);
   }
 
   const Ring& ring_;
+  const EpisodeIndex& index_;
+  const Drawable& drawable_;
+
+ private:
+  std::span<Id> draw_anchors_by_rejection(Random& random, std::span<Id> ids,
+                                          const FullSequences& full, size_t max_tries);
 };
 
-using SamplerFactory =
-    std::function<std::unique_ptr<Sampler>(Allocator&, const Ring&, const EpisodeIndex&)>;
+using SamplerFactory = std::function<std::unique_ptr<Sampler>(Allocator&, const StoredSteps&)>;
 
 // An open-addressed set for up to `most` numbers below 2^32 - 1.
 class NumberSet {
@@ -90,8 +125,11 @@ class NumberSet {
 // order is equally likely. `out` must be no longer than `bound`.
 void draw_distinct(Random& random, size_t bound, std::span<Id> out);
 
-// The first ids of whole episodes, drawn uniformly.
-std::vector<Id> draw_episodes(const EpisodeIndex& index, Random& random, size_t count,
-                              bool replace);
+// The first ids of episodes, drawn uniformly among those that can be drawn and have a step to read.
+std::vector<Id> draw_episodes(const StoredSteps& steps, Random& random, size_t count, bool replace,
+                              bool needs_next_obs);
+// The same, among the episodes that begin at `starts`.
+std::vector<Id> draw_episodes_among(std::span<const Id> starts, Random& random, size_t count,
+                                    bool replace);
 
 }  // namespace relive

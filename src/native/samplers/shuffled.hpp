@@ -12,33 +12,26 @@ namespace relive {
 // integers describe it, and a checkpoint need not hold the order.
 class Shuffled final : public Sampler {
  public:
-  Shuffled(Allocator& allocator, const Ring& ring)
-      : Sampler(ring),
+  Shuffled(Allocator& allocator, const StoredSteps& steps)
+      : Sampler(steps),
         pass_(allocator, "pass"),
         changing_(allocator, "pass in change"),
-        order_(allocator, "order", ring.capacity()) {}
+        order_(allocator, "order", steps.ring.capacity()) {}
 
-  void draw(Random& random, std::span<Id> ids) override {
+  void draw(Random& random, std::span<Id> ids, bool needs_next_obs) override {
+    if (!drawable_.allows_all(needs_next_obs)) {
+      draw_suitable(random, ids, [&](Id id) { return drawable_.allows(id, needs_next_obs); });
+      return;
+    }
     do {
       ids = draw_from_pass(random, ids, [](Id) { return true; });
     } while (!ids.empty());
   }
 
   void draw_anchors(Random& random, std::span<Id> ids, const FullSequences& full) override {
-    const auto is_anchor = [&](Id id) { return full.at(id); };
-    ids = draw_from_pass(random, ids, is_anchor);
-    if (ids.empty()) return;
-    const std::span<Id> whole_pass = ids;
-    ids = draw_from_pass(random, ids, is_anchor);
-    // If `ids` still isn't full, that call went through a whole new pass and found every anchor.
-    // Further whole passes can shuffle those anchors, and need not search for them.
-    const auto anchors = whole_pass.first(whole_pass.size() - ids.size());
-    if (anchors.empty()) full.fail_none_found();
-    for (; ids.size() >= anchors.size(); ids = ids.subspan(anchors.size())) {
-      std::ranges::copy(anchors, ids.begin());
-      random.shuffle(ids.first(anchors.size()));
+    if (!draw_suitable(random, ids, [&](Id id) { return is_drawable_anchor(id, full); })) {
+      full.fail_none_found();
     }
-    if (!ids.empty()) draw_from_pass(random, ids, is_anchor);
   }
 
   std::vector<int64_t> state() const override {
@@ -84,13 +77,34 @@ class Shuffled final : public Sampler {
     Random::State random;
   };
 
+  // Fills `ids`, or returns false if no step is suitable.
+  template <class Suitable>
+  bool draw_suitable(Random& random, std::span<Id> ids, Suitable suitable) {
+    ids = draw_from_pass(random, ids, suitable);
+    if (ids.empty()) return true;
+    const std::span<Id> whole_pass = ids;
+    ids = draw_from_pass(random, ids, suitable);
+    // If `ids` still isn't full, that call went through a whole new pass and found every suitable
+    // step. Further whole passes can shuffle those, and need not search for them.
+    const auto found = whole_pass.first(whole_pass.size() - ids.size());
+    if (found.empty()) return false;
+    for (; ids.size() >= found.size(); ids = ids.subspan(found.size())) {
+      std::ranges::copy(found, ids.begin());
+      random.shuffle(ids.first(found.size()));
+    }
+    if (!ids.empty()) draw_from_pass(random, ids, suitable);
+    return true;
+  }
+
   // Takes suitable steps from the current pass or, if that is over, from a new pass. Returns the
   // part of `ids` that the pass couldn't fill.
   template <class Suitable>
   std::span<Id> draw_from_pass(Random& random, std::span<Id> ids, Suitable suitable) {
     if (pass_->taken == pass_->size) {
-      begin_pass(ring_.tail(), static_cast<int64_t>(ring_.size()),
-                 static_cast<int64_t>(random.bits()));
+      // The retired steps at either end, such as stale ones, needn't be gone through.
+      const Id first = drawable_.id_at_rank(0, false);
+      const Id last = drawable_.id_at_rank(drawable_.count(false) - 1, false);
+      begin_pass(first, last + 1 - first, static_cast<int64_t>(random.bits()));
     }
     while (!ids.empty() && pass_->taken < pass_->size) {
       const auto taken = ids.first(take(ids));

@@ -26,7 +26,8 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
   const RowFormat& format = store.format;
   const uint32_t stream = find_or_open_stream(store, table, entry_for(steps.streams, row));
   const bool same_frames = log_step(store, steps, row, stream);
-  if (const auto previous = store.index.open_step(stream); previous && format.check_continuity) {
+  if (const auto previous = store.index.open_step(stream);
+      previous && format.check_continuity && !steps.are_copies) {
     const bool same_values = block && *previous < block->first_id
                                  ? block->continues(row)
                                  : continues_from(format, store.ring.row(*previous), steps, row);
@@ -61,6 +62,20 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
 void check_room(const Store& store, size_t count) {
   const Ring& ring = store.ring;
   if (ring.size() + count <= ring.capacity()) return;
+  if (store.when_full == WhenFull::kWait) {
+    if (count > ring.capacity()) {
+      fail<InvalidValue>("an add of ", count, " steps would wait for ever for room among ",
+                         ring.capacity(), ", under when_full=\"wait\"");
+    }
+    const Id end = ring.head() + static_cast<Id>(count) - static_cast<Id>(ring.capacity());
+    for (Id id = ring.tail(); id < end; ++id) {
+      if (store.drawable.allows(id, false)) {
+        fail<BufferFull>("the buffer is full, and an add would evict id ", id,
+                         ", which isn't retired");
+      }
+    }
+    return;
+  }
   fail<BufferFull>("the buffer holds ", ring.size(), " of ", ring.capacity(), " steps, so adding ",
                    count,
                    " would evict the oldest, and it has when_full=\"raise\". Read or load "

@@ -28,6 +28,23 @@ class Rewrites {
     if (state_->epoch) epochs_[ring_.slot(id)] = state_->epoch;
   }
 
+  // An item lies in a log that a save can't patch, so the save writes all again from its step on.
+  void note_new_item(Id id) {
+    State& state = *state_;
+    if (state.item_epoch != state.epoch) {
+      state.earlier_item_epoch = state.item_epoch;
+      state.oldest_new_item = id;
+      compiler_barrier();
+      state.item_epoch = state.epoch;
+    }
+    state.oldest_new_item = std::min(state.oldest_new_item, id);
+  }
+  // No step before this one has got a new item in `epoch` or later.
+  Id oldest_new_item(Epoch epoch) const {
+    if (state_->item_epoch < epoch) return kMaxId;
+    return state_->earlier_item_epoch < epoch ? state_->oldest_new_item : 0;
+  }
+
   // The steps in [first, end) whose slots were rewritten in `epoch` or later. All must be stored.
   std::vector<Id> since(Epoch epoch, Id first, Id end) {
     std::vector<Id> ids;
@@ -46,7 +63,9 @@ class Rewrites {
  private:
   struct State {
     Epoch epoch;
-    size_t slots;  // how many slots of `epochs_` are committed
+    Epoch item_epoch, earlier_item_epoch;  // the last two in which steps got new items
+    Id oldest_new_item;                    // in `item_epoch`
+    size_t slots;                          // how many slots of `epochs_` are committed
   };
 
   const Ring& ring_;

@@ -33,6 +33,15 @@ void reserve_rows(Store& store, StreamTable& table, const Steps& steps, size_t m
     table_size = std::max(table_size, number + 1);
   }
   table.resize(table_size);
+  const auto any_step_has = [&](uint32_t bits) {
+    return steps.ends && std::any_of(steps.ends, steps.ends + steps.count, [=](std::byte end) {
+             return static_cast<uint32_t>(end) & bits;
+           });
+  };
+  if (any_step_has(kNoNextObs | kEndsRetired)) store.drawable.activate();
+  if (any_step_has(kNoNextObs)) store.sampler->expect_absent_steps();
+  if (store.drawable.max_uses()) store.drawable.activate();
+  store.drawable.reserve(steps.count);
   store.frame_writer.reserve(steps, store.ring.capacity());
   if (store.items) store.items->reserve(steps);
   store.index.reserve(std::min(new_streams, table_size), steps.count);

@@ -49,13 +49,20 @@ inline void copy_values(Store& store, const Steps& steps, size_t row, Slot slot)
 }
 
 // Writes the step's header and its references. `log_step` must have logged its frames and items.
-inline void link_step(Store& store, const Steps& steps, size_t row, Slot slot, uint32_t stream,
-                      uint32_t flags = 0) {
+inline void link_step(Store& store, const Steps& steps, size_t row, Slot slot, uint32_t stream) {
   store.frame_writer.write_references(store.ring.row_in(slot));
   if (store.items) store.items->write_references(store.ring.row_in(slot));
-  flags |= steps.terminated[row] != std::byte{0} ? kTerminated : 0u;
+  uint32_t flags = steps.terminated[row] != std::byte{0} ? kTerminated : 0u;
   flags |= steps.truncated[row] != std::byte{0} ? kTruncated : 0u;
-  store.index.link_head(stream, flags);
+  if (!steps.ends) [[likely]]
+    return store.index.link_head(stream, flags | (flags ? kIsLast : 0u));
+  const uint32_t end = static_cast<uint32_t>(steps.ends[row]) & (kIsLast | kCut | kNoNextObs);
+  store.index.link_head(stream, flags | end | (end ? kIsLast : 0u));
+  if (!store.drawable.is_active()) return;
+  if (static_cast<uint32_t>(steps.ends[row]) & kEndsRetired) {
+    store.drawable.usage(slot) |= Drawable::kRetiredBit;
+  }
+  store.drawable.enter(slot);
 }
 
 }  // namespace relive

@@ -3,10 +3,9 @@
 namespace relive {
 
 Store::Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
-             const SamplerFactory& make_sampler, const Random::State& seed,
-             const std::optional<RateLimit>& limit, WhenFull full)
+             const SamplerFactory& make_sampler, const Random::State& seed, const Limits& limits)
     : format(std::move(row_format)),
-      when_full(full),
+      when_full(limits.when_full),
       allocator(files),
       processes(allocator),
       counters(allocator, "counters"),
@@ -15,16 +14,17 @@ Store::Store(const FileDescriptors& files, size_t capacity, RowFormat row_format
       save_gate(allocator, processes, ring),
       rewrites(allocator, ring),
       index(allocator, ring),
+      drawable(allocator, ring, index, limits.max_uses),
       frames(allocator, format, capacity),
       frame_writer(format, frames),
-      sampler(make_sampler(allocator, ring, index)),
+      sampler(make_sampler(allocator, stored())),
       prioritized(dynamic_cast<PrioritySampler*>(sampler.get())) {
   if (format.compressed) {
     for (const FrameField& field : format.frame_fields) {
       dictionaries.emplace_back(allocator, field.stack.frame_bytes());
     }
   }
-  if (limit) limiter.emplace(allocator, *limit, ring, counters->sampled);
+  if (limits.rate) limiter.emplace(allocator, *limits.rate, ring, counters->sampled);
   if (processes.table) undo_log.emplace(allocator, ring);
   if (!format.item_fields.empty()) items.emplace(allocator, format, capacity);
 }
@@ -33,14 +33,17 @@ void Store::evict_oldest() {
   const Slot slot = ring.slot(ring.tail());
   frame_writer.release(ring.row_in(slot));
   if (items) items->release(ring.row_in(slot));
+  const bool has_usage = drawable.is_active();
+  const Status status = has_usage ? drawable.leave(slot) : Status::kTransition;
   index.unlink_tail();
   ring.evict_oldest();
-  sampler->evicted(slot);
+  if (has_usage) drawable.usage(slot) = 0;  // only now, or a kill could bring a used step back
+  sampler->evicted(slot, status);
 }
 
 size_t Store::nbytes() const {
   return ring.nbytes() + index.nbytes() + frames.nbytes() + sampler->nbytes() + rewrites.nbytes() +
-         (items ? items->log.nbytes() : 0);
+         drawable.nbytes() + (items ? items->log.nbytes() : 0);
 }
 
 PrioritySampler& Store::require_priorities() const {
@@ -108,6 +111,7 @@ void Store::repair() {
   ring.begin_lap_if_due();
   undo_log->repair();
   index.repair();
+  drawable.repair();
   frames.repair(ring, format);
   if (items) items->log.repair(ring, format);
   sampler->repair();

@@ -15,18 +15,29 @@
 #include "store/rate_limiter.hpp"
 #include "store/rewrites.hpp"
 #include "store/save_gate.hpp"
+#include "store/use_log.hpp"
 
 namespace relive {
 
 // What an add does if it would have to evict a step.
-enum class WhenFull { kEvict, kRaise };
+enum class WhenFull {
+  kEvict,
+  kRaise,
+  kWait,  // unless the step is retired
+};
+
+// The rules that hold adds and draws back.
+struct Limits {
+  std::optional<RateLimit> rate;
+  WhenFull when_full;
+  uint32_t max_uses;  // 0 is no limit
+};
 
 class Store {
  public:
   // If `files` hold a store already, this one attaches to it.
   Store(const FileDescriptors& files, size_t capacity, RowFormat row_format,
-        const SamplerFactory& make_sampler, const Random::State& seed,
-        const std::optional<RateLimit>& limit, WhenFull when_full);
+        const SamplerFactory& make_sampler, const Random::State& seed, const Limits& limits);
 
   // Throws if the store can't be used. Otherwise it deals with forks and dead processes.
   void ensure_usable() {
@@ -49,6 +60,17 @@ class Store {
   void undo_draws(const SavedDrawState& saved);
 
   void evict_oldest();
+  // Makes a `change` to a stored step's flags or usage, and tells all whom its status concerns.
+  template <class Change>
+  void change_status(Id id, Change change) {
+    if (!drawable.is_active()) return change();
+    const Slot slot = ring.slot(id);
+    const Status before = drawable.leave(slot);
+    change();
+    drawable.enter(slot);
+    sampler->changed(slot, before);
+  }
+  StoredSteps stored() const { return {ring, index, drawable}; }
   size_t nbytes() const;
   // Throws unless the sampler has priorities.
   PrioritySampler& require_priorities() const;
@@ -63,6 +85,8 @@ class Store {
   SaveGate save_gate;
   Rewrites rewrites;
   EpisodeIndex index;
+  Drawable drawable;
+  UseLog use_log;
   FrameLog frames;
   FrameWriter frame_writer;
   std::vector<Dictionary> dictionaries;  // for each frame field, if they are compressed

@@ -7,14 +7,6 @@
 namespace relive {
 namespace {
 
-void require_issued(const Ring& ring, std::span<const Id> ids) {
-  for (const Id id : ids) {
-    if (id < kPadding || id >= ring.head()) {
-      fail("id ", id, " was never issued: the next id is ", ring.head());
-    }
-  }
-}
-
 // The positions in `ids` of the steps that are still stored. The evicted steps are counted in
 // `stale_updates`.
 std::vector<size_t> entries_to_apply(Store& store, std::span<const Id> ids) {
@@ -32,27 +24,43 @@ std::vector<size_t> entries_to_apply(Store& store, std::span<const Id> ids) {
   return entries;
 }
 
-// For each entry, whether it makes its step a termination. The result is empty if no flags are
-// given. If an id comes more than once, its last entry decides.
-std::vector<bool> plan_terminations(const Store& store, std::span<const Id> ids,
-                                    std::span<const std::byte> terminated) {
-  if (!terminated.empty() && terminated.size() != ids.size())
-    fail("ids and flags differ in length");
-  std::vector<bool> terminates(terminated.size());
+// For each entry, whether its flags count. If an id comes more than once, only its last entry's
+// do: an earlier entry could end an episode for good. The result is empty if no flags are given.
+std::vector<bool> find_deciding_entries(std::span<const Id> ids, const FlagValues& flags) {
+  for (const auto* given : {&flags.terminated, &flags.truncated}) {
+    if (!given->empty() && given->size() != ids.size()) fail("ids and flags differ in length");
+  }
+  std::vector<bool> decides(std::max(flags.terminated.size(), flags.truncated.size()));
   std::unordered_set<Id> seen;
-  for (size_t entry = terminated.size(); entry-- > 0;) {
-    const Id id = ids[entry];
-    if (!store.ring.holds(id) || !seen.insert(id).second) continue;
-    terminates[entry] = terminated[entry] != std::byte{0};
-    if (terminates[entry] && !store.index.can_end_at(id)) {
-      fail("terminated: id ", id, " is in the middle of its episode. Only an episode's last step ",
-           "or a stream's newest can become a termination");
-    }
-    if (!terminates[entry] && store.ring.header(id).flags & kTerminated) {
-      fail("terminated: id ", id, " is a termination, which can't be taken back");
+  for (size_t entry = decides.size(); entry-- > 0;) decides[entry] = seen.insert(ids[entry]).second;
+  return decides;
+}
+
+void apply_flags(Store& store, Id id, const FlagValues& given, size_t entry) {
+  uint32_t flags = store.ring.header(id).flags & kStops;
+  bool sets = false;
+  for (const auto& [values, flag] :
+       {std::pair(&given.terminated, kTerminated), std::pair(&given.truncated, kTruncated)}) {
+    if (values->empty()) continue;
+    const bool is_set = (*values)[entry] != std::byte{0};
+    flags = is_set ? flags | flag : flags & ~flag;
+    sets |= is_set;
+  }
+  store.change_status(id, [&] { store.index.set_flags(id, flags, sets); });
+}
+
+// Throws unless the values can be written, and commits the memory that their items need.
+void check_and_reserve(Store& store, size_t count, std::span<const ColumnValues> values) {
+  size_t item_bytes = 0;
+  for (const auto& [column, data, items] : values) {
+    if (store.format.other_side(column)) fail("observations can't be rewritten");
+    if (column == 0) check_rewards(store.format, data, count);
+    if (const ItemField* field = store.format.item_field_of(column)) {
+      item_bytes += ItemWriter::checked_bytes(items, count, field->unit);
     }
   }
-  return terminates;
+  if (item_bytes) store.items->log.reserve(item_bytes);
+  store.rewrites.reserve();
 }
 
 // Journals the old values that a save still needs. `value_in(slot)` points to a slot's value.
@@ -67,32 +75,41 @@ void keep_for_save(Store& store, Journal& journal, std::span<const Id> ids, Valu
 
 }  // namespace
 
-void check_terminations(const Store& store, std::span<const Id> ids,
-                        std::span<const std::byte> terminated) {
-  plan_terminations(store, ids, terminated);
+void require_issued(const Ring& ring, std::span<const Id> ids) {
+  for (const Id id : ids) {
+    if (id < kPadding || id >= ring.head()) {
+      fail("id ", id, " was never issued: the next id is ", ring.head());
+    }
+  }
 }
 
 size_t update_steps(Store& store, std::span<const Id> ids, std::span<const ColumnValues> values,
-                    std::span<const std::byte> terminated) {
+                    const FlagValues& flags) {
   require_issued(store.ring, ids);
-  const std::vector<bool> terminates = plan_terminations(store, ids, terminated);
-  for (const auto [column, data] : values) {
-    if (!store.format.is_inline(column)) fail("items and frames can't be rewritten");
-    if (column == 0) check_rewards(store.format, data, ids.size());
-  }
-  store.rewrites.reserve();
+  const std::vector<bool> decides = find_deciding_entries(ids, flags);
+  check_and_reserve(store, ids.size(), values);
   keep_for_save(store, store.save_gate.old_rows, ids,
                 [&](Slot slot) { return store.ring.row_in(slot); });
   const std::vector<size_t> entries = entries_to_apply(store, ids);
   for (const size_t entry : entries) {
-    store.rewrites.note(ids[entry]);
-    if (store.undo_log) store.undo_log->begin(ids[entry]);
-    for (const auto [column, data] : values) {
-      const auto [offset, bytes] = store.format.column_at(column);
-      copy_field(store.ring.row(ids[entry]) + offset, data + entry * bytes, bytes);
+    const Id id = ids[entry];
+    store.rewrites.note(id);
+    if (store.undo_log) store.undo_log->begin(id);
+    for (const auto& [column, data, items] : values) {
+      if (items.empty()) {
+        const auto [offset, bytes] = store.format.column_at(column);
+        copy_field(store.ring.row(id) + offset, data + entry * bytes, bytes);
+      } else {
+        store.rewrites.note_new_item(id);
+        store.items->replace(store.ring.row(id), column, items[entry], store.ring.head());
+      }
     }
-    if (!terminates.empty() && terminates[entry]) store.index.terminate_at(ids[entry]);
+    if (!decides.empty() && decides[entry]) apply_flags(store, id, flags, entry);
     if (store.undo_log) store.undo_log->finish();
+  }
+  if (store.items) {
+    store.items->release_replaced();
+    store.items->log.trim();
   }
   return entries.size();
 }

@@ -5,19 +5,24 @@
 
 namespace relive {
 
-// New values for one column, end to end.
+// New values for one column, end to end or, for an item field, one by one.
 struct ColumnValues {
   size_t column;
   const std::byte* data;
+  std::vector<Bytes> items;
 };
 
-// Throws unless `update_steps` would take these flags, of which there are none or one for each id.
-void check_terminations(const Store& store, std::span<const Id> ids,
-                        std::span<const std::byte> terminated);
+// New flags. Each array is empty, or has an entry for each id.
+struct FlagValues {
+  std::vector<std::byte> terminated, truncated;
+};
+
+// Throws unless each id is padding, or has been given to a step.
+void require_issued(const Ring& ring, std::span<const Id> ids);
 
 // These two skip evicted and padding ids, and return how many entries they applied.
 size_t update_steps(Store& store, std::span<const Id> ids, std::span<const ColumnValues> values,
-                    std::span<const std::byte> terminated);
+                    const FlagValues& flags);
 size_t update_priorities(Store& store, std::span<const Id> ids, std::span<const double> errors);
 
 // These two return how many steps they evicted.

@@ -3,11 +3,11 @@
 namespace relive {
 
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
-                                std::span<const Id> ids, size_t max_steps) {
+                                std::span<const Id> ids, bool needs_next_obs, size_t max_steps) {
   EpisodeSteps steps;
   size_t total = 0;
   for (const Id id : ids) {
-    const uint32_t length = index.episode_range(ring.header(id)).length();
+    const uint32_t length = index.present_range(ring.header(id), needs_next_obs).length();
     steps.lengths.push_back(length);
     total += length;
     check_id_count(total, max_steps);
@@ -16,7 +16,7 @@ EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
   positions.reserve(total);
   for (const Id id : ids) {
     const Header& step = ring.header(id);
-    const PositionRange range = index.episode_range(step);
+    const PositionRange range = index.present_range(step, needs_next_obs);
     for (uint32_t position = range.first; position != range.end; ++position) {
       positions.push_back({step.stream, position});
     }

@@ -10,10 +10,10 @@ struct EpisodeSteps {
   std::vector<int64_t> lengths;
 };
 
-// The stored steps of the episode that each of `ids` belongs to. It throws if they come to more
-// than `max_steps` in all.
+// The stored steps of the episode that each of `ids` belongs to, as far as the read has them. It
+// throws if they come to more than `max_steps` in all.
 EpisodeSteps list_episode_steps(const Ring& ring, const EpisodeIndex& index,
-                                std::span<const Id> ids, size_t max_steps);
+                                std::span<const Id> ids, bool needs_next_obs, size_t max_steps);
 
 struct EpisodeEnds {
   std::vector<Id> whole;      // the last steps of whole episodes

@@ -1,23 +1,40 @@
 #include "views/goals.hpp"
 
 namespace relive {
+namespace {
 
-std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
-                                       const Sampler& sampler, const GoalRule& rule, Random& random,
-                                       std::span<const Id> steps) {
-  std::vector<StreamPosition> positions(steps.size());
-  for (const Id id : steps) index.prefetch_episode(ring.header(id));
-  const auto any_step = [&] {
-    while (true) {
-      const Id id = ring.tail() + static_cast<Id>(random.below(ring.size()));
-      if (sampler.counts(id) || index.whole_count() == 0) return id;
+// Any step with a real outcome that isn't retired. `fallback` is one with an outcome, for a store
+// in which nearly all are terminations that have none.
+Id draw_any_outcome(const StoredSteps& stored, Random& random, Id fallback) {
+  const size_t count = stored.drawable.count(true);
+  for (int tries = 0; count > 0 && tries < 1000; ++tries) {
+    const Id id = stored.drawable.id_at_rank(random.below(count), true);
+    if (!(stored.ring.header(id).flags & kNoNextObs)) return id;
+  }
+  return fallback;
+}
+
+}  // namespace
+
+std::vector<StreamPosition> draw_goals(const StoredSteps& stored, const GoalRule& rule,
+                                       Random& random, std::span<const Id> first,
+                                       std::span<const Id> last) {
+  const Ring& ring = stored.ring;
+  const EpisodeIndex& index = stored.index;
+  std::vector<StreamPosition> positions(first.size());
+  for (const Id id : first) {
+    if (id != kPadding) index.prefetch_episode(ring.header(id));
+  }
+  const bool anywhere = rule.strategy == GoalStrategy::kRandom;
+  for (size_t row = 0; row < first.size(); ++row) {
+    if (first[row] == kPadding || ring.header(last[row]).flags & kNoNextObs) continue;
+    const Header& step =
+        ring.header(anywhere ? draw_any_outcome(stored, random, first[row]) : first[row]);
+    PositionRange range{step.position, step.position + 1};
+    if (!anywhere) {
+      range = index.episode_range(step);
+      range.end -= index.lacks_final_obs(step);
     }
-  };
-  for (size_t row = 0; row < steps.size(); ++row) {
-    const bool anywhere = rule.strategy == GoalStrategy::kRandom;
-    const Header& step = ring.header(anywhere ? any_step() : steps[row]);
-    PositionRange range =
-        anywhere ? PositionRange{step.position, step.position + 1} : index.episode_range(step);
     if (rule.strategy == GoalStrategy::kFuture) range.first = step.position;
     if (rule.strategy == GoalStrategy::kFinal) range.first = range.end - 1;
     // A goal is drawn for every row, since a branch on the ratio couldn't be predicted. Multiplying

@@ -12,10 +12,11 @@ struct GoalRule {
   double ratio;
 };
 
-// Draws, for each step, the position of the step whose outcome becomes its goal. A step that keeps
-// its own goal gets padding.
-std::vector<StreamPosition> draw_goals(const Ring& ring, const EpisodeIndex& index,
-                                       const Sampler& sampler, const GoalRule& rule, Random& random,
-                                       std::span<const Id> steps);
+// Draws, for each window, the position of the step whose outcome becomes its goal. A window that
+// keeps its own goal gets padding. So does one whose `last` step has no `next_obs`, since its
+// reward can't be computed again. No goal is taken from such a step either.
+std::vector<StreamPosition> draw_goals(const StoredSteps& stored, const GoalRule& rule,
+                                       Random& random, std::span<const Id> first,
+                                       std::span<const Id> last);
 
 }  // namespace relive

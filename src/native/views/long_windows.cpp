@@ -44,16 +44,23 @@ bool sum_overlapping_windows(const Ring& ring, const EpisodeIndex& index, std::s
   windows.steps.assign(first.size(), 0);
   windows.starts.assign(first.size(), 0);
   windows.discounts.assign(first.size(), 0);
+  // So far `steps` is a bound, since a flag may stop a window sooner. It then stops each later
+  // window that begins before it, too.
+  size_t listed_end = 0;  // the offset after the last step in `ids`
   for (size_t at = 0; at < sorted.size(); ++at) {
-    const auto [episode, offset, steps, row] = sorted[at];
-    windows.starts[row] = static_cast<int64_t>(ids.size() - overlap(at));
-    for (size_t taken = overlap(at); taken < steps; ++taken) {
-      ids.push_back(taken == 0 ? first[row] : ids.back() + ring.header(ids.back()).to_next);
+    const auto [episode, offset, most_steps, row] = sorted[at];
+    const bool overlaps = at > 0 && sorted[at - 1].episode == episode && offset < listed_end;
+    size_t steps = overlaps ? listed_end - offset : 0;
+    windows.starts[row] = static_cast<int64_t>(ids.size() - steps);
+    for (; steps < most_steps; ++steps) {
+      if (steps > 0 && ring.header(ids.back()).flags & rule.stops) break;
+      ids.push_back(steps == 0 ? first[row] : ids.back() + ring.header(ids.back()).to_next);
       const float* reward = ring.header(ids.back()).reward();
       rewards.insert(rewards.end(), reward, reward + reward_width);
     }
     windows.last[row] = ids.back();
-    windows.steps[row] = steps;
+    windows.steps[row] = static_cast<int64_t>(steps);
+    listed_end = offset + steps;
     const bool terminated = ring.header(ids.back()).flags & kTerminated;
     windows.discounts[row] = terminated ? 0 : static_cast<float>(std::pow(gamma, steps));
   }

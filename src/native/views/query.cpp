@@ -5,25 +5,8 @@
 namespace relive {
 namespace {
 
-constexpr size_t kScratchBytesPerRow = 64;
+constexpr size_t kScratchBytesPerRow = 64, kScratchBytesPerOffset = 32;
 constexpr size_t kMaxCachedRows = size_t{1} << 16;
-
-template <class T, class Source, class Convert>
-Result convert_each(const Source& source, size_t count, Convert convert) {
-  Result result{allocate_result(source.size() * sizeof(T)), count};
-  std::transform(source.begin(), source.end(), reinterpret_cast<T*>(result.memory.get()), convert);
-  return result;
-}
-
-template <class T, class Source>
-Result copy_as(const Source& source, size_t count) {
-  return convert_each<T>(source, count, [](auto value) { return static_cast<T>(value); });
-}
-
-Result test_flag(std::span<const uint32_t> flags, Flag flag) {
-  return convert_each<bool>(flags, flags.size(),
-                            [flag](uint32_t set) { return (set & flag) != 0; });
-}
 
 bool is_flag(OutputKind kind) {
   return kind >= OutputKind::kTerminated && kind <= OutputKind::kIsLast;
@@ -31,73 +14,65 @@ bool is_flag(OutputKind kind) {
 
 }  // namespace
 
-Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs)
+Query::Query(std::shared_ptr<Store> store, std::vector<Output> outputs,
+             std::vector<Offsets> offsets, bool needs_next_obs)
     : store_(std::move(store)),
       outputs_(std::move(outputs)),
-      plans_(kRowSets, {RowCopier(store_->format, store_->frames)}),
-      both_ends_(store_->format, store_->frames),
-      opening_copier_(store_->format, store_->frames) {
+      offsets_(std::move(offsets)),
+      needs_next_obs_(needs_next_obs),
+      both_ends_(store_->format, store_->frames) {
+  for (size_t set = 0; set < set_of(RowSet::kOffset) + offsets_.size(); ++set) {
+    const bool is_walked = set == set_of(RowSet::kFirst) || set == set_of(RowSet::kLast);
+    plans_.push_back(
+        {{store_->format, store_->frames, is_walked}, {store_->format, store_->frames, false}});
+  }
+  for (const Offsets& list : offsets_) {
+    if (list.values.empty() || list.values.size() > kMaxSequence) fail("offsets are out of range");
+    entries_per_row_ += list.values.size();
+    row_bytes_ += list.values.size() * kScratchBytesPerOffset;
+  }
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
     // Frame numbers count towards the batch's size as the stack that Python will make of them.
     const bool stands_for_stack = output.kind == OutputKind::kFrameNumbers;
-    row_bytes_ += stands_for_stack ? frame_field_for(output).stack.bytes() : entry_bytes(output);
+    const size_t bytes =
+        stands_for_stack ? frame_field_for(output).stack.bytes() : entry_bytes(output);
+    row_bytes_ = std::min(row_bytes_ + bytes * width(output), kMaxBatchBytes << 20);
     plan(output, number);
   }
 }
 
+size_t Query::set_of(const Output& output) const {
+  if (output.rows != RowSet::kOffset) return set_of(output.rows);
+  if (output.offsets >= offsets_.size()) fail("there is no such list of offsets");
+  return set_of(RowSet::kOffset) + output.offsets;
+}
+
+size_t Query::width(const Output& output) const {
+  return output.rows == RowSet::kOffset ? offsets_.at(output.offsets).values.size() : 1;
+}
+
 void Query::plan(const Output& output, size_t number) {
-  Plan& plan = plan_of(output.rows);
+  const size_t set = set_of(output);
+  Plan& plan = plans_.at(set);
   plan.is_wanted = true;
+  const bool is_of_a_window =
+      output.kind >= OutputKind::kSteps && output.kind <= OutputKind::kDiscount;
+  needs_windows_ |= output.rows != RowSet::kAnchor || is_of_a_window;
+  needs_weights_ |= output.kind == OutputKind::kWeight || output.kind == OutputKind::kProbability;
   const bool is_an_end = output.rows == RowSet::kFirst || output.rows == RowSet::kLast;
   if (output.kind == OutputKind::kColumn) {
     plan.columns.push_back(number);
     plan.copier.add_column(output.column, number);
     if (is_an_end) both_ends_.add_column(output.column, number);
-    const auto obs = store_->format.obs_before(output.column);
-    if (obs && output.rows == RowSet::kFirst) opening_copier_.add_column(*obs, number);
+    if (const auto other = store_->format.other_side(output.column)) {
+      plan.other_sides.add_column(*other, number);
+    }
   } else if (is_flag(output.kind) && !plan.has_flags) {
     plan.has_flags = true;
-    plan.copier.add_flags(flags_target(output.rows));
-    if (is_an_end) both_ends_.add_flags(flags_target(output.rows));
+    plan.copier.add_flags(flags_target(set));
+    if (is_an_end) both_ends_.add_flags(flags_target(set));
   }
-}
-
-size_t Query::entry_bytes(const Output& output) const {
-  switch (output.kind) {
-    case OutputKind::kColumn:
-      if (store_->format.compressed && store_->format.frame_field_of(output.column)) {
-        fail("the kernel can't decode frames");
-      }
-      if (store_->format.item_field_of(output.column)) fail("a ragged field is no plain column");
-      return store_->format.value_bytes(output.column);
-    case OutputKind::kFrameNumbers:
-      return frame_field_for(output).stack.frames * sizeof(int64_t);
-    case OutputKind::kFrameData:
-    case OutputKind::kItemData:
-      return 1;
-    case OutputKind::kFrameSizes:
-    case OutputKind::kItemOffsets:
-      return sizeof(int64_t);
-    case OutputKind::kReturn:
-      return store_->format.columns[0].bytes;
-    case OutputKind::kId:
-    case OutputKind::kSteps:
-    case OutputKind::kStart:
-    case OutputKind::kOpeningRow:
-      return sizeof(int64_t);
-    case OutputKind::kDiscount:
-    case OutputKind::kWeight:
-    case OutputKind::kProbability:
-      return sizeof(float);
-    case OutputKind::kTerminated:
-    case OutputKind::kTruncated:
-    case OutputKind::kIsFirst:
-    case OutputKind::kIsLast:
-    case OutputKind::kValid:
-      return sizeof(bool);
-  }
-  fail("unknown kind of output");
 }
 
 std::vector<Result> Query::run(const Request& request) {
@@ -105,7 +80,9 @@ std::vector<Result> Query::run(const Request& request) {
   try {
     draw_and_fill(request);
     std::vector<Result> results = std::move(scratch_.results);
-    if (scratch_.first.size() + scratch_.window_steps.size() > kMaxCachedRows) scratch_ = {};
+    if (scratch_.first.size() * entries_per_row_ + scratch_.window_steps.size() > kMaxCachedRows) {
+      scratch_ = {};
+    }
     return results;
   } catch (...) {
     scratch_ = {};
@@ -115,118 +92,102 @@ std::vector<Result> Query::run(const Request& request) {
 }
 
 void Query::draw_and_fill(const Request& request) {
+  std::optional<SequenceShape> sequence = request.sequence;
+  check_batch_size(count_of(request.steps));
+  if (sequence) {
+    if (sequence->length == 0 || sequence->width() > kMaxSequence) {
+      fail("a sequence's length is out of range");
+    }
+    if (request.goals || !offsets_.empty()) fail("sequences take neither goals nor offsets");
+    check_batch_size(count_of(request.steps) * sequence->width());
+    sequence->needs_next_obs = needs_next_obs_;
+  }
   scratch_.results.resize(outputs_.size());
-  scratch_.targets.resize(outputs_.size() + kRowSets);
+  scratch_.targets.resize(outputs_.size() + plans_.size());
+  scratch_.sets.resize(plans_.size());
   scratch_.tables.clear();
   scratch_.item_bytes = 0;
-  scratch_.openings.rows.clear();
-  scratch_.openings.steps.clear();
+  scratch_.has_opening_rows = sequence && sequence->opening_rows;
+  Substitutes& openings = scratch_.sets[set_of(RowSet::kFirst)].substitutes;
+  openings.clear();
 
-  DrawState::Position draws = store_->draws.position();
-  pick(request, draws.random);
-  scratch_.has_opening_rows = request.sequence && request.sequence->opening_rows;
-  if (request.sequence)
-    build_sequences(*request.sequence, std::holds_alternative<Draw>(request.steps));
-  build_windows(request);
-  fill_opening_rows();
-  copy_columns(RowSet::kAnchor);
-  copy_columns(RowSet::kOpening);
-  add_goals(request, draws.random);
-  weigh(request);
+  Picker picker(*store_, request.steps,
+                {needs_next_obs_, sequence && !sequence->pad ? sequence : std::nullopt});
+  picker.pick_steps(scratch_.picked, scratch_.uses);
+  check_batch_size(scratch_.picked.size() * (sequence ? sequence->width() : 1));
+  if (sequence) {
+    expand_sequences(store_->ring, store_->index, *sequence, scratch_.picked,
+                     scratch_.sequence_steps);
+    if (sequence->opening_rows) {
+      insert_opening_rows(store_->ring, *sequence, scratch_.sequence_steps, openings);
+    }
+  }
+  scratch_.first = sequence ? scratch_.sequence_steps : scratch_.picked;
+  if (needs_windows_) {
+    build_windows(request);
+    copy_substitutes(set_of(RowSet::kFirst));
+    add_offsets();
+    add_goals(request, picker.random());
+  }
+  copy_columns(set_of(RowSet::kAnchor));
+  if (needs_weights_) weigh(picker, request.beta);
+  if (needs_next_obs_ && store_->index.absent_steps()) hide_absent_steps(picker.is_a_draw());
   for (size_t number = 0; number < outputs_.size(); ++number) {
     const Output& output = outputs_[number];
     if (output.kind != OutputKind::kColumn) scratch_.results[number] = derive(output);
   }
-
-  if (std::holds_alternative<Draw>(request.steps)) {
-    draws.steps += std::ssize(scratch_.first);
-    if (request.sequence) draws.steps -= std::ranges::count(scratch_.first, kPadding);
-  }
-  store_->draws.move_to(draws);
-}
-
-void Query::pick(const Request& request, Random& random) {
-  const auto& sequence = request.sequence;
-  if (sequence && (sequence->length == 0 || sequence->width() > kMaxSequence)) {
-    fail("a sequence's length is out of range");
-  }
-  if (sequence && request.goals) fail("sequences take no hindsight goals");
-  const auto check_size_of = [&](size_t count) {
-    check_batch_size(count);
-    if (sequence) check_batch_size(count * sequence->width());
-  };
-  if (const auto* draw = std::get_if<Draw>(&request.steps)) {
-    if (draw->count == 0) fail("a draw needs at least one step");
-    check_size_of(draw->count);
-    if (store_->limiter) store_->limiter->check_draw();
-    if (store_->ring.size() == 0) fail<NotEnoughData>("the buffer is empty");
-    scratch_.picked.resize(draw->count);
-    if (sequence && !sequence->pad) {
-      const FullSequences full(store_->ring, store_->index, *sequence);
-      store_->sampler->draw_anchors(random, scratch_.picked, full);
-    } else {
-      store_->sampler->draw(random, scratch_.picked);
-    }
-  } else {
-    const auto& ids = std::get<std::vector<Id>>(request.steps);
-    check_size_of(ids.size());
-    store_->ring.require_stored(ids);
-    scratch_.picked = ids;
-  }
-}
-
-void Query::build_sequences(const SequenceShape& shape, bool were_drawn) {
-  const Ring& ring = store_->ring;
-  if (!shape.pad && !were_drawn) FullSequences(ring, store_->index, shape).require(scratch_.picked);
-  expand_sequences(ring, store_->index, shape, scratch_.picked, scratch_.sequence_steps);
-  if (shape.opening_rows)
-    insert_opening_rows(ring, shape, scratch_.sequence_steps, scratch_.openings);
+  const auto padding = sequence ? std::ranges::count(scratch_.first, kPadding) : 0;
+  picker.finish(std::ssize(scratch_.first) - padding);
 }
 
 void Query::build_windows(const Request& request) {
   const Ring& ring = store_->ring;
-  const auto first = scratch_.first = request.sequence ? scratch_.sequence_steps : scratch_.picked;
-  const WindowRule rule{request.n_step, request.gamma, store_->format.reward_width()};
+  const auto first = scratch_.first;
+  const size_t firsts = set_of(RowSet::kFirst), lasts = set_of(RowSet::kLast);
+  const WindowRule rule{request.n_step, request.gamma, store_->format.reward_width(),
+                        kStops | (needs_next_obs_ ? kBeforeAbsent : 0u)};
   const bool overlap = rule.n_step > kLongWindow &&
                        sum_overlapping_windows(ring, store_->index, first, rule, scratch_.windows);
   if (overlap) {
-    copy_columns(RowSet::kFirst);
-    copy_columns(RowSet::kLast);
+    copy_columns(firsts);
+    copy_columns(lasts);
   } else {
-    allocate_columns(RowSet::kFirst, first.size());
-    allocate_columns(RowSet::kLast, first.size());
+    allocate_columns(firsts, first.size());
+    allocate_columns(lasts, first.size());
     both_ends_.point_at(scratch_.targets);
-    walk_windows(ring, first, rule,
-                 {plan_of(RowSet::kFirst).copier, plan_of(RowSet::kLast).copier, both_ends_},
+    walk_windows(ring, first, rule, {plans_[firsts].copier, plans_[lasts].copier, both_ends_},
                  scratch_.windows);
   }
-  if (plan_of(RowSet::kWindow).is_wanted || (plan_of(RowSet::kCovered).is_wanted && !overlap)) {
+  const size_t all = set_of(RowSet::kWindow), covered = set_of(RowSet::kCovered);
+  if (plans_[all].is_wanted || (plans_[covered].is_wanted && !overlap)) {
     const auto& steps = scratch_.windows.steps;
     check_batch_size(static_cast<size_t>(std::reduce(steps.begin(), steps.end())));
     list_window_steps(ring, first, scratch_.windows, scratch_.window_steps);
   }
-  copy_columns(RowSet::kWindow);
-  copy_columns(RowSet::kCovered);
+  copy_columns(all);
+  copy_columns(covered);
 }
 
-void Query::fill_opening_rows() {
-  const auto& [rows, steps] = scratch_.openings;
-  if (rows.empty()) return;
-  opening_copier_.point_at(scratch_.targets);
-  for (const Id step : steps) opening_copier_.prefetch_row(store_->ring.row(step));
-  for (size_t opening = 0; opening < rows.size(); ++opening) {
-    const std::byte* row = store_->ring.row(steps[opening]);
-    opening_copier_.copy_group({&row, 1}, static_cast<size_t>(rows[opening]));
+void Query::add_offsets() {
+  size_t set = set_of(RowSet::kOffset);
+  for (const Offsets& offsets : offsets_) {
+    Found& found = scratch_.sets[set];
+    found.substitutes.clear();
+    follow_offsets(store_->ring, store_->index, offsets,
+                   offsets.starts_at_last() ? scratch_.windows.last : scratch_.first,
+                   needs_next_obs_, found.ids, found.is_pad, found.substitutes);
+    copy_columns(set);
+    copy_substitutes(set++);
   }
 }
 
 void Query::add_goals(const Request& request, Random& random) {
   std::vector<StreamPosition> positions;
   if (request.goals) {
-    positions = draw_goals(store_->ring, store_->index, *store_->sampler, *request.goals, random,
-                           scratch_.first);
+    positions =
+        draw_goals(store_->stored(), *request.goals, random, scratch_.first, scratch_.windows.last);
   }
-  const RowCopier& of_goals = plan_of(RowSet::kGoal).copier;
+  const RowCopier& of_goals = plans_[set_of(RowSet::kGoal)].copier;
   for (const StreamPosition at : positions) {
     if (at.stream) of_goals.prefetch_row(store_->index.likely_row(at));
   }
@@ -247,41 +208,87 @@ void Query::add_goals(const Request& request, Random& random) {
   scratch_.relabelled.resize(kept);
   scratch_.relabelled_goals.resize(kept);
   for (const RowSet rows : {RowSet::kGoal, RowSet::kRelabelled, RowSet::kRelabelledGoal}) {
-    copy_columns(rows);
+    copy_columns(set_of(rows));
   }
 }
 
-void Query::allocate_columns(RowSet rows, size_t count) {
-  Plan& plan = plan_of(rows);
+// A draw has left the absent steps out. But one may have been asked for by its id.
+void Query::hide_absent_steps(bool were_drawn) {
+  for (Found& found : scratch_.sets) {
+    for (uint32_t& flags : found.flags) {
+      if (flags & kBeforeAbsent) flags |= kIsLast | (flags & kTerminated ? 0u : kTruncated);
+    }
+  }
+  const auto is_absent_step = [&](Id id) {
+    return id != kPadding && is_absent(store_->ring.header(id).flags);
+  };
+  for (size_t row = 0; !were_drawn && needs_weights_ && row < scratch_.picked.size(); ++row) {
+    if (is_absent_step(scratch_.picked[row])) scratch_.weights[row] = 0;
+  }
+  for (size_t row = 0; !were_drawn && needs_windows_ && row < scratch_.first.size(); ++row) {
+    if (is_absent_step(scratch_.first[row])) scratch_.windows.discounts[row] = NAN;
+  }
+}
+
+void Query::allocate_columns(size_t set, size_t count) {
+  Plan& plan = plans_[set];
   for (const size_t number : plan.columns) {
     scratch_.results[number] = {allocate_result(count * entry_bytes(outputs_[number])), count};
     scratch_.targets[number] = scratch_.results[number].memory.get();
   }
   if (plan.has_flags) {
-    auto& flags = scratch_.flags[static_cast<size_t>(rows)];
+    auto& flags = scratch_.sets[set].flags;
     flags.resize(count);
-    scratch_.targets[flags_target(rows)] = reinterpret_cast<std::byte*>(flags.data());
+    scratch_.targets[flags_target(set)] = reinterpret_cast<std::byte*>(flags.data());
   }
   plan.copier.point_at(scratch_.targets);
 }
 
-void Query::copy_columns(RowSet rows) {
-  const RowCopier& copier = plan_of(rows).copier;
+void Query::copy_columns(size_t set) {
+  const RowCopier& copier = plans_[set].copier;
   if (copier.empty()) return;
-  allocate_columns(rows, ids_of(rows).size());
-  copier.copy_rows(store_->ring, ids_of(rows));
+  allocate_columns(set, ids_of(set).size());
+  copier.copy_rows(store_->ring, ids_of(set));
 }
 
-// Steps that the caller chose need no correction, so they weigh 1.
-void Query::weigh(const Request& request) {
-  scratch_.weights.assign(scratch_.picked.size(), 1);
+void Query::copy_substitutes(size_t set) {
+  const auto& [rows, steps] = scratch_.sets[set].substitutes;
+  RowCopier& copier = plans_[set].other_sides;
+  if (rows.empty() || copier.empty()) return;
+  copier.point_at(scratch_.targets);
+  for (const Id step : steps) copier.prefetch_row(store_->ring.row(step));
+  for (size_t entry = 0; entry < rows.size(); ++entry) {
+    const std::byte* row = store_->ring.row(steps[entry]);
+    copier.copy_group({&row, 1}, static_cast<size_t>(rows[entry]));
+  }
+}
+
+// Steps that the caller chose need no correction, so they weigh 1. Padding weighs 0.
+void Query::weigh(Picker& picker, double beta) {
+  const std::vector<Id>& picked = scratch_.picked;
+  auto& probabilities = scratch_.probabilities;
+  scratch_.weights.resize(picked.size());
+  std::ranges::transform(picked, scratch_.weights.begin(),
+                         [](Id id) { return id == kPadding ? 0.0f : 1.0f; });
   const PrioritySampler* sampler = store_->prioritized;
   if (!sampler) return;
-  scratch_.probabilities.resize(scratch_.picked.size());
-  sampler->probabilities(scratch_.picked, scratch_.probabilities);
-  if (std::holds_alternative<Draw>(request.steps) && request.beta != 0) {
-    sampler->weigh(scratch_.probabilities, request.beta, scratch_.weights);
+  probabilities.assign(picked.size(), 0);
+  if (!picker.is_a_draw() && std::ranges::count(picked, kPadding) > 0) {
+    std::vector<Id> steps = picked;
+    std::erase(steps, kPadding);
+    std::vector<double> of_steps(steps.size());
+    sampler->probabilities(steps, needs_next_obs_, of_steps);
+    for (size_t row = 0, step = 0; row < picked.size(); ++row) {
+      if (picked[row] != kPadding) probabilities[row] = of_steps[step++];
+    }
+    return;
   }
+  picker.before_the_draw([&] {
+    sampler->probabilities(picked, needs_next_obs_, probabilities);
+    if (picker.is_by_the_sampler() && beta != 0) {
+      sampler->weigh(probabilities, needs_next_obs_, beta, scratch_.weights);
+    }
+  });
 }
 
 void Query::check_batch_size(size_t rows) const {
@@ -291,8 +298,8 @@ void Query::check_batch_size(size_t rows) const {
   }
 }
 
-std::span<const Id> Query::ids_of(RowSet rows) const {
-  switch (rows) {
+std::span<const Id> Query::ids_of(size_t set) const {
+  switch (static_cast<RowSet>(std::min(set, set_of(RowSet::kOffset)))) {
     case RowSet::kAnchor:
       return scratch_.picked;
     case RowSet::kGoal:
@@ -301,8 +308,8 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
       return scratch_.relabelled;
     case RowSet::kRelabelledGoal:
       return scratch_.relabelled_goals;
-    case RowSet::kOpening:
-      return scratch_.openings.steps;
+    case RowSet::kOffset:
+      return scratch_.sets[set].ids;
     case RowSet::kFirst:
       return scratch_.first;
     case RowSet::kLast:
@@ -314,135 +321,6 @@ std::span<const Id> Query::ids_of(RowSet rows) const {
       return scratch_.window_steps;
   }
   fail("unknown rows");
-}
-
-const FrameField& Query::frame_field_for(const Output& output) const {
-  const FrameField* field = store_->format.frame_field_of(output.column);
-  if (!field) fail("column ", output.column, " has no frames");
-  return *field;
-}
-
-// Calls `visit(entry, reference)` on the `count` references of each row that isn't padding. For a
-// column of `next_obs`, an opening row has the references of the following step's `obs`.
-template <class Visit>
-void Query::for_each_reference(const Output& output, size_t count, Visit visit) const {
-  const auto visit_row = [&](size_t row, Id id, size_t column) {
-    size_t entry = row * count;
-    for (const LogRef reference : store_->format.refs_in(store_->ring.row(id), column)) {
-      visit(entry++, reference);
-    }
-  };
-  const auto ids = ids_of(output.rows);
-  for (size_t row = 0; row < ids.size(); ++row) {
-    if (ids[row] != kPadding) visit_row(row, ids[row], output.column);
-  }
-  const auto& [rows, steps] = scratch_.openings;
-  const auto obs = store_->format.obs_before(output.column);
-  if (!obs || output.rows != RowSet::kFirst) return;
-  for (size_t opening = 0; opening < rows.size(); ++opening) {
-    visit_row(static_cast<size_t>(rows[opening]), steps[opening], *obs);
-  }
-}
-
-Result Query::fill_items(const Output& output) {
-  const ItemField* field = store_->format.item_field_of(output.column);
-  if (!field) fail("column ", output.column, " has no items");
-  std::vector<LogRef> items(ids_of(output.rows).size());
-  for_each_reference(output, 1, [&](size_t row, LogRef item) { items[row] = item; });
-  if (output.kind == OutputKind::kItemOffsets) {
-    std::vector<int64_t> offsets{0};
-    const auto unit = static_cast<uint32_t>(std::min(field->unit, kMaxItemBytes));
-    for (const LogRef item : items) offsets.push_back(offsets.back() + item.bytes / unit);
-    return copy_as<int64_t>(offsets, offsets.size());
-  }
-  for (const LogRef item : items) scratch_.item_bytes += item.bytes;
-  if (scratch_.item_bytes > kMaxBatchBytes) {
-    fail("a batch with ", scratch_.item_bytes, " bytes of ragged fields is past the limit of ",
-         kMaxBatchBytes >> 30, " GiB");
-  }
-  auto [data, bytes] = store_->items->log.copy_out(items);
-  return {std::move(data), bytes};
-}
-
-Result Query::fill_from_table(const Output& output) {
-  const FrameField& field = frame_field_for(output);
-  FrameTable& table = scratch_.tables[&field];
-  const auto& frames = table.frames();
-  if (output.kind == OutputKind::kFrameSizes) {
-    return convert_each<int64_t>(frames, frames.size(), [](LogRef frame) { return frame.bytes; });
-  }
-  if (output.kind == OutputKind::kFrameData) {
-    auto [data, bytes] = store_->frames.copy_out(frames);
-    return {std::move(data), bytes};
-  }
-  const auto ids = ids_of(output.rows);
-  Result result{allocate_result(ids.size() * entry_bytes(output)), ids.size()};
-  auto* out = reinterpret_cast<int64_t*>(result.memory.get());
-  std::fill_n(out, ids.size() * field.stack.frames, kPadding);
-  for_each_reference(output, field.stack.frames,
-                     [&](size_t entry, LogRef frame) { out[entry] = table.number(frame); });
-  return result;
-}
-
-// Corrects a kValid or kIsFirst output for opening rows. An opening row is valid, and is its
-// episode's first row in place of the step that follows it.
-Result Query::mark_opening_rows(const Output& output, Result flags) const {
-  if (!scratch_.has_opening_rows || output.rows != RowSet::kFirst) return flags;
-  bool* const marks = reinterpret_cast<bool*>(flags.memory.get());
-  if (output.kind == OutputKind::kIsFirst) std::fill_n(marks, flags.count, false);
-  for (const int64_t row : scratch_.openings.rows) marks[row] = true;
-  return flags;
-}
-
-// Computes an output that isn't a plain copy of a column.
-Result Query::derive(const Output& output) {
-  const auto ids = ids_of(output.rows);
-  const auto& flags = scratch_.flags[static_cast<size_t>(output.rows)];
-  const Windows& windows = scratch_.windows;
-  switch (output.kind) {
-    case OutputKind::kColumn:
-      break;
-    case OutputKind::kFrameNumbers:
-    case OutputKind::kFrameData:
-    case OutputKind::kFrameSizes:
-      return fill_from_table(output);
-    case OutputKind::kItemData:
-    case OutputKind::kItemOffsets:
-      return fill_items(output);
-    case OutputKind::kId:
-      return copy_as<Id>(ids, ids.size());
-    case OutputKind::kTerminated:
-      return test_flag(flags, kTerminated);
-    case OutputKind::kTruncated:
-      return test_flag(flags, kTruncated);
-    case OutputKind::kIsFirst:
-      return mark_opening_rows(output, test_flag(flags, kIsFirst));
-    case OutputKind::kIsLast:
-      return test_flag(flags, kIsLast);
-    case OutputKind::kValid:
-      return mark_opening_rows(
-          output, convert_each<bool>(ids, ids.size(), [](Id id) { return id != kPadding; }));
-    case OutputKind::kOpeningRow:
-      return copy_as<int64_t>(scratch_.openings.rows, scratch_.openings.rows.size());
-    case OutputKind::kSteps:
-      return copy_as<int64_t>(windows.steps, windows.steps.size());
-    case OutputKind::kStart: {
-      if (!windows.shared_steps.empty())
-        return copy_as<int64_t>(windows.starts, windows.starts.size());
-      std::vector<int64_t> starts(windows.steps.size());
-      std::exclusive_scan(windows.steps.begin(), windows.steps.end(), starts.begin(), int64_t{0});
-      return copy_as<int64_t>(starts, starts.size());
-    }
-    case OutputKind::kReturn:
-      return copy_as<float>(windows.returns, windows.steps.size());
-    case OutputKind::kDiscount:
-      return copy_as<float>(windows.discounts, windows.discounts.size());
-    case OutputKind::kWeight:
-      return copy_as<float>(scratch_.weights, scratch_.weights.size());
-    case OutputKind::kProbability:
-      return copy_as<float>(scratch_.probabilities, scratch_.probabilities.size());
-  }
-  fail("unknown kind of output");
 }
 
 }  // namespace relive

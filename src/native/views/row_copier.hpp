@@ -10,7 +10,11 @@ namespace relive {
 
 class RowCopier {
  public:
-  RowCopier(const RowFormat& format, const FrameLog& frames) : format_(&format), frames_(&frames) {}
+  // A copier whose rows are also walked over fetches their headers and rewards too.
+  RowCopier(const RowFormat& format, const FrameLog& frames, bool fetches_header = true)
+      : format_(&format), frames_(&frames) {
+    if (fetches_header) runs_.push_back({0, sizeof(Header) + sizeof(float)});
+  }
 
   // These two add a column, or the header's flags, to what is copied. `target` is the number of the
   // array to fill.
@@ -22,7 +26,7 @@ class RowCopier {
   bool empty() const { return fields_.empty() && stacks_.empty(); }
   size_t bytes_per_row() const { return bytes_per_row_; }
 
-  // Begins to fetch the row's header, and what `copy_group` will read.
+  // Begins to fetch what `copy_group` will read.
   void prefetch_row(const std::byte* row) const {
     for (const auto [offset, bytes] : runs_) prefetch(row + offset, bytes);
   }
@@ -74,8 +78,8 @@ class RowCopier {
   const FrameLog* frames_;
   std::vector<Field> fields_;
   std::vector<Stack> stacks_;
-  // The runs of a row's bytes to prefetch, by offset. The first run always covers the header.
-  std::vector<Column> runs_{{0, sizeof(Header) + sizeof(float)}};
+  // The runs of a row's bytes to prefetch, by offset.
+  std::vector<Column> runs_;
   size_t bytes_per_row_ = 0;
 };
 

@@ -1,42 +1,53 @@
 // Sequences: the run of steps around an anchor.
 #pragma once
 
+#include "ring/relatives.hpp"
 #include "samplers/full_sequences.hpp"
+#include "views/offsets.hpp"
 
 namespace relive {
 
 // Lists the `shape.width()` ids of each anchor's sequence. A position outside the anchor's
-// `sequence_range` gets the padding id.
+// `sequence_range`, or of a step that is absent from the read, gets the padding id.
 inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
                              const SequenceShape& shape, std::span<const Id> anchors,
                              std::vector<Id>& ids) {
-  std::vector<StreamPosition> positions(anchors.size() * shape.width());
-  for (const Id anchor : anchors) prefetch(ring.row(anchor));
-  StreamPosition* at = positions.data();
-  for (const Id anchor : anchors) {
-    const Header& step = ring.header(anchor);
-    const PositionRange range = sequence_range(index, shape, step);
-    for (uint32_t offset = 0; offset < shape.width(); ++offset, ++at) {
-      const uint32_t position = step.position - shape.burn_in + offset;
-      if (range.contains(position)) *at = {step.stream, position};
+  ids.resize(anchors.size() * shape.width());
+  if (shape.cross_episodes) {
+    std::vector<StreamPosition> positions(ids.size());
+    for (const Id anchor : anchors) {
+      if (anchor != kPadding) prefetch(ring.row(anchor));
     }
+    for (size_t row = 0; row < anchors.size(); ++row) {
+      if (anchors[row] == kPadding) continue;
+      const Header& step = ring.header(anchors[row]);
+      const PositionRange range = index.stream_range(step);
+      for (uint32_t offset = 0; offset < shape.width(); ++offset) {
+        const uint32_t position = step.position - shape.burn_in + offset;
+        if (range.contains(position))
+          positions[row * shape.width() + offset] = {step.stream, position};
+      }
+    }
+    index.locate(positions, ids);
+  } else {
+    find_relatives(ring, index, anchors, shape.width(), false, ids,
+                   [&](size_t, size_t column, const Reach& reach) {
+                     const int64_t steps = static_cast<int64_t>(column) - shape.burn_in;
+                     return -reach.before <= steps && steps <= reach.after ? steps : kNoRelative;
+                   });
   }
-  ids.resize(positions.size());
-  index.locate(positions, ids);
+  if (!shape.needs_next_obs || !index.absent_steps()) return;
+  for (Id& id : ids) {
+    if (id != kPadding && is_absent(ring.header(id).flags)) id = kPadding;
+  }
 }
 
-// The opening rows of a batch. An opening row comes before an episode's first step, and holds the
-// episode's first observation.
-struct OpeningRows {
-  std::vector<int64_t> rows;  // each one's index among the rows of all the sequences
-  std::vector<Id> steps;      // the step that follows each one
-};
-
-// Inserts opening rows into expanded sequences, and lists them in `openings`. An opening row gets
-// the padding id. Steps move away from the anchor to make room, and are dropped if they no longer
+// Inserts opening rows into expanded sequences, and lists them in `openings`. An opening row comes
+// before an episode's first step, has that step's `obs` as its `next_obs`, and gets the padding id.
+// Steps move away from the anchor to make room, and are dropped if they no longer
 // fit.
 inline void insert_opening_rows(const Ring& ring, const SequenceShape& shape, std::span<Id> ids,
-                                OpeningRows& openings) {
+                                Substitutes& openings) {
   const auto begins_episode = [rows = ring.row_lookup()](Id id) {
     return id != kPadding && header_of(rows[id]).flags & kIsFirst;
   };

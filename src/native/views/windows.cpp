@@ -73,11 +73,11 @@ class Walker {
   }
 
  private:
-  // Moves `row` to the window's next step, or returns false. A window stops at n steps, or where
-  // there is no link: at the end of its episode, and at the newest step of its stream.
+  // Moves `row` to the window's next step, or returns false. A window stops at n steps, at a flag,
+  // or where there is no link: at the end of its episode, and at the newest step of its stream.
   bool go_on(size_t window, const std::byte*& row, size_t taken, double discount) const {
     const Header& step = header_of(row);
-    if (taken >= rule_.n_step || !step.to_next) {
+    if (taken >= rule_.n_step || !step.to_next || step.flags & rule_.stops) {
       stop(window, step, taken, discount);
       return false;
     }

@@ -25,6 +25,7 @@ struct WindowRule {
   size_t n_step;
   double gamma;
   size_t reward_width;
+  uint32_t stops;  // the flags of a step at which a window ends
 };
 
 // The copiers for a window's first and last step, which run while the walk has the row at hand.

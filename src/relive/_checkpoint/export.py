@@ -9,7 +9,7 @@ import numpy as np
 
 from relive import _kernel
 from relive._checkpoint.manifest import LATER_OPTIONS, SAVED_OPTIONS, Manifest
-from relive._checkpoint.members import FLAGS, LINKS, PRIORITIES, column_name, dictionary_name
+from relive._checkpoint.members import FLAGS, LINKS, column_name, dictionary_name
 from relive._core.core import Core
 from relive._core.lineage import Lineage
 from relive._core.settings import Settings
@@ -33,7 +33,7 @@ class Subject:
     streams: _kernel.Streams | None  # the buffer's own streams, which a loaded buffer goes on with
     lineage: Lineage
     on_begin: Callable[[], object] = lambda: None
-    attachments: Mapping[str, Array] = field(default_factory=dict)  # further members of a file
+    attachments: Mapping[str, Array] = field(default_factory=dict)  # an archive's further members
 
     @classmethod
     def of(cls, core: Core) -> "Subject":
@@ -43,7 +43,11 @@ class Subject:
         """Begins the save of a buffer that has no schema yet, and returns all there is to save."""
         self.on_begin()
         return Manifest(
-            _saved_options(self.settings), None, [], _kernel.ResumeState()
+            _saved_options(self.settings),
+            None,
+            [],
+            _kernel.ResumeState(),
+            is_archive=bool(self.attachments),
         ).to_document()
 
 
@@ -55,7 +59,9 @@ class Export:
         state = snapshot.resume_state()
         self.first, self.end = state.first_id, state.first_id + state.steps
         options, frame_fields = _saved_options(storage.settings), storage.row_format.frame_fields
-        self.manifest = Manifest(options, storage.schema, frame_fields, state, lineage)
+        self.manifest = Manifest(
+            options, storage.schema, frame_fields, state, lineage, has_marks=snapshot.has_marks
+        )
         self.dictionaries = {
             dictionary_name(framed): np.frombuffer(b"".join(frames), UINT8)
             for framed, frames in storage.dictionaries().items()
@@ -76,7 +82,7 @@ class Export:
         return first + count, run | fields.outside_the_kernel(range(first, first + count))
 
     def rewritable(self, ids: Array) -> Iterator[Run]:
-        """Reads all that can have changed in these steps, except their priorities."""
+        """Reads all that can have changed in these steps, except their `state`."""
         fields = self._rewritable
         for start in range(0, len(ids), fields.steps_in_a_run):
             some, names = ids[start : start + fields.steps_in_a_run], (*FLAGS, *fields.names)
@@ -84,10 +90,11 @@ class Export:
             run |= {"id": some} | fields.outside_the_kernel(some)
             yield run
 
-    def priorities(self, first: int, end: int) -> Run:
-        if not self.manifest.has_priorities:
-            return {}
-        return dict(zip(PRIORITIES, self.snapshot.priorities(first, end), strict=True))
+    def state(self, first: int, end: int) -> Run:
+        """Reads the `state_columns` of these steps."""
+        arrays = self.snapshot.priorities(first, end) if self.manifest.has_priorities else []
+        arrays += self.snapshot.marks(first, end) if self.manifest.has_marks else []
+        return dict(zip(self.manifest.state_columns, arrays, strict=True))
 
 
 class _Fields:

@@ -14,7 +14,7 @@ from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._core.core import Core
 from relive._core.lineage import branched
-from relive._core.saved import Base, Bases, SavedSteps
+from relive._core.saved import Base, Bases, SavedSteps, pack_ends
 from relive._core.settings import Settings
 from relive._core.storage import Storage
 from relive._util.casting import INT64, Array
@@ -144,8 +144,11 @@ class Loader:
                 renumbered[new] = streams_added + np.arange(len(new))
                 streams, streams_added = renumbered.take(links["stream"]), streams_added + len(new)
             priorities = _pack(links, floor) if prioritized else None
-            ends = links["is_first"], links["is_last"], links[IS_CUT]
-            yield SavedSteps(values, streams, *ends, priorities)
+            ends = pack_ends(links["is_last"], links[IS_CUT], links.get("lacks_next_obs"))
+            usage = None
+            if self.manifest.has_marks:
+                usage = links["uses"].astype(INT64) | links["is_retired"].astype(INT64) << 31
+            yield SavedSteps(values, streams, links["is_first"], ends, priorities, usage)
 
 
 def _pack(links: dict[str, Array], floor: float) -> Array:

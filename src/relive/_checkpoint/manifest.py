@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel, samplers
-from relive._checkpoint.members import Log, column_name, log_name
+from relive._checkpoint.members import MARKS, PRIORITIES, Log, column_name, log_name
 from relive._core.lineage import Lineage, Stretch
 from relive._core.row_format import FrameField, ItemField, item_fields_of
 from relive._core.settings import Settings
@@ -21,11 +21,10 @@ from relive._util.nests import Nest, Path, leaves
 from relive.errors import CheckpointError
 from relive.pacing import RateLimit
 from relive.samplers import Sampler
-from relive.samplers.kept import Kept
-from relive.schema import STEP_KEYS, Field, Schema, with_ragged
+from relive.schema import Field, Schema, with_ragged
 
 NAME = "manifest.json"
-FORMAT, VERSION = "relive checkpoint", 2
+FORMAT, VERSION = "relive checkpoint", 3
 MAX_BYTES = 16 << 20
 
 COUNTERS = ("first_id", "first_slot", "steps", "sampled", "breaks", "episodes", "stale_updates")
@@ -37,6 +36,8 @@ LATER_OPTIONS: dict[str, Any] = {
     "shared": False,
     "check_collection": True,
     "when_full": "evict",
+    "timeout": 60.0,
+    "max_uses": None,
 }
 DTYPES = {
     np.dtype(code).name: np.dtype(code)
@@ -57,6 +58,9 @@ class Manifest:
     state: _kernel.ResumeState
     lineage: Lineage = ()
     has_cut_column: bool = True  # false in the oldest files
+    has_marks: bool = False  # whether any step may be retired, counted or without `next_obs`
+    is_archive: bool = False
+    version: int = VERSION
 
     @property
     def compressed(self) -> bool:
@@ -73,7 +77,7 @@ class Manifest:
     @property
     def rewritable_fields(self) -> list[Field]:
         """The plain fields that `update` can change."""
-        fixed = set(STEP_KEYS) - {"reward"}
+        fixed = ("obs", "next_obs") if self.version >= 3 else ("obs", "next_obs", "action")
         return [field for field in self.plain_fields if field.path[0] not in fixed]
 
     @property
@@ -92,8 +96,9 @@ class Manifest:
         return bool(self.options["sampler"]._has_priorities)
 
     @property
-    def is_archive(self) -> bool:
-        return isinstance(self.options["sampler"], Kept)
+    def state_columns(self) -> dict[str, np.dtype[Any]]:
+        """The columns that change with no rewrite of a step, as a priority does."""
+        return (PRIORITIES if self.has_priorities else {}) | (MARKS if self.has_marks else {})
 
     def to_document(self) -> dict[str, Any]:
         sampler, limit, state = self.options["sampler"], self.options["limit"], self.state
@@ -111,6 +116,8 @@ class Manifest:
             **{name: getattr(state, name) for name in (*COUNTERS, *LATER_COUNTERS)},
             **{name: getattr(state, name) for name in ("given_before", "random", "sampler_state")},
             "has_cut_column": self.has_cut_column,
+            "has_marks": self.has_marks,
+            "is_archive": self.is_archive,
             "lineage": self.lineage,
         }
 
@@ -152,7 +159,10 @@ def naming_inconsistencies() -> Iterator[None]:
 
 
 def _parse(document: dict[str, Any]) -> Manifest:
-    arguments.integer("version", document["version"])
+    version = arguments.integer("version", document["version"])
+    if document["sampler"] == {"name": "Kept"}:  # up to version 2, that told an archive's ring
+        document = document | {"sampler": {"name": "Uniform"}, "is_archive": True}
+    facts = {name: bool(document.get(name)) for name in ("has_marks", "is_archive")}
     document = LATER_COUNTERS | LATER_OPTIONS | document
     options = {name: document[name] for name in (*SAVED_OPTIONS, *LATER_OPTIONS)}
     options |= {
@@ -173,7 +183,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
     if document["schema"] is None:
         if state.steps or state.first_id:
             raise ValueError("there are steps, and no schema")
-        return Manifest(options, None, [], state)
+        return Manifest(options, None, [], state, is_archive=facts["is_archive"])
     if not any(state.random):
         raise ValueError("the random state is all zeros")
 
@@ -193,7 +203,17 @@ def _parse(document: dict[str, Any]) -> Manifest:
         frame_fields.append(framed)
     lineage = _lineage(document.get("lineage") or [])
     has_cut_column = bool(document.get("has_cut_column"))
-    return Manifest(options, schema, frame_fields, state, lineage, has_cut_column)
+    return Manifest(
+        options,
+        schema,
+        frame_fields,
+        state,
+        lineage,
+        has_cut_column,
+        facts["has_marks"],
+        facts["is_archive"],
+        version,
+    )
 
 
 def _lineage(saved: Any) -> Lineage:
@@ -206,8 +226,6 @@ def _lineage(saved: Any) -> Lineage:
 
 
 def _sampler(name: str, **options: Any) -> Sampler:
-    if name == Kept.__name__:
-        return Kept(**options)
     kind: type[Sampler] = getattr(samplers, arguments.choice("sampler", name, samplers.__all__))
     return kind(**options)
 

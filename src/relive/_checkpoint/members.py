@@ -11,6 +11,7 @@ IS_CUT = "is_cut"  # a file has this column only if its manifest says `has_cut_c
 FLAGS = ("terminated", "truncated", "is_first", "is_last", IS_CUT)
 LINKS = {"stream": UINT32, **dict.fromkeys(FLAGS, BOOL)}
 PRIORITIES = {"priority": FLOAT64, "priority_is_explicit": BOOL}
+MARKS = {"uses": UINT32, "is_retired": BOOL, "lacks_next_obs": BOOL}  # only under `has_marks`
 
 
 class Log(NamedTuple):

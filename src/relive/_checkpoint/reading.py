@@ -11,7 +11,7 @@ from relive import _kernel
 from relive._checkpoint.container import Container
 from relive._checkpoint.folder.reading import open_folder
 from relive._checkpoint.frames import FrameReader, ItemReader
-from relive._checkpoint.members import IS_CUT, LINKS, PRIORITIES, column_name
+from relive._checkpoint.members import IS_CUT, LINKS, MARKS, column_name
 from relive._checkpoint.pieces import CHUNK_BYTES, Column, require
 from relive._checkpoint.zip_file import ZipReader
 from relive._util.casting import BOOL, INT64, Array
@@ -47,6 +47,7 @@ class Checkpoint:
         if self.manifest.schema:
             self._columns()  # opening a column checks its shape and size
             self.own_streams = self._check_links()
+            self._check_marks()
             self._check_numbers(self.manifest.schema.fields["reward"])
             for reader in (*self.frame_readers(), *self.item_readers()):
                 reader.check_structure()
@@ -78,8 +79,8 @@ class Checkpoint:
             first += count
 
     def _link_columns(self) -> dict[str, Column]:
-        """The columns that aren't fields: the streams, the flags and the priorities."""
-        dtypes = LINKS | (PRIORITIES if self.has_priorities else {})
+        """The columns that aren't fields: the streams, the flags, the priorities and the marks."""
+        dtypes = LINKS | self.manifest.state_columns
         if not self.manifest.has_cut_column:
             del dtypes[IS_CUT]
         return {
@@ -118,7 +119,9 @@ class Checkpoint:
             require(all(f.view(np.uint8).max() <= 1 for f in flags), "a flag is neither 0 nor 1")
             terminated, truncated, is_first, is_last, *is_cut = flags
             require(not is_cut or (is_last >= is_cut[0]).all(), "an episode goes on past a cut")
-            require((is_last >= (terminated | truncated)).all(), "an episode goes on past its end")
+            may_go_on = self.manifest.version >= 3
+            ends_there = may_go_on or (is_last >= (terminated | truncated)).all()
+            require(ends_there, "an episode goes on past its end")
             so_far = np.maximum.accumulate(np.concatenate([[len(ended) - 1], streams]))
             require((streams <= so_far[:-1] + 1).all(), "a stream number is out of range")
 
@@ -140,6 +143,18 @@ class Checkpoint:
         distinct = all(len(set(c[c >= 0].tolist())) == (c >= 0).sum() for c in table.T[:2])
         column.require(in_range and distinct, "has a stream out of range, or twice")
         return table
+
+    def _check_marks(self) -> None:
+        if not self.manifest.has_marks:
+            return
+        columns, size = self._link_columns(), CHUNK_BYTES // 8
+        for first in range(0, self.steps, size):
+            count = min(size, self.steps - first)
+            uses, retired, lacks, is_last = (columns[n].read(count) for n in (*MARKS, "is_last"))
+            columns["uses"].require(uses.max() < 2**31, "has a count out of range")
+            for name, flags in (("is_retired", retired), ("lacks_next_obs", lacks)):
+                columns[name].require(flags.view(np.uint8).max() <= 1, "is neither 0 nor 1")
+            columns["lacks_next_obs"].require((is_last >= lacks).all(), "is set in mid-episode")
 
     def _check_numbers(self, reward: Field) -> None:
         rewards = self._column(reward)

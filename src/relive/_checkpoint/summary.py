@@ -125,6 +125,8 @@ class Summary:
         self._open_length[streams[~ended]] = lengths[~ended]
         self._open_return[streams[~ended]] = returns[~ended]
         whole = ended & (lengths > 0) & ~links[IS_CUT][order[ends]]
+        if self.checkpoint.manifest.is_archive and "is_retired" in links:
+            whole &= ~links["is_retired"][order[ends]]  # an archive retires what it evicts
         self.returns.add(ids[order[ends[whole]]], returns[whole])
         self.lengths.add(ids[order[ends[whole]]], lengths[whole])
 

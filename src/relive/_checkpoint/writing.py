@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from relive import _kernel
 from relive._checkpoint.export import Export, Run, Subject, read_early
-from relive._checkpoint.members import LINKS, PRIORITIES, column_name
+from relive._checkpoint.members import LINKS, column_name
 from relive._checkpoint.zip_file import Shapes, ZipWriter
 from relive._util.casting import INT64, UINT8
 from relive._util.progress import progress
@@ -26,6 +26,7 @@ def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
         with subject.storage.snapshot(subject.streams) as snapshot:
             subject.on_begin()
             export = Export(subject.storage, snapshot, subject.lineage)
+            export.manifest.is_archive = bool(subject.attachments)
             zipped = _write_steps(file, export, attached)
     zipped.append(subject.attachments)
     zipped.finish()
@@ -51,7 +52,7 @@ class _StepReader:
         export = self._export
         while (first := self._next) < export.end:
             self._next, run = export.steps(first, export.end, self._logs)
-            run |= export.priorities(first, self._next)
+            run |= export.state(first, self._next)
             export.snapshot.release_before(self._next)
             yield run
 
@@ -65,7 +66,7 @@ class _StepReader:
 
 def _shapes(export: Export, log_totals: list[tuple[int, int]]) -> Shapes:
     manifest, steps = export.manifest, export.end - export.first
-    links = LINKS | (PRIORITIES if manifest.has_priorities else {})
+    links = LINKS | manifest.state_columns
     shapes: Shapes = {name: (dtype, (steps,)) for name, dtype in links.items()}
     shapes["writer"] = INT64, (len(export.snapshot.kept_streams()) // 3, 3)
     shapes |= {column_name(f): (f.dtype, (steps, *f.shape)) for f in manifest.plain_fields}

@@ -1,6 +1,7 @@
 """Adds one writer's steps to a buffer."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -9,7 +10,8 @@ import numpy as np
 from relive import _kernel
 from relive._core.collection_checks import Call, CollectionChecks
 from relive._core.core import Core
-from relive._core.storage import NoFastPath, Storage, StorageWriter
+from relive._core.last_rows import with_next_obs
+from relive._core.storage import NewSteps, NoFastPath, Storage, StorageWriter
 from relive._schema.fields import convert_step
 from relive._util import arguments
 from relive._util.casting import (
@@ -21,10 +23,10 @@ from relive._util.casting import (
     to_floats,
     to_ids,
 )
+from relive._util.nests import Nest
 from relive._util.transfer import download_nest, is_on_accelerator
-from relive._util.waiting import wait_for_rate_limit
 from relive.errors import SchemaError
-from relive.schema import STEP_KEYS, infer_schema
+from relive.schema import STEP_KEYS, Schema, infer_schema, with_ragged
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
 
@@ -52,8 +54,12 @@ class Appender:
         extras: dict[str, Any],
         streams: Any,
         priority: Any,
+        ends: Array | None = None,
     ) -> int | Array:
-        """Converts the values or says what is wrong with them. Returns what `method` does."""
+        """Converts the values or says what is wrong with them. Returns what `method` does.
+
+        `ends` is as in `NewSteps`.
+        """
         self._require_open()
         core = self._core
         step = dict(zip(STEP_KEYS, values, strict=True)) | extras
@@ -63,7 +69,7 @@ class Appender:
             raise SchemaError(
                 f"{wrong}: {method} takes {right}=, and an extra can't have this name"
             )
-        if core.settings.device is None or core.storage is None:
+        if core.settings.device is None or core.storage is None or step["next_obs"] is None:
             step, streams, priority = download_nest((step, streams, priority))
         rows = () if method == "add" else (_count_rows(method, step["terminated"]),)
         if rows == (0,):
@@ -75,15 +81,20 @@ class Appender:
             core.settings.sampler._require_priorities("priority=")
             priority = _convert_priority(priority, count, core.settings.device)
 
-        call = Call(given, count, streams)
-        first = None if self._writer else self._begin(step, rows, priority, call)
-        assert self._writer is not None
-        if first is None:
-            if self._checks:
-                self._checks.before_add(call)
-            write = partial(self._writer.write, step, rows, streams, priority)
-            first = wait_for_rate_limit(core.settings.limit, write)
+        if step["next_obs"] is None:
+            schema = core.storage.schema if core.storage else self._schema_of(step, rows)
+            step, ends = with_next_obs(schema, step, rows, method == "extend")
+        # Without the final observations, the checks would see bugs where there are none.
+        is_checked = ends is None or not (ends & _kernel.LACKS_NEXT_OBS).any()
+        call = Call(given, count, streams) if is_checked else None
+        first = self._add(NewSteps(step, rows, streams, priority, ends), call)
         return np.arange(first, first + count, dtype=INT64) if rows else first
+
+    def write_copies(self, schema: Schema, step: Nest, streams: Array, ends: Array) -> int:
+        """Adds steps that were read from a buffer with this schema. Returns the first id."""
+        self._require_open()
+        steps = NewSteps(step, (len(ends),), streams, None, ends, are_copies=True)
+        return self._add(steps, None, with_ragged(schema, self._core.settings.ragged))
 
     def end_episode(self, stream: int | None) -> None:
         if stream is not None:
@@ -100,9 +111,23 @@ class Appender:
         if self._streams:
             self._streams.close()
 
-    def _begin(
-        self, step: dict[str, Any], rows: tuple[int, ...], priority: Any, call: Call
-    ) -> int | None:
+    def _add(self, steps: NewSteps, call: Call | None, schema: Schema | None = None) -> int:
+        """Without a `call` to look at, this writer's steps are never looked over again."""
+        first = None if self._writer else self._begin(steps, call, schema)
+        assert self._writer is not None
+        if first is None:
+            if self._checks and call:
+                self._checks.before_add(call)
+            first = self._core.waiting(partial(self._writer.write, steps))
+        if self._checks and self._streams and not call:
+            self._checks, self._streams.pause_at = None, arguments.MAX_COUNT
+        return first
+
+    def _schema_of(self, step: Mapping[str, Any], rows: tuple[int, ...]) -> Schema:
+        examples = {key: step[key] for key in step if key not in STEP_KEYS[3:]}
+        return infer_schema(examples, bool(rows), self._core.settings.ragged)
+
+    def _begin(self, steps: NewSteps, call: Call | None, schema: Schema | None) -> int | None:
         """Opens this writer's streams.
 
         If the buffer has no schema yet, it also adds the steps, and returns the first id: only an
@@ -118,13 +143,12 @@ class Appender:
                     self._bind(core.storage, opened, self._new_checks(core.storage, opened))
                 return None
             core.require_own()
-            examples = {key: step[key] for key in step if key not in STEP_KEYS[3:]}
-            schema = infer_schema(examples, bool(rows), core.settings.ragged)
-            storage = core.build(schema, convert_step(schema.fields, step, rows))
+            schema = schema or self._schema_of(steps.step, steps.rows)
+            storage = core.build(schema, convert_step(schema.fields, steps.step, steps.rows))
             opened = _kernel.Streams(storage.store)
-            if checks := self._new_checks(storage, opened):
+            if (checks := self._new_checks(storage, opened)) and call:
                 checks.before_add(call)
-            first = storage.writer(opened).write(step, rows, call.streams, priority)
+            first = storage.writer(opened).write(steps)
             core.storage = storage
             self._bind(storage, opened, checks)
             return first

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive._core.outputs import Output, OutputKind, Read, RowRule
+from relive._core.outputs import AnyRows, Output, OutputKind, Read, RowRule, Shifts
 from relive._core.row_format import RowFormat
 from relive._core.saved import SavedSteps
 from relive._schema.fields import match_fields, names_of
-from relive._schema.items import TEXT, decode_texts
+from relive._schema.items import TEXT, as_bytes, decode_texts
 from relive._util.casting import BOOL, FLOAT32, INT64, UINT8, Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.ragged import Ragged
-from relive.schema import STEP_KEYS, Field
+from relive.schema import FLAG_KEYS, STEP_KEYS, Field
 
 _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.FRAME_DATA: UINT8,
@@ -25,7 +25,12 @@ _DTYPES: dict[OutputKind, np.dtype[Any]] = {
     OutputKind.ID: INT64,
     OutputKind.STEPS: INT64,
     OutputKind.START: INT64,
-    OutputKind.OPENING_ROW: INT64,
+    OutputKind.SUBSTITUTE_ROW: INT64,
+    OutputKind.SUBSTITUTE_STEP: INT64,
+    OutputKind.STREAM: INT64,
+    OutputKind.USES: INT64,
+    OutputKind.ENDS: UINT8,
+    OutputKind.IS_PAD: BOOL,
     OutputKind.TERMINATED: BOOL,
     OutputKind.TRUNCATED: BOOL,
     OutputKind.IS_FIRST: BOOL,
@@ -66,13 +71,15 @@ def fast_writer(
 
 def convert_columns(
     row_format: RowFormat, ids: Array, values: Mapping[str, Any]
-) -> list[tuple[int, Array]]:
-    """The values of an update, as the kernel takes them."""
-    return [
-        (row_format.column_of[field], field.convert(value, ids.shape))
+) -> list[tuple[int, Any]]:
+    """The values of an update other than its flags, as the kernel takes them."""
+    converted = (
+        (field, field.convert(value, ids.shape))
         for name in values
+        if name not in FLAG_KEYS
         for field, value in match_fields(row_format.fields[name], values[name], (name,))
-    ]
+    )
+    return [(row_format.column_of[f], as_bytes(v) if f.ragged else v) for f, v in converted]
 
 
 def restore_columns(
@@ -85,26 +92,28 @@ def restore_columns(
     restorer.append(len(steps.streams), arrays, *steps[1:], compressor)
 
 
-def prepare_read(store: _kernel.Store, row_format: RowFormat, plan: Nest) -> Read:
+def prepare_read(
+    store: _kernel.Store, row_format: RowFormat, plan: Nest, needs_next_obs: bool
+) -> Read:
     """The kernel returns a ragged field as bytes and offsets, which this read puts together."""
     if not any(map(_has_items, leaves(plan))):
-        return _prepare_in_kernel(store, row_format, plan)
+        return _prepare_in_kernel(store, row_format, plan, needs_next_obs)
 
     def in_parts(output: Output) -> Nest:
         kinds = OutputKind.ITEM_DATA, OutputKind.ITEM_OFFSETS
         return tuple(replace(output, form=kind) for kind in kinds) if _has_items(output) else output
 
-    read_parts = _prepare_in_kernel(store, row_format, map_leaves(in_parts, plan))
+    read_parts = _prepare_in_kernel(store, row_format, map_leaves(in_parts, plan), needs_next_obs)
 
-    def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
-        width = rule.width if isinstance(rule, _kernel.SequenceShape) else None
+    def read(steps: AnyRows, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+        length = rule.width if isinstance(rule, _kernel.SequenceShape) else None
 
         def joined(output: Output, parts: Any) -> Any:
             field = output.what
             if not (isinstance(field, Field) and field.ragged):
                 return parts
             data, offsets = parts
-            count = len(offsets) - 1
+            count, width = len(offsets) - 1, len(output.shifts.values) if output.shifts else length
             rows = (count // width, width) if width else (count,)
             if field.dtype == TEXT:
                 return decode_texts(data, offsets, rows)
@@ -119,25 +128,32 @@ def _has_items(output: Output) -> bool:
     return isinstance(output.what, Field) and output.what.ragged
 
 
-def _prepare_in_kernel(store: _kernel.Store, row_format: RowFormat, plan: Nest) -> Read:
+def _prepare_in_kernel(
+    store: _kernel.Store, row_format: RowFormat, plan: Nest, needs_next_obs: bool
+) -> Read:
     outputs: list[_kernel.OutputSpec] = []
+    lists: dict[Shifts, int] = {}
 
     def number(output: Output) -> int:
-        outputs.append(_specify(row_format, output))
+        shifts = lists.setdefault(output.shifts, len(lists)) if output.shifts else 0
+        outputs.append((output.rows, *_specify(row_format, output), shifts))
         return len(outputs) - 1
 
     pattern = map_leaves(number, plan)
-    return _kernel.Reader(store, outputs, pattern).read
+    return _kernel.Reader(store, outputs, pattern, list(lists), needs_next_obs).read
 
 
-def _specify(row_format: RowFormat, output: Output) -> "_kernel.OutputSpec":
-    rows, what, form = output.rows, output.what, output.form
+def _specify(
+    row_format: RowFormat, output: Output
+) -> tuple[OutputKind, int, np.dtype[Any], tuple[int, ...]]:
+    """An output's kind, column, dtype and shape."""
+    what, form = output.what, output.form
     if isinstance(what, OutputKind):
         shape = row_format.fields["reward"].shape if what is OutputKind.RETURN else ()
-        return rows, what, 0, _DTYPES.get(what, FLOAT32), shape
+        return what, 0, _DTYPES.get(what, FLOAT32), shape
     column = row_format.column_of[what]
     if form is OutputKind.COLUMN:
-        return rows, form, column, what.dtype, what.shape
+        return form, column, what.dtype, what.shape
     if form is OutputKind.FRAME_NUMBERS:
-        return rows, form, column, INT64, (row_format.frame_field_of[what].stack.frames,)
-    return rows, form, column, _DTYPES[form], ()
+        return form, column, INT64, (row_format.frame_field_of[what].stack.frames,)
+    return form, column, _DTYPES[form], ()

@@ -1,6 +1,6 @@
 """Storage whose frames are compressed. The codec runs outside the kernel's lock."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from relive import _kernel
@@ -8,11 +8,11 @@ from relive._core.codec import AdaptiveCodec
 from relive._core.columns import prepare_read, restore_columns
 from relive._core.footprint import warn_if_too_large
 from relive._core.memory import Files
-from relive._core.outputs import Output, OutputKind, Read, RowRule, RowSet
+from relive._core.outputs import AnyRows, Output, OutputKind, Read, RowRule, RowSet
 from relive._core.row_format import RowFormat
 from relive._core.saved import Dictionaries, SavedSteps, SeparateFrames
 from relive._core.settings import Settings
-from relive._core.storage import RowWriter, Storage, StorageWriter, undoing_on_error
+from relive._core.storage import NewSteps, RowWriter, Storage, StorageWriter, undoing_on_error
 from relive._util.casting import Array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.schema import Schema
@@ -64,13 +64,13 @@ class CompressedStorage(Storage):
         )
         self._check_size()
 
-    def _prepare_read(self, plan: Nest, deliver: bool) -> Read:
+    def _prepare_read(self, plan: Nest, deliver: bool, needs_next_obs: bool) -> Read:
         frame_field_of, codecs = self.row_format.frame_field_of, self._codecs
 
         def as_numbers(output: Output) -> Output:
             if output.what not in frame_field_of:
                 return output
-            return Output(output.rows, output.what, OutputKind.FRAME_NUMBERS)
+            return replace(output, form=OutputKind.FRAME_NUMBERS)
 
         # `obs` and `next_obs` share most frames, and a field's table has each only once.
         tables = {
@@ -82,10 +82,10 @@ class CompressedStorage(Storage):
             if (framed := frame_field_of.get(output.what))
         }
         read_kernel = prepare_read(
-            self.store, self.row_format, (map_leaves(as_numbers, plan), tables)
+            self.store, self.row_format, (map_leaves(as_numbers, plan), tables), needs_next_obs
         )
 
-        def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+        def read(steps: AnyRows, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
             values, tables = read_kernel(steps, n_step, gamma, beta, rule)
             frames = {
                 framed: (
@@ -124,9 +124,7 @@ class _CompressingWriter(RowWriter):
         super().__init__(storage.row_format, streams, storage._compressor())
         self._storage = storage
 
-    def write(
-        self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
-    ) -> int:
-        first = super().write(step, rows, streams, priorities)
+    def write(self, steps: NewSteps) -> int:
+        first = super().write(steps)
         self._storage._check_size()
         return first

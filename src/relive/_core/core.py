@@ -2,7 +2,10 @@
 
 import os
 import threading
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from typing import TypeVar
 
 from relive import _kernel
 from relive._core.breaks import BreakCheck
@@ -17,8 +20,11 @@ from relive._core.stacks import LARGE_LEAF
 from relive._core.storage import Storage
 from relive._util.background import BackgroundSaves
 from relive._util.system import on_fork
-from relive.errors import ChangedCopy, NotEnoughData, RateLimited, warn
+from relive._util.waiting import repeat_while_raising
+from relive.errors import BufferFull, ChangedCopy, NotEnoughData, RateLimited, SchemaError, warn
 from relive.schema import Schema
+
+T = TypeVar("T")
 
 NEEDS_SCHEMA = (
     "a shared buffer needs its schema before another process gets it: pass schema=, or add a "
@@ -65,6 +71,8 @@ class Core:
     def build(self, schema: Schema, example: Example | None = None) -> Storage:
         """A new storage. The caller assigns it to `storage` once nothing more can fail."""
         settings = self.settings
+        if settings.max_uses and "uses" in schema.extras:
+            raise SchemaError("uses: under max_uses, batches have this key. Rename the extra")
         row_format = RowFormat(schema, settings)
         check_size(row_format, settings, example)
         if settings.compress and not row_format.frame_fields:
@@ -89,6 +97,15 @@ class Core:
             self.if_built()
             raise (RateLimited if self.settings.limit else NotEnoughData)("the buffer is empty")
         return self.storage  # if it has been closed, the kernel will say so
+
+    def waiting(self, call: Callable[[], T]) -> T:
+        """Makes an add or a draw, and waits where the rate limit or `when_full` says so."""
+        limit, timeout = self.settings.limit, self.settings.timeout
+        if limit:
+            call = partial(repeat_while_raising, (RateLimited,), call, limit.timeout, limit)
+        if self.settings.when_full != "wait":
+            return call()
+        return repeat_while_raising((BufferFull, NotEnoughData), call, timeout, 'when_full="wait"')
 
     def require_own(self) -> None:
         """Refuses a change to another process's buffer, as the kernel does with its own changes."""

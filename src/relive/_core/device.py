@@ -4,6 +4,7 @@ tensors keep the other fields. A draw makes one upload, and a write waits once.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,16 @@ from relive._core.columns import convert_columns, prepare_read
 from relive._core.device_casts import cast_on_device, refuse_losses
 from relive._core.device_rows import DeviceRows
 from relive._core.memory import Files
-from relive._core.outputs import Output, OutputKind, Read, RowRule, RowSet
+from relive._core.outputs import AnyRows, Output, OutputKind, Read, RowRule, RowSet
 from relive._core.row_format import RowFormat
 from relive._core.saved import SavedSteps, StreamNames
 from relive._core.settings import Settings
-from relive._core.storage import NoFastPath, Storage, StorageWriter, undoing_on_error
+from relive._core.storage import NewSteps, NoFastPath, Storage, StorageWriter, undoing_on_error
 from relive._schema.fields import match_fields
 from relive._util.casting import Array, to_array, to_floats
 from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
 from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
-from relive.schema import Field, Schema, refuse_ragged
+from relive.schema import FLAG_KEYS, Field, Schema, refuse_ragged
 
 # torch can't assign by index to the wider unsigned types, and their bits are the same.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -38,21 +39,24 @@ class DeviceStorage(Storage):
         super().__init__(schema, settings, on_host, files)
         on_device = [field for field in leaves(self.fields) if field not in on_host.write_order]
         self._rows = DeviceRows(on_device, settings.capacity, settings.device)
+        pairs = [*zip(leaves(self.fields["obs"]), leaves(self.fields["next_obs"]), strict=True)]
+        self._other_side: dict[Any, Field] = dict(pairs) | {later: obs for obs, later in pairs}
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return _DeviceWriter(self, streams)
 
-    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
+    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
         rows = self._rows
         given = (
             pair
-            for name in values.keys() - {"reward"}
+            for name in values.keys() - {"reward", *FLAG_KEYS}
             for pair in match_fields(self.fields[name], values[name], (name,))
         )
         raw, losses = self._to_device(given, ids.shape)
         refuse_losses(download_nest(losses))
         on_host = {name: values[name] for name in values.keys() & {"reward"}}
         columns = convert_columns(self.row_format, ids, on_host)
+        terminated, truncated = map(values.get, FLAG_KEYS)
         # With duplicates the last wins, which an indexed write doesn't promise.
         distinct, from_the_end = np.unique(ids.ravel()[::-1], return_index=True)
         self.store.wait_for_save()  # before taking the lock, so that draws can go on
@@ -71,7 +75,7 @@ class DeviceStorage(Storage):
 
             # With `map`, no bytecode runs between the kernel's return and the note of it in
             # `applied`, so Ctrl-C can't come between the two.
-            in_kernel = map(self.store.update, [ids], [columns], [terminated])
+            in_kernel = map(self.store.update, [ids], [columns], [terminated], [truncated])
             rows.change(lambda: applied.extend(in_kernel), copy_in)
         return applied[0]
 
@@ -123,39 +127,54 @@ class DeviceStorage(Storage):
         raw, _ = self._to_device(((f, steps.values[f]) for f in self._rows.tensors), (count,))
         self._rows.write(first, count, raw)
 
-    def _prepare_read(self, plan: Nest, deliver: bool) -> Read:
+    def _prepare_read(self, plan: Nest, deliver: bool, needs_next_obs: bool) -> Read:
         rows, outputs = self._rows, list(leaves(plan))
         on_device = [output.what in rows.tensors for output in outputs]
         on_host = [output for output, there in zip(outputs, on_device, strict=True) if not there]
-        row_sets = list(dict.fromkeys(output.rows for output in outputs if output not in on_host))
-        has_openings = any(output.opening for output in outputs)
-        row_sets += [RowSet.OPENING] * has_openings
-        ids_of = tuple(Output(row_set, OutputKind.ID) for row_set in row_sets)
-        openings_at = (Output(RowSet.OPENING, OutputKind.OPENING_ROW),) * has_openings
-        read_host = prepare_read(self.store, self.row_format, (tuple(on_host), ids_of, openings_at))
+        indices_of = {
+            output: self._indices_for(output) for output in outputs if output not in on_host
+        }
+        wanted = tuple(dict.fromkeys(index for some in indices_of.values() for index in some))
+        read_host = prepare_read(
+            self.store, self.row_format, (tuple(on_host), wanted), needs_next_obs
+        )
+        places_of = [[*map(wanted.index, indices_of.get(output, ()))] for output in outputs]
+        are_ids = [index.what is not OutputKind.SUBSTITUTE_ROW for index in wanted]
 
-        def read(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
-            def gather(output: Output) -> torch.Tensor:
-                openings = (
-                    (output.opening, slots[RowSet.OPENING][0], *at) if output.opening else None
-                )
-                return rows.gather(output.what, *slots[output.rows], openings)
+        def read(steps: AnyRows, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+            def gather(field: Any, ids: int, *others: int) -> torch.Tensor:
+                substitutes = None
+                if others and found[others[0]].size:
+                    substitutes = self._other_side[field], *(uploaded[at] for at in others)
+                return rows.gather(field, uploaded[ids], found[ids].shape, substitutes)
 
             with rows.lock:
                 rows.catch_up()
-                small, ids, at = read_host(steps, n_step, gamma, beta, rule)
-                indices = [*map(rows.slots, ids), *at]
+                small, found = read_host(steps, n_step, gamma, beta, rule)
+                indices = [
+                    rows.slots(a) if ids else a for a, ids in zip(found, are_ids, strict=True)
+                ]
                 uploaded = upload([*indices, *(small if deliver else ())], rows.device)
-                at = uploaded[len(ids) : len(indices)]
                 rest = iter(uploaded[len(indices) :] if deliver else small)
-                slots = {s: (uploaded[n], ids[n].shape) for n, s in enumerate(row_sets)}
                 arrays = [
-                    gather(output) if there else next(rest)
-                    for output, there in zip(outputs, on_device, strict=True)
+                    gather(output.what, *places) if places else next(rest)
+                    for output, places in zip(outputs, places_of, strict=True)
                 ]
             return replace_leaves(plan, arrays)
 
         return undoing_on_error(self.store, read)
+
+    def _indices_for(self, output: Output) -> list[Output]:
+        """The ids of an output's steps, and which entries may come from a step's other side.
+
+        That is `next_obs` for an offset of `obs` past the last step, and `obs` for an offset of
+        `next_obs` before the first, or for an opening row.
+        """
+        kinds, what = [OutputKind.ID], output.what
+        may_open = output.rows is RowSet.FIRST and what in leaves(self.fields["next_obs"])
+        if what in self._other_side and (output.shifts or may_open):
+            kinds += OutputKind.SUBSTITUTE_STEP, OutputKind.SUBSTITUTE_ROW
+        return [replace(output, what=kind) for kind in kinds]
 
     def _to_device(
         self, values: Iterable[tuple[Field, Any]], rows: tuple[int, ...]
@@ -165,6 +184,8 @@ class DeviceStorage(Storage):
         tensors, arrays, losses = {}, {}, {}
         for field, value in values:
             if isinstance(value, torch.Tensor) and value.device == device and is_plain(value):
+                if not value.ndim and field.takes_one_number:
+                    value = value.expand(rows).contiguous()
                 field.check_shape(tuple(value.shape), rows)
                 tensors[field], lost = cast_on_device(field, value.detach())
                 if lost is not None:
@@ -187,9 +208,8 @@ class _DeviceWriter:
         pairs = zip(leaves(storage.fields["obs"]), leaves(storage.fields["next_obs"]), strict=True)
         self._compared = list(pairs) if storage.settings.check_continuity else []
 
-    def write(
-        self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
-    ) -> int:
+    def write(self, steps: NewSteps) -> int:
+        step, rows, streams, priorities, ends, are_copies = steps
         store, tensors = self._storage.store, self._rows
         on_host = self._storage.row_format.write_order
         count, values = math.prod(rows), dict(match_fields(self._storage.fields, step))
@@ -197,7 +217,11 @@ class _DeviceWriter:
         store.wait_for_save()  # before taking the lock, so that draws can go on
         with tensors.lock:
             tensors.catch_up()
-            breaks = self._find_breaks(raw, streams, count) if self._compared else None
+            breaks = (
+                self._find_breaks(raw, streams, count)
+                if self._compared and not are_copies
+                else None
+            )
             breaks, priorities, *fetched = download(
                 [breaks, priorities, *(values[field] for field in on_host), *losses.values()]
             )
@@ -214,7 +238,17 @@ class _DeviceWriter:
 
             def in_kernel() -> None:
                 nonlocal first
-                first = _kernel.write(self._streams, count, arrays, streams, priorities, breaks)
+                first = _kernel.write(
+                    self._streams,
+                    count,
+                    arrays,
+                    streams,
+                    priorities,
+                    breaks,
+                    None,
+                    ends,
+                    are_copies,
+                )
 
             tensors.change(in_kernel, copy_in)
         return first

@@ -88,15 +88,15 @@ class DeviceRows:
             row += rows
 
     def gather(
-        self, field: Any, slots: torch.Tensor, rows: tuple[int, ...], openings: Any
+        self, field: Any, slots: torch.Tensor, rows: tuple[int, ...], substitutes: Any
     ) -> torch.Tensor:
         """A field's values in these slots, with the leading axes `rows`.
 
-        `openings` is None, or the field of the opening rows, their slots, and their indices.
+        `substitutes` is None, or another field, its slots, and the entries that those replace.
         """
         raw = self.tensors[field].index_select(0, slots)
-        if openings:
-            other, its_slots, replaced = openings
+        if substitutes:
+            other, its_slots, replaced = substitutes
             raw.index_copy_(0, replaced, self.tensors[other].index_select(0, its_slots))
         values: torch.Tensor = from_bytes(raw, field.dtype, rows + field.shape)
         return values

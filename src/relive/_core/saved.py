@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from relive import _kernel
 from relive._core.row_format import FrameField
 from relive._util.casting import Array
 from relive.schema import Field
@@ -26,9 +29,17 @@ class SavedSteps(NamedTuple):
     values: dict[Field, Array | SeparateFrames]
     streams: Array
     is_first: Array
-    is_last: Array
-    is_cut: Array
+    ends: Array  # uint8: the bits `IS_LAST`, `IS_CUT` and `LACKS_NEXT_OBS`
     priorities: Array | None  # int64: the bits of each, with the sign set if it is explicit
+    usage: Array | None = None  # int64: the uses of each, with bit 31 set if it is retired
+
+
+def pack_ends(is_last: Array, is_cut: Array, lacks_next_obs: Array | None = None) -> Array:
+    """The `ends` of steps, from arrays of bools."""
+    ends = is_last * np.uint8(_kernel.IS_LAST) | is_cut * np.uint8(_kernel.IS_CUT)
+    if lacks_next_obs is not None:
+        ends |= lacks_next_obs * np.uint8(_kernel.LACKS_NEXT_OBS)
+    return np.asarray(ends, np.uint8)
 
 
 class StreamNames(NamedTuple):

@@ -12,7 +12,7 @@ from relive.errors import needs
 from relive.pacing import RateLimit
 from relive.samplers import Sampler
 
-WhenFull: TypeAlias = Literal["evict", "raise"]
+WhenFull: TypeAlias = Literal["evict", "raise", "wait"]
 
 
 @dataclass
@@ -31,6 +31,8 @@ class Settings:
     ragged: Any = ()
     check_collection: bool = True
     when_full: WhenFull = "evict"
+    timeout: float | None = 60.0
+    max_uses: int | None = None
 
     def __post_init__(self) -> None:
         self.capacity = arguments.integer("capacity", self.capacity, most=_kernel.MAX_CAPACITY)
@@ -42,10 +44,14 @@ class Settings:
             raise TypeError(
                 f"{type(self.sampler).__name__} derives from a sampler, but the kernel would "
                 "ignore its methods, and no checkpoint could name it. To draw by a rule of your "
-                "own, choose ids and call get"
+                "own, use buffer.draw_by(rule)"
             )
         self.check_collection = arguments.boolean("check_collection", self.check_collection)
         arguments.choice("when_full", self.when_full, get_args(WhenFull))
+        if self.timeout is not None:
+            self.timeout = arguments.number("timeout", self.timeout)
+        if self.max_uses is not None:
+            self.max_uses = arguments.integer("max_uses", self.max_uses, most=2**31 - 1)
         if self.seed is not None:
             self.seed = arguments.integer("seed", self.seed, least=0, most=2**128)
         self.check_continuity = arguments.boolean("check_continuity", self.check_continuity)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from relive import _kernel
 from relive._core.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._core.memory import Files
-from relive._core.outputs import Read, RowRule
+from relive._core.outputs import AnyRows, Read, RowRule
 from relive._core.row_format import RowFormat
 from relive._core.saved import Dictionaries, SavedSteps, StreamNames
 from relive._core.settings import Settings
@@ -17,7 +17,7 @@ from relive._schema.fields import convert_step
 from relive._util.casting import Array
 from relive._util.nests import Nest
 from relive.ragged import Ragged, replace_rows
-from relive.schema import Field, Schema
+from relive.schema import FLAG_KEYS, Field, Schema
 
 T = TypeVar("T")
 
@@ -34,19 +34,25 @@ class NoFastPath:
     try_add_batch = try_extend = try_add_where = try_add
 
 
+class NewSteps(NamedTuple):
+    """The steps of one add. The values in `step` are unchecked, with the leading axes `rows`."""
+
+    step: Mapping[str, Any]
+    rows: tuple[int, ...]
+    streams: Array
+    priorities: Any = None  # an array of floats, or a tensor on the storage's own device
+    ends: Array | None = None  # as in `SavedSteps`, with `IS_RETIRED`. If None, flags end episodes
+    are_copies: bool = False  # whether `ends` alone ends episodes, and no jump of the observations
+
+
 class StorageWriter(Protocol):
     """Adds steps to a storage, on the streams of one writer."""
 
     @property
     def fast_path(self) -> _kernel.FastWriter | NoFastPath: ...
 
-    def write(
-        self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
-    ) -> int:
-        """Checks, converts and adds values with the leading axes `rows`. Returns the first id.
-
-        `priorities` is None, an array of floats, or a tensor on the storage's own device.
-        """
+    def write(self, steps: NewSteps) -> int:
+        """Checks, converts and adds the steps. Returns the first id."""
 
 
 class Storage:
@@ -60,7 +66,7 @@ class Storage:
         self, schema: Schema, settings: Settings, row_format: RowFormat, files: Files
     ) -> None:
         self.schema, self.settings, self.row_format = schema, settings, row_format
-        self.fields = schema.fields
+        self.fields, self.field_bytes = schema.fields, schema._field_bytes()
         self._prepared: dict[Hashable, Any] = {}
         rate = None
         if limit := settings.limit:
@@ -70,17 +76,19 @@ class Storage:
             settings.capacity,
             row_format.for_kernel,
             settings.sampler._factory(),
-            np.random.SeedSequence(settings.seed).generate_state(4, np.uint64).tolist(),
-            rate,
-            _kernel.WhenFull[settings.when_full.upper()],
+            random_state(settings.seed),
+            _kernel.Limits(
+                rate, _kernel.WhenFull[settings.when_full.upper()], settings.max_uses or 0
+            ),
         )
 
     def writer(self, streams: _kernel.Streams) -> StorageWriter:
         return RowWriter(self.row_format, streams)
 
-    def update(self, ids: Array, values: Mapping[str, Any], terminated: Array | None) -> int:
-        """Rewrites the named fields of stored steps, and ends episodes where the flags are set."""
-        return self.store.update(ids, convert_columns(self.row_format, ids, values), terminated)
+    def update(self, ids: Array, values: Mapping[str, Any]) -> int:
+        """Rewrites the named fields of stored steps. Flags come as checked arrays."""
+        columns = convert_columns(self.row_format, ids, values)
+        return self.store.update(ids, columns, *map(values.get, FLAG_KEYS))
 
     def counts(self) -> dict[str, int]:
         """The kernel's counters, in which `nbytes` covers all that this storage holds."""
@@ -91,18 +99,23 @@ class Storage:
 
     # Reads
 
-    def reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+    def reader(
+        self, plan: Callable[..., Nest], *options: Hashable, needs_next_obs: bool = False
+    ) -> Read:
         """The read of `plan(storage, *options)`, a nest of `Output`. It is prepared only once.
 
         The read gives each field as this storage's own kind of array, which views handle through
-        `to_host`, `overwrite` and `set_rows`, and hand on through `deliver`.
+        `to_host`, `overwrite` and `set_rows`, and hand on through `deliver`. If it
+        `needs_next_obs`, it treats a last row that is no transition as absent.
         """
-        key = plan, options, False
+        key = plan, options, False, needs_next_obs
         return self._prepared.get(key) or self._new_reader(*key)
 
-    def batch_reader(self, plan: Callable[..., Nest], *options: Hashable) -> Read:
+    def batch_reader(
+        self, plan: Callable[..., Nest], *options: Hashable, needs_next_obs: bool = False
+    ) -> Read:
         """As `reader`, followed by `deliver`."""
-        key = plan, options, True
+        key = plan, options, True, needs_next_obs
         return self._prepared.get(key) or self._new_reader(*key)
 
     def prepared(self, key: Hashable, prepare: Callable[[], T]) -> T:
@@ -135,13 +148,13 @@ class Storage:
             target[rows] = source
 
     def _new_reader(
-        self, plan: Callable[..., Nest], options: tuple[Hashable, ...], deliver: bool
+        self, plan: Callable[..., Nest], options: tuple[Hashable, ...], *manner: bool
     ) -> Read:
-        key = plan, options, deliver
-        return self.prepared(key, lambda: self._prepare_read(plan(self, *options), deliver))
+        key = plan, options, *manner
+        return self.prepared(key, lambda: self._prepare_read(plan(self, *options), *manner))
 
-    def _prepare_read(self, plan: Nest, deliver: bool) -> Read:
-        return prepare_read(self.store, self.row_format, plan)
+    def _prepare_read(self, plan: Nest, deliver: bool, needs_next_obs: bool) -> Read:
+        return prepare_read(self.store, self.row_format, plan, needs_next_obs)
 
     # Checkpoints
 
@@ -186,19 +199,25 @@ class RowWriter:
         self._row_format, self._streams, self._compressor = row_format, streams, compressor
         self.fast_path = fast_writer(row_format, streams, compressor)
 
-    def write(
-        self, step: Mapping[str, Any], rows: tuple[int, ...], streams: Array, priorities: Any
-    ) -> int:
+    def write(self, steps: NewSteps) -> int:
+        step, rows, streams, priorities, ends, are_copies = steps
         arrays = self._row_format.in_write_order(convert_step(self._row_format.fields, step, rows))
+        count, compressor = math.prod(rows), self._compressor
         return _kernel.write(
-            self._streams, math.prod(rows), arrays, streams, priorities, None, self._compressor
+            self._streams, count, arrays, streams, priorities, None, compressor, ends, are_copies
         )
+
+
+def random_state(seed: int | None) -> list[int]:
+    """The state from which the kernel draws its random numbers."""
+    state: list[int] = np.random.SeedSequence(seed).generate_state(4, np.uint64).tolist()
+    return state
 
 
 def undoing_on_error(store: _kernel.Store, read: Read) -> Read:
     """Wraps a read that may fail after the kernel has drawn, so that it takes the draw back."""
 
-    def guarded(steps: int | Array, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
+    def guarded(steps: AnyRows, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
         before = store.save_draw_state()
         try:
             return read(steps, n_step, gamma, beta, rule)

@@ -47,6 +47,19 @@ class Field:
     def nbytes(self) -> int:
         return 0 if self.ragged else math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def takes_one_number(self) -> bool:
+        """Whether one number may serve all the rows of an add or an update: in a scalar extra."""
+        is_extra = self.path[0] not in (
+            "obs",
+            "action",
+            "reward",
+            "next_obs",
+            "terminated",
+            "truncated",
+        )
+        return is_extra and not self.shape and not self.ragged
+
     def convert(self, value: Any, rows: tuple[int, ...]) -> Any:
         """Returns `value` as a contiguous array of this dtype, with the shape `rows + shape`.
 
@@ -58,6 +71,8 @@ class Field:
                 return to_texts(name, value, rows)
             return to_ragged(name, value, rows, self.shape, self.dtype)
         array = to_regular_array(self.path, value)
+        if rows and not array.ndim and self.takes_one_number:
+            return np.full(rows, to_dtype(name, value, array, self.dtype).reshape(()))
         self.check_shape(array.shape, rows)
         return to_dtype(name, value, array, self.dtype).reshape(rows + self.shape)
 
@@ -142,6 +157,20 @@ def _in_order(fields: tuple[Nest, ...], value: Any, path: Path) -> Any:
     if set(names) != set(given):
         raise SchemaError(f"{format_path(path)}: expected a namedtuple of {names}, got {given}")
     return tuple(value[given.index(name)] for name in names)
+
+
+def first_difference(one: Nest, other: Nest) -> tuple[str, str, str] | None:
+    """The name of a field that two nests don't have alike, and what each has there."""
+    mine, theirs = ({field.name: field for field in leaves(nest)} for nest in (one, other))
+    for name in mine | theirs:
+        if mine.get(name) != theirs.get(name):
+            return name, str(mine.get(name, "nothing")), str(theirs.get(name, "nothing"))
+    their_tuple_names = {name for field in theirs.values() for name in field._names}
+    for name, field in mine.items():
+        pairs = zip(field._names, theirs[name]._names, strict=False)
+        if any(a and b and a != b and a in their_tuple_names for a, b in pairs):
+            return name, "a namedtuple", "one with its names in a different order"
+    return None if one == other else ("the nesting", str(one), str(other))
 
 
 def convert_step(

@@ -25,6 +25,25 @@ def leaves(nest: Nest) -> Iterator[Any]:
         yield nest
 
 
+def at_path(nest: Nest, path: Path) -> Nest:
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
+def keep_leaves(condition: Callable[[Any], bool], nest: Nest) -> Nest:
+    """The nest with only some leaves. A tuple's member that has lost all becomes `()`."""
+
+    def stays(child: Nest) -> bool:
+        return any(map(condition, leaves(child))) or next(leaves(child), None) is None
+
+    if type(nest) is dict:
+        return {key: keep_leaves(condition, child) for key, child in nest.items() if stays(child)}
+    if type(nest) is tuple:
+        return tuple(keep_leaves(condition, child) if stays(child) else () for child in nest)
+    return nest
+
+
 def replace_leaves(nest: Nest, values: Iterable[Any]) -> Nest:
     """A nest like this one, with these values in the order of its leaves."""
     remaining = iter(values)

@@ -1,20 +1,13 @@
-"""Waiting for a rate limit, and giving up when nobody wants the result."""
+"""Waiting for another thread or process, and giving up when nobody wants the result."""
 
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol, TypeVar
-
-from relive.errors import RateLimited
+from typing import TypeVar
 
 T = TypeVar("T")
 
 MIN_SLEEP, MAX_SLEEP = 50e-6, 2e-3  # seconds
-
-
-class Limit(Protocol):
-    @property
-    def timeout(self) -> float | None: ...
 
 
 class Cancelled(Exception):
@@ -41,17 +34,22 @@ def raise_if_cancelled() -> None:
         raise Cancelled
 
 
-def wait_for_rate_limit(limit: Limit | None, call: Callable[[], T]) -> T:
-    """Repeats `call` while it is rate-limited. No lock is held in between, and Ctrl-C works."""
+def repeat_while_raising(
+    errors: tuple[type[Exception], ...], call: Callable[[], T], timeout: float | None, rule: object
+) -> T:
+    """Repeats `call` until it succeeds. No lock is held in between, and Ctrl-C works.
+
+    `rule` is what makes the call wait, for the message of the `TimeoutError`.
+    """
     start, sleep = time.monotonic(), MIN_SLEEP
     while True:
         try:
             return call()
-        except RateLimited as reason:
+        except errors as reason:
             if this_thread.consumer and not this_thread.consumer.waiting:
                 start = time.monotonic()
-            elif limit and limit.timeout is not None and time.monotonic() - start >= limit.timeout:
-                raise TimeoutError(f"waited {limit.timeout:g} s under {limit}: {reason}") from None
+            elif timeout is not None and time.monotonic() - start >= timeout:
+                raise TimeoutError(f"waited {timeout:g} s under {rule}: {reason}") from None
         raise_if_cancelled()
         time.sleep(sleep)
         sleep = min(2 * sleep, MAX_SLEEP)

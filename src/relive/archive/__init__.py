@@ -17,6 +17,7 @@ from relive._checkpoint import saving
 from relive._checkpoint.export import Subject
 from relive._checkpoint.manifest import naming_inconsistencies
 from relive._checkpoint.reading import opened
+from relive._core.copying import holds_retired_steps
 from relive._util import arguments
 from relive._util.casting import Array, to_array
 from relive._util.closing import Closing
@@ -25,13 +26,12 @@ from relive._util.nests import Nest
 from relive._util.subclasses import added_attributes, set_attributes
 from relive.archive._collector import Collector
 from relive.archive._files import attachments, read_attachments
-from relive.archive._offers import checked_steps, read_only, select_steps
+from relive.archive._offers import Offered, checked_steps, read_only, stored_steps
 from relive.archive._shelf import Pieces, Shelf
 from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import NotEnoughData, ReliveError
 from relive.options import BufferOptions, StorageOptions
-from relive.samplers.kept import Kept
 from relive.schema import Schema
 from relive.source import DrawMark, Source
 from relive.views.base import Values, View
@@ -53,6 +53,8 @@ _WHY_NOT = {
     "sampler": "it draws every kept step alike",
     "limit": "no add or draw of its own could be paced",
     "when_full": "its scores decide what goes",
+    "timeout": "it never waits",
+    "max_uses": "its scores decide what goes",
     "check_collection": "the buffer that it collects from has looked the steps over",
     "shared": "its ranks live in one process. Let that one collect from a shared buffer",
 }
@@ -91,7 +93,7 @@ class Archive(Source[Any], Closing):
     ) -> None:
         capacity = arguments.integer("capacity", capacity, most=_kernel.MAX_CAPACITY // 2)
         _refuse_options(buffer_options)
-        ring = Buffer(2 * capacity, sampler=Kept(), seed=seed, device=device, **buffer_options)
+        ring = Buffer(2 * capacity, seed=seed, device=device, **buffer_options)
         self._set_up(Shelf(ring), score, {"piece": piece, "has_score": False, "bookmarks": {}})
 
     def offer(self, episode: Batch | Mapping[str, Any], score: float | None = None) -> bool:
@@ -107,15 +109,16 @@ class Archive(Source[Any], Closing):
         steps = checked_steps(episode, ring.schema, ring._core.settings)
         if score is None and self._has_score:
             if not isinstance(episode, Batch):
-                episode = Batch(steps | {"weight": np.ones(len(steps["reward"]), np.float32)})
+                episode = Batch(steps.values | {"weight": np.ones(len(steps.ends), np.float32)})
             score = self._score_of(episode)
-        return self._offer(len(steps["reward"]), partial(select_steps, steps), score)
+        return self._offer(len(steps.ends), steps.select, score)
 
     def collect(self, buffer: Buffer, *, allow_missed: bool = False) -> int:
         """Offers each whole episode that has ended there since the last call, once.
 
         Returns how many were kept as they came. A later one may have evicted some of those. If
-        `score` raises, the next call begins with the same episode.
+        `score` raises, the next call begins with the same episode. An episode with a step that
+        `retire` has named is passed over.
 
         Raises:
             ReliveError: The buffer has evicted episodes before they could be offered, and
@@ -229,18 +232,19 @@ class Archive(Source[Any], Closing):
     def _mark_draws(self) -> DrawMark:
         return self._shelf.ring._mark_draws()
 
-    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
-        if terminated is not None:
-            self._check_terminations(ids, terminated)
+    def _update(self, ids: Array, values: dict[str, Nest]) -> int:
         with self._lock:  # an offer may be moving these steps, and would leave the update behind
-            return self._shelf.ring._update(ids, values, None)
+            return self._shelf.ring._update(ids, values)
+
+    def _retire(self, ids: Array) -> int:
+        with self._lock:
+            return self._shelf.ring._retire(ids)
+
+    def _is_empty(self) -> bool:
+        return self._shelf.ring._is_empty()
 
     def _never_issued(self, ids: Array) -> Array:
         return self._shelf.ring._never_issued(ids)
-
-    def _check_terminations(self, ids: Array, terminated: Array) -> None:
-        if (ids >= 0).any():
-            raise ValueError("terminated: an archive's episodes have ended, and can't change")
 
     @property
     def _lock(self) -> threading.RLock:
@@ -297,16 +301,17 @@ class Archive(Source[Any], Closing):
         settings = ring._core.settings
         if self._has_score and len(ids) > self.capacity and self._piece is None:
             return False
-        if self._has_score or settings.check_continuity > buffer._core.settings.check_continuity:
-            return self.offer(buffer.get(ids))
+        storage = buffer._core.require()
+        if holds_retired_steps(storage, ids):
+            return False
+        score = self._score_of(buffer.get(ids)) if self._has_score else None
+        if settings.check_continuity > buffer._core.settings.check_continuity:
+            stored_steps(storage, ids, ring.schema, settings).require_continuity()
+        return self._offer(
+            len(ids), lambda rows: stored_steps(storage, ids[rows], ring.schema, settings), score
+        )
 
-        def read(rows: Array) -> Nest:
-            unchecked = replace(settings, check_continuity=False)  # the pieces may lie apart
-            return checked_steps(buffer.get(ids[rows]), ring.schema, unchecked)
-
-        return self._offer(len(ids), read, None)
-
-    def _offer(self, length: int, read: Callable[[Array], Nest], score: Any) -> bool:
+    def _offer(self, length: int, read: Callable[[Array], Offered], score: Any) -> bool:
         """`read` gives some rows of the episode. Without a score, each piece gets a random one."""
         if score is not None:
             score = _checked_score(score)

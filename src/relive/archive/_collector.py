@@ -63,7 +63,7 @@ class Collector:
         newest.completed -= len(found) + missed  # so that after an error they are expected again
         for last_id, mark in found:
             try:
-                kept += offer(store.whole_episode_ids(last_id))
+                kept += offer(_steps_of(store, last_id, must_be_whole=True))
             except NotStored:  # a writer has evicted its start meanwhile
                 missed += 1
                 newest.completed -= 1
@@ -84,7 +84,7 @@ def _advance(
     end = following.first_id if following else arguments.MAX_COUNT
     oldest = store.oldest_id()
     for first in [id for id in mark.first_ids if oldest <= id < end]:
-        mark.pending.add(int(store.episode_ids(first)[-1]))
+        mark.pending.add(int(_steps_of(store, first, must_be_whole=False)[-1]))
         mark.first_ids.remove(first)
     earlier = np.array(sorted(id for id in mark.pending if id < end), INT64)
     whole, unsettled, completed, head = store.episode_ends(earlier, mark.next_id, end)
@@ -95,6 +95,10 @@ def _advance(
         mark.pending = {*whole.tolist(), *unsettled.tolist()}
     mark.next_id = max(mark.next_id, min(end, head))
     return whole.tolist(), completed
+
+
+def _steps_of(store: _kernel.Store, id: int, must_be_whole: bool) -> Array:
+    return _kernel.episode_steps(store, np.array([id], INT64), must_be_whole)[0]
 
 
 def _integers(values: list[Any]) -> list[int]:

@@ -1,7 +1,7 @@
 """Keeps pieces of episodes by rank, in a ring that knows nothing of ranks.
 
-An evicted piece is only marked, as cut short, and the ring's sampler passes over it. When such
-steps have become many, the oldest pieces are written again at the head, and the tail moves on.
+An evicted piece is only retired. When such steps have become many, the oldest pieces are written
+again at the head, and the tail moves on.
 """
 
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from relive import _kernel
+from relive._core.appender import Appender
+from relive._core.copying import read_stored, steps_at_once
 from relive._util.casting import Array
-from relive._util.nests import Nest, leaves, map_leaves
+from relive.archive._offers import Offered
 from relive.buffer import Buffer
 from relive.ragged import offsets_of
-from relive.writer import Writer
 
 # Evicted steps stay under this share of the kept ones. So a kept step is moved at most twice for
 # each step evicted, and a draw rejects at most a third of its tries.
 EVICTED_SHARE = 0.5
-MOVED_AT_ONCE = 4 << 20  # bytes
 
 
 class Pieces(NamedTuple):
@@ -43,7 +43,7 @@ class Shelf:
         self.ring, self.capacity = ring, ring.capacity // 2
         ring._core.settings.check_collection = False  # the source has looked the steps over
         self.catalogue = _kernel.Catalogue()
-        self._move: tuple[Writer, int, int] | None = None  # so many pieces, to this id
+        self._move: tuple[int, int] | None = None  # so many pieces, to this id
         if kept is not None:
             self.catalogue.replace_lowest(0, *kept)
             self._reconcile()
@@ -53,7 +53,7 @@ class Shelf:
         self._record_move()
         return Pieces(*self.catalogue.list())
 
-    def offer(self, read: Callable[[Array], Nest], offered: Pieces) -> bool:
+    def offer(self, read: Callable[[Array], Offered], offered: Pieces) -> bool:
         """Returns whether any of these pieces of an episode is kept. `read` gives their rows."""
         positions, evicted = self.catalogue.plan(*offered, self.capacity)
         if not len(positions):
@@ -63,52 +63,46 @@ class Shelf:
         try:
             self._compact(room=int(admitted.lengths.sum()))
             firsts = self._write(steps, admitted.lengths) + admitted.offsets()
-            _, gone, _ = self.catalogue.replace_lowest(evicted, *admitted._replace(firsts=firsts))
-            self.ring._core.require().store.cut_episodes(gone)
+            gone = self.catalogue.replace_lowest(evicted, *admitted._replace(firsts=firsts))
+            self.ring.retire(Pieces(*gone).steps())
             self._compact(room=0)
         except BaseException:
             self._reconcile()
             raise
         return True
 
-    def _write(self, steps: Nest, lengths: Array) -> int:
+    def _write(self, steps: Offered, lengths: Array) -> int:
         """Each piece has a stream of its own, so no window or sequence leads to another."""
         first, streams = self.ring.stats().added, np.arange(len(lengths)).repeat(lengths)
+        steps.ends[offsets_of(lengths)[1:] - 1] |= _kernel.IS_LAST
         starts = streams.searchsorted(np.arange(0, len(lengths), _kernel.MAX_STREAMS)).tolist()
         for start, end in zip(starts, [*starts[1:], len(streams)], strict=True):
-            rows = slice(start, end)
-            part = steps if len(starts) == 1 else map_leaves(lambda x, at=rows: x[at], steps)
-            with self.ring.writer() as writer:
-                writer.add_batch(**part, streams=streams[rows] - streams[start])
-                writer.end_episode()
+            schema, values, ends = steps.select(np.arange(start, end))
+            appender = Appender(self.ring._core)
+            appender.write_copies(schema, values, streams[start:end] - streams[start], ends)
+            appender.close()
         return first
 
     def _compact(self, room: int) -> None:
         ring, catalogue = self.ring, self.catalogue
         most = min((1 + EVICTED_SHARE) * catalogue.steps, ring.capacity - room)
-        if len(ring) <= most or ring.schema is None:
+        if len(ring) <= most:
             return
-        fields = ring.schema.fields
-        step_bytes = ring.nbytes // len(ring) + sum(field.nbytes for field in leaves(fields))
+        storage = ring._core.require()
+        at_once = steps_at_once(storage)
         while self._drop_evicted() > most:
             # With room to spare, a draw in another thread never finds the archive empty.
-            limit = min(MOVED_AT_ONCE // step_bytes, ring.capacity - len(ring))
-            oldest = Pieces(*catalogue.oldest(limit))
-            rows, count = ring.get(oldest.steps()), len(oldest.lengths)
-            writer = ring.writer()  # if it were closed before the move is recorded, it would cut
-            self._move = writer, count, ring.stats().added
-            streams = np.arange(count).repeat(oldest.lengths)
-            writer.add_batch(**{name: rows[name] for name in fields}, streams=streams)
+            oldest = Pieces(*catalogue.oldest(min(at_once, ring.capacity - len(ring))))
+            steps = Offered(storage.schema, *read_stored(storage, oldest.steps()))
+            self._move = len(oldest.lengths), ring.stats().added
+            self._write(steps, oldest.lengths)
             self._record_move()
             self._move = None
 
     def _record_move(self) -> None:
         """The write may have evicted the old copies, so once it is made the move must count."""
-        if self._move:
-            writer, count, first = self._move
-            if self.ring.stats().added > first:
-                writer.end_episode()
-                self.catalogue.move_oldest(count, first)
+        if self._move and self.ring.stats().added > self._move[1]:
+            self.catalogue.move_oldest(*self._move)
 
     def _drop_evicted(self) -> int:
         """Moves the tail to the oldest kept piece, and returns the steps that the ring then has."""
@@ -118,7 +112,6 @@ class Shelf:
 
     def _reconcile(self) -> None:
         """After Ctrl-C or a failed write, only pieces that both sides know of are kept."""
-        storage = self.ring._core.if_built()
         pieces, whole = self.pieces(), self.ring.episodes()
         self._move = None
         length_at = np.append(whole.length, 0)[whole.first_id.searchsorted(pieces.firsts)]
@@ -126,7 +119,6 @@ class Shelf:
         catalogue = _kernel.Catalogue()
         catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
         self.catalogue = catalogue
-        if storage and len(strays := np.setdiff1d(whole.first_id, pieces.firsts[is_there])):
-            storage.store.cut_episodes(strays)
+        self.ring.retire(np.setdiff1d(self.ring.ids(), Pieces(*catalogue.list()).steps(), True))
         if len(self.ring) and not catalogue.size:
             self.ring.clear()

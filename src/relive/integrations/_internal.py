@@ -8,8 +8,12 @@ nothing of buffers (`_util`, `_combine`, `ragged`), and the bases of sources, wr
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from relive import _kernel
 from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
+from relive._core.copying import read_stored
 from relive._core.footprint import index_bytes
 from relive._core.row_format import RowFormat
 from relive._schema.fields import convert_step, match_fields
@@ -21,13 +25,16 @@ from relive.writer import Writer
 
 __all__ = [
     "STEP_KEYS",
+    "add_in_mid_episode",
     "bytes_when_full",
     "convert_step",
+    "count_drawable",
     "is_text",
     "match_fields",
     "options_of",
     "options_of_checkpoint",
     "settle_schema",
+    "steps_as_added",
     "to_texts",
     "try_add_where",
     "wait_for_saves",
@@ -74,6 +81,24 @@ def try_add_where(writer: Any, step: tuple[Any, ...], extras: dict[str, Any], ma
         type(writer) is Writer
         and writer._writer.fast_path.try_add_where(*step, extras, mask, None) is not None
     )
+
+
+def add_in_mid_episode(writer: Any, step: tuple[Any, ...], extras: dict[str, Any]) -> None:
+    """`add` of a step whose flag stops windows, and doesn't end its episode."""
+    writer._writer.write("add", step, extras, 0, None, np.zeros(1, np.uint8))
+
+
+def steps_as_added(buffer: Buffer, ids: Array) -> tuple[dict[str, Any], Array | None]:
+    """The steps' fields, and the `ends` with which to write them if their flags don't tell all."""
+    values, ends = read_stored(buffer._core.require(), ids)
+    is_flagged = values["terminated"] | values["truncated"]
+    ends = np.where(is_flagged, ends & (_kernel.IS_LAST | _kernel.LACKS_NEXT_OBS), np.uint8(0))
+    return values, ends if (ends[is_flagged] != _kernel.IS_LAST).any() else None
+
+
+def count_drawable(buffer: Buffer, needs_next_obs: bool, episodes: bool) -> int:
+    storage = buffer._core.if_built()
+    return storage.store.count_drawable(needs_next_obs, episodes) if storage else 0
 
 
 def wait_for_saves(buffer: Buffer) -> None:

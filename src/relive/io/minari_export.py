@@ -118,7 +118,9 @@ def to_minari(buffer: Buffer, dataset_id: str, **dataset_options: Unpack[MinariO
             f"Minari can't recover the env: these wrappers don't record their arguments: {lost}"
         )
     counts = int(dataset.storage.total_steps), int(dataset.storage.total_episodes)
-    return Report(*counts, {}, (*notes, *jpeg_notes(dataset)))
+    left_out = len(buffer) - counts[0]
+    dropped = {"last rows with no next observation": left_out} if left_out > 0 else {}
+    return Report(*counts, dropped, (*notes, *jpeg_notes(dataset)))
 
 
 def free_folder(dataset_id: str) -> Path:
@@ -179,8 +181,9 @@ def _unbroken_episodes(buffer: Buffer) -> Iterator[Batch]:
     Minari keeps T + 1 observations, so it can't hold such a jump within an episode.
     """
     for steps in _episodes(buffer, "exporting"):
+        steps = steps if steps.weight[-1] else steps[:-1]  # that last row has no next_obs
         splits = np.flatnonzero(_jumps(steps, "obs")) + 1
-        for start, end in pairwise([0, *splits, steps.size]):
+        for start, end in pairwise([0, *splits, steps.size] if steps.size else []):
             yield steps[start:end]
 
 

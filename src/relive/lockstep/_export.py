@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from relive import _kernel
-from relive._core.saved import SavedSteps
+from relive._core.saved import SavedSteps, pack_ends
 from relive._core.storage import Storage
 from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
@@ -99,8 +99,7 @@ def _runs(
             values,
             streams[first : first + length],
             backward & Backward.IS_FIRST != 0,
-            is_last,
-            is_last & (backward & Backward.IS_CUT != 0),
+            pack_ends(is_last, is_last & (backward & Backward.IS_CUT != 0)),
             None if packed is None else _for_the_kernel(packed.astype(FLOAT64), floor),
         )
 

@@ -52,6 +52,7 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
         columns = _read_columns(xp, spec, buffer, np.arange(added - size, added), slots)
         _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
         step_info = [a.view(dtype) for a, dtype in zip(arrays, LINKS.values(), strict=True)]
+        _refuse_marks(buffer, snapshot.marks(added - size, added), step_info)
         own = snapshot.kept_streams().reshape(-1, 3).tolist()
         values, is_explicit = np.ones(size), np.ones(size, bool)
         if buffer.sampler._has_priorities:
@@ -97,6 +98,19 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
     )
     counts = {"added": added, "size": size, "completed": saved.completed}
     return state, branched(core.lineage, counts)
+
+
+def _refuse_marks(buffer: Buffer, marks: list[Array], step_info: list[Array]) -> None:
+    _, is_retired, lacks_next_obs = marks
+    _, terminated, truncated, _, is_last, _ = step_info
+    for what, is_found in {
+        "max_uses": buffer._core.settings.max_uses,
+        "retired steps": is_retired.any(),
+        "last rows with no next_obs": lacks_next_obs.any(),
+        "flags in mid-episode": ((terminated | truncated) > is_last).any(),
+    }.items():
+        if is_found:
+            raise ValueError(f"a lockstep buffer can't hold {what}. Use Buffer(device=...) instead")
 
 
 def _read_columns(

@@ -9,7 +9,7 @@ from relive._util import arguments
 
 
 class Sampler(ABC):
-    """Not for subclassing: to draw by another rule, choose ids and call `Buffer.get`."""
+    """Not for subclassing: to draw by another rule, use `Buffer.draw_by`."""
 
     _has_priorities: ClassVar[bool] = False
 

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from relive import _kernel
 from relive._combine import join_rows
+from relive._core.outputs import Rows
 from relive._core.storage import Storage
 from relive._util.casting import Array
 from relive._util.nests import Nest
@@ -26,12 +28,12 @@ class View(ABC):
     draws_episodes: ClassVar[bool] = False  # uniformly, and not through the buffer's sampler
 
     @abstractmethod
-    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
+    def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
         """Builds a batch's arrays. A read that fails must take back its draws.
 
         Args:
             storage: Of the buffer that is read.
-            rows: How many steps the sampler is to draw, or the ids of the steps to take.
+            rows: The steps to draw or to take. Hand it to a read of the storage as it is.
             beta: The exponent of the importance weights.
 
         Returns:
@@ -53,6 +55,24 @@ class View(ABC):
     def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
         """Returns the least bytes that `count` rows take, or refuses a batch that is too large."""
         return check_batch_size(count, sum(field_bytes.values()))
+
+    def fetches(self, name: str) -> bool:
+        """Whether a batch has any of this field or extra."""
+        return True
+
+    def per_row(self, values: Values, weights: Array) -> Array:
+        """A value for each drawn step or episode, in the shape of the batch's `weight`."""
+        return weights
+
+    @property
+    def needs_next_obs(self) -> bool:
+        """Whether a last row that is no transition is absent from this view."""
+        return self.fetches("next_obs")
+
+    @property
+    def needs(self) -> _kernel.Needs:
+        """What a step must have, to be drawn for this view."""
+        return _kernel.Needs(self.needs_next_obs, None, self.draws_episodes)
 
     @property
     def follows_links(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from relive import _kernel
+from relive._core.outputs import Rows
 from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import Array
@@ -42,16 +43,15 @@ class WholeEpisodes(OfWindows):
     def __post_init__(self) -> None:
         self._set_options(replace=arguments.boolean("replace", self.replace))
 
-    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
-        """An id stands for the stored part of its episode."""
+    def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
+        """A mere id stands for the stored part of its episode."""
 
         def read() -> Values:
-            if isinstance(rows, int):
-                most = self._max_steps(storage)
-                ids, lengths = storage.store.draw_episode_ids(rows, self.replace, most)
-            else:
-                ids, lengths = steps_of_episodes(storage, rows)
-            return expect_stored(lambda: self.windows.read(storage, ids, 0.0)) | {_LENGTHS: lengths}
+            ids, lengths, uses = self._pick(storage, rows, lists_steps=True)
+            values = expect_stored(lambda: self.windows.read(storage, ids, 0.0))
+            if len(uses):
+                values |= storage.deliver({"uses": uses})
+            return values | {_LENGTHS: lengths}
 
         return retry_if_evicted(storage, read)
 
@@ -69,19 +69,26 @@ class WholeEpisodes(OfWindows):
         lengths: Array = values[_LENGTHS]
         return lengths
 
+    def per_row(self, values: Values, weights: Array) -> Array:
+        return weights.repeat(values[_LENGTHS])
+
     @property
     def draws_distinct_episodes(self) -> bool:
         return not self.replace
 
-    def _max_steps(self, storage: Storage) -> int:
-        step_bytes = self.windows.bytes_per_step(storage.schema._field_bytes())
-        return _kernel.MAX_BATCH_BYTES // (step_bytes + OTHER_BYTES_PER_STEP)
+    def _pick(self, storage: Storage, rows: Rows, lists_steps: bool) -> tuple[Array, Array, Array]:
+        """The episodes' steps or only their first ones, their lengths, and their steps' uses.
 
-
-def steps_of_episodes(storage: Storage, ids: Array) -> tuple[Array, Array]:
-    """The stored steps of each id's episode, end to end, and how many each episode has."""
-    episodes = [storage.store.episode_ids(id) for id in ids.tolist()]
-    return np.concatenate(episodes), np.array([len(steps) for steps in episodes], np.int64)
+        The uses are empty unless this is a draw under `max_uses`.
+        """
+        if isinstance(rows, np.ndarray):
+            ids, lengths = _kernel.episode_steps(storage.store, rows, False)
+            return ids if lists_steps else ids[offsets_of(lengths)[:-1]], lengths, ids[:0]
+        step_bytes = self.windows.wanted.bytes_per_step(storage.field_bytes)
+        most = _kernel.MAX_BATCH_BYTES // (step_bytes + OTHER_BYTES_PER_STEP)
+        return _kernel.pick_episodes(
+            storage.store, rows, self.needs_next_obs, self.replace, most, lists_steps
+        )
 
 
 def _without_lengths(values: Values) -> Values:

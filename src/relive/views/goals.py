@@ -23,6 +23,10 @@ class GoalLocation:
         """The goals in rows of `self.field`."""
         return rows[:, self.columns] if self.key is None else rows
 
+    def lies_in(self, obs: Nest) -> bool:
+        """Whether a batch of observations has the goals, which `fields=` may have left out."""
+        return self.key is None or self.key in obs
+
     def within(self, obs: Nest) -> Nest:
         """A view of the goals in a batch of observations."""
         return obs[:, self.columns] if self.key is None else obs[self.key]

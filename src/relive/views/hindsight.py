@@ -9,15 +9,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from relive import _kernel
-from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.outputs import Output, OutputKind, Rows, RowSet
 from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, Array, cast
 from relive._util.nests import Nest, map_leaves
 from relive.views.base import Values
 from relive.views.goals import GoalLocation, locate_goals
-from relive.views.plans import Names, is_from_last_step, outputs_for
+from relive.views.plans import batch_plan, is_from_last_step, outputs_for
 from relive.views.retry import expect_stored, retry_if_evicted
+from relive.views.wanted import Wanted
 from relive.views.windows import Windows, checked_result, checked_rewards, plan_with_rewards
 
 GoalFunction: TypeAlias = Callable[[Array, Array, dict[str, Any]], Any]
@@ -80,14 +81,23 @@ class Relabelled(Windows):
         """It goes round the constructor, which would check the windows' options a second time."""
         if not isinstance(hindsight, Hindsight):
             raise TypeError(f"hindsight must be a relive.Hindsight, got {hindsight!r}")
+        if windows.offsets:
+            raise ValueError(
+                "offsets can't go with hindsight, whose goal fits only one window. Take goals at "
+                "a distance with buffer.shift"
+            )
         view = cls.__new__(cls)
         vars(view).update(vars(windows), hindsight=hindsight)
         return view
 
-    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
+    def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
         fitted = storage.prepared(id(self.hindsight), lambda: _fit(self.hindsight, storage.fields))
         relabeller = _Relabeller(storage, self, *fitted)
         return retry_if_evicted(storage, lambda: storage.deliver(relabeller.read(rows, beta)))
+
+    @property
+    def needs_next_obs(self) -> bool:
+        return True
 
     @property
     def follows_links(self) -> bool:
@@ -116,17 +126,17 @@ class _Relabeller:
     desired: GoalLocation
     rule: _kernel.GoalRule
 
-    def read(self, rows: int | Array, beta: float) -> Values:
+    def read(self, rows: Rows, beta: float) -> Values:
         view, hindsight = self.view, self.hindsight
         goals_at = self.achieved.key, self.desired.key, hindsight.terminated_fn is not None
-        read = self.storage.reader(_plan, view.fields, view.gamma is not None, *goals_at)
+        read = self.storage.reader(_plan, view.wanted, *goals_at, needs_next_obs=True)
         both = read(rows, view.n_step, view.gamma or 0.0, beta, self.rule)
         values: Values = both[0]
         parts = self.storage.to_host(both[1])
 
         # A "row" is one of the batch, and an "entry" is one step of one row's window.
         relabelled, rewards, lengths = values["relabelled"], values["reward"], values["steps"]
-        one_step = len(rewards) == len(lengths)
+        one_step = view.n_step == 1 and len(rewards) == len(lengths)
         changed = relabelled if one_step else relabelled.repeat(lengths)
         achieved, goals = self.achieved.select(parts["achieved"]), self._as_goals(parts["goals"])
         kept = None
@@ -144,7 +154,7 @@ class _Relabeller:
             self._fetch_last_steps(values, shortened, parts["id"][last_entries[shortened]])
         row_goals = self._as_goals(parts["row_goals"])
         for name in ("obs", "next_obs"):
-            if name in values:
+            if name in values and self.desired.lies_in(values[name]):
                 self.storage.overwrite(self.desired.within(values[name]), relabelled, row_goals)
         return values
 
@@ -188,28 +198,26 @@ class _Relabeller:
         terminated[row_of[reached]] = True
         truncated &= steps == lengths
         if self.view.gamma is not None:
-            values["discount"][:] = self.view.gamma**steps * ~terminated
+            discounts = self.view.gamma**steps * ~terminated
+            np.copyto(values["discount"], discounts, "same_kind", where=values["relabelled"])
         kept: Array = offsets < steps[row_of]
         return kept
 
     def _fetch_last_steps(self, values: Values, rows: Array, ids: Array) -> None:
         """Replaces `next_obs` and the like in rows whose window now ends sooner, at `ids`."""
-        names = tuple(filter(is_from_last_step, values))
-        read = self.storage.reader(_plan_of_last_steps, names)
+        read = self.storage.reader(_plan_of_last_steps, self.view.wanted)
         fetched = expect_stored(lambda: read(ids, 1, 0.0, 0.0, None))
         map_leaves(lambda new, old: self.storage.set_rows(old, rows, new), fetched, values)
 
 
-def _plan(
-    storage: Storage, names: Names, with_discount: bool, achieved: Key, desired: Key, may_end: bool
-) -> Nest:
+def _plan(storage: Storage, wanted: Wanted, achieved: Key, desired: Key, may_end: bool) -> Nest:
     """The batch's arrays, and beside them the goals and extras that relabelling needs."""
     fields = storage.fields
 
     def part(key: Key) -> Any:
         return fields["next_obs"] if key is None else fields["next_obs"][key]
 
-    values = plan_with_rewards(storage, names, with_discount)
+    values = plan_with_rewards(storage, wanted)
     values["relabelled"] = Output(RowSet.GOAL, OutputKind.VALID)
     parts = {
         "row_goals": Output(RowSet.GOAL, part(achieved)),
@@ -227,5 +235,6 @@ def _plan(
     return values, parts
 
 
-def _plan_of_last_steps(storage: Storage, names: tuple[str, ...]) -> Nest:
-    return {name: outputs_for(RowSet.FIRST, storage.fields[name]) for name in names}
+def _plan_of_last_steps(storage: Storage, wanted: Wanted) -> Nest:
+    plan = batch_plan(storage, wanted)
+    return {name: plan[name] for name in filter(is_from_last_step, plan)}

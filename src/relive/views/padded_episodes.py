@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from relive._core.outputs import Rows
 from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import Array, is_tensor
 from relive._util.nests import leaves, map_leaves
 from relive.ragged import Ragged, offsets_of, spread
 from relive.views.base import Values, View
-from relive.views.episodes import WholeEpisodes, steps_of_episodes
+from relive.views.episodes import WholeEpisodes
 from relive.views.hindsight import Relabelled
 from relive.views.plans import check_batch_size
 from relive.views.retry import expect_stored, retry_if_evicted
@@ -31,7 +32,7 @@ class PaddedEpisodes(WholeEpisodes):
         if self.length is not None:
             self._set_options(length=arguments.integer("length", self.length))
 
-    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
+    def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
         return retry_if_evicted(storage, partial(self._read_once, storage, rows))
 
     def join(self, parts: Sequence[Values], rows: Array) -> Values:
@@ -45,16 +46,14 @@ class PaddedEpisodes(WholeEpisodes):
     def steps_in_rows(self, values: Values) -> Array:
         return View.steps_in_rows(self, values)
 
+    def per_row(self, values: Values, weights: Array) -> Array:
+        return weights
+
     def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
         return self.windows.check_size(count * (self.length or 1), field_bytes)
 
-    def _read_once(self, storage: Storage, rows: int | Array) -> Values:
-        if isinstance(rows, int):
-            most = self._max_steps(storage)
-            first_ids, lengths = storage.store.draw_episode_starts(rows, self.replace, most)
-        else:
-            ids, lengths = steps_of_episodes(storage, rows)
-            first_ids = ids[offsets_of(lengths)[:-1]]
+    def _read_once(self, storage: Storage, rows: Rows) -> Values:
+        first_ids, lengths, uses = self._pick(storage, rows, lists_steps=False)
         longest = int(lengths.max())
         if self.length is not None and longest > self.length:
             raise ValueError(
@@ -64,6 +63,8 @@ class PaddedEpisodes(WholeEpisodes):
         sequences = Sequences(self.windows, self.length or longest)
         values = expect_stored(lambda: sequences.read(storage, first_ids, 0.0))
         values.pop("probability", None)  # the sampler had no part in the draw
+        if len(uses):
+            values |= storage.deliver({"uses": uses[offsets_of(lengths)[:-1]]})
         if isinstance(self.windows, Relabelled):
             self._relabel(storage, values)
         return values
@@ -75,13 +76,15 @@ class PaddedEpisodes(WholeEpisodes):
         steps = expect_stored(lambda: self.windows.read(storage, ids[places], 0.0))
         values["relabelled"] = values["valid"] & False
 
+        per_episode = {"weight", "uses"} if storage.settings.max_uses else {"weight"}
+
         def put(sequences: Any, source: Any) -> None:
             count, width, *shape = sequences.shape
             if not isinstance(sequences, Ragged):
                 sequences = sequences.reshape(count * width, *shape)
             storage.set_rows(sequences, places, source)
 
-        for key in values.keys() & steps.keys() - {"weight"}:
+        for key in values.keys() & steps.keys() - per_episode:
             map_leaves(put, values[key], steps[key])
 
 

@@ -7,14 +7,15 @@ from typing import Any, Literal
 import numpy as np
 
 from relive import _kernel
-from relive._core.outputs import Output, OutputKind, RowSet
+from relive._core.outputs import Output, OutputKind, Rows, RowSet
 from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import BOOL, FLOAT64, Array, cast, same_but_for_unit_axes, to_array
-from relive._util.nests import Nest, map_leaves
+from relive._util.nests import Nest, at_path, map_leaves
 from relive.views.base import Values
-from relive.views.plans import Names, Plan
+from relive.views.plans import Plan
 from relive.views.retry import retry_if_evicted
+from relive.views.wanted import Wanted, field_of
 from relive.views.windows import OfWindows
 
 
@@ -43,29 +44,34 @@ class Sequences(OfWindows):
                 'align="arrival" can\'t go with n_step: its rows look back at the one step that '
                 "led to an observation, and a window looks ahead"
             )
-        if "next_obs" in (self.windows.fields or ()):
+        if "next_obs" in map(field_of, self.windows.fields or ()):
             raise ValueError("fields: arrival rows have no 'next_obs', since that is their 'obs'")
 
-    def read(self, storage: Storage, rows: int | Array, beta: float) -> Values:
-        windows, is_arrival = self.windows, self.align == "arrival"
-        plan = _plan, windows.plan, windows.fields, windows.gamma is not None, is_arrival
-        shape = _kernel.SequenceShape(
-            self.burn_in, self.length, self.cross_episodes, self.pad, is_arrival
-        )
-        request = rows, windows.n_step, windows.gamma or 0.0, beta, shape
+    def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
+        windows, needs_next_obs = self.windows, self.needs_next_obs
+        plan = _plan, windows.plan, windows.wanted, self.align == "arrival"
+        request = rows, windows.n_step, windows.gamma or 0.0, beta, self._shape()
         if windows.reward_transform is None:
-            values: Values = storage.batch_reader(*plan)(*request)
+            values: Values = storage.batch_reader(*plan, needs_next_obs=needs_next_obs)(*request)
             return values
 
         def read_transformed() -> Values:
-            values = storage.reader(*plan)(*request)
-            windows.transform_padded(values)
+            values = storage.reader(*plan, needs_next_obs=needs_next_obs)(*request)
+            windows.sum_rewards(values)
             return storage.deliver(values)
 
         return retry_if_evicted(storage, read_transformed)
 
     def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
         return self.windows.check_size(count * (self.burn_in + self.length), field_bytes)
+
+    @property
+    def needs_next_obs(self) -> bool:
+        return self.align == "arrival" or self.windows.needs_next_obs
+
+    @property
+    def needs(self) -> _kernel.Needs:
+        return _kernel.Needs(self.needs_next_obs, None if self.pad else self._shape(), False)
 
     @property
     def follows_links(self) -> bool:
@@ -75,11 +81,14 @@ class Sequences(OfWindows):
     def why_unsplittable(self) -> str | None:
         return None if self.pad else "under pad=False a shard's share of a batch is unknown"
 
+    def _shape(self) -> _kernel.SequenceShape:
+        return _kernel.SequenceShape(
+            self.burn_in, self.length, self.cross_episodes, self.pad, self.align == "arrival"
+        )
 
-def _plan(
-    storage: Storage, of_rows: Plan, names: Names, with_discount: bool, is_arrival: bool
-) -> Nest:
-    plan = of_rows(storage, names, with_discount) | {
+
+def _plan(storage: Storage, of_rows: Plan, wanted: Wanted, is_arrival: bool) -> Nest:
+    plan = of_rows(storage, wanted) | {
         "valid": Output(RowSet.FIRST, OutputKind.VALID),
         "is_first": Output(RowSet.FIRST, OutputKind.IS_FIRST),
         "is_last": Output(RowSet.FIRST, OutputKind.IS_LAST),
@@ -88,10 +97,11 @@ def _plan(
     if is_arrival:
         plan.pop("next_obs", None)
     if is_arrival and "obs" in plan:
+        # The kernel fills an opening row from the other side of its step, which is `obs`.
+        fields = storage.fields
         plan["obs"] = map_leaves(
-            lambda after, before: Output(RowSet.FIRST, after, opening=before),
-            storage.fields["next_obs"],
-            storage.fields["obs"],
+            lambda output: Output(RowSet.FIRST, at_path(fields["next_obs"], output.what.path[1:])),
+            plan["obs"],
         )
     return plan
 

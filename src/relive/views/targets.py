@@ -14,12 +14,16 @@ def td_target(batch: Batch, next_value: Any) -> Any:
     `next_value` has that shape too: `(B,)`, or `(B, N)` for a vector reward, with a time axis for
     sequences. For a scalar reward it may end in an axis of size 1, as a critic's output does. Where
     `discount` is 0 the target is the reward, even if `next_value` is NaN or infinite there, as the
-    maximum over no legal actions is.
+    maximum over no legal actions is. The same holds for an agent of a joint step that isn't
+    `next_alive`.
 
     Raises:
         ValueError: `next_value` has any other shape, which would broadcast into a wrong target.
     """
     reward, discount = batch["reward"], batch["discount"]
+    alive = batch["next_alive"] if "next_alive" in batch else None  # noqa: SIM401 (quicker)
+    if alive is not None and reward.ndim == discount.ndim + 1 and _is_mask_of(alive, reward):
+        discount = discount[..., None] * alive
     if is_tensor(next_value) or is_tensor(reward):
         import torch
 
@@ -40,8 +44,13 @@ def td_target(batch: Batch, next_value: Any) -> Any:
         raise ValueError(f"discount: expected a value for each row of {shape}, got {rows}")
     if reward.ndim > discount.ndim:
         discount = discount[..., None]
-    elif given == (*shape, 1):
+    elif given == (*shape, 1) and batch["discount"].ndim == reward.ndim:
         next_value = next_value[..., 0]
     if tuple(next_value.shape) != shape:
         raise ValueError(f"next_value: expected the reward's shape {shape}, got {given}")
     return reward + discount * library.where(discount == 0, 0, next_value)
+
+
+def _is_mask_of(values: Any, reward: Any) -> bool:
+    """An extra of that name may be anything else."""
+    return getattr(values, "shape", None) == reward.shape and "bool" in str(values.dtype)

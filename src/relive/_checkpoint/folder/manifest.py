@@ -11,7 +11,7 @@ from relive._util import arguments
 from relive.errors import CheckpointError
 
 NAME = "relive-manifest.json"
-FORMAT, VERSION = "relive checkpoint folder", 1
+FORMAT, VERSION = "relive checkpoint folder", 2
 # A save's files begin with its token. Nothing else in a folder is ever touched.
 PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.relive-(steps|patch|state)")
 CLAIM_NAME = re.compile(r"[0-9a-f]{16}\.relive-claim")

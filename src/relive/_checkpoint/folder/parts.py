@@ -9,7 +9,7 @@ import numpy as np
 
 from relive._checkpoint.folder.manifest import Part
 from relive._checkpoint.manifest import Manifest
-from relive._checkpoint.members import FLAGS, LINKS, PRIORITIES, column_name, dictionary_name
+from relive._checkpoint.members import FLAGS, LINKS, MARKS, PRIORITIES, column_name, dictionary_name
 from relive._checkpoint.pieces import Member, Piece, require, write_pieces
 from relive._util.casting import INT64, UINT8, Array
 from relive._util.system import sync_file
@@ -28,7 +28,11 @@ def patch_members(manifest: Manifest) -> list[str]:
 
 
 def state_members(manifest: Manifest) -> list[str]:
-    return ["writer", "open_steps", *PRIORITIES, *map(dictionary_name, manifest.frame_fields)]
+    marks, dictionaries = (
+        MARKS if manifest.has_marks else {},
+        map(dictionary_name, manifest.frame_fields),
+    )
+    return ["writer", "open_steps", *PRIORITIES, *marks, *dictionaries]
 
 
 class PartWriter:

@@ -10,7 +10,7 @@ import numpy as np
 from relive._checkpoint.folder.manifest import MAX_STREAM_NAMES, FolderManifest, Part
 from relive._checkpoint.folder.parts import patch_members, read_pieces, state_members
 from relive._checkpoint.folder.reading import read_ids
-from relive._checkpoint.manifest import Manifest
+from relive._checkpoint.manifest import VERSION, Manifest
 from relive._core.saved import Base, Bases, StreamNames
 from relive._util.casting import INT64, Array
 from relive.errors import CheckpointError
@@ -41,6 +41,8 @@ def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
     if listing.streams > MAX_STREAM_NAMES // 2:  # names run out, since each load wastes some
         return Past()
     manifest = Manifest.from_document(listing.buffer)
+    if manifest.version != VERSION:  # its patches have other members
+        return Past()
 
     def ids_in(part: Part, members: list[str], name: str) -> Array:
         with (folder / part.name).open("rb") as file:
@@ -67,9 +69,15 @@ def _patches_to_keep(patches: list[Part]) -> int:
     return len(patches)
 
 
-def plan_segments(past: Past, stored: range, step_bytes: int) -> tuple[list[Part], list[range]]:
-    """The segments that stay, and the ids of each new one."""
-    kept, new = [part for part in past.segments if part.end > stored.start], []
+def plan_segments(
+    past: Past, stored: range, step_bytes: int, oldest_new_item: int
+) -> tuple[list[Part], list[range]]:
+    """The segments that stay, and the ids of each new one.
+
+    No patch can hold a ragged field, so all is written again from the oldest step with a new item.
+    """
+    kept, new = [part for part in past.segments if stored.start < part.end <= oldest_new_item], []
+    lacking = kept[-1].end if kept else stored.start
     if len(kept) > FEW_SEGMENTS:
         pairs = [range(max(one.first, stored.start), other.end) for one, other in pairwise(kept)]
         smallest = min(pairs, key=len)
@@ -77,5 +85,5 @@ def plan_segments(past: Past, stored: range, step_bytes: int) -> tuple[list[Part
             at = pairs.index(smallest)
             kept, new = kept[:at] + kept[at + 2 :], [smallest]
     most = max(int(LARGEST_SHARE * len(stored)) + 1, LARGE_ENOUGH_BYTES // step_bytes)
-    firsts = range(max(past.end, stored.start), stored.stop, most)
+    firsts = range(lacking, stored.stop, most)
     return kept, new + [range(first, min(first + most, stored.stop)) for first in firsts]

@@ -31,7 +31,8 @@ def write_parts(
             subject.on_begin()
             export = Export(subject.storage, snapshot, subject.lineage)
             stored = range(export.first, export.end)
-            kept, new = plan_segments(past, stored, export.step_bytes)
+            oldest_new_item = snapshot.oldest_new_item(past.base.epoch)
+            kept, new = plan_segments(past, stored, export.step_bytes, oldest_new_item)
             sweep = _Sweep(export, past, folder / token, files)
             with progress("saving", sum(map(len, new)) * export.step_bytes) as advance:
                 for part, run in read_early(sweep.runs(new), lambda pair: pair[1]):
@@ -87,7 +88,7 @@ class _Sweep:
         return PartWriter(self._files.enter_context(path.open("xb")), members, first, end)
 
     def _changes(self, first: int, end: int) -> Iterator[tuple[PartWriter, Run]]:
-        """Reads these steps' rewritten rows and their priorities, and then lets adds evict them."""
+        """Reads these steps' rewritten rows and their `state`, and then lets adds evict them."""
         export = self._export
         for run in export.rewritable(self._rewritten(first, min(end, self._past.end))):
             if not self.patches:
@@ -95,10 +96,10 @@ class _Sweep:
                 self.patches.append(self._new_part("patch", members, int(run["id"][0]), 0))
             self.patches[0].end = int(run["id"][-1]) + 1
             yield self.patches[0], run
-        priorities = export.priorities(first, end)
+        state = export.state(first, end)
         export.snapshot.release_before(end)
-        if priorities:
-            yield self.state, priorities
+        if state:
+            yield self.state, state
 
     def _rewritten(self, first: int, end: int) -> Array:
         """The ids from `first` to `end` that the new patch must hold.

@@ -7,6 +7,7 @@ import numpy as np
 
 from relive import Schema
 from relive._util.nests import map_leaves
+from relive.integrations._internal import add_in_mid_episode
 from relive.integrations.gymnasium.copies import map_nest
 from relive.integrations.gymnasium.recording import after_a_cut, as_next, writer_of
 from relive.integrations.pettingzoo.agents import (
@@ -33,6 +34,7 @@ class JointSteps:
     def __init__(self, agents: Agents, buffer: Any, env: Any) -> None:
         self._agents, self._buffer, self._env, self._writer = agents, buffer, env, writer_of(buffer)
         self._blanks = {name: map_leaves(_zeros, agents.fields[name]) for name in ("obs", "action")}
+        self._have_moved: set[Agent] = set()  # in this episode
         self._state_fields = {}
         if hasattr(env, "state_space"):
             schema = Schema.from_example(0, 0, state=env.state_space)
@@ -54,17 +56,17 @@ class JointSteps:
         next_alive = [agent in moves and not outcomes[agent].terminated for agent in agents.numbers]
         finished = {a for a, end in outcomes.items() if end.terminated or end.truncated}
         is_over = finished.issuperset(self._env.agents)  # some envs still list finished agents
-        self._writer.add(
-            self._by_agent(
-                "obs", {agent: percept.obs for agent, percept in before.percepts.items()}
-            ),
+        self._have_moved.update(moves)
+        goes_on = not is_over and self._must_stop_windows(outcomes)
+        values = (
+            self._by_agent("obs", {agent: seen.obs for agent, seen in before.percepts.items()}),
             self._by_agent("action", {agent: move.action for agent, move in moves.items()}),
             [rewards.get(agent, 0.0) for agent in agents.numbers],
-            self._by_agent(
-                "obs", {agent: percept.obs for agent, percept in after.percepts.items()}
-            ),
+            self._by_agent("obs", {agent: seen.obs for agent, seen in after.percepts.items()}),
             is_over and not any(next_alive),
-            is_over and any(next_alive),
+            goes_on or (is_over and any(next_alive)),
+        )
+        extras = dict(
             alive=np.array([agent in moves for agent in agents.numbers]),
             next_alive=np.array(next_alive),
             **before.state | self._infos(agents.obs_keys, before.percepts),
@@ -72,12 +74,29 @@ class JointSteps:
             **self._infos(agents.step_keys, outcomes),
             **attached,
         )
+        if goes_on:
+            add_in_mid_episode(self._writer, values, extras)
+        else:
+            self._writer.add(*values, **extras)
+
+    def _must_stop_windows(self, outcomes: dict[Agent, Outcome]) -> bool:
+        """Whether an agent is truncated while others go on, or comes back after it had left.
+
+        A window that went on would bootstrap the first from nothing, and give the second's earlier
+        life the rewards of its next.
+        """
+        present = set(self._env.agents)
+        staying = {a for a, end in outcomes.items() if not (end.terminated or end.truncated)}
+        surviving = {agent for agent, end in outcomes.items() if not end.terminated}
+        return bool(surviving - (staying & present) or (present & self._have_moved) - staying)
 
     def end_episodes(self) -> None:
         self._writer.end_episode()
+        self._have_moved.clear()
 
     def cut_episodes(self) -> None:
         self._writer = after_a_cut(self._writer, self._buffer)
+        self._have_moved.clear()
 
     def close(self) -> None:
         self._writer.close()

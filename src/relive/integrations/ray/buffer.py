@@ -50,6 +50,7 @@ _REFUSED = {
     "shared": "each shard has a single process",
     "device": "batches travel as NumPy arrays. Use batches(device=...)",
     "when_full": "a shard would refuse a chunk long after its adds have returned",
+    "max_uses": "shards draw spare rows, which would use up steps that nobody gets",
     "limit": "a shard that waited would block the calls that it waits for",
 }
 
@@ -264,17 +265,20 @@ class RemoteBuffer(Source[Array], RemoteWriting):
     def _mark_draws(self) -> DrawMark:
         return DrawMark(self._sharded_sampler.mark())
 
-    def _update(self, ids: Array, values: dict[str, Nest], terminated: Array | None) -> int:
+    def _update(self, ids: Array, values: dict[str, Nest]) -> int:
         self._require_issued(ids)
         if (schema := self.schema) is None:
             return 0
         # Cast here, as a buffer would: a shard may lack the values' classes, or their device.
         fields = {name: schema.fields[name] for name in values}
         values = map_leaves(convert_step(fields, values, ids.shape).get, fields)
-        if terminated is not None:
-            self._check_terminations(ids, terminated)  # before any shard has changed
-            values["terminated"] = terminated
+        if values.keys() & {"terminated", "truncated"}:
+            self.flush()  # steps that wait here may continue the episode
         return self._cluster.update("update", ids, values)
+
+    def _retire(self, ids: Array) -> int:
+        self._require_issued(ids)
+        return self._cluster.update("retire", ids, {})
 
     def _update_priorities(self, ids: Array, errors: Array) -> int:
         self._require_issued(ids)
@@ -287,10 +291,6 @@ class RemoteBuffer(Source[Array], RemoteWriting):
     def _require_issued(self, ids: Array) -> None:
         if (unknown := self._never_issued(ids)).any():
             raise ValueError(f"id {ids[unknown].flat[0]} was never issued by this buffer")
-
-    def _check_terminations(self, ids: Array, terminated: Array) -> None:
-        self.flush()  # steps that wait here may continue the episode
-        self._cluster.call_shards("check_ends", ids, terminated)
 
     def _refuse_priorities(self, feature: str) -> None:
         self.sampler._require_priorities(feature)

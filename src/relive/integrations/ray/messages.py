@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     priorities: Array  # NaN where none was given
     ends: dict[int, list[int | None]]  # the streams whose episodes end before each row
     is_last: bool
+    row_ends: Array | None = None  # where some row's flags don't tell how it ends
 
 
 class ShardStatus(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from relive import Buffer
 from relive._util.casting import Array
-from relive.integrations._internal import STEP_KEYS
+from relive.integrations._internal import steps_as_added
 from relive.integrations.ray.cluster import Cluster
 from relive.integrations.ray.messages import Chunk
 
@@ -103,10 +103,11 @@ class Outbox:
                 if stream is None or (stream + self._writer_id) % shards == shard:
                     ends.setdefault(int(rows.searchsorted(row)), []).append(stream)
             if len(rows) or ends or draft.is_last:
-                batch = staging.get(ids[rows])
-                columns = {key: batch[key] for key in (*STEP_KEYS, *staging.schema.extras)}
+                columns, row_ends = steps_as_added(staging, ids[rows])
                 contents = staging.schema, columns, streams[rows], priorities[rows], ends
-                chunks[shard] = Chunk(self._writer_id, draft.number, *contents, draft.is_last)
+                chunks[shard] = Chunk(
+                    self._writer_id, draft.number, *contents, draft.is_last, row_ends
+                )
         return chunks
 
     def _gather(self, draft: Draft) -> tuple[Array, Array, Array, list[tuple[int, int | None]]]:

@@ -28,7 +28,7 @@ from relive import (
 )
 from relive._combine import IdCodec
 from relive._util.casting import Array
-from relive.integrations._internal import options_of, settle_schema
+from relive.integrations._internal import STEP_KEYS, count_drawable, options_of, settle_schema
 from relive.integrations.ray.ledger import Ledger, Recent
 from relive.integrations.ray.messages import (
     ID_BITS,
@@ -167,9 +167,6 @@ class Shard:
             self._ledger.stale += stale
         return int(self._updates[call])
 
-    def check_ends(self, ids: Array, terminated: Array) -> None:
-        self._buffer._check_terminations(self._own_ids(ids)[0], terminated)
-
     def _mark(self, draw: int) -> None:
         if self._last_draw[0] != draw:
             self._last_draw = draw, self._buffer._mark_draws().undo
@@ -238,12 +235,7 @@ class Shard:
                 for stream in chunk.ends.get(start, ()):
                     writer.end_episode(stream)
                 if start < size:
-                    rows = slice(start, end)
-                    writer.add_batch(
-                        **Batch(chunk.columns)[rows],
-                        streams=chunk.streams[rows],
-                        priority=chunk.priorities[rows] if given[start] else None,
-                    )
+                    _add_rows(writer, chunk, slice(start, end), given[start])
         except Exception:
             self._writers.pop(chunk.writer_id).close()  # no window may bridge the lost steps
             raise
@@ -253,7 +245,7 @@ class Shard:
     def _draw_part(self, view: View, count: int, distinct: bool, batches: int) -> ShardDraw:
         buffer, sampler = self._buffer, self._buffer.sampler
         by_episode = view.draws_episodes or isinstance(sampler, PerEpisode)
-        total = buffer.num_episodes if by_episode else len(buffer)
+        total = count_drawable(buffer, view.needs_next_obs, by_episode)
         count = min(count, total or 1) if distinct else count
         try:
             # Each batch is a draw of its own, since steps are spread out or distinct within a draw.
@@ -274,3 +266,13 @@ class Shard:
     def _with_global_ids(self, values: Values) -> Values:
         IdCodec(self._shards, self._restarts << ID_BITS).encode(values, self._number)
         return values
+
+
+def _add_rows(writer: Writer, chunk: Chunk, rows: slice, have_priorities: bool) -> None:
+    columns = dict(Batch(chunk.columns)[rows])
+    streams, priority = chunk.streams[rows], chunk.priorities[rows] if have_priorities else None
+    if chunk.row_ends is None:
+        writer.add_batch(**columns, streams=streams, priority=priority)
+    else:
+        values = tuple(columns.pop(key) for key in STEP_KEYS)
+        writer._writer.write("add_batch", values, columns, streams, priority, chunk.row_ends[rows])

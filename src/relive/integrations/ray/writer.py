@@ -13,7 +13,7 @@ import ray
 
 from relive import Buffer, Prioritized, Schema, Uniform
 from relive._util import arguments
-from relive._util.casting import to_array, to_ids
+from relive._util.casting import Array, to_array, to_ids
 from relive._util.closing import Closing
 from relive._util.nests import leaves
 from relive.integrations.ray.cluster import Cluster
@@ -37,9 +37,17 @@ class Sender:
         self._rows_per_chunk, self._has_items = CHUNK_ROWS, False
 
     def write(
-        self, method: Method, values: tuple[Any, ...], extras: Any, streams: Any, priority: Any
+        self,
+        method: Method,
+        values: tuple[Any, ...],
+        extras: Any,
+        streams: Any,
+        priority: Any,
+        ends: Array | None = None,
     ) -> None:
         def add(staging: Buffer) -> Any:
+            if ends is not None:
+                return staging._writer.write(method, values, extras, streams, priority, ends)
             if method == "add_batch":
                 return staging.add_batch(*values, streams=streams, priority=priority, **extras)
             return getattr(staging, method)(*values, stream=streams, priority=priority, **extras)

@@ -5,8 +5,8 @@ from relive.samplers.base import Sampler
 
 
 @dataclass(frozen=True)
-class Kept(Sampler):
-    """The private sampler of an archive's ring, which draws every step of a whole episode alike."""
+class Oldest(Sampler):
+    """Draws the oldest steps that aren't retired, in order. With `max_uses=1` it is a queue's."""
 
     def _factory(self) -> _kernel.SamplerFactory:
-        return _kernel.kept()
+        return _kernel.oldest()

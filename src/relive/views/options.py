@@ -1,0 +1,49 @@
+"""The views that the public methods' options stand for."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Literal
+
+from relive.views.base import View
+from relive.views.hindsight import Hindsight, Relabelled
+from relive.views.sequences import Sequences
+from relive.views.wanted import Offsets, field_names, offset_pairs
+from relive.views.windows import RewardTransform, Windows
+
+# Checking the options would take a fifth of a small draw's time.
+_cached_windows = lru_cache(maxsize=64)(Windows)
+
+
+def windows_view(
+    n_step: int = 1,
+    gamma: float | None = None,
+    hindsight: Hindsight | None = None,
+    reward_transform: RewardTransform | None = None,
+    fields: Iterable[str] | None = None,
+    offsets: Offsets | None = None,
+) -> Windows:
+    """The view of n-step windows, which `sample` and `get` read, and other views build on."""
+    names = None if fields is None else field_names(fields)
+    pairs = () if offsets is None else offset_pairs(offsets)
+    # Only Python's own numbers may key the cache: a tensor can change, and keep its hash.
+    if reward_transform is None and type(n_step) is int and (gamma is None or type(gamma) is float):
+        windows = _cached_windows(n_step, gamma, None, names, pairs)
+    else:
+        windows = Windows(n_step, gamma, reward_transform, names, pairs)
+    return windows if hindsight is None else Relabelled.of(windows, hindsight)
+
+
+def view_of(
+    *,
+    length: int | None = None,
+    burn_in: int = 0,
+    cross_episodes: bool = False,
+    pad: bool = True,
+    align: Literal["departure", "arrival"] = "departure",
+    **of_windows: Any,
+) -> View:
+    """The view of the options of `sample` or, with a `length`, of `sample_sequences`."""
+    windows = windows_view(**of_windows)
+    if length is None:
+        return windows
+    return Sequences(windows, length, burn_in, cross_episodes, pad, align)
