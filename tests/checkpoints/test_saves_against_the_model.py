@@ -12,8 +12,9 @@ from hypothesis.stateful import rule, run_state_machine_as_test
 
 import relive
 from relive._checkpoint.export import Export
+from support.changes import has_priorities
 from support.helpers import use_small_pieces
-from support.machine import PLACEMENT, BufferMachine, has_priorities
+from support.machine import PLACEMENT, BufferMachine
 from support.storage_machines import FrameMachine, OnDevice, WithItems
 from support.systems import CAN_SHARE
 
@@ -37,8 +38,13 @@ class Saving(BufferMachine):
         changes = [lambda: self.add(writer, stream, event, None, False)] * 4
         changes += [lambda: self.end_episode(writer, stream), lambda: self.replace_writer(True)]
         if self.model.stored:
-            changes += [lambda: self.update(rng.choice(["cost", "reward"]))] * 3
-            changes += [lambda: self.terminate(stream, True), lambda: self.drop(1, False)]
+            changes += [lambda: self.update(rng.choice(["cost", "reward", "action"]))] * 3
+            flags = {str(rng.choice(["terminated", "truncated"])): rng.random() < 0.7}
+            changes += [lambda: self.set_flags(stream, rng.choice(["last", "anywhere"]), flags)]
+            changes += [lambda: self.drop(1, False), lambda: self.retire(1)]
+            changes += [lambda: self.sample(2, 1, 1.0, False)]
+            changes += [lambda: self.add_a_last_row(writer, stream, False, 1)]
+            changes += [self.update_items] if isinstance(self, WithItems) else []
             if has_priorities(self):
                 changes += [lambda: self.update_priorities(rng.integers(1, 9, 5).tolist())] * 2
         changes[rng.integers(len(changes))]()
@@ -94,8 +100,8 @@ class Device(Saving, OnDevice):
 )
 def test_saves_hold_what_the_model_held(machine, monkeypatch):
     use_small_pieces(monkeypatch, 400)
-    priorities = Export.priorities  # every run asks for them, so the changes get ahead of it
-    monkeypatch.setattr(Export, "priorities", lambda *call: time.sleep(3e-4) or priorities(*call))
+    state = Export.state  # every run asks for it, so the changes get ahead of the save
+    monkeypatch.setattr(Export, "state", lambda *call: time.sleep(3e-4) or state(*call))
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     examples = settings.default.max_examples // 4
     run_state_machine_as_test(machine, settings=settings(max_examples=examples))

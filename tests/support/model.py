@@ -63,10 +63,19 @@ class Step:
     priority: float = 1.0
     given: bool = False  # by the user
     had_nothing_to_inherit: bool = False
+    lacks_next_obs: bool = False
+    retired: bool = False  # by the user
+    uses: int = 0
+
+    @property
+    def is_absent(self):
+        """From a read that returns `next_obs`."""
+        return self.lacks_next_obs and not self.values["terminated"]
 
 
 class Model:
-    def __init__(self, capacity, check_continuity=True, eps=0.0, floor=0.0):
+    def __init__(self, capacity, check_continuity=True, eps=0.0, floor=0.0, max_uses=None):
+        self.max_uses = max_uses
         self.capacity, self.check_continuity = capacity, check_continuity
         self.eps, self.floor = eps, floor
         self.steps = []
@@ -83,6 +92,8 @@ class Model:
         return len({step.episode for step in self.steps if step.episode.ended})
 
     def add(self, stream_name, values, priority=None):
+        if lacks_next_obs := values["next_obs"] is None:
+            values = values | {"next_obs": values["obs"]}
         stream = self.streams.setdefault(stream_name, [])
         previous = stream[-1] if stream and not stream[-1].episode.ended else None
         # An evicted step can't be compared with, so the flags decide.
@@ -94,6 +105,7 @@ class Model:
         self.tail = max(self.tail, len(self.steps) + 1 - self.capacity)
 
         step = Step(len(self.steps), values, stream, previous.episode if previous else Episode())
+        step.lacks_next_obs = lacks_next_obs
         counted = [s.priority for s in self.stored if s.given or s.had_nothing_to_inherit]
         if any(s.given for s in self.stored) and max(counted) > 0:
             step.priority = max(counted)
@@ -133,16 +145,66 @@ class Model:
             step.priority, step.given = max(abs(error) + self.eps, self.floor), True
         return len(applied)
 
-    def probabilities(self, sampler):
-        masses = {s.id: s.priority**sampler.alpha if s.priority else 0.0 for s in self.stored}
+    def retire(self, ids):
+        steps = {self.steps[id] for id in ids if id >= self.tail}
+        count = sum(self.allows(step, needs_next_obs=False) for step in steps)
+        for step in steps:
+            step.retired = True
+        return count
+
+    def allows(self, step, needs_next_obs=True):
+        is_used_up = self.max_uses is not None and step.uses >= self.max_uses
+        return not (step.retired or is_used_up or (needs_next_obs and step.is_absent))
+
+    def probabilities(self, sampler, needs_next_obs=True):
+        allowed = [step for step in self.stored if self.allows(step, needs_next_obs)]
+        masses = dict.fromkeys((step.id for step in self.stored), 0.0)
+        masses |= {step.id: step.priority**sampler.alpha for step in allowed if step.priority}
         if isinstance(sampler, relive.RankPrioritized):
-            ranked = sorted(self.stored, key=lambda step: (step.priority, step.id), reverse=True)
+            ranked = sorted(allowed, key=lambda step: (step.priority, step.id), reverse=True)
             masses |= {step.id: rank**-sampler.alpha for rank, step in enumerate(ranked, 1)}
         total = sum(masses.values())
         return {id: mass / total if total else 0.0 for id, mass in masses.items()}
 
-    def window(self, id, n_step):
-        return [step.values for step in self.steps[id].episode.steps if step.id >= id][:n_step]
+    def as_read(self, step, needs_next_obs=True):
+        """The step before an absent one is read as truncated."""
+        last = step.episode.steps[-1]
+        is_before = needs_next_obs and last.is_absent and step.episode.steps[-2:-1] == [step]
+        if is_before and not step.values["terminated"]:
+            return step.values | {"truncated": np.True_}
+        return step.values
+
+    def window(self, id, n_step, needs_next_obs=True):
+        window = []
+        for step in self.steps[id].episode.steps:
+            if step.id >= id:
+                window.append(values := self.as_read(step, needs_next_obs))
+                if len(window) == n_step or values["terminated"] or values["truncated"]:
+                    break
+        return window
+
+    def shifted(self, id, offset, needs_next_obs=False):
+        """The step at this distance or the nearest to it, and whether that is only the nearest."""
+        steps = self.stored_part(self.steps[id].episode.steps)
+        steps = [s for s in steps if s.id == id or not (needs_next_obs and s.is_absent)]
+        wanted = steps.index(self.steps[id]) + offset
+        return steps[min(max(wanted, 0), len(steps) - 1)], not 0 <= wanted < len(steps)
+
+    def observation_at(self, id, offset, needs_next_obs):
+        """As `shifted`, along the episode's observations. The final one counts if it is known."""
+        step, is_pad = self.shifted(id, offset, needs_next_obs)
+        if not is_pad or offset < 0 or step.lacks_next_obs:
+            return step.values["obs"], is_pad
+        return step.values["next_obs"], self.shifted(id, offset - 1, needs_next_obs)[1]
+
+    def next_observation_at(self, id, offset):
+        """As `observation_at`, counted from the observation that this step leads to."""
+        step, is_pad = self.shifted(id, offset, True)
+        if is_pad and offset < 0:
+            return step.values["obs"], self.shifted(id, offset + 1, True)[1]
+        if step.lacks_next_obs:
+            return self.observation_at(step.id, 0, True)[0], True
+        return step.values["next_obs"], is_pad
 
     def update(self, ids, name, values):
         applied = self.still_stored(ids, values)
@@ -159,10 +221,22 @@ class Model:
             step.episode.steps for step in starts if step.episode.ended and not step.episode.cut
         ]
 
-    def terminate(self, id):
+    def drawable_episodes(self, needs_next_obs=True):
+        """Each as the steps that such a draw has of it."""
+        free = [s for s in self.whole_episodes() if all(self.allows(one, False) for one in s)]
+        present = ([one for one in steps if self.allows(one, needs_next_obs)] for steps in free)
+        return [steps for steps in present if steps]
+
+    def set_flags(self, id, **flags):
         step = self.steps[id]
-        step.values = step.values | {"terminated": np.True_}
-        step.episode.ended, step.episode.cut = True, False
+        was_flagged = step.values["terminated"] or step.values["truncated"]
+        values = step.values = step.values | {name: np.bool_(flags[name]) for name in flags}
+        if step is not step.episode.steps[-1]:
+            return
+        if any(flags.values()):
+            step.episode.ended, step.episode.cut = True, False
+        elif was_flagged and step.episode.ended and not values["terminated"]:
+            values["truncated"] = np.True_
 
     def sequence(self, anchor, burn_in, length, cross_episodes, align="departure"):
         """The steps around an anchor, with None for padding and an episode for its opening row."""
@@ -172,7 +246,7 @@ class Model:
             has_opening = align == "arrival" and other is other.episode.steps[0]
             if other is step:
                 at = len(run)
-            run += [other.episode, other] if has_opening else [other]
+            run += [None] if other.is_absent else [other.episode, other] if has_opening else [other]
         return [run[i] if 0 <= i < len(run) else None for i in range(at - burn_in, at + length)]
 
     def sequence_row(self, step, gamma, n_step=1, transform=None):
@@ -182,7 +256,7 @@ class Model:
         return self.transition(step.id, n_step, gamma, transform) | {
             "valid": np.True_,
             "is_first": np.bool_(step is episode.steps[0]),
-            "is_last": np.bool_(step is episode.steps[-1] and episode.ended),
+            "is_last": np.bool_(episode.ended and step is self.shifted(step.id, 2**40, True)[0]),
         }
 
     def arrival_row(self, entry, gamma, n_step=1, transform=None):
@@ -192,11 +266,12 @@ class Model:
         return row | {"obs": entry.steps[0].values["obs"], "valid": np.True_} if is_opening else row
 
     def goal_steps(self, id, strategy):
-        episode = self.stored_part(self.steps[id].episode.steps)
+        episode = [
+            s for s in self.stored_part(self.steps[id].episode.steps) if not s.lacks_next_obs
+        ]
         future = [step for step in episode if step.id >= id]
-        return {"future": future, "final": episode[-1:], "episode": episode}.get(
-            strategy, self.stored
-        )
+        anywhere = [step for step in self.stored if not step.lacks_next_obs]
+        return {"future": future, "final": episode[-1:], "episode": episode}.get(strategy, anywhere)
 
     def relabelled(self, id, goal, hindsight, n_step, gamma, transform=None):
         def ask(function, values, desired):
@@ -221,8 +296,11 @@ class Model:
                 new["terminated"], new["truncated"] = np.False_, np.True_
         return summarise(id, window, gamma, transform)
 
-    def transition(self, id, n_step, gamma, transform=None):
-        return summarise(id, self.window(id, n_step), gamma, transform)
+    def transition(self, id, n_step, gamma, transform=None, needs_next_obs=True):
+        row = summarise(id, self.window(id, n_step, needs_next_obs), gamma, transform)
+        if needs_next_obs and self.steps[id].is_absent:
+            row["discount"] = np.float32("nan")
+        return row
 
 
 def summarise(id, window, gamma, transform=None):

@@ -4,9 +4,11 @@ import tempfile
 
 import numpy as np
 import torch
+from hypothesis.stateful import precondition, rule
 
 import relive
 from relive._util.nests import leaves, map_leaves
+from support.changes import has_steps
 from support.devices import DEVICE
 from support.machine import BufferMachine
 from support.model import Item
@@ -66,6 +68,20 @@ class WithItems(BufferMachine):
             "next_note": "ab"[: self.rng.integers(3)],
         }
         return super().next_step(writer, stream, event) | extras
+
+    @precondition(has_steps)
+    @rule()
+    def update_items(self):
+        ids = self.some_ids(3)
+        tokens = [self.new_item(dtype=np.int16) for _ in ids]
+        notes = ["xyz"[: self.rng.integers(4)] for _ in ids]
+        applied = self.buffer.update(ids, tokens=list(map(np.asarray, tokens)), next_note=notes)
+        assert applied == self.model.update(ids, "tokens", tokens)
+        self.model.update(
+            ids[ids >= self.model.tail],
+            "next_note",
+            np.array(notes, object)[ids >= self.model.tail],
+        )
 
     def given(self, values):
         """Half the time in the forms that the kernel reads by itself."""
