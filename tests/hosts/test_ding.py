@@ -24,6 +24,12 @@ from support.paths import ROOT
 from support.public_api import assert_documented_names_resolve
 
 
+@pytest.fixture(autouse=True)
+def _in_a_temporary_folder(tmp_path_factory, monkeypatch):
+    """DI-engine writes its logs into the working directory."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("logs"))
+
+
 def episode(length, start=0):
     return [
         {
@@ -102,8 +108,7 @@ def holding(size, lengths):
 
 
 @pytest.fixture
-def stock(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # for its logs
+def stock():
     return StockBuffer(EasyDict(StockBuffer.default_config(), replay_buffer_size=3))
 
 
@@ -396,9 +401,7 @@ def test_a_collated_draw_uses_another_models_own_estimate():
         assert [step["reward"] for step in buffer.sample_collated(1, her_model=model)] == rewards
 
 
-def test_the_learner_trains_alike_on_a_collated_draw(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # for its logs
-
+def test_the_learner_trains_alike_on_a_collated_draw():
     def train(data):
         torch.manual_seed(0)
         cfg = DQNPolicy.default_config()
