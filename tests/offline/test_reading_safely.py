@@ -139,3 +139,21 @@ def test_a_checkpoint_in_a_datasets_folder_does_not_hide_it():
     with pytest.raises(ValueError, match="layout='checkpoint' or layout='minari'"):
         read(folder)
     assert [len(read(folder, layout=name)[0]) for name in ("checkpoint", "minari")] == [3, 7]
+
+
+@pytest.mark.parametrize("axes", [(1,), (1, 1)])
+@pytest.mark.parametrize(("extras", "shape"), [(["alive", "next_alive"], (1,)), (["alive"], ())])
+def test_a_reward_of_one_value_keeps_its_axis_only_in_a_team_of_one(axes, extras, shape):
+    clock, alive = np.arange(4.0)[:, None], np.ones((4, 1), bool)
+    data = {
+        "observations": {"agent": clock},
+        "next_observations": {"agent": clock + 1},
+        "actions": clock,
+        "rewards": clock.reshape(4, *axes),
+        "terminals": np.arange(4) == 3,
+        "timeouts": np.zeros(4, bool),
+        "alive": alive,
+        "next_alive": alive,
+    }
+    reward = read(data, extras=extras)[0].get(np.arange(4)).reward
+    assert (reward.shape, reward.ravel().tolist()) == ((4, *shape), [0, 1, 2, 3])

@@ -146,7 +146,8 @@ def _as_rewards(column: Column, values: Nest, at: Array) -> Array:
     if not (is_finite := np.isfinite(rewards)).all():
         row = column.first_row + at[(~is_finite).nonzero()[0][0]]
         raise SchemaError(f"{column.name}: row {row} isn't finite")
-    return rewards.reshape(-1) if rewards.size == len(rewards) else rewards
+    # The schema makes a scalar of one value, unless that axis is a team's.
+    return rewards.reshape(-1, 1) if rewards.ndim > 2 and rewards.size == len(rewards) else rewards
 
 
 def _count_leaks(steps: dict[str, Any], tally: Tally) -> None:
