@@ -5,6 +5,8 @@ import pytest
 from relive.cli import main
 from support import public_api
 
+READING_FLAGS = "--layout --keys --max-episode-steps --extras --no-check-collection"
+
 
 def test_every_name_that_the_manual_shows_resolves():
     public_api.assert_documented_names_resolve()
@@ -24,10 +26,10 @@ def test_names_are_found_wherever_they_stand():
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("record", "--steps --output --seed --compress"),
-        ("inspect", "--layout --keys --max-episode-steps --extras --json --plot"),
+        ("record", "--steps --output --seed --compress --no-check-collection"),
+        ("inspect", f"{READING_FLAGS} --json --plot"),
         ("verify", ""),
-        ("convert", "--layout --keys --max-episode-steps --extras --frame-stack --compress"),
+        ("convert", f"{READING_FLAGS} --frame-stack --compress"),
     ],
 )
 def test_the_command_s_flags_are_pinned(command, flags, capsys):

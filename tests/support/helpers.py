@@ -119,7 +119,8 @@ def varied_buffer(**options):
         stream = step * step % 7 % 3
         t = clocks[stream] = clocks[stream] + 1 + 9 * (step % 13 == 0)
         ends = step % 11 == 0, step % 8 == 0
-        buffer.add(obs(t), step, [step, 0.5], obs(t + 1), *ends, stream=stream, state=[t / 4] * 2)
+        state = np.float32([t / 4] * 2)
+        buffer.add(obs(t), step, [step, 0.5], obs(t + 1), *ends, stream=stream, state=state)
     if isinstance(buffer.sampler, relive.Prioritized):
         buffer.update_priorities([20, 33, 46], [0.25, 8, 2])
     return buffer
