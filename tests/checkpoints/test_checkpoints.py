@@ -77,6 +77,7 @@ SAMPLERS = [
     relive.RankPrioritized(),
     relive.Recent(9),
     relive.Shuffled(),
+    relive.Oldest(),
 ]
 
 

@@ -115,6 +115,19 @@ def test_the_error_says_what_is_wrong(tmp_path, monkeypatch, message, data):
         relive.Buffer.load(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("uses", 2**31, "uses.* has a count out of range"),
+        ("lacks_next_obs", True, "lacks_next_obs.* is set in mid-episode"),
+    ],
+)
+def test_the_marks_are_checked(name, value, message):
+    marked = (DATA / "version-3-marked.relive").read_bytes()
+    with pytest.raises(relive.CheckpointError, match=message):
+        load(with_entry(name, slice(None), value, marked))
+
+
 def test_the_column_of_cuts_is_checked_like_the_others():
     write_to(varied_buffer()._core, file := io.BytesIO())
     sound = members(file.getvalue())

@@ -22,7 +22,7 @@ from support.damage import DAMAGE, NONSENSE, spoil
 from support.helpers import assert_same, unless_refused
 from support.paths import DATA
 
-sound_folders = st.sampled_from(sorted(DATA.glob("folder-1-*")))
+sound_folders = st.sampled_from(sorted(DATA.glob("folder-*")))
 many = settings(max_examples=5 * settings.default.max_examples)
 
 pytestmark = pytest.mark.filterwarnings("ignore::relive.ReliveWarning")

@@ -215,6 +215,7 @@ def test_version_1_folders_open_whole_and_can_be_added_to(folder, tmp_path, ragg
     loaded, expected = relive.Buffer.load(folder), folder_history(tmp_path / "twin", ragged)
     assert_same(everything(loaded), everything(expected))
     assert loaded.sample_sequences(9, 4) == expected.sample_sequences(9, 4)
+    save(loaded, folder)  # afresh, in today's version
     segments = set(folder.glob("*steps"))
     save(loaded, folder)
     assert segments == set(folder.glob("*steps"))

@@ -72,22 +72,23 @@ def test_ragged_fields_and_text(shards, tmp_path):
         episodes = remote.sample_padded_episodes(2, length=5)
         expected = local.get_sequences(episodes.reward[:, 0].astype(int), 5)
         assert_same((episodes.obs, episodes.note), (expected.obs, expected.note))
-        with pytest.raises(relive.SchemaError, match="note: update can't rewrite"):
-            remote.update(episodes.anchor_id, note=["a", "b"])
+        assert remote.update(episodes.anchor_id, note=["a", "bc"]) == 2
+        assert sorted(remote.sample_padded_episodes(2).note[:, 0]) == ["a", "bc"]
+        remote.update(episodes.anchor_id, note=expected.note[:, 0])
         remote.save(tmp_path)
     with RemoteBuffer.load(tmp_path) as loaded:
         check(loaded.sample(30))
 
 
-def test_an_ending_is_refused_before_any_shard_changes():
+def test_flags_stop_windows_anywhere_and_end_episodes_at_the_newest_step():
     with RemoteBuffer(40, shards=2, seed=0) as remote:
         for stream in range(2):
             add_run(remote, [0, 0], start=10 * stream, stream=stream)
         batch = remote.sample(99)
         ids = dict(zip(batch.obs.tolist(), batch.id.tolist(), strict=True))
-        for pair in ([ids[1], ids[10]], [ids[0], ids[11]]):
-            with pytest.raises(ValueError, match="in the middle of its episode"):
-                remote.update(pair, terminated=True)
+        assert remote.update(ids[10], truncated=True) == 1
+        batch = remote.sample(99, n_step=2, gamma=1)
+        assert dict(zip(batch.obs, batch.steps, strict=True)) == {0: 2, 1: 1, 10: 1, 11: 1}
         assert remote.stats().episodes == 0
         assert remote.update([ids[1], ids[11]], reward=[-1, -1], terminated=True) == 2
         episodes = remote.sample_padded_episodes(2, gamma=1)

@@ -18,9 +18,12 @@ SAMPLERS = {
     "PerEpisode": relive.PerEpisode(2),
     "Recent": relive.Recent(9),
     "Shuffled": relive.Shuffled(),
+    "Oldest": relive.Oldest(),
 }
 VIEWS = {
     "n-step": lambda machine: machine.sample(6, 3, 0.5, clip=True),
+    "offsets": lambda machine: machine.sample_with_offsets([-2, 0, 3], None),
+    "n-step offsets": lambda machine: machine.sample_with_offsets([-2, 0, 3], 3),
     "sequences": lambda machine: machine.sample_sequences(4, 2, 3, True, pad=True),
     "full sequences": lambda machine: machine.sample_sequences(2, 1, 2, False, pad=False),
     "n-step sequences": lambda machine: machine.sample_sequences(
@@ -80,13 +83,17 @@ def test_each_view_is_right_or_the_combination_is_refused(sampler, place, frames
             return options
 
     machine = Machine()
-    machine.start(29, SAMPLERS[sampler], True, (), seed=0, laps=0)
+    machine.start(
+        29, SAMPLERS[sampler], True, (), seed=0, laps=0, max_uses=99 if reloaded else None
+    )
     rows = [(row % 3, EVENTS[(row // 3 + row % 3) % 11], row % 5 + 0.5) for row in range(72)]
     machine.add_batch(0, rows[:50], True, list)
+    machine.add_a_last_row(1, 0, terminated=False, before=2)
+    machine.retire(1)
     if reloaded:
         machine.resume_from_a_checkpoint(pickled=False)
     machine.add_batch(0, rows[50:], False, list)
-    machine.terminate(1, at_random=False)
+    machine.set_flags(1, "newest", {"terminated": True})
     for name, check in VIEWS.items():
         before = machine.buffer.stats().sampled
         check(machine)

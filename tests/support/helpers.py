@@ -164,3 +164,18 @@ def blank_then_patterned(steps=24, **options):
     for t in range(steps):
         buffer.add(frames[t : t + 2], t, 1.0, frames[t + 1 : t + 3], False, False)
     return buffer
+
+
+def marked_history(folder):
+    """Saves a buffer as it gets all that version 3 adds. tests/data/*-marked* hold the result."""
+    buffer = varying_buffer(max_uses=3, sampler=relive.Prioritized())
+    buffer.save(folder, incremental=True)
+    first = buffer.get(buffer.ids()[0])[0]
+    buffer.add(first.obs, first.action, 5, None, False, True, stream=4, note="last")
+    buffer.update([10, 11], truncated=[True, False], reward=[-1, -2])
+    buffer.save(folder, incremental=True)
+    buffer.update(16, note="rewritten", action=[3, 2, 1])
+    buffer.retire([9, 12])
+    buffer.sample(15)
+    buffer.save(folder, incremental=True)
+    return buffer

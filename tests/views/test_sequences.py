@@ -62,6 +62,7 @@ SAMPLERS = [
     relive.RankPrioritized(),
     relive.Recent(3),
     relive.Shuffled(),
+    relive.Oldest(),
 ]
 
 
