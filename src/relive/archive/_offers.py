@@ -39,6 +39,12 @@ class Offered(NamedTuple):
         triples = zip(*map(leaves, nests), strict=True)
         return next((f for f, obs, later in triples if not _same(obs[1:], later[:-1])), None)
 
+    def may_end_in_a_stand_in(self) -> bool:
+        """A terminated last row has no mark in a batch, but that its `next_obs` is its `obs`."""
+        pairs = zip(leaves(self.values["obs"]), leaves(self.values["next_obs"]), strict=True)
+        is_repeated = all(_same(obs[-1:], later[-1:]) for obs, later in pairs)
+        return bool(self.values["terminated"][-1]) and is_repeated
+
     def require_continuity(self) -> None:
         if field := self.first_jump():
             raise SchemaError(
@@ -81,6 +87,8 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> Of
         steps.ends[-1] = _kernel.LACKS_NEXT_OBS
         steps.values["truncated"] = steps.values["truncated"].copy()
         steps.values["truncated"][-2:-1] = False
+    elif isinstance(episode, Batch) and steps.may_end_in_a_stand_in():
+        steps.ends[-1] = _kernel.LACKS_NEXT_OBS  # so that hindsight never takes it for an outcome
     flagged = np.flatnonzero((steps.values["terminated"] | steps.values["truncated"])[:-1])
     if flagged.size and (not isinstance(episode, Batch) or steps.first_jump()):
         raise SchemaError(
