@@ -1,4 +1,4 @@
-"""`update(ids, terminated=True)`. The state machine also calls it at random."""
+"""`update` of flags and actions. The state machine also calls it at random."""
 
 import copy
 import multiprocessing
@@ -57,6 +57,37 @@ def test_it_shows_in_hindsight():
     assert not batch.discount.any()
 
 
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_only_the_newest_step_s_flag_ends_the_episode(flag):
+    buffer = open_game()
+    buffer.update(4, **{flag: True})
+    buffer.update(5, **{flag: False})
+    assert buffer.num_episodes == 0
+    buffer.update(5, **{flag: True})
+    assert buffer.episodes().length.tolist() == [3]
+
+
+def test_an_episode_that_loses_its_last_flag_is_truncated():
+    buffer = open_game()
+    buffer.update(5, terminated=True)
+    for flag in ("terminated", "truncated"):
+        buffer.update(5, **{flag: False})
+        batch = buffer.get(5, gamma=0.5)
+        assert (batch.terminated, batch.truncated, batch.discount) == (False, True, 0.5)
+    add_run(buffer, [9], start=13)
+    assert buffer.episodes().length.tolist() == [3]
+
+
+def test_an_action_can_be_rewritten_and_an_observation_cannot():
+    buffer = open_game()
+    assert buffer.update([0, 4, -1], action=[7, 8, 9]) == 1
+    assert buffer.get(3, offsets={"action": range(3)}).action.tolist() == [[0, 8, 0]]
+    with pytest.raises(relive.SchemaError, match="action: "):
+        buffer.update(4, action=0.5)
+    with pytest.raises(relive.SchemaError, match="obs: update can rewrite only action, reward"):
+        buffer.update(4, obs=0.0)
+
+
 def end_the_game(buffer):
     buffer.update(5, terminated=True)
 
@@ -75,8 +106,6 @@ def test_another_process_can_end_an_episode():
 @pytest.mark.parametrize(
     ("cause", "ids", "flags"),
     [
-        ("id 4 is in the middle of its episode", [5, 4], True),
-        ("id 2 is a termination, which can't be taken back", [5, 2], [True, False]),
         (r"terminated: expected one flag, or the shape \(2,\), got \(3,\)", [5, 2], [1, 1, 1]),
         ("terminated: expected 0 or 1", [5, 2], 2),
         ("id 6 was never issued", [5, 6], True),
@@ -87,7 +116,7 @@ def test_a_refusal_changes_nothing(cause, ids, flags):
     buffer.update(2, terminated=True)
     before = buffer.get(buffer.ids()), buffer.stats()
     with pytest.raises(ValueError, match=cause):
-        buffer.update(ids, reward=[7, 7], terminated=flags)
+        buffer.update(ids, action=[7, 7], reward=[7, 7], terminated=flags)
     assert (buffer.get(buffer.ids()), buffer.stats()) == before
 
 
@@ -102,8 +131,8 @@ def test_a_mixture_refuses_before_any_member_changes():
     mixed = relive.Mixture({"a": (members[0], 1), "b": (members[1], 1)}, seed=0)
     batch = mixed.sample(200)
     ids = {(s, own): id for s, own, id in np.c_[batch.source, batch.local_id, batch.id].tolist()}
-    with pytest.raises(ValueError, match="in the middle of its episode"):
-        mixed.update([ids[0, 5], ids[1, 4]], terminated=True)
+    with pytest.raises(ValueError, match="never issued"):
+        mixed.update([ids[0, 5], 2 * ids[1, 5] - ids[1, 4]], terminated=True)
     assert members[0].num_episodes == 0
     assert mixed.update([ids[0, 5], ids[1, 5]], terminated=True) == 2
     assert [member.num_episodes for member in members] == [1, 1]

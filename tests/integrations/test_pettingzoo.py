@@ -99,13 +99,13 @@ def own_row(env, agent, options, obs, action, reward, next_obs, flags, infos):
     return row | {"agent": np.int64(env.possible_agents.index(agent))}
 
 
-def assert_holds(buffer, rows):
+def assert_holds(buffer, rows, episodes=None):
     """The newest rows, after a wrap, and with no episode cut in two."""
     assert buffer.stats().added == len(rows) > buffer.capacity
     stored = dict(buffer.get(buffer.ids()))
     del stored["id"], stored["steps"], stored["weight"]
     assert_same(stored, stack(rows[-buffer.capacity :]))
-    ends = sum(row["terminated"] or row["truncated"] for row in rows)
+    ends = episodes or sum(row["terminated"] or row["truncated"] for row in rows)
     assert (buffer.stats().episodes, buffer.stats().breaks) == (ends, 0)
 
 
@@ -124,13 +124,13 @@ def test_joint_steps(name):
         row["reward"] = np.float32([step["rewards"].get(a, 0) for a in agents])
         row |= {"alive": np.array([a in acted for a in agents]), "next_alive": next_alive}
         row["terminated"] = step["is_over"] & ~next_alive.any()
-        row["truncated"] = step["is_over"] & next_alive.any()
+        row["truncated"] = np.bool_(any(step["truncated"].values()))
         for prefix in ("", "next_") if options else ():
             infos = step[f"{prefix}infos"]
             row[f"{prefix}action_mask"] = {a: mask_in(env, a, infos.get(a, {})) for a in agents}
             row["hits"] = {a: np.float64(infos[a]["hits"] if a in acted else 0) for a in agents}
         rows.append(row)
-    assert_holds(buffer, rows)
+    assert_holds(buffer, rows, episodes=12)
     assert any(row["truncated"] for row in rows)
     assert any(row["terminated"] for row in rows) == (name == "arena")
 
