@@ -96,11 +96,14 @@ def test_an_export_to_minari_keeps_its_windows(tmp_path, monkeypatch):
     assert_same(*batches)
 
 
-def test_the_checks_of_a_collection_loop_see_no_bug():
-    """After such a flag the next step starts where this one ended, as a row that resets does."""
-    buffer, places = relive.Buffer(2000), np.random.default_rng(0).normal(size=(1201, 2))
+@pytest.mark.parametrize(("flag", "lag"), [("terminated", 1), ("truncated", 0)])
+def test_a_respawn_beside_it_is_no_collection_bug(flag, lag):
+    """Had the flag ended the episode, these steps would be refused as hidden resets."""
+    buffer, rng = relive.Buffer(2000), np.random.default_rng(0)
+    lives = 0.01 * rng.normal(size=(121, 10, 2)).cumsum(axis=1) + rng.normal(size=(121, 1, 2))
+    places = lives.reshape(-1, 2)
     for t in range(1200):
-        buffer.add(places[t], 0, float(t % 10 > 0), places[t + 1], False, False)
+        buffer.add(places[t], 0, float(t % 10 < 9), places[t + 1], False, False)
         if t and t % 10 == 0:
-            buffer.update(t - 1, **{"terminated" if t % 20 else "truncated": True})
+            buffer.update(t - 1 - lag, **{flag: True})
     assert buffer.locate(1199) == (0, 1199, 0)

@@ -60,13 +60,14 @@ def stored_steps(
     is_own = found[0] >= first_id  # padding has a negative id
     follows = np.zeros_like(is_own)
     follows[:, 1:] = is_own[:, :-1]
-    ids, terminated, truncated = (column[is_own] for column in found)
+    ids, terminated, truncated, is_last = (column[is_own] for column in found)
 
     def read(rows: Array) -> Values:
         values = storage.reader(_plan_of_values)(ids[rows], 1, 0.0, 0.0, None)
         return _flat(*storage.to_host(values))
 
-    return RecentSteps(terminated, truncated, follows[is_own], read)
+    # A flag in mid-episode is no end, so a respawn beside it is no reset.
+    return RecentSteps(terminated & is_last, truncated & is_last, follows[is_own], read)
 
 
 def given_steps(
@@ -112,5 +113,5 @@ def _plan_of_values(storage: Storage) -> Nest:
 
 
 def _plan_of_flags(storage: Storage) -> Nest:
-    kinds = OutputKind.ID, OutputKind.TERMINATED, OutputKind.TRUNCATED
+    kinds = OutputKind.ID, OutputKind.TERMINATED, OutputKind.TRUNCATED, OutputKind.IS_LAST
     return tuple(Output(RowSet.FIRST, kind) for kind in kinds)
