@@ -44,7 +44,8 @@ class Recording:
     def attach(self, **extras: Any) -> None:
         """Stores these values from the policy, such as `log_prob`, with the next step.
 
-        For a vector env, each has a row for every env. Call it before every `step`.
+        For a vector env, each has a row for every env, or is one number for all of them. Call it
+        before every `step`.
         """
         self._attached |= attachable(extras, self._names)
 

@@ -51,8 +51,11 @@ def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
         return [rows[stream] for stream in streams]  # the buffer converts each as it was given
     if name == "priority" and rows is None:
         return None
+    given = rows
     if not hasattr(rows, "detach"):  # a tensor stays on its device
         rows = to_array(name, rows)
+    if not rows.shape and name not in STEP_KEYS:
+        return given  # one number for all envs
     if rows.shape[:1] == (num_envs,):
         return rows[streams]
     if name == "priority" and all(size == 1 for size in rows.shape):
