@@ -179,6 +179,7 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
             raise TypeError("select takes either ids or episodes=")
         if ids is None:
             ids = to_ids(episodes, "episodes")
+            ids = ids[ids != -1]
             if storage := self._storage_for(ids, NotStored):
                 ids, _ = _kernel.episode_steps(storage.store, np.unique(ids), False)
         return FixedSelection(self, to_ids(ids), seed)

@@ -193,7 +193,8 @@ class RuleSelection(Selection[Kind]):
         except Exception as error:
             kind = NotEnoughData if isinstance(error, NotEnoughData) else RuntimeError
             raise kind(f"{self._name} raised {error!r}") from error
-        is_pair = type(answer) is tuple and len(answer) == 2 and np.ndim(answer[0]) > 0
+        is_pair = type(answer) is tuple and len(answer) == 2
+        is_pair = is_pair and (isinstance(answer[0], list | tuple) or np.ndim(answer[0]) > 0)
         ids = to_ids(answer[0] if is_pair else answer, f"the ids of {self._name}")
         if ids.shape != (count,):
             raise SchemaError(f"{self._name} must return {count} ids, got the shape {ids.shape}")
