@@ -281,6 +281,10 @@ class LocalSource(Source[Kind]):
                 raise
         return self._core.waiting(partial(self._read, view, rows, beta))
 
+    def _wait_for_storage(self) -> None:
+        if self._core.storage is None and self._traits.counts_uses:
+            self._core.waiting(self._core.require)
+
     def _mark_draws(self) -> DrawMark:
         if (storage := self._core.if_built()) is None:
             return DrawMark(lambda: None)

@@ -143,7 +143,11 @@ class Mixture(Source[Kind]):
         for number in empty:
             if not self._members[number]._traits.waits_for_steps:
                 raise NotEnoughData(f"member {self._names[number]!r} is empty")
+            self._members[number]._wait_for_storage()
         return self._bounds
+
+    def _wait_for_storage(self) -> None:
+        self._bounds_for_a_draw()
 
     def _draw_part(self, number: int, view: View, count: int, beta: float | None) -> Values:
         member = self._members[number]

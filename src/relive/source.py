@@ -350,7 +350,11 @@ class Source(ABC, Generic[Kind]):
         raise ValueError(f"{feature} needs priorities, and {self!r} has none")
 
     def _mark_uses(self) -> Callable[[], None]:
+        self._wait_for_storage()
         return self._mark_draws().undo
+
+    def _wait_for_storage(self) -> None:
+        """Waits for a queue's first add. A mark made before that couldn't give any uses back."""
 
     def _is_empty(self) -> bool:
         return not len(self)
