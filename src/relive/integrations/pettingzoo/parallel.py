@@ -1,6 +1,7 @@
 """Records an env whose agents act at once."""
 
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
@@ -34,7 +35,7 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     def attach(self, **extras: Any) -> None:
         """Stores these values from the policy with the next step. Call it before every `step`.
 
-        If each agent is a stream, each value is a dict by agent.
+        If each agent is a stream, each value is a dict by agent, or one number for all of them.
         """
         self._attached |= attachable(extras, self._agents.names)
 
@@ -60,7 +61,10 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         attached = self._attached
         if isinstance(sink, AgentStreams):
             recorded = taken.keys() & sink.writers.keys()
-            attached = {name: agents.entries(name, attached[name], recorded) for name in attached}
+            attached = {
+                name: agents.entries(name, _by_agent(value, recorded), recorded)
+                for name, value in attached.items()
+            }
         if self._has_gap:
             sink.cut_episodes()
 
@@ -114,3 +118,8 @@ class RecordedParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             streams.add(agent, move, outcomes[agent], own)
             if agent not in remaining:  # it may have left without a flag
                 streams.end_episode(agent)
+
+
+def _by_agent(value: Any, agents: Iterable[Agent]) -> Any:
+    is_one_number = isinstance(value, Real) or getattr(value, "shape", None) == ()
+    return dict.fromkeys(agents, value) if is_one_number else value
