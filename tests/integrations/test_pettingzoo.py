@@ -379,6 +379,17 @@ def test_attached_values_go_by_agent_and_none_leaves_an_agent_out():
         env.attach(agent={"scout": 1})
 
 
+@pytest.mark.parametrize("one", [int, np.array])
+def test_one_attached_number_serves_all_agents(one):
+    env, buffer = simple_spread_v4.parallel_env(), relive.Buffer(9)
+    env = record(env, dict.fromkeys(env.possible_agents, buffer))
+    env.reset(seed=0)
+    for t in range(2):
+        env.attach(version=one(t))
+        env.step(dict.fromkeys(env.agents, 0))
+    assert buffer.column("version").tolist() == [0, 0, 0, 1, 1, 1]
+
+
 @pytest.mark.parametrize("per_agent", [False, True])
 @pytest.mark.parametrize(
     ("cause", "actions"),
