@@ -171,6 +171,8 @@ class RuleSelection(Selection[Kind]):
         as the newest step, is no likelier than another to fill a place.
         """
         others, their_weights = self._ask(storage, len(ids))
+        if (weights is None) != (their_weights is None):
+            raise SchemaError(f"{self._name} must return weights always or never")
         order = self._rng.permutation(len(ids))
         both = np.concatenate([ids, others[order]])
         is_drawable = _kernel.can_draw(storage.store, both, view.needs)

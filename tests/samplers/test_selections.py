@@ -297,6 +297,13 @@ def test_a_bad_rule_is_named_and_changes_no_counter(answer, error, cause):
     assert buffer.stats() == before
 
 
+def test_a_rule_cannot_give_weights_for_only_some_rows():
+    buffer, answers = episodic(), iter([([50, 51], [2, 3]), [52, 53]])
+    buffer.retire(50)
+    with pytest.raises(relive.SchemaError, match="weights always or never"):
+        buffer.draw_by(lambda count, rng: next(answers)).sample(2)
+
+
 def test_a_rule_is_not_asked_when_nothing_can_be_drawn():
     buffer = relive.Buffer(10)
     source = buffer.draw_by(lambda count, rng: 1 / 0)
