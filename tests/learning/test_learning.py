@@ -104,3 +104,17 @@ def test_an_archive_opens_the_lock(tmp_path):
     printed = run("rare_success", tmp_path, "--seeds", 1, "--hundreds", 10)
     assert re.search(r"archive +[\d,]+\n", printed)
     assert (tmp_path / "rare_success.png").stat().st_size > 0
+
+
+def test_chunks_get_past_pauses_that_stop_the_median_action(tmp_path):
+    lines = run("action_chunks", tmp_path).splitlines()
+    chunks, single, squared_chunks, squared_single = (figures(r"(\d+)%", line) for line in lines)
+    assert min(chunks + squared_chunks + squared_single) > 80
+    assert sum(chunks) > sum(single)
+
+
+def test_later_goals_teach_more_of_a_maze_than_the_walks_own(tmp_path):
+    lines = run("maze_goals", tmp_path).splitlines()
+    later, _, own = (figures(r"(\d+)%", line) for line in lines)
+    assert min(later) > 90
+    assert 50 < min(own) <= max(own) < 85

@@ -8,12 +8,14 @@ import pytest
 from support.examples import EXAMPLES, figures, run
 
 BRIEFLY = {
+    "action_chunks": ("--seeds 1 --updates 10", r"(\d+)%"),
     "blind_cliffwalk": ("--largest 4 --seeds 2", r"([\d.]+)x"),
     "capacity": ("--seeds 1 --capacities 300", r"(\d+)% of the best"),
     "dqn_cartpole": ("--max-steps 3000", r"Mean return ([\d.]+)"),
     "her_bit_flipping": ("--bits 4 --cycles 3", r"(\d+)% success"),
     "lockstep_dqn": ("--steps 100", r"return (\d+\.\d)"),
     "lockstep_td3": ("--steps 40", r"Mean return (-[\d.]+)"),
+    "maze_goals": ("--seeds 1 --updates 20", r"(\d+)%"),
     "minigrid_missions": ("--steps 150", r"(\d+)% success"),
     "offline_to_online": ("--updates 30", r"reaches (\d+)"),
     "population": ("--seeds 1 --steps 50", r"(\d+)% of the agents"),
