@@ -104,3 +104,10 @@ def test_an_archive_opens_the_lock(tmp_path):
     printed = run("rare_success", tmp_path, "--seeds", 1, "--hundreds", 10)
     assert re.search(r"archive +[\d,]+\n", printed)
     assert (tmp_path / "rare_success.png").stat().st_size > 0
+
+
+def test_grpo_needs_fewer_completions_with_reuse(tmp_path):
+    printed = run("grpo", tmp_path)
+    once, reused = (sorted(figures(rf"uses={k}, seed \d: ([\d,]+)", printed)) for k in (1, 4))
+    assert min(len(once), len(reused)) >= 2  # of three seeds, since a run can stall
+    assert reused[1] < once[1]  # the medians

@@ -11,6 +11,7 @@ BRIEFLY = {
     "blind_cliffwalk": ("--largest 4 --seeds 2", r"([\d.]+)x"),
     "capacity": ("--seeds 1 --capacities 300", r"(\d+)% of the best"),
     "dqn_cartpole": ("--max-steps 3000", r"Mean return ([\d.]+)"),
+    "grpo": ("--seeds 1 --rounds 3", r"gives up after (\d+)"),
     "her_bit_flipping": ("--bits 4 --cycles 3", r"(\d+)% success"),
     "lockstep_dqn": ("--steps 100", r"return (\d+\.\d)"),
     "lockstep_td3": ("--steps 40", r"Mean return (-[\d.]+)"),
