@@ -118,3 +118,10 @@ def test_later_goals_teach_more_of_a_maze_than_the_walks_own(tmp_path):
     later, _, own = (figures(r"(\d+)%", line) for line in lines)
     assert min(later) > 90
     assert 50 < min(own) <= max(own) < 85
+
+
+def test_grpo_needs_fewer_completions_with_reuse(tmp_path):
+    printed = run("grpo", tmp_path)
+    once, reused = (sorted(figures(rf"uses={k}, seed \d: ([\d,]+)", printed)) for k in (1, 4))
+    assert min(len(once), len(reused)) >= 2  # of three seeds, since a run can stall
+    assert reused[1] < once[1]  # the medians
