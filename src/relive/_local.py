@@ -266,8 +266,7 @@ class LocalSource(Source[Kind]):
                 del values["probability"]  # the sampler had no part in the draw
             return Batch(values)
 
-        mark = self._mark_uses if self._traits.counts_uses else None
-        return Epoch(finishing(draw, device, transform), prefetch, mark, len(parts))
+        return Epoch(finishing(draw, device, transform), *self._drawing_ahead(prefetch), len(parts))
 
     def _all_steps(self) -> _kernel.Selection | None:
         """What stands for all of its steps in a read."""

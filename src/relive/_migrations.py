@@ -24,6 +24,10 @@ def mixture(state: State) -> State:
     }
 
 
+def stats(state: State) -> State:
+    return {"drawable": state["size"]} | state  # release 0.1 could retire nothing
+
+
 def bookmark(saved: Any) -> tuple[Any, ...]:
     """An archive's `next_id`, `completed`, `pending` and `first_ids` for one buffer.
 

@@ -345,12 +345,16 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
 
     def _set_core(self, core: Core) -> None:
         self._core, self._writer, settings = core, Appender(core, is_own=True), core.settings
-        prioritized = settings.sampler._has_priorities
-        waits, counts = (
-            bool(settings.limit) or settings.when_full == "wait",
-            bool(settings.max_uses),
+        prioritized, counts_uses = settings.sampler._has_priorities, bool(settings.max_uses)
+        self._traits = Traits(
+            takes_priorities=prioritized,
+            gives_probability=prioritized,
+            device=settings.device,
+            waits_for_steps=bool(settings.limit) or settings.when_full == "wait",
+            counts_uses=counts_uses,
+            gives_uses=counts_uses,
+            is_queue=counts_uses and settings.when_full == "wait",
         )
-        self._traits = Traits(prioritized, prioritized, settings.device, waits, 0, counts, counts)
         self._default_beta = settings.sampler._exponent(None)
         vars(self)["load"] = _refuse_to_load_in_place
         reduction.register(type(self), type(self)._reduce_for_a_process)

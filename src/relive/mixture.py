@@ -102,6 +102,7 @@ class Mixture(Source[Kind]):
             waits_for_steps=any(one.waits_for_steps for one in traits),
             first_id=self._first_id,
             counts_uses=any(one.counts_uses for one in traits),
+            is_queue=any(one.is_queue for one in traits),
             gives_uses=all(one.gives_uses for one in traits),
         )
         self._codec = IdCodec(len(traits), self._first_id)

@@ -11,7 +11,7 @@ from relive._util import arguments
 from relive._util.casting import Array, same_but_for_unit_axes, to_flags, to_floats, to_ids
 from relive._util.kinds import Device, Kind
 from relive._util.nests import Nest
-from relive._util.prefetch import Batches
+from relive._util.prefetch import Batches, Mark
 from relive._util.transfer import download, download_nest, is_on_accelerator
 from relive.batch import Batch
 from relive.errors import SchemaError
@@ -43,6 +43,7 @@ class Traits(NamedTuple):
     first_id: int = 0  # it issues no smaller id
     counts_uses: bool = False  # whether a draw uses up any step, under `max_uses`
     gives_uses: bool = False
+    is_queue: bool = False  # whether adds wait for steps to be used up, and then evict them at once
 
 
 class DrawMark(NamedTuple):
@@ -236,7 +237,8 @@ class Source(ABC, Generic[Kind]):
 
         Drawing starts at the first `next`. An error in a draw is raised by the `next` that would
         have returned the batch, and closes the iterator. Batches drawn ahead don't see the adds
-        and priorities that came after. Under `max_uses`, closing gives their uses back.
+        and priorities that came after. Under `max_uses`, closing gives their uses back. With
+        `when_full="wait"` too, nothing is drawn ahead, since adds would evict it before then.
 
         Args:
             batch_size: As in `sample`.
@@ -250,7 +252,7 @@ class Source(ABC, Generic[Kind]):
         given = VaryingOptions(self, batch_size, options)
         method = self._for_prefetching(given.method) if prefetch else given.method
         draw = finishing(lambda: method(batch_size, **given.now()), device, transform)
-        return Batches(draw, prefetch, self._mark_uses if self._traits.counts_uses else None)
+        return Batches(draw, *self._drawing_ahead(prefetch))
 
     def update(self, ids: Any, **values: Any) -> int:
         """Rewrites `action`, `reward`, flags or extras, and returns how many entries it applied.
@@ -349,12 +351,11 @@ class Source(ABC, Generic[Kind]):
     def _refuse_priorities(self, feature: str) -> None:
         raise ValueError(f"{feature} needs priorities, and {self!r} has none")
 
-    def _mark_uses(self) -> Callable[[], None]:
-        self._wait_for_storage()
-        return self._mark_draws().undo
-
-    def _wait_for_storage(self) -> None:
-        """Waits for a queue's first add. A mark made before that couldn't give any uses back."""
+    def _drawing_ahead(self, prefetch: int) -> tuple[int, Mark | None]:
+        """How many batches to draw ahead, and how to give their uses back."""
+        prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
+        mark = (lambda: self._mark_draws().undo) if self._traits.counts_uses else None
+        return 0 if self._traits.is_queue else prefetch, mark
 
     def _is_empty(self) -> bool:
         return not len(self)

@@ -1,6 +1,9 @@
 """A buffer's counters."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from relive import _migrations
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,6 @@ class Stats:
     nbytes: int = 0
     repairs: int = 0
     drawable: int = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrations.stats(state))

@@ -346,8 +346,7 @@ def test_as_a_member_of_a_mixture():
     batch = mixture.sample(8, n_step=2, gamma=1)
     assert sorted(batch.source) == [0] * 6 + [1] * 2
     assert mixture.update_priorities(batch.id, np.ones(8)) == 6
-    with pytest.raises(ValueError, match="an archive's episodes have ended"):
-        mixture.update(batch.id[batch.source == 1], terminated=True)
+    assert mixture.update(batch.id[batch.source == 1], terminated=True) == 2
     mixture, archive = pickle.loads(pickle.dumps((mixture, archive)))
     archive.offer(episode(50, 9), 2)
     rows = mixture.sample_sequences(40, 2)
@@ -415,7 +414,8 @@ def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler, is_long):
             sys.settrace(None)
         archive = pickle.loads(copied) if copied else archive
         episodes = kept(archive)
-        assert archive._shelf.ring.num_episodes == archive.num_episodes == len(archive.scores())
+        assert archive._shelf.ring.stats().drawable == len(archive)
+        assert len(episodes) == archive.num_episodes == len(archive.scores())
         assert best <= {steps[0] for steps in episodes}
         if left > 0:
             break

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relive
+from relive._core.copying import read_stored
 from support.helpers import add_run
 
 
@@ -146,13 +147,17 @@ def test_a_score_cannot_change_what_is_kept():
 @pytest.mark.parametrize(
     ("options", "kept"), [({}, 0), ({"score": total}, 0), ({"piece": 5, "seed": 0}, 20)]
 )
-def test_only_what_can_be_kept_of_a_long_episode_is_read(options, kept):
+def test_only_what_can_be_kept_of_a_long_episode_is_read(options, kept, monkeypatch):
     buffer, frames = relive.Buffer(1000, frame_stack=4), np.zeros((1004, 64, 64), np.uint8)
     frames[:, 0, 0] = np.arange(1004) % 251
     for t in range(1000):
         buffer.add(frames[t : t + 4], t, 0.0, frames[t + 1 : t + 5], t == 999, False)
     archive, reads = relive.Archive(20, frame_stack=4, **options), []
     buffer.get = lambda ids: (reads.append(len(ids)), relive.Buffer.get(buffer, ids))[1]
+    monkeypatch.setattr(
+        "relive.archive._offers.read_stored",
+        lambda storage, ids: (reads.append(len(ids)), read_stored(storage, ids))[1],
+    )
     archive.collect(buffer)
     assert (sum(reads), len(archive)) == (kept, kept)
     for batch in [archive.sample(50)] if kept else []:

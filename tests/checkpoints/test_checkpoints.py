@@ -323,4 +323,4 @@ def test_a_version_2_file_opens_whole(path):
     assert_same(everything(relive.Buffer.load(DATA / "version-2.relive")), everything(buffer))
     for one in (buffer, varied_buffer(compress=True)):
         assert_same(everything(reloaded(one, path)), everything(one))
-        assert json.loads(np.load(path)["manifest.json"])["version"] == 2
+        assert json.loads(np.load(path)["manifest.json"])["version"] == 3

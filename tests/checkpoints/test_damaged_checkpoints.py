@@ -80,7 +80,7 @@ def test_a_file_put_together_again_unchanged_loads():
         ("cut short", COMPRESSED[:-30]),
         ("altered: the checksum of manifest", altered(200)),
         ("altered: the checksum of action", altered(COMPRESSED.index(b"action.npy") + 200)),
-        ("version 3, and this relive reads up to 2", with_manifest(version=3)),
+        ("version 4, and this relive reads up to 3", with_manifest(version=4)),
         ("capacity must be at most", with_manifest(capacity=10**15)),
         ("steps must be at most", with_manifest(steps=10**15)),
         (r"isn't .*\[2000000000", with_manifest(steps=2 * 10**9, capacity=2 * 10**9)),

@@ -61,7 +61,7 @@ def test_damage_is_noticed_or_harmless(sound, data):
         assert_same(
             loaded.get(loaded.ids(), n_step=9, gamma=1), twin.get(twin.ids(), n_step=9, gamma=1)
         )
-        assert_same(loaded.sample_sequences(20, 5), twin.sample_sequences(20, 5))
+        assert_same(loaded.sample_sequences(10, 5), twin.sample_sequences(10, 5))
 
 
 def spoil_a_piece(folder, listing, data):
@@ -95,7 +95,7 @@ def test_nonsense_under_valid_checksums_is_refused_or_usable(sound, in_manifest,
         relist(folder, listing)
         summary = None
         with unless_refused(relive.CheckpointError, f"{NONSENSE}|{DAMAGE}"):
-            loaded = relive.Buffer.load(folder)
+            loaded = relive.Buffer.load(folder, max_uses=None)  # or spoilt counts could use all up
             loaded.get(loaded.ids(), n_step=9, gamma=1)
             loaded.sample_sequences(20, 5, cross_episodes=True)
             summary, _ = summarize_file(str(folder))

@@ -136,10 +136,10 @@ def test_a_checkpoint_with_a_zeroed_start_or_zipped_anew_is_replaced(tmp_path):
 def test_a_file_of_a_newer_format_is_kept(tmp_path, size):
     filled(3).save(path := tmp_path / "a")
     members = members_of(path)
-    members["manifest.json"] = members["manifest.json"].replace(b'"version": 2', b'"version": 3')
+    members["manifest.json"] = members["manifest.json"].replace(b'"version": 3', b'"version": 4')
     zip_of(path, members)
     path.write_bytes(newer := path.read_bytes()[:size])
-    with pytest.raises(relive.CheckpointError, match=r"version 3.* or save to another path"):
+    with pytest.raises(relive.CheckpointError, match=r"version 4.* or save to another path"):
         filled(2).save(path)
     assert contents(tmp_path) == {"a": newer}
 

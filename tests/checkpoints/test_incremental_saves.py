@@ -166,12 +166,12 @@ def test_odd_targets_are_refused(folder, tmp_path):
     save(filled(3), folder)
     with pytest.raises(OSError, match="unless it is saved with incremental=True"):
         filled(2).save(folder)
-    newer = json.loads((folder / MANIFEST).read_text()) | {"version": 2}
+    newer = json.loads((folder / MANIFEST).read_text()) | {"version": 3}
     (folder / MANIFEST).write_text(json.dumps(newer))
     before = sizes(folder)
     for call in (relive.Buffer.load, lambda path: filled(2).save(path, incremental=True)):
         with pytest.raises(
-            relive.CheckpointError, match="version 2, and this relive reads up to 1"
+            relive.CheckpointError, match="version 3, and this relive reads up to 2"
         ):
             call(folder)
     assert sizes(folder) == before

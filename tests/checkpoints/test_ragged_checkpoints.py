@@ -31,7 +31,7 @@ def test_the_first_file_with_ragged_fields_opens():
 
 def test_every_file_has_the_newest_version_and_an_empty_one_keeps_its_ragged_leaves():
     empty = relive.Buffer(9, ragged="obs")
-    assert list(map(version_of, (varied_buffer(), varying_buffer(), empty))) == [2, 2, 2]
+    assert list(map(version_of, (varied_buffer(), varying_buffer(), empty))) == [3, 3, 3]
     loaded = copy.copy(empty)
     loaded.add([1], 0, 0, [1, 2], False, False)
     assert loaded.get(0).next_obs.lengths.tolist() == [2]

@@ -77,7 +77,7 @@ def test_ids_are_never_reused():
         buffer.drop_before(7)
 
 
-@pytest.mark.parametrize("id", [0, 5, -1, 2**63 - 1])
+@pytest.mark.parametrize("id", [0, 5, -2, 2**63 - 1])
 def test_get_refuses_an_id_that_is_not_stored(id):
     with pytest.raises(KeyError, match=f"id {id} is not stored.*1 to 4"):
         filled(5, 4).get([1, id])

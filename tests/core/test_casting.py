@@ -110,7 +110,9 @@ def test_namedtuples_that_cannot_be_matched():
     with pytest.raises(relive.SchemaError, match=r"obs\['arm'\]: expected a namedtuple of"):
         add_state(one, namedtuple("Pair", "speed y")(1.0, 2.0))
     add_state(other, Reversed(2.0, 1.0))
-    with pytest.raises(relive.SchemaError, match="namedtuples in different orders"):
+    with pytest.raises(
+        relive.SchemaError, match="a namedtuple and one with its names in a different order"
+    ):
         relive.Mixture({"one": (one, 1), "other": (other, 1)})
 
 

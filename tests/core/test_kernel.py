@@ -58,9 +58,11 @@ def fast_writer(types=TYPES, patterns=PATTERNS):
     return _kernel.FastWriter(_kernel.Streams(store()), types, patterns)
 
 
-def restore(slot=0, stream=0, marks=1, priorities=None, kept=0):
+def restore(slot=0, stream=0, marks=1, priorities=None, kept=0, usage=None):
     restorer, flags = _kernel.Restorer(restored := store(), 7, slot), np.ones(marks, bool)
-    restorer.append(1, one_step(), np.int64([stream]), flags, flags, ~flags, priorities)
+    restorer.append(
+        1, one_step(), np.int64([stream]), flags, flags * np.uint8(8), priorities, usage
+    )
     restorer.finish([(kept, 0, False)], _kernel.ResumeState())
     return restored
 
@@ -81,9 +83,15 @@ def stacked(*field):
     return store(**STACKED | {"frame_fields": [field]})
 
 
-def reader(column=1, dtype=F32, shape=(2,), pattern=0):
-    output = _kernel.RowSet.FIRST, _kernel.OutputKind.COLUMN, column, dtype, shape
-    return _kernel.Reader(store(), [output], pattern)
+def reader(column=1, dtype=F32, shape=(2,), pattern=0, offsets=None):
+    rows = _kernel.RowSet.FIRST if offsets is None else _kernel.RowSet.OFFSET
+    output = rows, _kernel.OutputKind.COLUMN, column, dtype, shape, 0
+    lists = [(_kernel.Timeline.FROM_OBS, values) for values in offsets or ()]
+    return _kernel.Reader(store(), [output], pattern, lists)
+
+
+def selection(*ids):
+    return _kernel.Selection(restore(), np.int64(ids), (1, 2, 3, 4))
 
 
 def test_the_unspoilt_calls_work():
@@ -116,7 +124,7 @@ def update(column, size, **row_format):
         ("stack's columns don't match", lambda: stacked(1, 2, 1, 2, 8)),
         ("stack's columns don't match", lambda: stacked(1, 1, 1, 1, 8)),
         ("stack's size is out of range", lambda: stacked(1, 2, 2**40, 1, 2**40)),
-        ("frames can't be rewritten", lambda: update(1, 12, **STACKED)),
+        ("observations can't be rewritten", lambda: update(1, 12, **STACKED)),
         (
             "dictionary's size",
             lambda: store(**STACKED, compressed=True).prepend_to_dictionary(0, b"?"),
@@ -181,6 +189,18 @@ def update(column, size, **row_format):
         ("length is out of range", lambda: sequences(0, 0)),
         ("there is no column 2", lambda: update(2, 8)),
         ("array of 8 bytes", lambda: update(1, 7)),
+        ("differ in length", lambda: restore(usage=np.ones(2, np.int64))),
+        ("no such list of offsets", lambda: reader(offsets=[])),
+        ("offsets are out of range", lambda: reader(offsets=[[]])),
+        ("must ascend", lambda: selection(7, 7)),
+        ("id 8 was never issued", lambda: selection(7, 8)),
+        ("another store's selection", lambda: reader().read(selection(7), 1, 1.0, 0.0, None)),
+        (
+            "expected a draw",
+            lambda: _kernel.pick_episodes(store(), np.int64([0]), False, False, 9, True),
+        ),
+        ("differ in length", lambda: _kernel.shift(restore(), np.int64([7]), np.int64([]))),
+        ("id 8 was never issued", lambda: restore().retire(np.int64([8]))),
         ("steps must be positive", lambda: store(sampler=_kernel.per_episode(0))),
     ],
 )

@@ -312,3 +312,16 @@ def test_leaves_of_another_capacity_and_a_wait_under_jit_are_named():
     for call in (lambda one: one.check(), lambda one: one.to_buffer()):
         with pytest.raises(TypeError, match="make it outside jit"):
             jax.jit(call)(small)
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_one_changing_array_as_obs_and_next_obs_is_reported(library):
+    kind = LockstepBuffer if library == "torch" else in_jax.LockstepBuffer
+    buffer, never = kind(20, 2, relive.Schema.from_example(0.0, 0)), np.zeros(2, bool)
+    for value in (1, 1, 1, 2):  # a bandit's one observation may stay as it is
+        buffer.check()
+        obs = np.full(2, value, np.float32)
+        added = buffer.add_batch(obs, [0, 0], [1, 1], obs, never, never)
+        buffer = added if library == "jax" else buffer
+    with pytest.raises(relive.SchemaError, match=r"both obs and next_obs.*: 2\. Take a copy"):
+        buffer.check()

@@ -237,3 +237,15 @@ def test_a_dead_peer_gives_a_timeout():
         wait_until(lambda: queue.stats().drawable == ADD - DRAW)
     with pytest.raises(TimeoutError, match="when_full"):
         put(queue, np.arange(3 * ADD))
+
+
+def test_batches_draws_nothing_ahead_that_adds_could_evict():
+    queue = relive.Buffer(4, max_uses=1, sampler=relive.Oldest(), when_full="wait", timeout=0.05)
+    for t in range(4):
+        queue.add(t, 0, 0, t + 1, False, False)
+    with relive.Mixture({"only": (queue, 1)}).batches(1) as batches:
+        assert next(batches).obs == 0
+        queue.add(4, 0, 0, 5, False, False)
+        with pytest.raises(TimeoutError, match="would evict id 1"):
+            queue.add(5, 0, 0, 6, False, False)
+    assert queue.sample(4).obs.tolist() == [1, 2, 3, 4]

@@ -43,7 +43,7 @@ def test_a_wrapped_buffer_with_priorities_and_frames(load, name):
     assert buffer.priorities([20, 33, 46]) == pytest.approx([0.25, 8, 2], abs=1e-5)
     assert_same(everything(buffer), everything(twin))
     counts = dataclasses.replace(buffer.stats(), nbytes=0)
-    assert counts == relive.Stats(30, 47, 4, 4 / 47, episodes=13, breaks=3)
+    assert counts == relive.Stats(30, 47, 4, 4 / 47, episodes=13, breaks=3, drawable=30)
     assert buffer.sample(8).id.tolist() == [44, 28, 20, 32, 36, 41, 33, 22]
 
     last = buffer.get(46)[0]  # its episode is open

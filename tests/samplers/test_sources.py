@@ -72,13 +72,15 @@ def test_updates_reach_the_member_of_a_member(members, nested):
         nested.update(again.local_id[again.source == 0], reward=np.zeros(200))
 
 
-def test_an_archive_s_fields_can_be_rewritten_but_not_its_ends(members):
+def test_an_archive_s_steps_can_be_rewritten_and_retired(members):
     archive = archived(members[1])
     batch = archive.sample(100)
     assert archive.update(batch.id, reward=-batch.obs) == 100
-    with pytest.raises(ValueError, match="an archive's episodes have ended"):
-        archive.update(batch.id, terminated=True)
+    assert archive.update(batch.id, terminated=True) == 100
+    assert archive.retire(gone := batch.id[0]) == 1
     batch = archive.sample(100)
+    assert gone not in batch.id
+    assert batch.terminated.all()
     assert (batch.reward == -batch.obs).all()
 
 

@@ -89,6 +89,8 @@ def test_full_windows_keep_their_distribution_however_rare(sampler, short_episod
         expected = {id: rank**-sampler.alpha for id, rank in ranks.items()}
     if isinstance(sampler, relive.Recent):
         expected = {id: 2 ** (id / 3) for id in expected}
+    if isinstance(sampler, relive.Oldest):
+        expected = {40: 1, 43: 1}
     anchors = [buffer.sample_sequences(2, 3, pad=False).anchor_id for _ in range(1500)]
     assert_frequencies(anchors, expected)
 
@@ -108,9 +110,9 @@ def test_recurrent_state_is_written_back():
 @pytest.mark.parametrize(
     ("message", "ids", "values"),
     [
-        ("obs: update can rewrite only reward, tag", [0], {"obs": [9.0]}),
+        ("obs: update can rewrite only action, reward, tag", [0], {"obs": [9.0]}),
         ("reward: expected finite", [0, 1], {"tag": [9, 9], "reward": [9, np.nan]}),
-        ("tag: expected shape", [0, 1], {"reward": [9, 9], "tag": 9}),
+        ("tag: expected shape", [0, 1], {"reward": [9, 9], "tag": [9]}),
         ("id 2 was never issued", [0, 2], {"reward": [9, 9]}),
     ],
 )

@@ -66,7 +66,7 @@ std::vector<Id> draw_episode_ranks(Random& random, size_t episodes, size_t count
   check_id_count(count);
   if (!replace && count > episodes) {
     fail<NotEnoughData>("can't draw ", count, " distinct episodes: the buffer holds ", episodes,
-                        " whole ones");
+                        " whole ones that can be drawn");
   }
   std::vector<Id> ranks(count);
   if (replace) {

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from relive._util import arguments
 from relive._util.closing import Closing
 from relive._util.waiting import Consumer, this_thread
 
@@ -31,7 +30,6 @@ class Batches(Iterator[T], Closing):
         mark: Mark | None = None,
         count: float = math.inf,
     ) -> None:
-        prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
         self._process, self._next_lock = os.getpid(), threading.Lock()
         # The thread doesn't refer to this iterator, so it can be stopped when the iterator is
         # dropped, and at exit.

@@ -61,7 +61,8 @@ class LockstepBase(ABC, Generic[Kind]):
         and the error's type is that of the first.
 
         Raises:
-            SchemaError: Rows were left out, for a NaN or infinite reward or a cast that lost.
+            SchemaError: Rows were left out, for a NaN or infinite reward or a cast that lost. Or
+                one changing array was given as both `obs` and `next_obs`.
             ValueError: Priorities weren't set, for a bad error or an id that was never issued.
             KeyError: In torch, `get` was given ids that aren't stored.
             NotEnoughData: In torch, a draw found nothing to draw.
@@ -74,6 +75,7 @@ class LockstepBase(ABC, Generic[Kind]):
         return Stats(
             **{name: counts[name] for name in (*COUNTERS, "size")},
             replay_ratio=counts["sampled"] / max(counts["added"], 1),
+            drawable=counts["size"],
             nbytes=sum(array.nbytes for array in arrays_in(self._state)),
         )
 

@@ -41,6 +41,7 @@ class NewSteps(NamedTuple):
     truncated: Tensor
     wanted: Tensor  # the `where` mask
     kept: Tensor  # wanted, with a finite reward, and no cast lost a value
+    is_aliased: bool  # whether `obs` and `next_obs` were given as the same arrays
 
 
 def read_steps(
@@ -54,7 +55,7 @@ def read_steps(
             "in time whether an add evicts. To allow adds, pass capacity= to from_buffer"
         )
     step = dict(zip(STEP_KEYS, core, strict=True)) | extras
-    given = match_fields(spec.fields, {name: step[name] for name in step if name not in FLAGS})
+    given = [*match_fields(spec.fields, {name: step[name] for name in step if name not in FLAGS})]
     checked = [
         _convert(xp, spec, field, value, column.dtype)
         for (field, value), column in zip(given, state.columns, strict=True)
@@ -68,7 +69,8 @@ def read_steps(
         if lost is not None:
             is_good = is_good & ~any_in_row(lost)
     wanted = read_mask(xp, spec, where)
-    return NewSteps(tuple(values), terminated, truncated, wanted, wanted & is_good)
+    is_aliased = all(given[obs][1] is given[later][1] for obs, later in spec.compared_columns)
+    return NewSteps(tuple(values), terminated, truncated, wanted, wanted & is_good, is_aliased)
 
 
 def read_mask(xp: Arrays, spec: Spec, where: Any) -> Tensor:

@@ -38,6 +38,12 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
         NotEnoughData,
         "rows of draws left blank, since no step could be drawn: {:,}. Add before you draw",
     ),
+    "aliased_rows": (
+        SchemaError,
+        "rows stored with one array as both obs and next_obs, though that changes from step to "
+        "step: {:,}. Take a copy of obs before the step, and make a new buffer. If the rows are "
+        "meant to be so, pass check_continuity=False",
+    ),
 }
 # `cuts` counts the episodes that have ended without being whole. `given_life` counts down the adds
 # of single steps until the newest step that the user gave a priority is evicted.

@@ -15,7 +15,7 @@ from relive.lockstep import _inputs, _reads, _writes
 from relive.lockstep._base import LockstepBase
 from relive.lockstep._import import from_buffer, spec_for
 from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
-from relive.lockstep._state import State, new_state
+from relive.lockstep._state import COUNTED, State, new_state
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema
 
@@ -256,7 +256,9 @@ def _unflatten(cls: type[LockstepBuffer], structure: _Structure, parts: Any) -> 
 
 def _migrated(spec: Spec, state: State) -> State:
     """Leaves that were saved under release 0.1, as by Flax, lack the later counts."""
-    later = zeros = jax.numpy.zeros_like(state.counts, shape=(*state.size.shape, 2))
+    later = zeros = jax.numpy.zeros_like(
+        state.counts, shape=(*state.size.shape, len(COUNTED) - _FIRST_COUNTED)
+    )
     if state.priorities is not None:  # the last count is `given_life`
         has_given = state.priorities.packed[-1].max(-1) >= 0
         later = zeros.at[..., -1].set(has_given * spec.capacity)
