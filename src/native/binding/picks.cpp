@@ -73,10 +73,9 @@ nb::tuple shift(Store& store, nb::handle id_array, nb::handle offset_array) {
   with_lock(store, release_if(ids.size() > kManyIds), [&] {
     store.ring.require_stored(ids, true);
     find_relatives(store.ring, store.index, ids, 1, false, shifted,
-                   [&](size_t entry, size_t, const Reach& reach) {
-                     const int64_t steps = std::clamp(offsets[entry], -reach.before, reach.after);
-                     is_pad[entry] = steps != offsets[entry];
-                     return steps;
+                   [&](size_t row, Reach reach, std::span<int64_t> distance) {
+                     distance[0] = std::clamp(offsets[row], -reach.before, reach.after);
+                     is_pad[row] = distance[0] != offsets[row];
                    });
   });
   return nb::make_tuple(to_array(shifted, NPY_INT64), to_array(is_pad, NPY_BOOL));
@@ -89,9 +88,10 @@ nb::tuple locate(Store& store, nb::handle id_array) {
   with_lock(store, release_if(ids.size() > kManyIds), [&] {
     store.ring.require_stored(ids, true);
     find_relatives(store.ring, store.index, ids, 1, false, firsts,
-                   [&](size_t entry, size_t, const Reach& reach) {
-                     after[entry] = reach.after;
-                     return -(before[entry] = reach.before);
+                   [&](size_t row, Reach reach, std::span<int64_t> distance) {
+                     before[row] = reach.before;
+                     after[row] = reach.after;
+                     distance[0] = -reach.before;
                    });
   });
   return nb::make_tuple(to_array(firsts, NPY_INT64), to_array(before, NPY_INT64),

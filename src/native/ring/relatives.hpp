@@ -21,12 +21,12 @@ inline Reach reach_of(const EpisodeIndex& index, const Header& step, bool needs_
 
 inline constexpr int64_t kNoRelative = INT64_MIN;
 
-// Fills `ids` with `width` steps for each anchor. `distance(entry, column, reach)` says which step
-// an entry of `ids` is to have: one within the reach, or kNoRelative for padding. It isn't called
-// for an anchor that is padding itself, whose entries all are.
-template <class Distance>
+// Fills `ids` with `width` steps for each anchor. `choose(row, reach, distances)` says which steps
+// an anchor is to have: each within the reach, or kNoRelative for padding. It isn't called for an
+// anchor that is padding itself, whose entries all are.
+template <class Choose>
 void find_relatives(const Ring& ring, const EpisodeIndex& index, std::span<const Id> anchors,
-                    size_t width, bool needs_next_obs, std::span<Id> ids, Distance distance) {
+                    size_t width, bool needs_next_obs, std::span<Id> ids, Choose choose) {
   constexpr size_t kAhead = 16;
   const auto anchor_ahead = [&](size_t row) {
     return row < anchors.size() ? anchors[row] : kPadding;
@@ -39,23 +39,21 @@ void find_relatives(const Ring& ring, const EpisodeIndex& index, std::span<const
       index.prefetch_episode(ring.header(id));
     }
     const Id anchor = anchors[row];
-    const size_t first = row * width;
+    const std::span<Id> entries = ids.subspan(row * width, width);
     if (anchor == kPadding) {
-      std::ranges::fill(ids.subspan(first, width), kPadding);
+      std::ranges::fill(entries, kPadding);
       continue;
     }
     const Header& step = ring.header(anchor);
-    const Reach reach = reach_of(index, step, needs_next_obs);
-    const int64_t stride = index.stride(step);
-    if (!stride) unfound_rows.push_back(row);
-    for (size_t column = 0; column < width; ++column) {
-      const int64_t steps = distance(first + column, column, reach);
-      if (stride) {
-        ids[first + column] = steps == kNoRelative ? kPadding : anchor + steps * stride;
-      } else {
-        const uint32_t stream = steps == kNoRelative ? 0 : step.stream;
-        positions.push_back({stream, step.position + static_cast<uint32_t>(steps)});
-      }
+    choose(row, reach_of(index, step, needs_next_obs), entries);
+    if (const int64_t stride = index.stride(step)) {
+      for (Id& entry : entries) entry = entry == kNoRelative ? kPadding : anchor + entry * stride;
+      continue;
+    }
+    unfound_rows.push_back(row);
+    for (const int64_t steps : entries) {
+      const uint32_t stream = steps == kNoRelative ? 0 : step.stream;
+      positions.push_back({stream, step.position + static_cast<uint32_t>(steps)});
     }
   }
   if (positions.size() == ids.size()) return index.locate(positions, ids);

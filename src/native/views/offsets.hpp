@@ -42,20 +42,28 @@ inline void follow_offsets(const Ring& ring, const EpisodeIndex& index, const Of
   is_pad.assign(ids.size(), true);
   const bool from_obs = offsets.timeline == Timeline::kFromObs;
   const bool from_next_obs = offsets.timeline == Timeline::kFromNextObs;
-  const int64_t* const values = offsets.values.data();
-  uint8_t* const pads = is_pad.data();
-  const auto distance = [&, values, pads, from_obs, from_next_obs](size_t entry, size_t column,
-                                                                   const Reach& reach) {
+  const std::span<const int64_t> values = offsets.values;
+  const int64_t lowest = std::ranges::min(values), highest = std::ranges::max(values);
+  const auto choose = [&](size_t row, Reach reach, std::span<int64_t> distances) {
+    const size_t first = row * values.size();
     const int64_t least = -reach.before - from_next_obs;
     const int64_t most =
         reach.after + (from_obs && reach.has_final_obs) - (from_next_obs && !reach.has_final_obs);
-    const int64_t offset = std::clamp(values[column], least, most);
-    const int64_t steps = std::clamp(offset, -reach.before, reach.after);
-    pads[entry] = offset != values[column];
-    if (steps != offset) substitutes.rows.push_back(static_cast<int64_t>(entry));
-    return steps;
+    if (-reach.before <= lowest && highest <= std::min(most, reach.after)) {  // as in most rows
+      std::ranges::copy(values, distances.begin());
+      std::fill_n(&is_pad[first], values.size(), false);
+      return;
+    }
+    for (size_t column = 0; column < values.size(); ++column) {
+      const int64_t offset = std::clamp(values[column], least, most);
+      distances[column] = std::clamp(offset, -reach.before, reach.after);
+      is_pad[first + column] = offset != values[column];
+      if (distances[column] != offset) {
+        substitutes.rows.push_back(static_cast<int64_t>(first + column));
+      }
+    }
   };
-  find_relatives(ring, index, origins, offsets.values.size(), needs_next_obs, ids, distance);
+  find_relatives(ring, index, origins, values.size(), needs_next_obs, ids, choose);
   for (const int64_t row : substitutes.rows)
     substitutes.steps.push_back(ids[static_cast<size_t>(row)]);
 }

@@ -28,6 +28,13 @@ size_t count_of(const Picks& picks) {
 std::vector<uint8_t> find_drawable(const Store& store, std::span<const Id> ids,
                                    const Needs& needs) {
   const uint32_t max_uses = store.drawable.max_uses();
+  std::vector<uint8_t> mask(ids.size());
+  if (!max_uses && !needs.whole_episode && !needs.full_sequence &&
+      store.drawable.allows_all(needs.next_obs)) {
+    const Id tail = store.ring.tail(), head = store.ring.head();
+    std::ranges::transform(ids, mask.begin(), [=](Id id) { return tail <= id && id < head; });
+    return mask;
+  }
   std::unordered_map<Id, uint32_t> taken;  // by id, or by the episode's number
   const auto can_draw = [&](Id id) {
     if (!store.ring.holds(id)) return false;
@@ -42,7 +49,6 @@ std::vector<uint8_t> find_drawable(const Store& store, std::span<const Id> ids,
             FullSequences(store.ring, store.index, *needs.full_sequence).at(id)) &&
            (!max_uses || store.drawable.uses(id) + taken[id]++ < max_uses);
   };
-  std::vector<uint8_t> mask(ids.size());
   std::ranges::transform(ids, mask.begin(), can_draw);
   return mask;
 }

@@ -31,9 +31,13 @@ inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
     index.locate(positions, ids);
   } else {
     find_relatives(ring, index, anchors, shape.width(), false, ids,
-                   [&](size_t, size_t column, const Reach& reach) {
-                     const int64_t steps = static_cast<int64_t>(column) - shape.burn_in;
-                     return -reach.before <= steps && steps <= reach.after ? steps : kNoRelative;
+                   [&](size_t, Reach reach, std::span<int64_t> distances) {
+                     int64_t steps = -int64_t{shape.burn_in};
+                     for (int64_t& distance : distances) {
+                       distance =
+                           -reach.before <= steps && steps <= reach.after ? steps : kNoRelative;
+                       ++steps;
+                     }
                    });
   }
   if (!shape.needs_next_obs || !index.absent_steps()) return;

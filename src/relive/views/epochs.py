@@ -22,7 +22,9 @@ class EpochOrder:
         self._store = storage.store
         is_drawable = _kernel.can_draw(self._store, ids, view.needs)
         self._total, ids = len(ids), ids if is_drawable.all() else ids[is_drawable]
-        self._ids = ids.take(_kernel.random_order(len(ids), random_state(seed)[0]))
+        order = _kernel.random_order(len(ids), random_state(seed)[0])
+        has_no_gaps = len(ids) > 0 and ids[-1] - ids[0] == len(ids) - 1
+        self._ids = order + ids[0] if has_no_gaps else ids.take(order)
 
     def of_rank(self, batch_size: int, rank: int, world_size: int) -> Array:
         """Where each of a rank's batches starts and ends in the order, `(batches, 2)`.

@@ -49,9 +49,9 @@ def field_names(fields: Iterable[str] | str) -> frozenset[str]:
 
 def offset_pairs(offsets: Offsets) -> OffsetPairs:
     """The `offsets=` option, in a form that can key a cache."""
-    if not isinstance(offsets, Mapping):
+    if type(offsets) is not dict and not isinstance(offsets, Mapping):  # the first is quicker
         raise TypeError(f'offsets must be a dict such as {{"action": range(16)}}, got {offsets!r}')
-    return tuple((key, _integers(key, values)) for key, values in offsets.items())
+    return tuple([(key, _integers(key, values)) for key, values in offsets.items()])
 
 
 def check_keys(wanted: Wanted) -> None:
@@ -65,7 +65,7 @@ def check_keys(wanted: Wanted) -> None:
             raise ValueError(f"offsets: {key!r} has an empty list")
         if values[MAX_OFFSETS:]:
             raise ValueError(f"offsets: {key!r} has more than {MAX_OFFSETS:,} entries")
-        to_ids([values[0], values[-1]], f"offsets: {key!r}")  # a range may reach past 64 bits
+        to_ids([min(values), max(values)], f"offsets: {key!r}")  # they may reach past 64 bits
         if field_of(key) == "next_obs":
             raise ValueError(f"offsets: next_obs takes those of obs, so name {key[5:]!r}")
         if key in OF_WINDOWS and wanted.with_discount:
@@ -78,6 +78,8 @@ def check_keys(wanted: Wanted) -> None:
 def _integers(key: str, values: Any) -> Sequence[int]:
     if type(values) is range:
         return values
+    if type(values) in (list, tuple) and set(map(type, values)) == {int}:
+        return tuple(values)
     name = f"offsets: {key!r}"
     if isinstance(values, list | tuple) and any(isinstance(v, bool | np.bool_) for v in values):
         raise TypeError(f"{name}: expected integers, got {values!r}")
