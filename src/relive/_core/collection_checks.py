@@ -216,7 +216,8 @@ def _is_one_array(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a is b or (np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data)
     if is_tensor(a) and is_tensor(b):
-        return bool(a.is_set_to(b)) if a.device == b.device and not a.is_sparse else False
+        with suppress(RuntimeError):  # a sparse tensor has no address
+            return bool(a.device == b.device and a.data_ptr() == b.data_ptr() != 0)
     return a is b and isinstance(a, list)
 
 
