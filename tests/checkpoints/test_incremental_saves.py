@@ -264,6 +264,7 @@ def test_200_kills_and_full_disks_never_cost_a_completed_save(folder):
             break
         (reader, writer), delay = os.pipe(), rng.uniform(0, 0.03)
         if not (child := os.fork()):
+            buffer.adopt()
             if kill % 5 == 0:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (rng.randrange(60_000),) * 2)
             while True:
