@@ -40,7 +40,7 @@ class NewSteps(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     wanted: Tensor  # the `where` mask
-    is_bad: Tensor  # the reward isn't finite, or a cast lost a value
+    kept: Tensor  # wanted, with a finite reward, and no cast lost a value
 
 
 def read_steps(
@@ -61,11 +61,14 @@ def read_steps(
     ]
     checked += [_convert(xp, spec, _MASKS[name], step[name], xp.lib.bool) for name in FLAGS]
     *values, terminated, truncated = [array for array, _ in checked]
-    is_bad = any_in_row(~xp.lib.isfinite(values[spec.column_of["reward"]]))
+    # In torch, `isfinite` is twice as many operations.
+    is_good = abs(values[spec.column_of["reward"]]) < np.inf
+    is_good = is_good if is_good.ndim == 1 else ~any_in_row(~is_good)
     for _, lost in checked:
         if lost is not None:
-            is_bad = is_bad | any_in_row(lost)
-    return NewSteps(tuple(values), terminated, truncated, read_mask(xp, spec, where), is_bad)
+            is_good = is_good & ~any_in_row(lost)
+    wanted = read_mask(xp, spec, where)
+    return NewSteps(tuple(values), terminated, truncated, wanted, wanted & is_good)
 
 
 def read_mask(xp: Arrays, spec: Spec, where: Any) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from relive.lockstep._arrays import Arrays, Tensor
 from relive.lockstep._spec import Spec
-from relive.lockstep._tree import FAN_OUT, Tree, groups_around, new_tree, root, with_leaves
+from relive.lockstep._tree import FAN_OUT_BITS, Tree, groups_around, new_tree, root, with_leaves
 from relive.samplers import Prioritized
 
 INHERITED = -(2**31)  # the sign bit
@@ -85,7 +85,7 @@ def with_explicit(
 def with_packed(
     xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, packed: Tensor
 ) -> Priorities:
-    groups, priorities = slots // FAN_OUT, xp.reinterpret(packed & ~INHERITED, xp.lib.float32)
+    groups, priorities = slots >> FAN_OUT_BITS, xp.reinterpret(packed & ~INHERITED, xp.lib.float32)
     tree = with_leaves(xp, old.packed, "amax", xp.put(old.packed[0], slots, packed), groups)
     return Priorities(tree, *_with_masses(xp, sampler, old, slots, priorities, groups))
 

@@ -72,6 +72,8 @@ class TorchArrays:
     def take(self, array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         if array.dtype in _SIGNED:
             return self.take(array.view(_SIGNED[array.dtype]), rows).view(array.dtype)
+        if rows.ndim == 1:
+            return array.index_select(0, rows)
         return array.index_select(0, rows.reshape(-1)).view(rows.shape + array.shape[1:])
 
     def put(self, array: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

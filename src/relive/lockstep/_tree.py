@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from relive.lockstep._arrays import Arrays, DType, Reduction, Tensor
 
-FAN_OUT = 16
+FAN_OUT_BITS = 4
+FAN_OUT = 1 << FAN_OUT_BITS
 
 Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The top has FAN_OUT nodes
 
@@ -28,7 +29,7 @@ def groups_around(xp: Arrays, first: Tensor, length: int, capacity: int) -> tupl
     A group is FAN_OUT leaves, and the leaves are a ring.
     """
     reach = length // FAN_OUT + 2
-    groups = (first // FAN_OUT + xp.arange(2 * reach + 1) - reach) % -(-capacity // FAN_OUT)
+    groups = (first // FAN_OUT - reach + xp.arange(2 * reach + 1)) % -(-capacity // FAN_OUT)
     return groups, groups[reach:]
 
 
@@ -37,14 +38,14 @@ def with_leaves(
 ) -> Tree:
     """The tree over new leaves, which differ from the old only within these groups."""
     levels = [leaves]
-    for parents in tree[1:]:
+    for depth, parents in enumerate(tree[1:]):
         children = levels[-1].reshape(-1, FAN_OUT)
         if len(groups) >= len(children):  # then it is less work to compute the whole level
-            groups = xp.arange(len(children))
+            changed = xp.arange(len(children))
         else:
-            children = xp.take(children, groups)
-        levels.append(xp.put(parents, groups, xp.reduce_rows(children, reduction)))
-        groups = groups // FAN_OUT
+            changed = groups >> FAN_OUT_BITS * depth if depth else groups
+            children = xp.take(children, changed)
+        levels.append(xp.put(parents, changed, xp.reduce_rows(children, reduction)))
     return tuple(levels)
 
 

@@ -1,5 +1,8 @@
 """The changes to a lockstep buffer. Each returns the new state, and may overwrite the old."""
 
+from functools import reduce
+from operator import or_
+
 from relive.lockstep._arrays import Arrays, Tensor, along_rows, any_in_row, bits_of
 from relive.lockstep._inputs import NewSteps
 from relive.lockstep._priorities import largest_priority, with_explicit, with_new_steps
@@ -21,7 +24,7 @@ from relive.samplers import Prioritized
 def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     """Stores the steps as `Buffer.add` would, one after another."""
     lib, capacity = xp.lib, spec.capacity
-    kept, dropped = steps.wanted & ~steps.is_bad, steps.wanted & steps.is_bad
+    kept, dropped = steps.kept, steps.wanted ^ steps.kept
     places = kept.cumsum(0)  # from 1, among the kept rows
     count = places[-1]
     slots = lib.where(kept, (state.head - 1 + places) % capacity, spec.spare)
@@ -32,6 +35,7 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     breaks = kept & is_open & (distances <= capacity) & _obs_differs(xp, spec, state, steps)
     # No window may bridge a dropped row.
     ends_before = breaks | (dropped & is_open)
+    is_cut = _cut(state, ends_before)
     older_flags = state.newest_flags | ends_before * Forward.IS_LAST
     ends = steps.terminated | steps.truncated
     flags = steps.terminated * Forward.TERMINATED | steps.truncated * Forward.TRUNCATED
@@ -43,7 +47,7 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     forward = xp.put(state.forward, older, distances << Forward.SHIFT | older_flags & ~RESUMED)
     backward = distances << Backward.SHIFT | (breaks | ~is_open) * Backward.IS_FIRST
 
-    priorities, amounts = state.priorities, {"cuts": _cuts(state, ends_before)}
+    priorities, amounts = state.priorities, {}
     if priorities is not None and isinstance(spec.sampler, Prioritized):
         life = given_life(state)
         priorities = with_new_steps(
@@ -69,9 +73,10 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
         head=(state.head + count) % capacity,
         size=lib.clip(state.size + count, None, capacity),
     )
-    episodes = ends_before.sum() + (kept & ends).sum()
-    amounts |= {"breaks": breaks.sum(), "bad_rows": dropped.sum()}
-    return counted(xp, state, added=count, episodes=episodes, **amounts)
+    masks = ends_before, kept & ends, breaks, dropped, is_cut
+    unflagged, flagged, broken, bad, cuts = _sums(xp, masks)
+    amounts |= {"episodes": unflagged + flagged, "breaks": broken, "bad_rows": bad, "cuts": cuts}
+    return counted(xp, state, added=count, **amounts)
 
 
 def end_episodes(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> State:
@@ -79,7 +84,7 @@ def end_episodes(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> State:
     flags = state.newest_flags | ending * Forward.IS_LAST
     forward = xp.put(state.forward, _newest_slots(xp, spec, state, ending), flags & ~RESUMED)
     ended = state._replace(forward=forward, newest_flags=flags)
-    return counted(xp, ended, episodes=ending.sum(), cuts=_cuts(state, ending))
+    return counted(xp, ended, episodes=ending.sum(), cuts=_cut(state, ending).sum())
 
 
 def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors: Tensor) -> State:
@@ -94,26 +99,33 @@ def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors:
     applied = (ages >= 0) & is_usable
     slots = lib.where(applied, slots_at(xp, spec, state, ages), spec.spare)
     priorities = with_explicit(xp, spec, sampler, state.priorities, slots, new)
-    lives = lib.where(applied, spec.capacity - given_life(state) - ages, 0)
+    more_life = lib.where(applied, spec.capacity - ages, 0).max() - given_life(state)
+    is_entry = ids != -1
+    masks = issued & (ages < 0), is_entry & ~is_usable, is_entry & ~issued
+    stale, bad, unissued = _sums(xp, masks)
     return counted(
         xp,
         state._replace(priorities=priorities),
-        stale_updates=(issued & (ages < 0)).sum(),
-        bad_errors=((ids != -1) & ~is_usable).sum(),
-        unissued_ids=((ids != -1) & ~issued).sum(),
-        given_life=lib.clip(lives.max(), 0, None),
+        stale_updates=stale,
+        bad_errors=bad,
+        unissued_ids=unissued,
+        given_life=lib.clip(more_life, 0, None),
     )
 
 
-def _cuts(state: State, ending: Tensor) -> Tensor:
-    return (ending & (state.newest_flags == RESUMED)).sum()
+def _sums(xp: Arrays, masks: tuple[Tensor, ...]) -> Tensor:
+    """How many values of each mask are true. One sum over all is faster than a sum of each."""
+    return xp.astype(xp.lib.stack(masks).sum(1, dtype=xp.lib.int32), xp.integer)
+
+
+def _cut(state: State, ending: Tensor) -> Tensor:
+    return ending & (state.newest_flags == RESUMED)
 
 
 def _obs_differs(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> Tensor:
-    differs = xp.lib.zeros_like(steps.wanted)
-    for (column, _), expected in zip(spec.compared_columns, state.newest_next_obs, strict=True):
-        differs = differs | any_in_row(bits_of(xp, steps.values[column]) != expected)
-    return differs
+    pairs = zip(spec.compared_columns, state.newest_next_obs, strict=True)
+    masks = [any_in_row(bits_of(xp, steps.values[column]) != old) for (column, _), old in pairs]
+    return reduce(or_, masks) if masks else xp.lib.zeros_like(steps.wanted)
 
 
 def _newest_slots(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> Tensor:

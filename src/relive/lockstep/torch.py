@@ -23,7 +23,7 @@ from relive.lockstep import _inputs, _reads, _writes
 from relive.lockstep._base import LockstepBase
 from relive.lockstep._import import from_buffer, spec_for
 from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
-from relive.lockstep._state import State, arrays_in, counted, ids_at, new_state, read_counts
+from relive.lockstep._state import State, arrays_in, counted, new_state, read_counts
 from relive.options import LoadOptions
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema
@@ -128,9 +128,8 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         core = obs, action, reward, next_obs, terminated, truncated
         steps = _inputs.read_steps(xp, spec, self._state, core, extras, where)
         self._change(_writes.add, steps)
-        ages = torch.where(steps.wanted & ~steps.is_bad, self._state.newest_age, -1)
-        ids: torch.Tensor = ids_at(xp, self._state, ages)
-        return ids
+        ids = self._state.counts[0] - 1 - self._state.newest_age
+        return torch.where(steps.kept, ids, -1)
 
     def end_episode(self, where: Any = None) -> None:
         """Ends the open episodes of all envs, or of those where the mask is true."""
