@@ -255,11 +255,21 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
         return None
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **overrides: Unpack[LoadOptions]) -> Buffer:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        in_place: bool = False,
+        **overrides: Unpack[LoadOptions],
+    ) -> Buffer:
         """Reads a file or folder. The buffer then gives the batches that the saved one would have.
 
         `overrides` are arguments of the constructor, such as `capacity` (the newest steps are
         kept), `sampler` or `seed`. `device` and `scratch_dir` aren't saved, so pass them again.
+
+        With `in_place`, a file's frames stay there, and each draw reads those that it needs. So it
+        opens quickly, may be larger than memory, and processes share one cached copy. The buffer
+        takes no adds, and the frames' checksums are left to `relive verify`.
 
         Raises:
             CheckpointError: The file is damaged, foreign, or from a newer version.
@@ -268,7 +278,7 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
         with opened(path) as container:
             if container.manifest.is_archive:
                 raise CheckpointError("this is an archive's file: use relive.Archive.load")
-            return cls._restore(container, dict(overrides))
+            return cls._restore(container, {**overrides, "in_place": in_place})
 
     # State
 

@@ -100,7 +100,7 @@ def use_small_pieces(monkeypatch, size):
         "export.RUN_BYTES",
     ):
         monkeypatch.setattr(f"relive._checkpoint.{name}", size)
-    for name in ("export.RUNS_AHEAD", "writing.MEASURED_AT_ONCE", "folder.writing.SCANNED_AT_ONCE"):
+    for name in ("export.RUNS_AHEAD", "export.MEASURED_AT_ONCE", "folder.writing.SCANNED_AT_ONCE"):
         monkeypatch.setattr(f"relive._checkpoint.{name}", 2)
     for name in ("LARGE_ENOUGH_BYTES", "MERGED_ANYWAY_BYTES", "FEW_SEGMENTS"):
         monkeypatch.setattr(f"relive._checkpoint.folder.plan.{name}", 2)

@@ -14,7 +14,7 @@ from relive._core.core import Core
 from relive._core.lineage import Lineage
 from relive._core.settings import Settings
 from relive._core.storage import Storage
-from relive._util.casting import UINT8, Array
+from relive._util.casting import INT64, UINT8, Array
 from relive.schema import Field
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ Run: TypeAlias = dict[str, Array]  # the next bytes of some members
 
 RUN_BYTES = 8 << 20  # an add may wait for one run to be read
 RUNS_AHEAD = 8
+MEASURED_AT_ONCE = 1 << 15  # steps
 
 
 @dataclass
@@ -68,6 +69,12 @@ class Export:
         }
         self.logs = self.manifest.logs
         self._fields = _Fields(storage, self.manifest.plain_fields)
+        of_frames = dict(zip(frame_fields, self.logs, strict=False))  # the logs of items come last
+        self._in_file = [(of_frames[f], frames) for f, frames in storage.frames_in_file.items()]
+        self._bytes_before = dict.fromkeys(self.logs, 0)  # of such a log's frames that were read
+        # The kernel can't tell how large a run will be, if the frames are in a file.
+        most_bytes = sum(2 * framed.obs.nbytes for framed in storage.frames_in_file)
+        self._steps_in_a_run = min(self._fields.steps_in_a_run, RUN_BYTES // max(most_bytes, 1) + 1)
         self._rewritable = _Fields(storage, self.manifest.rewritable_fields)
         in_logs = storage.store.frame_bytes() + storage.store.item_bytes()
         self.step_bytes = self._fields.step_bytes + in_logs // max(state.steps, 1)  # roughly
@@ -75,11 +82,44 @@ class Export:
     def steps(self, first: int, end: int, logs: _kernel.LogExporter) -> tuple[int, Run]:
         """Reads one run of steps from `first` on. Returns the id after its last, and the run."""
         fields = self._fields
-        end = min(end, first + fields.steps_in_a_run)
+        end = min(end, first + self._steps_in_a_run)
         count, arrays = self.snapshot.steps(first, end, RUN_BYTES, fields.columns, logs)
         parts = (name for log in self.logs for name in log.parts)
         run = dict(zip((*LINKS, *fields.names, *parts), arrays, strict=True))
+        self._fetch_frames(run)
         return first + count, run | fields.outside_the_kernel(range(first, first + count))
+
+    def log_totals(self, first: int, logs: _kernel.LogExporter) -> list[tuple[int, int]]:
+        """The entries and bytes that each log will have, once the steps from `first` are read."""
+        logs, sizes = _kernel.LogExporter(logs), dict(self._bytes_before)
+        parts = [name for log in self.logs for name in log.parts]
+        while first < self.end and self.logs:
+            end = min(first + MEASURED_AT_ONCE, self.end)
+            if not self._in_file:
+                self.snapshot.measure(first, end, logs)
+                first = end
+                continue
+            count, arrays = self.snapshot.steps(first, end, RUN_BYTES, [], logs)
+            run, first = dict(zip((*LINKS, *parts), arrays, strict=True)), first + count
+            for log, frames in self._in_file:
+                sizes[log] += int(frames.sizes(run[log.parts[2]]).sum())
+        totals = zip(self.logs, self.snapshot.totals(logs), strict=True)
+        in_file = dict(self._in_file)
+        return [
+            (entries, sizes[log] if log in in_file else size) for log, (entries, size) in totals
+        ]
+
+    def _fetch_frames(self, run: Run) -> None:
+        """Replaces the numbers of frames that lie in a file by those frames."""
+        for log, frames in self._in_file:
+            _, ends, data = log.parts
+            if not len(numbers := run[data]):
+                continue
+            # Each of a folder's segments counts its bytes from 0.
+            is_new_log = run[ends].view(INT64)[0] == INT64.itemsize
+            before = 0 if is_new_log else self._bytes_before[log]
+            run[ends], run[data] = before + frames.sizes(numbers).cumsum(), frames.stored(numbers)
+            self._bytes_before[log] = before + len(run[data])
 
     def rewritable(self, ids: Array) -> Iterator[Run]:
         """Reads all that can have changed in these steps, except their `state`."""

@@ -11,7 +11,7 @@ import numpy as np
 from relive import _kernel
 from relive._checkpoint.container import Container
 from relive._checkpoint.members import dictionary_name, log_name
-from relive._checkpoint.pieces import CHUNK_BYTES, require
+from relive._checkpoint.pieces import CHUNK_BYTES, Piece, require
 from relive._core.row_format import FrameField, ItemField
 from relive._core.saved import SeparateFrames
 from relive._schema.fields import unit_bytes
@@ -225,13 +225,24 @@ class FrameReader(LogReader):
 
     def decoded(self, frames: Entries) -> Array:
         """The frames' bytes, decompressed if need be."""
-        return self._decode(frames.data, len(frames.sizes)) if self._ends else frames.data
+        return self.decompress(frames.data, len(frames.sizes)) if self._ends else frames.data
 
     @cached_property
-    def _decode(self) -> Callable[[Array, int], Array]:
+    def decompress(self) -> Callable[[Array, int], Array]:
         from relive._core.codec import Codec  # needs an optional package
 
         return Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes).decode
+
+    def read_numbers(self, steps: int) -> Entries:
+        """As `read`, but each frame's number stands for it. This is for a single file."""
+        distinct, places = np.unique(numbers := self._references.read(steps), return_inverse=True)
+        sizes = np.full(len(distinct), INT64.itemsize, INT64)
+        return Entries(distinct.view(UINT8), sizes, places.reshape(numbers.shape))
+
+    def place_in_file(self) -> tuple[Piece, Array | None]:
+        """Where a single file has the frames and, if they are compressed, each one's bounds."""
+        bounds = np.append(0, self._ends.peek(0, self._ends.rows)) if self._ends else None
+        return self._data.only_piece(), bounds
 
     def as_stacks(self, frames: Entries) -> list[Any]:
         """`obs` and `next_obs` as whole arrays."""

@@ -9,25 +9,34 @@ from relive import _kernel
 from relive._checkpoint.container import Container
 from relive._checkpoint.folder.reading import FolderReader
 from relive._checkpoint.frames import FrameReader
+from relive._checkpoint.in_place import OpenFrames
 from relive._checkpoint.manifest import COUNTERS
 from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._core.core import Core
+from relive._core.in_place import InPlaceStorage
 from relive._core.lineage import branched
+from relive._core.memory import new_files
 from relive._core.saved import Base, Bases, SavedSteps, pack_ends
 from relive._core.settings import Settings
 from relive._core.storage import Storage
+from relive._util import arguments
 from relive._util.casting import INT64, Array
 from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
 from relive.errors import CheckpointError, SchemaError
-from relive.schema import Field, with_ragged
+from relive.schema import Field, Schema, with_ragged
 
 
 class Loader:
     """Loads a checkpoint in two moves: build a buffer from `options`, and then `restore` it."""
 
     def __init__(self, container: Container, overrides: dict[str, Any]) -> None:
+        overrides = dict(overrides)
+        self.in_place = arguments.boolean("in_place", overrides.pop("in_place", False))
+        if self.in_place:
+            _require_fit_for_in_place(container, overrides)
+            overrides["shared"] = False
         self.checkpoint = Checkpoint(container)
         self.manifest = manifest = self.checkpoint.manifest
         self.reseeded = "seed" in overrides
@@ -46,11 +55,24 @@ class Loader:
                 f"ragged: the checkpoint has {manifest.schema}, which a load can't change"
             )
         self.options["schema"] = manifest.schema or self.options["schema"]
+        if self.in_place and manifest.schema:
+            self.options["schema"] = None  # `restore` builds a storage of another kind
 
     def restore(self, core: Core) -> None:
+        if self.in_place and self.manifest.schema:
+            core.storage = self._storage_in_place(self.manifest.schema, core.settings)
         if core.storage and self.manifest.schema:
             core.own_streams = self._restore_steps(core.storage, core.bases)
             core.lineage = branched(self.manifest.lineage or core.lineage, core.storage.counts())
+
+    def _storage_in_place(self, schema: Schema, settings: Settings) -> Storage:
+        readers = self.checkpoint.frame_readers()
+        frames = {reader.framed: OpenFrames(reader) for reader in readers}
+        with new_files(settings.scratch_dir, shared=False) as files:
+            storage = InPlaceStorage(schema, settings, files, frames)
+        if storage.row_format.frame_fields != self.manifest.frame_fields:
+            raise CheckpointError("its frames are split in an older way: load it, and save it anew")
+        return storage
 
     def _restore_steps(self, storage: Storage, bases: Bases) -> _kernel.Streams:
         """Fills the storage, and returns the buffer's own streams."""
@@ -121,14 +143,16 @@ class Loader:
         floor = 0.0 if sampler == saved_sampler else sampler._least_priority
         streams_added = 0
 
-        for first, count, links, columns in checkpoint.runs(item_readers):
+        for first, count, links, columns in checkpoint.runs(
+            item_readers, with_frames=not self.in_place
+        ):
             # Steps that won't fit are read all the same, for their checksums.
             kept = slice(max(skipped - first, 0), None)
             links = {name: array[kept] for name, array in links.items()}
             values: dict[Field, Any] = {field: array[kept] for field, array in columns.items()}
             values |= {storage.fields[name]: links[name] for name in ("terminated", "truncated")}
             for reader in readers:
-                frames = reader.read(count)
+                frames = reader.read_numbers(count) if self.in_place else reader.read(count)
                 frames.numbers = frames.numbers[kept]
                 both = frames.separate() if as_stored else reader.as_stacks(frames)
                 values[reader.framed.obs], values[reader.framed.next_obs] = both
@@ -149,6 +173,15 @@ class Loader:
             if self.manifest.has_marks:
                 usage = links["uses"].astype(INT64) | links["is_retired"].astype(INT64) << 31
             yield SavedSteps(values, streams, links["is_first"], ends, priorities, usage)
+
+
+def _require_fit_for_in_place(container: Container, overrides: dict[str, Any]) -> None:
+    if isinstance(container, FolderReader):
+        raise ValueError("in_place=True takes a file: load the folder, and save it as one")
+    kept = container.manifest.options | {"device": None, "shared": False}
+    for name in ("frame_stack", "stack_axis", "compress", "device", "shared"):
+        if overrides.get(name, kept[name]) != kept[name]:
+            raise ValueError(f"{name} can't go with in_place=True, which leaves frames as they are")
 
 
 def _pack(links: dict[str, Array], floor: float) -> Array:

@@ -45,6 +45,7 @@ class Member:
     """One array of a checkpoint, as the bytes of its pieces laid end to end."""
 
     def __init__(self, name: str, pieces: Sequence[Piece]) -> None:
+        self.all_pieces = pieces
         self.name, self._pieces = name, [piece for piece in pieces if piece.size]
         self._starts = list(accumulate((piece.size for piece in self._pieces), initial=0))
         self.size = self._starts[-1]
@@ -121,6 +122,10 @@ class Column:
 
     def check(self) -> None:
         self._member.check()
+
+    def only_piece(self) -> Piece:
+        (piece,) = self._member.all_pieces
+        return piece
 
     def require(self, condition: Any, problem: str) -> None:
         """Raises unless the condition holds. A wrong checksum is reported before `problem`."""

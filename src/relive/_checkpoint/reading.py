@@ -60,14 +60,18 @@ class Checkpoint:
         return [ItemReader(self.container, f, self.steps) for f in self.manifest.item_fields]
 
     def runs(
-        self, item_readers: list[ItemReader], with_older: bool = True
+        self, item_readers: list[ItemReader], with_older: bool = True, with_frames: bool = True
     ) -> Iterator[tuple[int, int, dict[str, Array], dict[Field, Array]]]:
         """Reads and verifies the steps, in small runs of `(first, count, links, plain fields)`.
 
         The caller reads each run's items by `read(count, with_older)`. A run ends early where
         they are large.
         """
-        link_columns, columns, size = self._link_columns(), self._columns(), self._steps_in_a_run()
+        link_columns, columns, size = (
+            self._link_columns(),
+            self._columns(),
+            self._steps_in_a_run(with_frames),
+        )
         first = 0
         while first < self.steps:
             count = min(size, self.steps - first)
@@ -93,8 +97,9 @@ class Checkpoint:
     def _columns(self) -> dict[Field, Column]:
         return {field: self._column(field) for field in self.manifest.plain_fields}
 
-    def _steps_in_a_run(self) -> int:
-        framed = sum(2 * framed.obs.nbytes for framed in self.manifest.frame_fields)
+    def _steps_in_a_run(self, with_frames: bool) -> int:
+        fields = self.manifest.frame_fields  # without frames, their references take the room
+        framed = sum(2 * f.obs.nbytes if with_frames else 256 * f.stack.frames for f in fields)
         step_bytes = 32 + framed // 4 + sum(field.nbytes for field in self.manifest.plain_fields)
         step_bytes += sum(reader.nbytes for reader in self.item_readers()) // max(self.steps, 1)
         size = max(CHUNK_BYTES // step_bytes, 1)

@@ -15,8 +15,6 @@ from relive._checkpoint.zip_file import Shapes, ZipWriter
 from relive._util.casting import INT64, UINT8
 from relive._util.progress import progress
 
-MEASURED_AT_ONCE = 1 << 15  # steps
-
 
 def write_checkpoint(file: BinaryIO, subject: Subject) -> None:
     attached: Shapes = {name: (a.dtype, a.shape) for name, a in subject.attachments.items()}
@@ -58,10 +56,7 @@ class _StepReader:
 
     def log_totals(self) -> list[tuple[int, int]]:
         """The entries and the bytes that each log will have, once all the runs are read."""
-        export, logs = self._export, _kernel.LogExporter(self._logs)
-        for first in range(self._next, export.end, MEASURED_AT_ONCE) if export.logs else ():
-            export.snapshot.measure(first, min(first + MEASURED_AT_ONCE, export.end), logs)
-        return export.snapshot.totals(logs)
+        return self._export.log_totals(self._next, self._logs)
 
 
 def _shapes(export: Export, log_totals: list[tuple[int, int]]) -> Shapes:

@@ -1,20 +1,17 @@
 """Storage whose frames are compressed. The codec runs outside the kernel's lock."""
 
-from dataclasses import replace
-from typing import Any
-
 from relive import _kernel
 from relive._core.codec import AdaptiveCodec
-from relive._core.columns import prepare_read, restore_columns
+from relive._core.columns import restore_columns
 from relive._core.footprint import warn_if_too_large
+from relive._core.frame_reads import prepare_decoding_read
 from relive._core.memory import Files
-from relive._core.outputs import AnyRows, Output, OutputKind, Read, RowRule, RowSet
+from relive._core.outputs import Read
 from relive._core.row_format import RowFormat
 from relive._core.saved import Dictionaries, SavedSteps, SeparateFrames
 from relive._core.settings import Settings
-from relive._core.storage import NewSteps, RowWriter, Storage, StorageWriter, undoing_on_error
-from relive._util.casting import Array
-from relive._util.nests import Nest, leaves, map_leaves
+from relive._core.storage import NewSteps, RowWriter, Storage, StorageWriter
+from relive._util.nests import Nest
 from relive.schema import Schema
 
 # How well frames compress is known only once some are stored.
@@ -65,45 +62,8 @@ class CompressedStorage(Storage):
         self._check_size()
 
     def _prepare_read(self, plan: Nest, deliver: bool, needs_next_obs: bool) -> Read:
-        frame_field_of, codecs = self.row_format.frame_field_of, self._codecs
-
-        def as_numbers(output: Output) -> Output:
-            if output.what not in frame_field_of:
-                return output
-            return replace(output, form=OutputKind.FRAME_NUMBERS)
-
-        # `obs` and `next_obs` share most frames, and a field's table has each only once.
-        tables = {
-            framed: tuple(
-                Output(RowSet.FIRST, framed.obs, part)
-                for part in (OutputKind.FRAME_DATA, OutputKind.FRAME_SIZES)
-            )
-            for output in leaves(plan)
-            if (framed := frame_field_of.get(output.what))
-        }
-        read_kernel = prepare_read(
-            self.store, self.row_format, (map_leaves(as_numbers, plan), tables), needs_next_obs
-        )
-
-        def read(steps: AnyRows, n_step: int, gamma: float, beta: float, rule: RowRule) -> Nest:
-            values, tables = read_kernel(steps, n_step, gamma, beta, rule)
-            frames = {
-                framed: (
-                    codecs[framed].decode(data, len(sizes)) if len(sizes) else data,
-                    len(sizes),
-                )
-                for framed, (data, sizes) in tables.items()
-            }
-
-            def stacked(output: Output, numbers: Array) -> Any:
-                if (framed := frame_field_of.get(output.what)) is None:
-                    return numbers
-                joined = _kernel.join_frames(*frames[framed], numbers, *framed.stack)
-                return joined.view(framed.obs.dtype).reshape(numbers.shape[:-1] + framed.obs.shape)
-
-            return map_leaves(stacked, plan, values)
-
-        return undoing_on_error(self.store, read)
+        decoders = {framed: codec.decode for framed, codec in self._codecs.items()}
+        return prepare_decoding_read(self.store, self.row_format, plan, needs_next_obs, decoders)
 
     def _compressor(self) -> _kernel.FrameCompressor:
         codecs = list(self._codecs.values())

@@ -1,7 +1,7 @@
 """What a storage and its checkpoints hand to each other."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,19 @@ class SeparateFrames(NamedTuple):
     data: Array
     starts: Array
     sizes: Array
+
+
+class FramesInFile(Protocol):
+    """One field's frames in an open checkpoint. `numbers` are the bytes of an array of int64."""
+
+    dictionary: list[bytes]
+
+    def sizes(self, numbers: Array) -> Array: ...
+    def stored(self, numbers: Array) -> Array:
+        """The frames end to end, compressed if they are so in the file."""
+
+    def decode(self, numbers: Array, count: int) -> Array: ...
+    def close(self) -> None: ...
 
 
 class SavedSteps(NamedTuple):

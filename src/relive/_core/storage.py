@@ -10,8 +10,8 @@ from relive import _kernel
 from relive._core.columns import convert_columns, fast_writer, prepare_read, restore_columns
 from relive._core.memory import Files
 from relive._core.outputs import AnyRows, Read, RowRule
-from relive._core.row_format import RowFormat
-from relive._core.saved import Dictionaries, SavedSteps, StreamNames
+from relive._core.row_format import FrameField, RowFormat
+from relive._core.saved import Dictionaries, FramesInFile, SavedSteps, StreamNames
 from relive._core.settings import Settings
 from relive._schema.fields import convert_step
 from relive._util.casting import Array
@@ -67,6 +67,8 @@ class Storage:
     ) -> None:
         self.schema, self.settings, self.row_format = schema, settings, row_format
         self.fields, self.field_bytes = schema.fields, schema._field_bytes()
+        # For a buffer that is opened in place, whose frame log holds only the frames' numbers.
+        self.frames_in_file: Mapping[FrameField, FramesInFile] = {}
         self._prepared: dict[Hashable, Any] = {}
         rate = None
         if limit := settings.limit:

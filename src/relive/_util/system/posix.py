@@ -4,6 +4,7 @@ import fcntl
 import os
 import sys
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,6 +31,11 @@ def create_held(path: str) -> BinaryIO:
 def open_removable(path: Path) -> BinaryIO:
     """A file that exists, for writing. Others may remove it meanwhile."""
     return path.open("r+b")
+
+
+def read_at(file: FileIO, into: memoryview, offset: int) -> int:
+    """Reads some bytes, and returns how many. Threads and forks may share the file."""
+    return os.preadv(file.fileno(), [into], offset)
 
 
 def remove_if_abandoned(path: Path) -> None:

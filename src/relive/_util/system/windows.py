@@ -5,9 +5,11 @@ import ctypes
 import msvcrt
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +17,8 @@ assert sys.platform == "win32"
 
 CREATE_NEW, OTHERS_MAY_READ_AND_RENAME = 1, 1 | 4
 SECONDS_FOR_READERS = 5
+
+_seeking = threading.Lock()
 
 
 def on_fork(**hooks: Callable[[], object]) -> None:
@@ -44,6 +48,12 @@ def _open_to_write(path: str, how: int) -> BinaryIO:
     except OSError as error:
         raise OSError(error.errno, os.strerror(error.errno or 0), path) from None
     return open(msvcrt.open_osfhandle(handle, os.O_NOINHERIT), "wb")
+
+
+def read_at(file: FileIO, into: memoryview, offset: int) -> int:
+    with _seeking:
+        file.seek(offset)
+        return file.readinto(into) or 0
 
 
 def remove_if_abandoned(path: Path) -> None:
