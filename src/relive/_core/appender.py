@@ -20,13 +20,14 @@ from relive._util.casting import (
     is_tensor,
     same_but_for_unit_axes,
     to_array,
+    to_flags,
     to_floats,
     to_ids,
 )
 from relive._util.nests import Nest
 from relive._util.transfer import download_nest, is_on_accelerator
 from relive.errors import SchemaError
-from relive.schema import STEP_KEYS, Schema, infer_schema, with_ragged
+from relive.schema import FLAG_KEYS, STEP_KEYS, Schema, infer_schema, with_ragged
 
 Method: TypeAlias = Literal["add", "add_batch", "extend"]
 
@@ -86,6 +87,9 @@ class Appender:
             step, ends = with_next_obs(schema, step, rows, method == "extend")
         # Without the final observations, the checks would see bugs where there are none.
         is_checked = ends is None or not (ends & _kernel.LACKS_NEXT_OBS).any()
+        if is_checked and ends is not None:  # a flag in mid-episode is followed by no reset
+            is_last = (ends & _kernel.IS_LAST != 0).reshape(rows)
+            given = given | {key: to_flags(key, step[key], rows) & is_last for key in FLAG_KEYS}
         call = Call(given, count, streams) if is_checked else None
         first = self._add(NewSteps(step, rows, streams, priority, ends), call)
         return np.arange(first, first + count, dtype=INT64) if rows else first

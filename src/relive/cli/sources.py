@@ -8,7 +8,7 @@ from typing import Any
 from relive.buffer import Buffer
 from relive.io import Report, read
 from relive.io.files import kind_of
-from relive.io.options import LAYOUTS
+from relive.io.options import LAST_ROWS, LAYOUTS
 from relive.io.reading import MINARI
 
 HELP = "a checkpoint, a dataset's file or folder, or minari:ID"
@@ -34,6 +34,9 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extras", nargs="+", default=(), metavar="KEY", help="more arrays or infos to keep"
     )
+    parser.add_argument(
+        "--last-rows", choices=LAST_ROWS, help="for last rows that have no next observation"
+    )
     declare_check(parser)
 
 
@@ -47,9 +50,9 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
     """Tells a dataset from a checkpoint. A file of no known format counts as a bad checkpoint."""
-    if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
+    if flags.layout or flags.keys or flags.extras or flags.last_rows:
         return True
-    if source.startswith(MINARI):
+    if flags.max_episode_steps is not None or source.startswith(MINARI):
         return True
     return kind_of(Path(source).expanduser()) not in ("checkpoint", "pickle", None)
 
@@ -68,6 +71,7 @@ def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tupl
         keys=keys,
         max_episode_steps=flags.max_episode_steps,
         extras=flags.extras,
+        last_rows=flags.last_rows,
         **settings,
     )
 

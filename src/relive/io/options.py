@@ -22,7 +22,10 @@ Role: TypeAlias = Literal[
 Keys: TypeAlias = Mapping[Role, str | Sequence[str] | Mapping[str, str] | None]
 """For each role a column, a list of columns, a dict from new names to columns, or None."""
 
-LAYOUTS, ROLES = get_args(Layout), get_args(Role)
+LastRows: TypeAlias = Literal["keep", "drop", "terminate"]
+"""What `last_rows=` can do with an episode's last row, where its next observation is lost."""
+
+LAYOUTS, ROLES, LAST_ROWS = get_args(Layout), get_args(Role), get_args(LastRows)
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
@@ -31,9 +34,16 @@ class Options:
     keys: dict[str, str | dict[str, str] | None]  # by role; an inner dict is new name: column
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
+    last_rows: LastRows | None = None  # None leaves it to the layout
 
     @classmethod
-    def of(cls, keys: Keys | None, limit: float | None, extras: Iterable[str]) -> "Options":
+    def of(
+        cls,
+        keys: Keys | None,
+        limit: float | None,
+        extras: Iterable[str],
+        last_rows: LastRows | None = None,
+    ) -> "Options":
         """Checks what the caller has passed to `read`."""
         if not isinstance(keys, Mapping | None):
             raise TypeError(f'keys must be a dict such as {{"obs": "state"}}, got {keys!r}')
@@ -49,7 +59,9 @@ class Options:
         extras = (extras,) if isinstance(extras, str) else tuple(extras)
         if taken := [name for name in extras if name in STEP_FIELDS]:
             raise ValueError(f"extras: every step has its own {taken[0]!r}, so no extra can")
-        return cls(named, limit, extras)
+        if last_rows is not None:
+            arguments.choice("last_rows", last_rows, LAST_ROWS)
+        return cls(named, limit, extras, last_rows)
 
     def refuse_limit(self, reason: str) -> None:
         if self.limit is not None:

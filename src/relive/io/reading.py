@@ -18,7 +18,7 @@ from relive.io.layouts.lerobot import lerobot
 from relive.io.layouts.minari import minari
 from relive.io.layouts.ogbench import ogbench
 from relive.io.messages import within
-from relive.io.options import LAYOUTS, Keys, Layout, Options
+from relive.io.options import LAYOUTS, Keys, LastRows, Layout, Options
 from relive.io.report import Report
 from relive.io.rows import Dataset
 from relive.io.steps import fill, keeping_steps
@@ -57,6 +57,7 @@ def read(
     keys: Keys | None = None,
     max_episode_steps: float | None = None,
     extras: Iterable[str] = (),
+    last_rows: LastRows | None = None,
     **buffer_options: Unpack[LoadOptions],
 ) -> tuple[Buffer, Report]:
     """Reads a dataset into a new buffer, and reports how it was understood.
@@ -73,6 +74,10 @@ def read(
         max_episode_steps: The env's time limit, or `math.inf`, for data that doesn't tell its
             timeouts from its terminations.
         extras: Other columns or groups to keep, such as `"infos/qpos"`.
+        last_rows: For an episode's last row that has no next observation and didn't terminate.
+            `"keep"` stores it for the draws that return no `next_obs`, and is the default for
+            robots' demonstrations. `"drop"` is the default elsewhere. `"terminate"` keeps it,
+            as a termination if it has a reward.
         **buffer_options: For the `Buffer`. Without a `capacity`, it has room for just these steps
             and `when_full="raise"`, so that no add evicts them.
 
@@ -81,7 +86,7 @@ def read(
     """
     if layout is not None:
         arguments.choice("layout", layout, LAYOUTS)
-    options = Options.of(keys, max_episode_steps, extras)
+    options = Options.of(keys, max_episode_steps, extras, last_rows)
     if hasattr(source, "iterate_episodes"):
         return fill("minari", minari(source, options), buffer_options)
     if isinstance(source, str) and source.startswith(MINARI):
@@ -139,6 +144,8 @@ def _read_checkpoint(path: Path, options: Options, settings: LoadOptions) -> tup
     options.refuse_limit("a checkpoint says where each episode ends")
     if options.extras:
         raise ValueError("extras is for datasets: a checkpoint keeps all of its own")
+    if options.last_rows:
+        raise ValueError("last_rows is for datasets: a checkpoint keeps all of its rows")
     # A saved rate limit would make draws wait for actors that a dataset doesn't have.
     overrides: LoadOptions = {"limit": None, **keeping_steps(settings)}
     buffer = Buffer.load(path, **overrides)

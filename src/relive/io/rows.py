@@ -11,11 +11,15 @@ from relive.io.columns import Column, Columns, Found
 
 @dataclass
 class Ends:
-    """Where episodes end, as three arrays with a bool for each row."""
+    """Where episodes end, as three arrays with a bool for each row.
+
+    A flag stops a target from bootstrapping. Only `is_last` ends an episode.
+    """
 
     terminated: Array
     truncated: Array
     is_last: Array  # the row after this one isn't its successor
+    is_unfinished: bool = False  # the data stops in mid-episode, so its last episode isn't whole
 
     def __post_init__(self) -> None:
         self.is_last = self.is_last.copy()
@@ -37,8 +41,8 @@ class Rows:
     """N rows, of one episode or of many end to end. Only the flags need be in memory.
 
     Without a `next_obs` column, a row's successor is the row after it. An episode's last row then
-    has none. If that row terminated it takes its own observation. Otherwise it is dropped, and the
-    row before it is truncated.
+    has none. If that row terminated it takes its own observation. Otherwise `last_rows=` decides:
+    it is kept as a step that is no transition, or it is dropped and the row before is truncated.
     """
 
     columns: Columns  # of the whole file or group, so that unused ones can be checked and listed
@@ -50,6 +54,7 @@ class Rows:
     ends_with_obs: bool = False  # each last row holds the final observation, and is no step
     trusts_ends: bool = False  # unused columns need not agree with the ends
     notes: Sequence[str] = ()
+    keeps_last_rows: bool = False  # the layout's default for `last_rows=`
 
     @property
     def unused(self) -> list[str]:
@@ -61,10 +66,21 @@ class Rows:
         return self.has_final_obs or "next_obs" in self.found
 
     @property
+    def lacks_next_obs(self) -> Array:
+        return np.asarray(self.ends.is_last & (not self.has_successors and not self.ends_with_obs))
+
+    @property
+    def is_no_transition(self) -> Array:
+        """The rows that `last_rows=` is about."""
+        return np.asarray(self.lacks_next_obs & ~self.ends.terminated)
+
+    @property
     def is_dropped(self) -> Array:
         if self.ends_with_obs:
             return self.ends.is_last
-        return np.asarray(self.ends.is_last & ~self.ends.terminated & (not self.has_successors))
+        choice = self.columns.options.last_rows
+        keeps = self.keeps_last_rows if choice is None else choice != "drop"
+        return np.asarray(self.is_no_transition & (not keeps))
 
 
 @dataclass(frozen=True)

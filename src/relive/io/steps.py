@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from relive import _kernel
 from relive._util.casting import FLOAT32, Array, cast, equal_or_nan, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.progress import progress
@@ -13,12 +14,14 @@ from relive._util.read_ahead import read_ahead
 from relive.buffer import Buffer
 from relive.errors import SchemaError
 from relive.io.columns import Column, require_rows
+from relive.io.last_rows import requiring_paid_transitions, with_terminations
 from relive.io.markers import check_markers
 from relive.io.messages import advising_on_collection, within
 from relive.io.report import Report
 from relive.io.rows import Dataset, Rows
 from relive.io.tally import Tally
 from relive.options import LoadOptions
+from relive.schema import STEP_KEYS
 
 RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
@@ -26,20 +29,21 @@ RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, Report]:
     """Checks a dataset's parts, and adds their steps to a new buffer."""
     tally = Tally()
-    checked = _checked(dataset.parts(), tally)
+    checked = requiring_paid_transitions(_checked(with_terminations(dataset.parts()), tally))
     if dataset.steps is None:
         total = sum(int((~rows.is_dropped).sum()) for rows in checked)
-        runs = read_ahead(run for rows in dataset.parts() for run in _runs(rows, tally))
+        parts = with_terminations(dataset.parts())
+        runs = read_ahead(run for rows in parts for run in _runs(rows, tally))
     else:  # each part is loaded whole, so reading ahead would hold one more part in memory
         total, runs = dataset.steps, (run for rows in checked for run in _runs(rows, tally))
     arguments: dict[str, Any] = {"capacity": max(total, 1), **keeping_steps(settings)}
     buffer = Buffer(**arguments)
     with progress("importing", total) as advance:
-        for place, steps, is_final_run in runs:
+        for place, steps, ends in runs:
+            values = tuple(steps.pop(key) for key in STEP_KEYS)
             with within(place), advising_on_collection():
-                advance(len(buffer.extend(**steps)))
-            if is_final_run:
-                buffer.end_episode()
+                buffer._writer.write("extend", values, steps, 0, None, ends)
+            advance(len(ends))
     return buffer, tally.report(layout, dataset, buffer)
 
 
@@ -82,12 +86,10 @@ def _checked(parts: Iterable[Rows], tally: Tally) -> Iterable[Rows]:
         yield rows
 
 
-def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """Yields each run's place, its arguments for `extend`, and whether it is the last run."""
-    is_dropped, terminated, truncated = rows.is_dropped, rows.ends.terminated, rows.ends.truncated
-    truncated = truncated.copy()
-    truncated[:-1] |= is_dropped[1:] & ~terminated[:-1]
-    kept = np.flatnonzero(~is_dropped)
+def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], Array]]:
+    """Yields each run's place, its steps, and their ends as the kernel takes them."""
+    terminated, (truncated, ends) = rows.ends.terminated, _stored_ends(rows)
+    kept = np.flatnonzero(~rows.is_dropped)
     obs, action = rows.found["obs"], rows.found["action"]
     size = rows_per_run(tuple(column.values for column in (obs, obs, action, *rows.extras)))
     for start in range(0, len(kept), size):
@@ -96,7 +98,19 @@ def _runs(rows: Rows, tally: Tally) -> Iterator[tuple[str, dict[str, Any], bool]
             steps = _read(rows, at) | {"terminated": terminated[at], "truncated": truncated[at]}
         if "next_obs" in rows.found and not rows.place:
             _count_leaks(steps, tally)
-        yield rows.place, steps, start + size >= len(kept)
+        yield rows.place, steps, ends[at]
+
+
+def _stored_ends(rows: Rows) -> tuple[Array, Array]:
+    """Returns each row's `truncated`, and its bits of `NewSteps.ends`."""
+    is_last = rows.ends.is_last
+    precedes_dropped = np.append(rows.is_dropped[1:], False) & ~is_last
+    truncated = rows.ends.truncated | (precedes_dropped & ~rows.ends.terminated)
+    ends = (is_last | precedes_dropped) * np.uint8(_kernel.IS_LAST)
+    ends |= rows.lacks_next_obs * np.uint8(_kernel.LACKS_NEXT_OBS)
+    if rows.ends.is_unfinished:
+        ends[-1 - int(precedes_dropped[-2:].any())] |= _kernel.IS_CUT
+    return truncated | rows.is_no_transition, ends
 
 
 def _read(rows: Rows, at: Array) -> dict[str, Any]:

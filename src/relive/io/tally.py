@@ -20,7 +20,8 @@ class Tally:
         self._unused: dict[str, None] = {}  # this and `_notes` are sets that keep their order
         self._notes: dict[str, None] = {}
         self._placeholders = 0  # terminal rows that get their own observation as `next_obs`
-        self._repeats = 0  # terminal rows that follow a terminal row
+        self._inner_flags = 0  # terminal rows after which the episode goes on
+        self._kept = 0  # last rows that are stored, and are no transitions
 
     def count(self, rows: Rows) -> None:
         self._names |= {role: column.name for role, column in rows.found.items()}
@@ -31,12 +32,15 @@ class Tally:
         ends, is_dropped = rows.ends, rows.is_dropped
         dropped = int(is_dropped.sum())
         self.steps += len(is_dropped) - dropped
-        self._repeats += int((ends.terminated[1:] & ends.terminated[:-1]).sum())
+        self._inner_flags += int((ends.terminated & ~ends.is_last).sum())
+        self._kept += int((rows.is_no_transition & ~is_dropped).sum())
+        if ends.is_unfinished:
+            self._notes["the data stops in mid-episode, so its last episode isn't whole"] = None
         if not rows.has_successors and not rows.ends_with_obs:
             unfinished = int(is_dropped[-1] and not ends.truncated[-1])
             self._dropped[f"timeout rows, {NO_SUCCESSOR}"] += dropped - unfinished
             self._dropped[f"the last row, {NO_SUCCESSOR}"] += unfinished
-            self._placeholders += int(ends.is_last.sum()) - dropped
+            self._placeholders += int((ends.is_last & ends.terminated).sum())
 
     def report(self, layout: str, dataset: Dataset, buffer: Buffer) -> Report:
         stats = buffer.stats()
@@ -44,7 +48,8 @@ class Tally:
         dropped = {reason: n for reason, n in {**self._dropped, **overflow}.items() if n}
         counts = {
             "terminal rows have their own observation as next_obs": self._placeholders,
-            "terminal rows follow another, and so are episodes of one step": self._repeats,
+            "terminal rows are in mid-episode, and only stop bootstrapping": self._inner_flags,
+            "last rows have no next observation, so a draw of next_obs skips them": self._kept,
             "episodes end where the observations jump, with no flag": stats.breaks,
         }
         notes = [*dataset.notes, *(f"{n:,} {what}" for what, n in counts.items() if n)]

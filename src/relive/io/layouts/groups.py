@@ -27,7 +27,8 @@ def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
     def episode(group: Mapping[str, Any], name: str) -> Rows:
         columns = Columns(group, options, {"terminated": ["dones"]})
         found, ends = _find_steps(columns)
-        return Rows(columns, found | _next_obs(columns), columns.extras(), ends, name)
+        found |= _next_obs(columns)
+        return Rows(columns, found, columns.extras(), ends, name, keeps_last_rows=True)
 
     notes = []
     if isinstance(tree.get("mask"), Mapping):

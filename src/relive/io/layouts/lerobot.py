@@ -111,7 +111,8 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
             )
         terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
         _refuse_late_successes(columns, ended & ~terminated, is_last)
-    return Rows(columns, found, columns.extras(), Ends.at(is_last, terminated), place)
+    ends = Ends.at(is_last, terminated)
+    return Rows(columns, found, columns.extras(), ends, place, keeps_last_rows=True)
 
 
 def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) -> None:
