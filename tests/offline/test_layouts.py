@@ -66,7 +66,7 @@ def maniskill(folder):
 def episode_files(folder, names, ends, **columns):
     for name, rows, end in zip(names, [slice(3), slice(3, 5)], ends, strict=True):
         arrays = {
-            "action": np.append(99, ACTIONS[rows]),
+            "action": np.append(0, ACTIONS[rows]),
             "reward": np.append(np.nan, REWARDS[rows]),
         }
         obs, count = np.append(OBS[rows], NEXT[rows][-1]), len(OBS[rows]) + 1

@@ -51,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = re.sub(
             "check_collection=False( to the buffer)?", "--no-check-collection", message
         )
+        message = re.sub(r"last_rows='(\w+)'", r"--last-rows \1", message)
         print(f"relive: {message}", file=sys.stderr)
         return BAD_CHECKPOINT if isinstance(error, CheckpointError) else FAILED
     return 0

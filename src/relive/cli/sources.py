@@ -49,12 +49,13 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
 
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
-    """Tells a dataset from a checkpoint. A file of no known format counts as a bad checkpoint."""
+    """Tells a dataset from a checkpoint. A damaged checkpoint may be known only by its suffix."""
     if flags.layout or flags.keys or flags.extras or flags.last_rows:
         return True
     if flags.max_episode_steps is not None or source.startswith(MINARI):
         return True
-    return kind_of(Path(source).expanduser()) not in ("checkpoint", "pickle", None)
+    kind = kind_of(path := Path(source).expanduser())
+    return kind != "checkpoint" and not (kind in ("pickle", None) and path.suffix == ".relive")
 
 
 def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tuple[Buffer, Report]:

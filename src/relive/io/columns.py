@@ -12,7 +12,7 @@ from relive._util.casting import BOOL, Array, cast, is_tensor, to_array
 from relive._util.nests import Nest, leaves, map_leaves
 from relive.errors import SchemaError
 from relive.io.lazy import Texts, decode, is_encoded_text, window
-from relive.io.messages import listed
+from relive.io.messages import WAY_IN, listed
 from relive.io.options import Options
 from relive.io.tables import Table, of_cells
 
@@ -134,8 +134,8 @@ class Columns:
             if not self.candidates(role):
                 hint = ". Or is there a title above the header?"
                 raise SchemaError(
-                    f"{self._usual_names(role)[0]}: missing from the data, which has "
-                    f"{listed(self.names)}. Name its column, as in keys={{{role!r}: ...}}"
+                    f"{self._missing(self._usual_names(role)[0])}. "
+                    f"Name its column, as in keys={{{role!r}: ...}}"
                     + (hint if isinstance(self.tree, Table) else "")
                 )
         return self.find(*roles)
@@ -207,7 +207,13 @@ class Columns:
             return _nest(name, self.tree[group][member]), [group]
         if len(alike := self.spelled(name)) == 1 and alike != [name]:
             return self._look_up(alike[0])
-        raise SchemaError(f"{name}: missing from the data, which has {listed(self.names)}")
+        raise SchemaError(self._missing(name))
+
+    def _missing(self, name: str) -> str:
+        message = f"{name}: missing from the data, which has {listed(self.names)}"
+        if not isinstance(self.tree, Table) and any(re.search(r"_0$", str(n)) for n in self.names):
+            return f"{message}. An array or a group for each episode isn't read. {WAY_IN}"
+        return message
 
     def _usual_names(self, role: str) -> Sequence[str]:
         return self.own_names.get(role) or NAMES.get(role, ())

@@ -6,11 +6,15 @@ from typing import Any
 
 from relive.io.columns import Columns
 from relive.io.files import opened
-from relive.io.layouts.episode_files import files_in
+from relive.io.layouts.episode_files import files_in, require_empty_first_row
+from relive.io.layouts.groups import writer_of_demos
 from relive.io.layouts.ogbench import is_ogbench
-from relive.io.messages import listed, within
+from relive.io.messages import WAY_IN, listed, within
 from relive.io.options import Layout, Options
+from relive.io.other_formats import refuse_other_folder, refuse_other_groups
 from relive.io.tables import Table
+
+SAMPLED_FILES = 16  # of a folder, to tell how its rows are aligned
 
 
 def layout_of_folder(folder: Path) -> Layout:
@@ -22,11 +26,19 @@ def layout_of_folder(folder: Path) -> Layout:
         return "imitation"
     if files := files_in(folder):
         with within(files[0].name), opened(files[0]) as tree:
-            if layout := _layout_of_an_episode(tree):
-                return layout
-            raise ValueError(f"expected an episode of DrQ-v2, ExORL or Dreamer, got {listed(tree)}")
+            if not (layout := _layout_of_an_episode(tree)):
+                raise ValueError(
+                    f"expected an episode of DrQ-v2, ExORL or Dreamer, got {listed(tree)}. {WAY_IN}"
+                )
+        for file in files[:SAMPLED_FILES] if layout == "dreamer" else ():
+            with within(file.name), opened(file) as tree:
+                require_empty_first_row(tree)
+        return layout
+    refuse_other_folder(folder)
     held = sorted(entry.name for entry in folder.iterdir())
-    raise ValueError(f"this folder has no layout that relive knows: it holds {listed(held)}")
+    raise ValueError(
+        f"this folder has no layout that relive knows: it holds {listed(held)}. {WAY_IN}"
+    )
 
 
 def require_no_dataset(folder: Path) -> None:
@@ -47,7 +59,8 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
     if isinstance(tree, Table):
         return "table"
     if isinstance(tree.get("data"), Mapping) and any(n.startswith("demo_") for n in tree["data"]):
-        return "robomimic"
+        return writer_of_demos(tree["data"])
+    refuse_other_groups(tree)
     if "actions" not in tree and any(
         str(name).startswith("traj_") and isinstance(tree[name], Mapping) for name in tree
     ):
@@ -67,15 +80,21 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
         return "stable-baselines"
     if not columns.usual("truncated") and is_ogbench(tree, options):
         return "ogbench"
-    if "action" in tree and _layout_of_an_episode(tree) and not columns.candidates("next_obs"):
-        raise ValueError(
-            "this may be one episode of Dreamer or DrQ-v2, whose rows hold the action that led to "
-            "their observation, or ordinary steps. Pass layout='dreamer', 'drq' or 'd4rl'"
-        )
+    if "action" in tree and (shifted := _layout_of_an_episode(tree)):
+        has_flags = "is_first" not in tree and any(map(columns.usual, ("truncated", "terminated")))
+        if not columns.candidates("next_obs") and (shifted == "drq" or not has_flags):
+            raise ValueError(
+                "this may be one episode of Dreamer or DrQ-v2, whose rows hold the action that led "
+                f"to their observation: pass layout={shifted!r}. If each row holds the action "
+                "that was taken in it, pass layout='d4rl'"
+            )
     return "d4rl"
 
 
 def _layout_of_an_episode(tree: Mapping[str, Any]) -> Layout | None:
     if "stepid" in tree or "is_first" in tree:
         return "dreamer"
-    return "drq" if "observation" in tree and "discount" in tree else None
+    if "observation" in tree and "discount" in tree:
+        return "drq"
+    is_early_dreamer = all(name in tree for name in ("action", "reward", "discount"))
+    return "dreamer" if is_early_dreamer else None

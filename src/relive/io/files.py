@@ -13,6 +13,8 @@ from relive._checkpoint.manifest import NAME
 from relive._checkpoint.zip_file import LOCAL_HEADER
 from relive.errors import needs
 from relive.io.lazy import npy_member
+from relive.io.messages import WAY_IN
+from relive.io.other_formats import refusal, refuse_other_file
 from relive.io.tables import read_csv, read_parquet
 
 CSV_SUFFIXES = {".csv", ".tsv"}
@@ -48,10 +50,14 @@ def opened(path: Path, as_table: bool = False) -> Iterator[Mapping[str, Any]]:
     kind = kind_of(path)
     if not path.stat().st_size:
         raise ValueError("the file is empty")
+    if kind is None and not as_table:
+        refuse_other_file(path)
     if kind == "npz":
         try:
             with zipfile.ZipFile(path) as archive:
                 names = [name for name in archive.namelist() if name.endswith(".npy")]
+                if any(name.endswith("/data.pkl") for name in archive.namelist()):
+                    raise refusal("a pickle from torch.save")
                 yield {name.removesuffix(".npy"): npy_member(archive, name) for name in names}
         except (zipfile.BadZipFile, EOFError, zlib.error) as error:
             raise ValueError(f"the file is damaged, or was cut short: {error}") from error
@@ -78,7 +84,7 @@ def _hdf5(path: Path) -> Any:
     if not h5py.is_hdf5(path):
         raise ValueError(
             "this is neither an HDF5 nor an .npz file, nor parquet. A CSV file needs its suffix, "
-            "or layout='table'"
+            f"or layout='table'. Any other format isn't read. {WAY_IN}"
         )
     try:
         return h5py.File(path, "r")

@@ -8,7 +8,7 @@ import numpy as np
 
 from relive._util.casting import Array
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Column, plain
+from relive.io.columns import NAMES, Column, Columns, plain
 from relive.io.rows import Rows
 
 # The role that an unused column may have, by its name. The first match counts.
@@ -30,27 +30,43 @@ def check_markers(rows: Rows) -> None:
     for name in map(str, rows.unused):
         is_info = plain(name) in ("infos", "info") and isinstance(columns.tree[name], Mapping)
         for path in [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]:
-            role = _role_by_name(path)
+            role = role_by_name(path)
             if role and not settled & {name, path} and not _agrees(role, columns.take(path), rows):
                 raise SchemaError(
                     f"{path} looks as if it marks episodes, and disagrees with the ends that were "
-                    f"found. Give it a role, as in keys={{{role!r}: {path!r}}}, or leave it out "
-                    f"with keys={{'ignore': {path!r}}}"
+                    f"found. {_advice(role, path, rows)}"
                 )
+
+
+def ignoring(name: str, columns: Columns) -> str:
+    """Spells the option that leaves a column out, along with those left out already."""
+    ignored = columns.candidates("ignore")
+    return f"keys={{'ignore': {[*ignored, name] if ignored else name!r}}}"
+
+
+def _advice(role: str, path: str, rows: Rows) -> str:
+    """Suggests the role only if both the layout and the column's values allow it."""
+    leave_out = f"leave it out with {ignoring(path, rows.columns)}"
+    if role in rows.roles and rows.columns.is_per_row(path):
+        values = rows.columns.take(path).per_row()
+        if role == "continues" or np.isin(values, (0, 1)).all():
+            return f"Give it a role, as in keys={{{role!r}: {path!r}}}, or {leave_out}"
+    return f"If it does, pass a list with a dict of arrays for each episode. If not, {leave_out}"
 
 
 def _agrees(role: str, marker: Column, rows: Rows) -> bool:
     """Tells whether an unused column, in the role that its name suggests, fits the ends found."""
     terminated, ended = rows.ends.terminated, rows.ends.terminated | rows.ends.is_last
+    ended |= rows.ends.truncated
     shape, spelling = tuple(getattr(marker.values, "shape", ())), plain(marker.name)
     if shape in ((len(ended),), (len(ended), 1)):
         values = np.ravel(marker.values[:])
         if role == "continues":
-            all_are_steps = spelling.startswith("valid") and bool(values.all())
-            return all_are_steps or _zeros_agree(values == 0, terminated, ended)
+            says_nothing = spelling.startswith(("valid", "discount")) and bool(values.all())
+            return says_nothing or _zeros_agree(values == 0, terminated, ended)
         if np.isin(values, (0, 1)).all():
             # If no column gives the terminations, a `done` at a truncation may be a termination.
-            knows_terminations = rows.found.keys() & {"terminated", "done", "continues"}
+            knows_terminations = rows.found.keys() & {"terminated", "done", "continues", "success"}
             may_be_set = {
                 "start": np.roll(ended, 1),
                 "truncated": rows.ends.truncated | (ended & ~terminated),
@@ -70,6 +86,6 @@ def _zeros_agree(is_zero: Array, terminated: Array, ended: Array) -> bool:
 
 
 @lru_cache(4096)
-def _role_by_name(name: str) -> str | None:
+def role_by_name(name: str) -> str | None:
     spelling = plain(name.rpartition("/")[2])
     return next((role for role, pattern in _MARKERS.items() if re.search(pattern, spelling)), None)

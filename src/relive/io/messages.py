@@ -9,6 +9,7 @@ from relive.errors import SchemaError
 
 MOST_LISTED = 12
 ALLOW = "check_collection=False"
+WAY_IN = "Load it yourself, and pass a dict of arrays, or a list with such a dict for each episode"
 # What mends a finished dataset, by words of the buffer's finding. The first match counts.
 REMEDIES = {
     "only reset": "Remove the row after each episode's end from the data",

@@ -11,11 +11,12 @@ from relive._util import arguments
 Layout: TypeAlias = Literal[
     "d4rl", "table", "stable-baselines", "d3rlpy-1.0", "d3rlpy-1.1", "d3rlpy-2", "ogbench",
     "robomimic", "maniskill", "imitation", "drq", "dreamer", "lerobot", "minari", "checkpoint",
+    "libero", "robocasa", "dreamer-unshifted",
 ]
 """The names that `layout=` takes."""
 Role: TypeAlias = Literal[
     "obs", "action", "reward", "next_obs", "terminated", "truncated",
-    "done", "start", "continues", "episode", "step", "ignore",
+    "done", "start", "continues", "success", "env", "episode", "step", "ignore",
 ]
 """What `keys=` can say that a column is."""
 # fmt: on

@@ -39,12 +39,18 @@ OF_COLUMNS: dict[Layout, Callable[[Any, Options], Dataset]] = {
     "d3rlpy-2": d3rlpy.version_2,
     "ogbench": ogbench,
     "robomimic": groups.robomimic,
+    "libero": groups.libero,
+    "robocasa": groups.robocasa,
+    "drq": episode_files.drq,
+    "dreamer": episode_files.dreamer,
+    "dreamer-unshifted": episode_files.dreamer_unshifted,
     "maniskill": groups.maniskill,
     "imitation": imitation,
 }
 OF_PATHS: dict[Layout, Callable[[Path, Options], Dataset]] = {
     "drq": episode_files.drq,
     "dreamer": episode_files.dreamer,
+    "dreamer-unshifted": episode_files.dreamer_unshifted,
     "lerobot": lerobot,
     "minari": minari,
 }

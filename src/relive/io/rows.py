@@ -1,7 +1,7 @@
 """The rows that a layout has found, and where their episodes end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Ends:
     @classmethod
     def at(cls, is_last: Array, terminated: Array) -> "Ends":
         """Makes every end that isn't a termination a truncation."""
-        return cls(terminated, is_last & ~terminated, is_last)
+        return cls(terminated, is_last & ~terminated, is_last, not is_last[-1])
 
     @classmethod
     def of_episode(cls, count: int, has_terminated: bool) -> "Ends":
@@ -51,10 +51,11 @@ class Rows:
     ends: Ends
     place: str = ""  # the file or the episode, for messages
     has_final_obs: bool = False  # the rows are one episode, and `obs` has N + 1. Extras may too
-    ends_with_obs: bool = False  # each last row holds the final observation, and is no step
+    ends_with_obs: bool | Array = False  # for all or each: a last row is the final obs, and no step
     trusts_ends: bool = False  # unused columns need not agree with the ends
     notes: Sequence[str] = ()
     keeps_last_rows: bool = False  # the layout's default for `last_rows=`
+    roles: Sequence[str] = ()  # those that a refusal may suggest for an unused column
 
     @property
     def unused(self) -> list[str]:
@@ -67,7 +68,8 @@ class Rows:
 
     @property
     def lacks_next_obs(self) -> Array:
-        return np.asarray(self.ends.is_last & (not self.has_successors and not self.ends_with_obs))
+        is_step = np.logical_not(self.ends_with_obs)
+        return np.asarray(self.ends.is_last & is_step & (not self.has_successors))
 
     @property
     def is_no_transition(self) -> Array:
@@ -76,11 +78,27 @@ class Rows:
 
     @property
     def is_dropped(self) -> Array:
-        if self.ends_with_obs:
-            return self.ends.is_last
         choice = self.columns.options.last_rows
         keeps = self.keeps_last_rows if choice is None else choice != "drop"
-        return np.asarray(self.is_no_transition & (not keeps))
+        return np.asarray(
+            self.ends.is_last & self.ends_with_obs | self.is_no_transition & (not keeps)
+        )
+
+    def shifted(self) -> "Rows | None":
+        """Aligns one episode whose rows hold the action, reward and flag that led to them.
+
+        Returns None if it has only its first observation.
+        """
+        if len(self.ends.is_last) == 1:
+            return None
+        late = {role: self.found[role] for role in ("action", "reward") if role in self.found}
+        return replace(
+            self,
+            found=self.found | {role: column.without_first_row() for role, column in late.items()},
+            extras=[column.without_first_row() for column in self.extras],
+            ends=Ends.at(self.ends.is_last[1:], self.ends.terminated[1:]),
+            has_final_obs=True,
+        )
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, 
             with within(place), advising_on_collection():
                 buffer._writer.write("extend", values, steps, 0, None, ends)
             advance(len(ends))
+    if settings.get("check_collection", True):
+        tally.refuse_leaks()
     return buffer, tally.report(layout, dataset, buffer)
 
 
@@ -167,6 +169,9 @@ def _as_rewards(column: Column, values: Nest, at: Array) -> Array:
 def _count_leaks(steps: dict[str, Any], tally: Tally) -> None:
     """Counts the timeouts whose `next_obs` is the next episode's first observation."""
     timeouts = np.flatnonzero((steps["truncated"] & ~steps["terminated"])[:-1])
+    # An observation that stays as it was, as in a bandit, shows no reset.
+    moves = (map_leaves(lambda leaf: leaf[timeouts], steps[key]) for key in ("obs", "next_obs"))
+    timeouts = timeouts[~equal_rows(*moves)]
     finals = map_leaves(lambda leaf: leaf[timeouts], steps["next_obs"])
     firsts = map_leaves(lambda leaf: leaf[timeouts + 1], steps["obs"])
     tally.timeouts += len(timeouts)

@@ -2,8 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
+
 from relive.buffer import Buffer
-from relive.io.messages import listed
+from relive.errors import SchemaError
+from relive.io.messages import ALLOW, listed
 from relive.io.report import Report
 from relive.io.rows import Dataset, Rows
 
@@ -30,17 +33,27 @@ class Tally:
         if "reward" not in rows.found:
             self._notes["there are no rewards, so each is 0"] = None
         ends, is_dropped = rows.ends, rows.is_dropped
-        dropped = int(is_dropped.sum())
-        self.steps += len(is_dropped) - dropped
-        self._inner_flags += int((ends.terminated & ~ends.is_last).sum())
+        self.steps += int((~is_dropped).sum())
+        goes_on = ~ends.is_last & np.append(~is_dropped[1:], False)
+        self._inner_flags += int((ends.terminated & goes_on).sum())
         self._kept += int((rows.is_no_transition & ~is_dropped).sum())
+        self._placeholders += int((rows.lacks_next_obs & ends.terminated).sum())
+        lost = rows.is_no_transition & is_dropped
+        unfinished = int(lost[-1] and not ends.truncated[-1])
+        self._dropped[f"timeout rows, {NO_SUCCESSOR}"] += int(lost.sum()) - unfinished
+        self._dropped[f"the last row, {NO_SUCCESSOR}"] += unfinished
+        if rows.ends_with_obs is not True:  # where every episode has one, such a row is no loss
+            self._dropped["rows after their episode's end"] += int((is_dropped & ~lost).sum())
         if ends.is_unfinished:
             self._notes["the data stops in mid-episode, so its last episode isn't whole"] = None
-        if not rows.has_successors and not rows.ends_with_obs:
-            unfinished = int(is_dropped[-1] and not ends.truncated[-1])
-            self._dropped[f"timeout rows, {NO_SUCCESSOR}"] += dropped - unfinished
-            self._dropped[f"the last row, {NO_SUCCESSOR}"] += unfinished
-            self._placeholders += int((ends.is_last & ends.terminated).sum())
+
+    def refuse_leaks(self) -> None:
+        if self.leaks and self.leaks == self.timeouts:
+            raise SchemaError(
+                f"the next_obs of all {self.leaks:,} timeouts is the next episode's start. If the "
+                "env was reset there, pass keys={'next_obs': None}, which drops those steps. If "
+                f"the task went on, pass {ALLOW}"
+            )
 
     def report(self, layout: str, dataset: Dataset, buffer: Buffer) -> Report:
         stats = buffer.stats()
@@ -53,11 +66,6 @@ class Tally:
             "episodes end where the observations jump, with no flag": stats.breaks,
         }
         notes = [*dataset.notes, *(f"{n:,} {what}" for what, n in counts.items() if n)]
-        if self.leaks and self.leaks == self.timeouts:
-            notes.append(
-                f"the next_obs of {self.leaks:,} timeouts is the next episode's first observation. "
-                "If the env was reset there, those steps are wrong: pass keys={'next_obs': None}"
-            )
         notes += self._notes
         if self._unused:
             notes.append(f"not imported: {listed(self._unused)}")

@@ -5,18 +5,25 @@ Each array has a row for each observation, with the action and the reward that l
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from relive._util.casting import Array
 from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, require_rows
 from relive.io.files import by_number, opened
-from relive.io.messages import within
+from relive.io.messages import WAY_IN, within
 from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
 
-# A file's columns, its observation and flags, and whether its episode terminated.
-Episode = tuple[Columns, Found, bool]
+Source = Path | Mapping[str, Any]  # a folder, a file, or one episode's arrays
+ROLES = ("obs", "action", "reward", "ignore")
+DREAMER_ENDS = "each file is an episode, and is_terminal, or else a discount of 0, terminates"
+EXORL = "ExORL's own loader computes the rewards from physics, so these may be another task's"
 NOT_OBSERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob")
 
 
@@ -34,61 +41,95 @@ def files_in(source: Path) -> list[Path]:
     return sorted(found, key=rank)
 
 
-def drq(source: Path, options: Options) -> Dataset:
-    def episode(tree: Mapping[str, Any]) -> Episode:
+def require_empty_first_row(tree: Mapping[str, Any]) -> None:
+    """Refuses to guess that rows are Dreamer's, if the row of the reset has an action or reward."""
+    for name in ("action", "reward"):
+        has_rows = "stepid" not in tree and getattr(tree.get(name), "shape", ())
+        if has_rows and np.nan_to_num(tree[name][:1]).any():
+            raise SchemaError(
+                f"{name}: row 0 has a value, though in Dreamer's files it is the reset's row. If "
+                "each row holds the action that was taken in it, pass layout='dreamer-unshifted'. "
+                "If it holds the action that led to it, pass layout='dreamer'"
+            )
+
+
+def drq(source: Source, options: Options) -> Dataset:
+    def episode(tree: Mapping[str, Any], place: str) -> Rows | None:
         columns = Columns(tree, options, {"continues": ["discount"]})
         found = columns.require("continues", "obs")
-        return columns, found, found["continues"].per_row()[-1] == 0
+        rows = _as_stored(columns, found, found["continues"].per_row() == 0, place)
+        return replace(rows, notes=[EXORL] if "physics" in tree else []).shifted()
 
-    ends = "each file is an episode, which terminated if its last discount is 0"
+    ends = "each file is an episode, and a discount of 0 marks terminations"
     return Dataset(ends, _each_file(source, options, episode))
 
 
-def dreamer(source: Path, options: Options) -> Dataset:
-    def episode(tree: Mapping[str, Any]) -> Episode:
-        not_observed = (*NOT_OBSERVED, *options.extras)
-        observed = [n for n in tree if n not in not_observed and not re.match("log[_/]", n)]
-        names = {"obs": observed, "start": ["is_first"], "terminated": ["is_terminal"]}
-        columns = Columns(tree, options, names, understood=("is_first", "is_last", "discount"))
-        found = columns.flags("start", "terminated")
-        if "start" in found and (restarts := found["start"].values[1:]).any():
-            raise SchemaError(f"is_first: row {restarts.argmax() + 1} begins a second episode")
-        if "obs" in options.keys or len(observed) < 2:
-            found |= columns.require("obs")
-        else:
-            found["obs"] = columns.take({name: name for name in observed})
-        return columns, found, "terminated" in found and found["terminated"].values[-1]
+def dreamer(source: Source, options: Options) -> Dataset:
+    def episode(tree: Mapping[str, Any], place: str) -> Rows | None:
+        return _dreamer_rows(options, tree, place).shifted()
 
-    ends = "each file is an episode, which terminated if its last is_terminal is set"
-    return Dataset(ends, _each_file(source, options, episode))
+    return Dataset(DREAMER_ENDS, _each_file(source, options, episode))
+
+
+def dreamer_unshifted(source: Source, options: Options) -> Dataset:
+    """Reads Dreamer's keys from a writer whose rows hold the action that was taken in them."""
+    return Dataset(DREAMER_ENDS, _each_file(source, options, partial(_dreamer_rows, options)))
+
+
+def _dreamer_rows(options: Options, tree: Mapping[str, Any], place: str) -> Rows:
+    not_observed = (*NOT_OBSERVED, *options.extras)
+    observed = [n for n in tree if n not in not_observed and not re.match("log[_/]", n)]
+    names = {"start": ["is_first"], "terminated": ["is_terminal"], "continues": ["discount"]}
+    understood = ("is_first", "is_last", "discount")
+    columns = Columns(tree, options, {"obs": observed or ["image"], **names}, understood)
+    found = columns.flags("start", "terminated")
+    if "start" in found and (restarts := found["start"].values[1:]).any():
+        raise SchemaError(
+            f"is_first: row {restarts.argmax() + 1} begins a second episode. {WAY_IN}"
+        )
+    if "obs" in options.keys or len(observed) < 2:
+        found |= columns.require("obs")
+    else:
+        found["obs"] = columns.take({name: name for name in observed})
+    if "terminated" in found:
+        return _as_stored(columns, found, found["terminated"].values, place)
+    if discount := columns.find("continues"):
+        return _as_stored(columns, found | discount, discount["continues"].per_row() == 0, place)
+    return _as_stored(columns, found, None, place)
+
+
+def _as_stored(columns: Columns, found: Found, terminated: Array | None, place: str) -> Rows:
+    found = found | columns.require("action") | columns.find("reward")
+    extras, count = columns.extras(), found["action"].count_rows()
+    require_rows([*found.values(), *extras], count, "action")
+    is_last = np.arange(count) == count - 1
+    ends = Ends.at(is_last, np.zeros(count, bool) if terminated is None else terminated)
+    return Rows(columns, found, extras, ends, place, roles=ROLES)
 
 
 def _each_file(
-    source: Path, options: Options, episode: Callable[[Mapping[str, Any]], Episode]
+    source: Source, options: Options, episode: Callable[[Mapping[str, Any], str], Rows | None]
 ) -> Callable[[], Iterator[Rows]]:
-    options.refuse_keys("a file for each episode", ("obs", "action", "reward", "ignore"))
+    options.refuse_keys("a file for each episode", ROLES)
     options.refuse_limit("each episode is a file of its own here")
-    if not (files := files_in(source)):
+    files = files_in(source) if isinstance(source, Path) else []
+    if isinstance(source, Path) and not files:
         raise ValueError("this folder has no .npz file")
 
+    def rows_of(tree: Mapping[str, Any], place: str) -> Iterator[Rows]:
+        if "stepid" in tree:
+            raise ValueError(
+                "this is a chunk of DreamerV3's replay, which relive can't read. Its rows look "
+                f"like DreamerV2's, but hold the action that was chosen next. {WAY_IN}"
+            )
+        if rows := episode(tree, place):
+            yield rows
+
     def parts() -> Iterator[Rows]:
+        if not isinstance(source, Path):
+            yield from rows_of(source, "")
         for file in files:
             with within(file.name), opened(file) as tree:
-                if "stepid" in tree:
-                    raise ValueError(
-                        "this is a chunk of DreamerV3's replay, which relive can't read. Its rows "
-                        "look like DreamerV2's, but hold the action that was chosen next"
-                    )
-                columns, found, has_terminated = episode(tree)
-                # Row 0 has the first observation, to which no action or reward led.
-                late = columns.require("action") | columns.find("reward")
-                extras, count = columns.extras(), late["action"].count_rows()
-                require_rows([found["obs"], *late.values(), *extras], count, "action")
-                if count == 1:  # the episode has its first observation, and no step
-                    continue
-                found |= {role: column.without_first_row() for role, column in late.items()}
-                extras = [column.without_first_row() for column in extras]
-                ends = Ends.of_episode(count - 1, has_terminated)
-                yield Rows(columns, found, extras, ends, file.name, has_final_obs=True)
+                yield from rows_of(tree, file.name)
 
     return parts

@@ -5,21 +5,20 @@ import math
 import numpy as np
 
 from relive._util.casting import Array
-from relive._util.nests import map_leaves
 from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, plain, require_rows
 from relive.io.layouts.order import Order
-from relive.io.lazy import window
+from relive.io.layouts.walks import goes_past_terminals, jumps
 from relive.io.options import Options
 from relive.io.rows import Ends
-from relive.io.steps import equal_rows, rows_per_run
 from relive.io.time_limits import by_limit, lengths_so_far, only_ended, timed_out
 
 MEANINGS = {"terminated": "terminations", "continues": "terminations", "truncated": "timeouts"}
 
 
 def find_flags(columns: Columns, count: int) -> Found:
-    found = columns.flags("terminated", "truncated", "done", "start") | columns.find("continues")
+    found = columns.flags("terminated", "truncated", "done", "start", "success")
+    found |= columns.find("continues")
     require_rows(found.values(), count, "the rest")
     if "continues" in found and "terminated" in found and "done" not in found:
         # `continues` has the terminations, so the `terminated` column only says "ended".
@@ -49,6 +48,14 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
         stops |= np.append(found["start"].values[1:], False)
     if done is not None and has_terminated and not (done & ~terminated).any():
         done = None  # a mere copy of the terminations doesn't show that there were no timeouts
+    successes = found["success"].values if "success" in found else never
+    if "success" in found:
+        reasons.append(f"{found['success'].name} stops bootstrapping, and ends no episode")
+    elif "terminated" in found and "terminated" not in options.keys:
+        others = truncated | stops | (never if done is None else done)
+        if goes_past_terminals(found, terminated, others, options.limit):
+            successes, terminated = terminated, terminated & others
+            reasons.append("an episode goes on past a termination")
     may_hold_timeouts = done is None and not has_truncated and "terminated" not in options.keys
     if may_hold_timeouts and _terminals_hold_timeouts(found, terminated, stops, options):
         name, done, has_terminated, reasons = found["terminated"].name, terminated, False, []
@@ -56,7 +63,8 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
     uses_limit = False
     if done is not None and not has_terminated and not has_truncated:
         truncated, uses_limit = never.copy(), True
-        truncated[done] = timed_out(name, lengths_so_far(done | stops)[done], options)
+        lengths = _lengths(found, name, done, stops, order, options)
+        truncated[done] = timed_out(name, lengths, options)
         terminated = done & ~truncated
         reasons.append(by_limit(name, options))
     elif done is not None:
@@ -81,7 +89,43 @@ def decide_ends(found: Found, count: int, order: Order, options: Options) -> tup
         truncated, reasons = truncated | timeouts, reasons + more_reasons
     elif not uses_limit:
         options.refuse_limit("this says where each episode ends")
-    return Ends(terminated, truncated, terminated | truncated), reasons
+    is_last = terminated | truncated
+    # Data with no flag at all can't show that its last episode is unfinished.
+    is_unfinished = not is_last[-1] and bool(found.keys() & {*MEANINGS, "done", "start", "success"})
+    return Ends(terminated | successes, truncated, is_last, is_unfinished), reasons
+
+
+def _lengths(
+    found: Found, name: str, done: Array, stops: Array, order: Order, options: Options
+) -> Array:
+    """Counts the steps of each episode that `done` ends. Refuses if its start may be missing."""
+    # A `done` in mid-count would show that the count isn't that of its episodes.
+    if order.counts is not None and not (done & ~stops)[:-1].any():
+        return np.asarray(order.counts[done])
+    limit = options.limit
+    spans = np.asarray(lengths_so_far(done | stops)[done])
+    has_starts = "start" in found and "done" not in found
+    if limit is None or limit == math.inf or has_starts or (spans == limit).all():
+        return spans
+    breaks = (jumps(found, len(done)) if "next_obs" in found else np.zeros_like(done)) & ~stops
+    lengths = np.asarray(lengths_so_far(done | stops | breaks)[done])
+    if ((lengths < spans) & (lengths < limit)).any():
+        cause = (
+            "the observations jump in mid-episode. If several envs take turns, add a column "
+            "named env"
+        )
+    elif len(lengths) > 2 and lengths[0] < limit and (lengths[1:] == limit).all():
+        cause = (
+            "all time out but the first, whose start may be missing. If it did terminate, add a "
+            "column named timeouts"
+        )
+    else:
+        return lengths
+    raise SchemaError(
+        f"{name}: the episodes' steps can't be counted, since {cause}. If every end is a timeout, "
+        f"pass keys={{'truncated': {name!r}}} and no max_episode_steps. If none is, pass "
+        f"keys={{'terminated': {name!r}}}"
+    )
 
 
 def _terminals_hold_timeouts(found: Found, flags: Array, stops: Array, options: Options) -> bool:
@@ -91,6 +135,7 @@ def _terminals_hold_timeouts(found: Found, flags: Array, stops: Array, options: 
         return False
     so_far = lengths_so_far(flags | stops)
     lengths = so_far[flags]
+    lengths = lengths[1:] if len(lengths) > 2 else lengths  # a log may begin in mid-episode
     if len(lengths) < 2 or lengths.min() != so_far.max():
         return False
     if options.limit is None:
@@ -114,17 +159,6 @@ def _count_timeouts(found: Found, ended: Array, options: Options) -> tuple[Array
     if limit is None or limit == math.inf:
         return np.zeros_like(ended), reasons
     if "next_obs" in found:
-        ended = ended | _jumps(found, len(ended))
+        ended = ended | jumps(found, len(ended))
     reasons.append(f"timeouts are counted, every {limit} steps")
     return lengths_so_far(ended) % int(limit) == 0, reasons
-
-
-def _jumps(found: Found, count: int) -> Array:
-    """Tells for each row whether its `next_obs` differs from the next row's `obs`."""
-    pair = window(found["next_obs"].values, 0, -1), window(found["obs"].values, 1)
-    size = rows_per_run(found["obs"].values)
-
-    def jumps_from(start: int) -> Array:
-        return ~equal_rows(*map_leaves(lambda leaf: np.asarray(leaf[start : start + size]), pair))
-
-    return np.concatenate([*map(jumps_from, range(0, count - 1, size)), [False]])

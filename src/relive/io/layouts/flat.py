@@ -6,10 +6,11 @@ from typing import Any
 
 from relive._util.nests import leaves
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Columns, Found, plain, require_rows
+from relive.io.columns import NAMES, Column, Columns, Found, require_rows
 from relive.io.layouts.flags import decide_ends, find_flags
 from relive.io.layouts.order import find_order
-from relive.io.options import Options
+from relive.io.layouts.unused import refuse_unread_groups, refuse_unread_rewards
+from relive.io.options import ROLES, Options
 from relive.io.rows import Dataset, Rows
 
 
@@ -20,12 +21,15 @@ def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
     found = order.found | observed | columns.require("action") | columns.find("reward")
     counted = found.get("reward", found["action"])
     count = counted.count_rows()
+    if "next_obs" not in found:
+        _refuse_final_obs(found["obs"], count)
     require_rows(observed.values(), count, counted.name)
 
     found |= find_flags(columns, count)
     ends, reasons = decide_ends(found, count, order, options)
-    rows = Rows(columns, found, columns.extras(), ends)
-    _refuse_unread_rewards(rows)
+    rows = Rows(columns, found, columns.extras(), ends, roles=ROLES)
+    refuse_unread_groups(rows)
+    refuse_unread_rewards(rows)
     return Dataset("; ".join(reasons) or "nothing marks them", lambda: [rows])
 
 
@@ -48,17 +52,13 @@ def with_scalar_action(found: Found) -> Found:
     return found
 
 
-def _refuse_unread_rewards(rows: Rows) -> None:
-    """Refuses to make every reward 0 beside a column that seems to hold the rewards."""
-    if "reward" in rows.found or "reward" in rows.columns.options.keys:
-        return
-    ignored = rows.columns.candidates("ignore")
-    for name in map(str, rows.unused):
-        if name not in ignored and (plain(name) == "r" or "reward" in plain(name)):
-            raise SchemaError(
-                f"{name} looks as if it holds the rewards, which no other column does. Pass "
-                f"keys={{'reward': {name!r}}}, or keys={{'reward': None}} to make each reward 0"
-            )
+def _refuse_final_obs(obs: Column, count: int) -> None:
+    if all(leaf.shape[:1] == (count + 1,) for leaf in leaves(obs.values)):
+        raise SchemaError(
+            f"{obs.name} has one row more than the {count:,} steps. If that is the final "
+            "observation of a single episode, pass a dict of arrays in which obs is all rows but "
+            "the last, and next_obs all but the first"
+        )
 
 
 def _next_obs(columns: Columns) -> Found:

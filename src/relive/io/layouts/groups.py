@@ -1,10 +1,11 @@
-"""An HDF5 group for each episode: robomimic and ManiSkill. Rows may follow a terminal one."""
+"""An HDF5 group for each episode: robomimic, its kin and ManiSkill. A flag ends no episode."""
 
 import json
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,26 +16,92 @@ from relive.io.columns import TASK, Columns, Found, require_rows
 from relive.io.files import by_number
 from relive.io.lazy import Texts
 from relive.io.messages import listed, within
-from relive.io.options import Options
+from relive.io.options import Layout, Options
 from relive.io.rows import Dataset, Ends, Rows
 
 ROLES = ("obs", "action", "reward", "terminated", "ignore")
 
 
+def writer_of_demos(data: Any) -> Layout:
+    """Tells robomimic's files from those of two writers that align its keys otherwise."""
+    first = data[next(name for name in data if name.startswith("demo_"))]
+    if isinstance(first, Mapping) and "next_obs" not in first:
+        if "problem_info" in getattr(data, "attrs", ()):
+            return "libero"
+        if _attribute(first, "ep_meta", "layout_id") is not None:  # the kitchen's layout
+            return "robocasa"
+    return "robomimic"
+
+
 def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
     options.refuse_keys("robomimic", (*ROLES, "next_obs"))
 
-    def episode(group: Mapping[str, Any], name: str) -> Rows:
+    def aligned(rows: Rows) -> Rows:
+        found = rows.found | _next_obs(rows.columns)
+        if "terminated" in options.keys or not _has_failed(found):
+            return replace(rows, found=found)
+        terminated = rows.ends.terminated & ~rows.ends.is_last
+        return replace(rows, found=found, ends=Ends.at(rows.ends.is_last, terminated))
+
+    return _demos(tree, options, aligned)
+
+
+def libero(tree: Mapping[str, Any], options: Options) -> Dataset:
+    options.refuse_keys("libero", ROLES)
+
+    def aligned(rows: Rows) -> Rows | None:
+        if "states" in rows.found["obs"].sources:
+            raise SchemaError(
+                "states: unlike LIBERO's obs, these come before their row's action. To read the "
+                "rows as they are stored, pass layout='robomimic'"
+            )
+        return rows.shifted()
+
+    note = (
+        "LIBERO stores the observation that each action produced, so each is paired with the next "
+        "action, and a demo's first action is left out. layout='robomimic' gives the rows as stored"
+    )
+    return _demos(tree, options, aligned, note)
+
+
+def robocasa(tree: Mapping[str, Any], options: Options) -> Dataset:
+    options.refuse_keys("robocasa", ROLES)
+
+    def aligned(rows: Rows) -> Rows:
+        found = dict(rows.found)
+        if reward := found.get("reward"):
+            found["reward"] = replace(reward, values=np.append(reward.per_row()[1:], 0))
+        terminated = np.append(rows.ends.terminated[1:], False)
+        return replace(rows, found=found, ends=Ends.at(rows.ends.is_last, terminated))
+
+    note = (
+        "RoboCasa stores the reward and the flag of the state before each action, so each is taken "
+        "from the next row. A last row has neither, and counts as 0"
+    )
+    return _demos(tree, options, aligned, note)
+
+
+def _demos(
+    tree: Mapping[str, Any], options: Options, aligned: Callable[[Rows], Rows | None], *notes: str
+) -> Dataset:
+    def episode(group: Mapping[str, Any], name: str) -> Rows | None:
         columns = Columns(group, options, {"terminated": ["dones"]})
         found, ends = _find_steps(columns)
-        found |= _next_obs(columns)
-        return Rows(columns, found, columns.extras(), ends, name, keeps_last_rows=True)
+        extras = columns.extras()
+        return aligned(Rows(columns, found, extras, ends, name, keeps_last_rows=True, roles=ROLES))
 
-    notes = []
     if isinstance(tree.get("mask"), Mapping):
-        notes.append(f"all demos are read, whatever the lists in mask say: {listed(tree['mask'])}")
+        notes += (f"all demos are read, whatever the lists in mask say: {listed(tree['mask'])}",)
     parts = _each_group(tree.get("data", {}), "demo_", options, episode)
     return Dataset(_describe_ends("dones", options), parts, notes)
+
+
+def _has_failed(found: Found) -> bool:
+    """Tells whether sparse rewards show no success in the last row, where `dones` may be set."""
+    if "reward" not in found or "terminated" not in found or not found["terminated"].values[-1]:
+        return False
+    rewards = np.asarray(found["reward"].values[:])
+    return not rewards[-1:].any() and bool(np.isin(rewards, (0, 1)).all())
 
 
 def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
@@ -44,7 +111,7 @@ def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
         # `truncated` is set in every row from the time limit on, so it marks no end.
         columns = Columns(group, options, understood=["truncated"])
         found, ends = _find_steps(columns)
-        return Rows(columns, found, columns.extras(), ends, name, has_final_obs=True)
+        return Rows(columns, found, columns.extras(), ends, name, has_final_obs=True, roles=ROLES)
 
     parts = _each_group(tree, "traj_", options, episode)
     return Dataset(_describe_ends("terminated", options), parts)
@@ -57,7 +124,10 @@ def _describe_ends(usual_flag: str, options: Options) -> str:
 
 
 def _each_group(
-    groups: Mapping[str, Any], prefix: str, options: Options, episode: Callable[[Any, str], Rows]
+    groups: Mapping[str, Any],
+    prefix: str,
+    options: Options,
+    episode: Callable[[Any, str], Rows | None],
 ) -> Callable[[], Iterator[Rows]]:
     options.refuse_limit("each episode is a group of its own here")
     names = sorted((name for name in groups if re.fullmatch(rf"{prefix}\d+", name)), key=by_number)
@@ -67,7 +137,8 @@ def _each_group(
     def parts() -> Iterator[Rows]:
         for name in names:
             with within(name):
-                yield episode(_with_task(groups[name], groups), name)
+                if rows := episode(_with_task(groups[name], groups), name):
+                    yield rows
 
     return parts
 
@@ -76,9 +147,10 @@ def _find_steps(columns: Columns) -> tuple[Found, Ends]:
     """Finds a group's columns and ends, except `next_obs`, which differs between the layouts."""
     found = columns.require("action") | columns.find("obs", "reward") | columns.flags("terminated")
     if "obs" not in found or not list(leaves(found["obs"].values)):
+        states = columns.spelled("states", "env_states")
         raise SchemaError(
             "obs: this file has none, only the simulator's states. Extract the observations first, "
-            "or train on the states with keys={'obs': ...}"
+            f"or train on the states with keys={{'obs': {repr(states[0]) if states else '...'}}}"
         )
     count = found["action"].count_rows()
     if "terminated" not in found:
@@ -102,13 +174,19 @@ def _next_obs(columns: Columns) -> Found:
 
 def _with_task(group: Any, data: Any) -> Any:
     """Adds the instruction as a column. RoboCasa has one for each demo, and LIBERO for the file."""
-    for holder, attribute, key in (
-        (group, "ep_meta", "lang"),
-        (data, "problem_info", "language_instruction"),
+    for task in (
+        _attribute(group, "ep_meta", "lang"),
+        _attribute(data, "problem_info", "language_instruction"),
     ):
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            if isinstance(task := json.loads(holder.attrs[attribute])[key], str):
-                # As `Texts`, the instruction is never parsed as a number or a vector.
-                texts = Texts(np.full(len(group["actions"]), task, object), str)
-                return ChainMap(group, {TASK: texts})
+        if isinstance(task, str) and "actions" in group:
+            # As `Texts`, the instruction is never parsed as a number or a vector.
+            texts = Texts(np.full(len(group["actions"]), task, object), str)
+            return ChainMap(group, {TASK: texts})
     return group
+
+
+def _attribute(holder: Any, name: str, key: str) -> Any:
+    """Reads one key of an HDF5 attribute that holds JSON. Returns None if it isn't there."""
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        return json.loads(holder.attrs[name])[key]
+    return None

@@ -1,7 +1,9 @@
 """LeRobot's folders of parquet files, in versions 2 and 3."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from relive._util.casting import Array
 from relive.errors import SchemaError, needs
 from relive.io.columns import TASK, Columns, Found
 from relive.io.files import by_number, opened
+from relive.io.layouts.unused import refuse_unread_rewards
 from relive.io.lazy import Texts
 from relive.io.messages import listed, within
 from relive.io.options import Options
@@ -21,27 +24,33 @@ from relive.io.time_limits import by_limit, lengths_so_far, only_ended, timed_ou
 NAMES = {
     "episode": ["episode_index"],
     "step": ["frame_index"],
-    "reward": ["next.reward"],
-    "done": ["next.done"],
+    "reward": ["next.reward", "reward", "rewards"],
+    "done": ["next.done", "done"],
+    "terminated": ["next.terminated", "is_terminal", "terminated"],
 }
+ROLES = ("obs", "action", "reward", "terminated", "done", "continues", "ignore")
+# What ports from other formats call the features, in place of `observation.*` and `action`.
+PORTED = {"obs": r"state|(\w+_)?image(_\w+)?", "action": "actions"}
 
 
 def lerobot(folder: Path, options: Options) -> Dataset:
-    options.refuse_keys("lerobot", ("obs", "action", "reward", "terminated", "done", "ignore"))
+    options.refuse_keys("lerobot", ROLES)
     with within("meta/info.json"):
         features = json.loads((folder / "meta/info.json").read_bytes()).get("features", {})
     cameras = [name for name, feature in features.items() if feature.get("dtype") == "video"]
     if not (files := sorted(folder.glob("data/**/[!.]*.parquet"), key=by_number)):
         raise ValueError("this LeRobot folder has no parquet file under data/")
     with within(files[0].name), opened(files[0]) as first:
-        done = Columns(first, options, NAMES).candidates("done")
-    if "terminated" in options.keys:
-        ends = f"episode_index groups the rows, and {options.keys['terminated']} marks terminations"
+        columns = Columns(first, options, NAMES)
+        flags = columns.candidates("continues") or columns.candidates("terminated")
+        done = [] if flags or "terminated" in options.keys else columns.candidates("done")
+    if flags:
+        ends = f"episode_index groups the rows, and {flags[0]} marks terminations"
     elif done:
         ends = by_limit(done[0], options)
     else:
         ends = "episode_index groups the rows, and each group is truncated"
-    if "terminated" in options.keys or not done:
+    if not done:
         options.refuse_limit("episode_index says where each episode ends")
     tasks = _tasks(folder / "meta")
 
@@ -91,28 +100,44 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
     if "obs" not in found or "action" not in found:
         no_obs = f"observation outside the videos of {listed(cameras)}"
         missing = no_obs if "action" in found else "action"
-        raise SchemaError(f"there is no {missing}: the columns are {listed(columns.names)}")
+        role = "obs" if "action" in found else "action"
+        raise SchemaError(
+            f"there is no {missing}: the columns are {listed(columns.names)}. Name its column, as "
+            f"in keys={{{role!r}: ...}}"
+        )
     found |= columns.require("episode") | columns.find("step", "reward") | columns.flags("done")
     episodes = found["episode"].per_row()
     is_last = np.append(episodes[1:] != episodes[:-1], True)
     if "step" in found:  # frames may have been removed from an episode
         is_last[:-1] |= np.diff(found["step"].per_row()) != 1
 
-    terminated = np.zeros_like(is_last)
-    if options.keys.get("terminated"):
-        found |= columns.flags("terminated")
+    terminated, is_past_end = np.zeros_like(is_last), np.zeros_like(is_last)
+    found |= columns.find("continues") or columns.flags("terminated")
+    if "continues" in found:
+        terminated = found["continues"].per_row() == 0
+    elif "terminated" in found:
         terminated = found["terminated"].values
-    elif "done" in found:
-        ended = found["done"].values & is_last
+    elif "done" in found and "terminated" not in options.keys:
+        is_past_end = _follow_a_flag(found["done"].values, is_last)
+        ended = found["done"].values & ~is_past_end
         if ended.any() and options.limit is None and "next.success" in columns.names:
             raise SchemaError(
                 f"{only_ended('next.done')}. Or, if a success is what terminates, pass "
                 "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
             )
         terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
-        _refuse_late_successes(columns, ended & ~terminated, is_last)
-    ends = Ends.at(is_last, terminated)
-    return Rows(columns, found, columns.extras(), ends, place, keeps_last_rows=True)
+        _refuse_late_successes(columns, ended & ~terminated, is_last | ended | is_past_end)
+    ends = Ends.at(is_last | is_past_end, terminated)
+    rows = Rows(columns, found, columns.extras(), ends, place, keeps_last_rows=True, roles=ROLES)
+    refuse_unread_rewards(rows, by_name_only=True)
+    return replace(rows, ends_with_obs=is_past_end)
+
+
+def _follow_a_flag(flags: Array, is_last: Array) -> Array:
+    """Finds the rows that come after the first flag of their episode."""
+    earlier = np.cumsum(flags) - flags
+    first_rows = np.arange(len(flags)) - lengths_so_far(is_last) + 1
+    return np.asarray(earlier > earlier[first_rows])
 
 
 def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) -> None:
@@ -123,7 +148,7 @@ def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) 
     if is_success[is_timeout].any() and not is_success[~is_last].any():
         raise SchemaError(
             "next.success is set in the last step that max_episode_steps allows, which would be "
-            "dropped as a timeout. If a success terminates, pass "
+            "stored as a timeout. If a success terminates, pass "
             "keys={'terminated': 'next.success'} and no max_episode_steps. If not, pass "
             "keys={'ignore': 'next.success'}"
         )
@@ -132,6 +157,7 @@ def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) 
 def _features(columns: Columns, role: str, stem: str) -> Found:
     """Finds the features `stem.*`. One feature gives an array, and several give a dict."""
     names = [name for name in columns.names if name.partition(".")[0] == stem]
+    names = names or [name for name in columns.names if re.fullmatch(PORTED[role], name)]
     if role in columns.options.keys or len(names) < 2 or stem in names:
         return Columns(columns.tree, columns.options, {role: [stem, *names]}).find(role)
     return {role: columns.take({name.removeprefix(f"{stem}."): name for name in names})}

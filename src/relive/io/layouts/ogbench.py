@@ -1,6 +1,7 @@
 """OGBench's files, and the dicts that its loader returns. There `terminals` is no termination."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
 
 NAMES = {"truncated": ["terminals"], "valid": ["valids"], "continues": ["masks"]}
+ROLES = ("obs", "action", "reward", "next_obs", "continues", "ignore")
 
 
 def is_ogbench(tree: Mapping[str, Any], options: Options) -> bool:
     """Tells whether data has one of OGBench's forms, unless `keys` says what marks its ends."""
-    explained = options.keys.keys() & {"terminated", "truncated", "done", "start", "episode"}
+    roles = options.keys.keys() & {"truncated", "done", "start", "success", "env", "episode"}
+    explained = roles or options.keys.get("terminated")
     if "terminals" not in tree or explained:
         return False
     columns = Columns(tree, options, NAMES)
@@ -37,7 +40,10 @@ def is_ogbench(tree: Mapping[str, Any], options: Options) -> bool:
 
 
 def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
-    options.refuse_keys("ogbench", ("obs", "action", "reward", "next_obs", "continues", "ignore"))
+    if options.keys.get("terminated", "") is None:  # here `masks` has the terminations
+        keys = {role: name for role, name in options.keys.items() if role != "terminated"}
+        options = replace(options, keys=keys | {"continues": None})
+    options.refuse_keys("ogbench", ROLES)
     options.refuse_limit("OGBench's terminals say where each trajectory ends")
     columns = Columns(tree, options, NAMES)
     found = columns.require("obs", "action", "truncated") | columns.find("reward", "next_obs")
@@ -51,7 +57,7 @@ def ogbench(tree: Mapping[str, Any], options: Options) -> Dataset:
     # The compact form, which has `valids`, sets `terminals` in each trajectory's last two rows.
     is_last = ~found["valid"].values if "valid" in found else terminals
     ends_with_obs = "valid" in found or not ("next_obs" in found or "reward" in found)
-    ends = Ends(terminated, never if ends_with_obs else terminals, is_last)
-    rows = Rows(columns, found, columns.extras(), ends, ends_with_obs=ends_with_obs)
+    ends = Ends(terminated, never if ends_with_obs else terminals, is_last, not is_last[-1])
+    rows = Rows(columns, found, columns.extras(), ends, ends_with_obs=ends_with_obs, roles=ROLES)
     rule = "masks is 0 at terminations" if "continues" in found else "none terminates"
     return Dataset(f"terminals truncates trajectories, and {rule}", lambda: [rows])

@@ -15,11 +15,13 @@ class Order(NamedTuple):
     rows: Array | None = None  # the file's rows in that order; None if they are in order already
     stops: Array | bool = False  # for each ordered row, whether the next one isn't its successor
     has_all_ends: bool = False  # `stops` marks the end of every episode
+    counts: Array | None = None  # each ordered row's number in its episode, if `step` tells
 
 
 def find_order(columns: Columns) -> Order:
     episodes = _labels(columns, "episode")
-    envs = [] if "episode" in columns.options.keys else _labels(columns, "env")
+    named = columns.options.keys
+    envs = [] if "episode" in named and "env" not in named else _labels(columns, "env")
     labels = [columns.take(name) for name in envs + episodes]
     steps = [columns.take(name) for name in _labels(columns, "step")[:1]]
     if not (given := labels + steps):
@@ -33,6 +35,7 @@ def find_order(columns: Columns) -> Order:
     has_all_ends = has_episodes = bool(episodes)
     stops = np.append(changes, has_episodes)
     found = {"episode": merge(labels, groups)} if labels else {}
+    counts = None
     if steps:
         found["step"] = steps[0]
     if steps and np.ptp(times := steps[0].per_row().astype(np.float64)):
@@ -42,7 +45,20 @@ def find_order(columns: Columns) -> Order:
         rows = rows if restarts else by_time
         stops[:-1] |= _interruptions(steps[0].name, times, rows, changes, has_episodes)
         has_all_ends |= restarts
-    return Order(found, rows if (np.diff(rows) != 1).any() else None, stops, has_all_ends)
+        counts = _counts(times[rows], changes) if has_all_ends else None
+    return Order(found, rows if (np.diff(rows) != 1).any() else None, stops, has_all_ends, counts)
+
+
+def _counts(times: Array, changes: Array) -> Array | None:
+    """Numbers the rows of each episode from 1, with the rows that are missing counted too."""
+    gaps = np.diff(times)
+    is_first = np.append(True, changes | (gaps <= 0))
+    if (times != np.round(times)).any() or not (gaps[~is_first[1:]] == 1).any():
+        return None
+    firsts = times[is_first]
+    if len(firsts) > 1 and (firsts[1:] == times.min()).all():
+        return np.asarray(times - times.min() + 1, int)  # the log may begin in mid-episode
+    return np.asarray(times - firsts[np.cumsum(is_first) - 1] + 1, int)
 
 
 def _labels(columns: Columns, role: str) -> list[str]:
