@@ -1,0 +1,87 @@
+"""The zarr stores of Diffusion Policy and UMI: the arrays in `data`, and `meta/episode_ends`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relive._util.casting import Array
+from relive.errors import SchemaError
+from relive.io.columns import Column, Columns
+from relive.io.layouts.episodes import FLAGS, ends_within
+from relive.io.messages import listed
+from relive.io.options import Options
+from relive.io.rows import Dataset, Rows
+from relive.io.tables import Table
+from relive.io.zarr_arrays import ENDS, zarr_arrays
+
+ROLES = ("action", "reward", "next_obs", *FLAGS, "ignore")
+Arrays = Mapping[str, Callable[[], Any]]  # by path, a function that opens the array
+
+
+def has_episode_ends(tree: Mapping[str, Any]) -> bool:
+    meta = tree["meta"] if "meta" in tree else None
+    return ENDS in tree or (isinstance(meta, Mapping) and "episode_ends" in meta)
+
+
+def diffusion_policy(source: Path | Mapping[str, Any], options: Options) -> Dataset:
+    options.refuse_keys("zarr", ("obs", *ROLES))
+
+    def parts() -> Iterator[Rows]:
+        is_path = isinstance(source, Path)
+        with zarr_arrays(source) if is_path else nullcontext(dict(_flat(source))) as arrays:
+            yield _rows(arrays, options)
+
+    return Dataset("episode_ends ends them, each as a truncation unless a flag terminates it", parts)
+
+
+def _flat(tree: Any, prefix: str = "") -> Iterator[tuple[str, Callable[[], Any]]]:
+    for name in tree:
+        if isinstance(node := tree[name], Mapping):
+            yield from _flat(node, f"{prefix}{name}/")
+        elif hasattr(node, "shape") or isinstance(node, list):
+            yield f"{prefix}{name}", partial(tree.__getitem__, name)
+
+
+def _rows(arrays: Arrays, options: Options) -> Rows:
+    if ENDS not in arrays:
+        raise SchemaError(
+            f"{ENDS}: missing from the data, which has {listed(arrays)}. Load it with zarr, and "
+            "pass a list of episodes, each a dict of arrays"
+        )
+    names = [path.removeprefix("data/") for path in arrays if path.startswith("data/")]
+    columns = Columns(Table(names, lambda at: arrays[f"data/{names[at]}"]()), options)
+    if not columns.candidates("action"):
+        raise SchemaError(
+            f"action: missing from the data, which has {listed(names)}. Name the arrays that make "
+            "it up, as in keys={'action': [...]}. UMI trains on its poses and gripper widths"
+        )
+    found = columns.find("action", "reward", "next_obs")
+    if "obs" in options.keys:
+        found |= columns.require("obs")
+    else:
+        # Arrays that `keys` makes the action of are observed too, unless they are named as actions.
+        taken = {n for role in ROLES[1:] for n in (*columns.candidates(role), *columns.usual(role))}
+        taken |= {*columns.usual("action"), *options.extras}
+        taken |= {name for name in columns.candidates("action") if "action" in name}
+        observed = {n: n for n in names if not {n, n.partition("/")[0]} & taken}
+        if not observed:
+            raise SchemaError(f"there is no observation: the data has only {listed(names)}")
+        found["obs"] = columns.take(observed if len(observed) > 1 else next(iter(observed)))
+    is_last = _last_rows(Column(ENDS, np.asarray(arrays[ENDS]()[:])), found["action"].count_rows())
+    flags, ends = ends_within(columns, is_last)
+    return Rows(columns, found | flags, columns.extras(), ends, keeps_last_rows=True)
+
+
+def _last_rows(column: Column, count: int) -> Array:
+    ends = column.per_row()
+    if ends.dtype.kind not in "iu" or (np.diff(ends.astype(np.int64), prepend=0) < 0).any():
+        raise SchemaError(f"{ENDS}: expected rising numbers of rows, got {listed(ends.tolist())}")
+    if (last := ends.max(initial=0)) != count:
+        raise SchemaError(f"{ENDS}: the episodes have {last:,} rows, and the actions {count:,}")
+    is_last = np.zeros(count, bool)
+    is_last[ends[ends > 0] - 1] = True
+    return is_last
