@@ -37,6 +37,9 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--last-rows", choices=LAST_ROWS, help="for last rows that have no next observation"
     )
+    parser.add_argument(
+        "--image-size", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"), help="resize every picture"
+    )
     declare_check(parser)
 
 
@@ -50,7 +53,7 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
     """Tells a dataset from a checkpoint. A file of no known format counts as a bad checkpoint."""
-    if flags.layout or flags.keys or flags.extras or flags.last_rows:
+    if flags.layout or flags.keys or flags.extras or flags.last_rows or flags.image_size:
         return True
     if flags.max_episode_steps is not None or source.startswith(MINARI):
         return True
@@ -72,6 +75,7 @@ def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tupl
         max_episode_steps=flags.max_episode_steps,
         extras=flags.extras,
         last_rows=flags.last_rows,
+        image_size=flags.image_size,
         **settings,
     )
 

@@ -6,16 +6,21 @@ from typing import Any
 
 from relive.io.columns import Columns
 from relive.io.files import opened
+from relive.io.layouts.aloha import is_aloha
+from relive.io.layouts.diffusion_policy import has_episode_ends
 from relive.io.layouts.episode_files import files_in
 from relive.io.layouts.ogbench import is_ogbench
 from relive.io.messages import listed, within
 from relive.io.options import Layout, Options
 from relive.io.tables import Table
+from relive.io.zarr_arrays import is_zarr
 
 
 def layout_of_folder(folder: Path) -> Layout:
     if (folder / "meta/info.json").exists():
         return "lerobot"
+    if is_zarr(folder):
+        return "zarr"
     if (folder / "data/metadata.json").exists() or (folder / "metadata.json").exists():
         return "minari"
     if any(folder.glob("[!.]*.arrow")):
@@ -25,6 +30,10 @@ def layout_of_folder(folder: Path) -> Layout:
             if layout := _layout_of_an_episode(tree):
                 return layout
             raise ValueError(f"expected an episode of DrQ-v2, ExORL or Dreamer, got {listed(tree)}")
+    if file := min(folder.glob("episode_*.h*5"), default=None):
+        with within(file.name), opened(file) as tree:
+            if is_aloha(tree):
+                return "aloha"
     held = sorted(entry.name for entry in folder.iterdir())
     raise ValueError(f"this folder has no layout that relive knows: it holds {listed(held)}")
 
@@ -48,6 +57,10 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
         return "table"
     if isinstance(tree.get("data"), Mapping) and any(n.startswith("demo_") for n in tree["data"]):
         return "robomimic"
+    if has_episode_ends(tree):
+        return "zarr"
+    if is_aloha(tree):
+        return "aloha"
     if "actions" not in tree and any(
         str(name).startswith("traj_") and isinstance(tree[name], Mapping) for name in tree
     ):

@@ -11,6 +11,7 @@ from relive._util import arguments
 Layout: TypeAlias = Literal[
     "d4rl", "table", "stable-baselines", "d3rlpy-1.0", "d3rlpy-1.1", "d3rlpy-2", "ogbench",
     "robomimic", "maniskill", "imitation", "drq", "dreamer", "lerobot", "minari", "checkpoint",
+    "zarr", "aloha", "episodes",
 ]
 """The names that `layout=` takes."""
 Role: TypeAlias = Literal[
@@ -35,6 +36,7 @@ class Options:
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
     last_rows: LastRows | None = None  # None leaves it to the layout
+    image_size: tuple[int, int] | None = None
 
     @classmethod
     def of(
@@ -43,6 +45,7 @@ class Options:
         limit: float | None,
         extras: Iterable[str],
         last_rows: LastRows | None = None,
+        image_size: Sequence[int] | None = None,
     ) -> "Options":
         """Checks what the caller has passed to `read`."""
         if not isinstance(keys, Mapping | None):
@@ -61,7 +64,8 @@ class Options:
             raise ValueError(f"extras: every step has its own {taken[0]!r}, so no extra can")
         if last_rows is not None:
             arguments.choice("last_rows", last_rows, LAST_ROWS)
-        return cls(named, limit, extras, last_rows)
+        size = None if image_size is None else _image_size(image_size)
+        return cls(named, limit, extras, last_rows, size)
 
     def refuse_limit(self, reason: str) -> None:
         if self.limit is not None:
@@ -70,3 +74,11 @@ class Options:
     def refuse_keys(self, layout: str, allowed: Iterable[str] = ()) -> None:
         if useless := self.keys.keys() - set(allowed):
             raise ValueError(f"keys: the layout {layout!r} has no use for {min(useless)!r}")
+
+
+def _image_size(size: Any) -> tuple[int, int]:
+    try:
+        height, width = size
+    except (TypeError, ValueError):
+        raise TypeError(f"image_size must be (height, width), got {size!r}") from None
+    return arguments.integer("image_size", height), arguments.integer("image_size", width)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,9 @@ from relive.buffer import Buffer
 from relive.io.detection import layout_of, layout_of_folder, require_no_dataset
 from relive.io.files import kind_of, opened
 from relive.io.layouts import d3rlpy, episode_files, flat, groups
+from relive.io.layouts.aloha import aloha
+from relive.io.layouts.diffusion_policy import diffusion_policy
+from relive.io.layouts.episodes import episodes
 from relive.io.layouts.imitation import imitation
 from relive.io.layouts.lerobot import lerobot
 from relive.io.layouts.minari import minari
@@ -21,8 +24,10 @@ from relive.io.messages import within
 from relive.io.options import LAYOUTS, Keys, LastRows, Layout, Options
 from relive.io.report import Report
 from relive.io.rows import Dataset
+from relive.io.spool import spooled
 from relive.io.steps import fill, keeping_steps
 from relive.io.tables import of_frame
+from relive.io.zarr_arrays import is_zarr
 from relive.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -41,10 +46,17 @@ OF_COLUMNS: dict[Layout, Callable[[Any, Options], Dataset]] = {
     "robomimic": groups.robomimic,
     "maniskill": groups.maniskill,
     "imitation": imitation,
+    "zarr": diffusion_policy,
 }
-OF_PATHS: dict[Layout, Callable[[Path, Options], Dataset]] = {
+# The layouts of one episode, which take a file or a dict, a folder of files, or a list of dicts.
+OF_EPISODES: dict[Layout, Callable[[Any, Options], Dataset]] = {
+    "episodes": episodes,
+    "aloha": aloha,
     "drq": episode_files.drq,
     "dreamer": episode_files.dreamer,
+}
+OF_PATHS: dict[Layout, Callable[[Path, Options], Dataset]] = {
+    "zarr": diffusion_policy,
     "lerobot": lerobot,
     "minari": minari,
 }
@@ -58,6 +70,7 @@ def read(
     max_episode_steps: float | None = None,
     extras: Iterable[str] = (),
     last_rows: LastRows | None = None,
+    image_size: tuple[int, int] | None = None,
     **buffer_options: Unpack[LoadOptions],
 ) -> tuple[Buffer, Report]:
     """Reads a dataset into a new buffer, and reports how it was understood.
@@ -66,7 +79,8 @@ def read(
     is unpickled.
 
     Args:
-        source: A file, a folder, `"minari:ID"`, a `MinariDataset`, a dict of arrays or a frame.
+        source: A file, a folder, `"minari:ID"`, a `MinariDataset`, a dict of arrays, a frame,
+            or a list or iterator of episodes, each a dict of arrays.
         layout: One of those in the manual's table. By default the keys tell.
         keys: For each role, the column that has it, as in `{"obs": "state", "terminated": "done"}`.
             A list of names makes a dict observation, as does a dict from new names to columns.
@@ -78,15 +92,16 @@ def read(
             `"keep"` stores it for the draws that return no `next_obs`, and is the default for
             robots' demonstrations. `"drop"` is the default elsewhere. `"terminate"` keeps it,
             as a termination if it has a reward.
+        image_size: The height and width to which every picture is resized as it is read.
         **buffer_options: For the `Buffer`. Without a `capacity`, it has room for just these steps
             and `when_full="raise"`, so that no add evicts them.
 
     Raises:
-        ValueError: The data is ambiguous, damaged or of no known layout.
+        ValueError: The data is ambiguous, damaged or of no known layout, or it can't fit.
     """
     if layout is not None:
         arguments.choice("layout", layout, LAYOUTS)
-    options = Options.of(keys, max_episode_steps, extras, last_rows)
+    options = Options.of(keys, max_episode_steps, extras, last_rows, image_size)
     if hasattr(source, "iterate_episodes"):
         return fill("minari", minari(source, options), buffer_options)
     if isinstance(source, str) and source.startswith(MINARI):
@@ -100,16 +115,26 @@ def read(
     with within(path), ExitStack() as files:
         if path and path.is_dir():
             source, layout = path, layout or layout_of_folder(path)
+        elif path and layout in (None, "zarr") and is_zarr(path):
+            source, layout = path, "zarr"
         elif path:
             source = files.enter_context(opened(path, as_table=layout == "table"))
         elif hasattr(source, "columns"):
             source = of_frame(source)
+        elif isinstance(source, list | tuple):
+            layout = layout or "episodes"
+        elif isinstance(source, Iterator):
+            source = files.enter_context(spooled(source, buffer_options.get("scratch_dir")))
+            layout = layout or "episodes"
         elif not isinstance(source, Mapping):
             raise TypeError(
-                f"expected a path, a dict of arrays or a data frame, got {type(source).__name__}"
+                "expected a path, a dict of arrays, a data frame, or a list or iterator of "
+                f"episodes, got {type(source).__name__}"
             )
         layout = layout or layout_of(source, options)
-        if layout in OF_PATHS and path:
+        if layout in OF_EPISODES:
+            return fill(layout, OF_EPISODES[layout](path or source, options), buffer_options)
+        if layout in OF_PATHS and path and (layout != "zarr" or source is path):
             return fill(layout, OF_PATHS[layout](path, options), buffer_options)
         # Of the layouts that take columns, only imitation's also comes as a folder.
         if layout in OF_COLUMNS and (isinstance(source, Mapping) or layout == "imitation"):
@@ -146,6 +171,8 @@ def _read_checkpoint(path: Path, options: Options, settings: LoadOptions) -> tup
         raise ValueError("extras is for datasets: a checkpoint keeps all of its own")
     if options.last_rows:
         raise ValueError("last_rows is for datasets: a checkpoint keeps all of its rows")
+    if options.image_size:
+        raise ValueError("image_size is for datasets: a checkpoint keeps its pictures as they are")
     # A saved rate limit would make draws wait for actors that a dataset doesn't have.
     overrides: LoadOptions = {"limit": None, **keeping_steps(settings)}
     buffer = Buffer.load(path, **overrides)

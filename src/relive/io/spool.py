@@ -1,7 +1,10 @@
 """Holds an iterator's episodes, since a read goes over them twice: first to count the steps."""
 
 import math
-from collections.abc import Iterable, Mapping
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -12,8 +15,9 @@ from relive.io.layouts.episodes import as_columns
 LEAST_ROW_BYTES = 1024  # arrays with smaller rows stay in memory
 
 
-def spooled(episodes: Iterable[Any], file: IO[bytes]) -> list[Mapping[str, Any]]:
-    """Copies each episode, whose arrays the iterator may use again. Large ones go to the file."""
+@contextmanager
+def spooled(episodes: Iterable[Any], scratch_dir: Any) -> Iterator[list[Mapping[str, Any]]]:
+    """Copies each episode, whose arrays the iterator may use again. Large ones go to a file."""
 
     def held(name: str, node: Any) -> Any:
         if isinstance(node, Mapping):
@@ -25,10 +29,11 @@ def spooled(episodes: Iterable[Any], file: IO[bytes]) -> list[Mapping[str, Any]]
         is_large = array.ndim > 1 and array[:1].nbytes >= LEAST_ROW_BYTES
         return Spooled(file, array) if is_large and not array.dtype.hasobject else array.copy()
 
-    return [
-        held(f"episode {number}", as_columns(episode, number))
-        for number, episode in enumerate(episodes)
-    ]
+    with tempfile.TemporaryFile(dir=scratch_dir and os.path.expanduser(scratch_dir)) as file:
+        yield [
+            held(f"episode {number}", as_columns(episode, number))
+            for number, episode in enumerate(episodes)
+        ]
 
 
 class Spooled:

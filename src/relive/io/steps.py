@@ -17,7 +17,9 @@ from relive.io.columns import Column, require_rows
 from relive.io.last_rows import requiring_paid_transitions, with_terminations
 from relive.io.markers import check_markers
 from relive.io.messages import advising_on_collection, within
+from relive.io.pictures import with_resized_pictures
 from relive.io.report import Report
+from relive.io.room import require_room
 from relive.io.rows import Dataset, Rows
 from relive.io.tally import Tally
 from relive.options import LoadOptions
@@ -28,7 +30,7 @@ RUN_BYTES = 4 << 20  # a run is the rows that are read, and added, in one go
 
 def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, Report]:
     """Checks a dataset's parts, and adds their steps to a new buffer."""
-    tally = Tally()
+    tally, dataset = Tally(), with_resized_pictures(dataset)
     checked = requiring_paid_transitions(_checked(with_terminations(dataset.parts()), tally))
     if dataset.steps is None:
         total = sum(int((~rows.is_dropped).sum()) for rows in checked)
@@ -39,7 +41,9 @@ def fill(layout: str, dataset: Dataset, settings: LoadOptions) -> tuple[Buffer, 
     arguments: dict[str, Any] = {"capacity": max(total, 1), **keeping_steps(settings)}
     buffer = Buffer(**arguments)
     with progress("importing", total) as advance:
-        for place, steps, ends in runs:
+        for number, (place, steps, ends) in enumerate(runs):
+            if not number:
+                require_room(buffer, total, steps)
             values = tuple(steps.pop(key) for key in STEP_KEYS)
             with within(place), advising_on_collection():
                 buffer._writer.write("extend", values, steps, 0, None, ends)

@@ -57,16 +57,14 @@ def _rows(arrays: Arrays, options: Options) -> Rows:
     if not columns.candidates("action"):
         raise SchemaError(
             f"action: missing from the data, which has {listed(names)}. Name the arrays that make "
-            "it up, as in keys={'action': [...]}. UMI trains on its poses and gripper widths"
+            "it up, as in keys={'action': [...]}, and those of the observation in the same way"
         )
     found = columns.find("action", "reward", "next_obs")
     if "obs" in options.keys:
         found |= columns.require("obs")
     else:
-        # Arrays that `keys` makes the action of are observed too, unless they are named as actions.
-        taken = {n for role in ROLES[1:] for n in (*columns.candidates(role), *columns.usual(role))}
-        taken |= {*columns.usual("action"), *options.extras}
-        taken |= {name for name in columns.candidates("action") if "action" in name}
+        taken = {n for role in ROLES for n in (*columns.candidates(role), *columns.usual(role))}
+        taken |= set(options.extras)
         observed = {n: n for n in names if not {n, n.partition("/")[0]} & taken}
         if not observed:
             raise SchemaError(f"there is no observation: the data has only {listed(names)}")

@@ -16,7 +16,7 @@ from relive.io.rows import Dataset, Rows
 def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
     order = find_order(Columns(tree, options))
     columns = Columns(tree, options, order=order.rows)
-    observed = columns.require("obs") | _next_obs(columns)
+    observed = columns.require("obs") | find_next_obs(columns)
     found = order.found | observed | columns.require("action") | columns.find("reward")
     counted = found.get("reward", found["action"])
     count = counted.count_rows()
@@ -61,7 +61,7 @@ def _refuse_unread_rewards(rows: Rows) -> None:
             )
 
 
-def _next_obs(columns: Columns) -> Found:
+def find_next_obs(columns: Columns) -> Found:
     """Finds the next observation, which is `next_state` under `keys={"obs": "state"}`."""
     named = columns.options.keys.get("obs")
     if named is None or "next_obs" in columns.options.keys:

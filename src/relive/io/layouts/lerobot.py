@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from relive._util.casting import Array
 from relive.errors import SchemaError, needs
 from relive.io.columns import TASK, Columns, Found
 from relive.io.files import by_number, opened
+from relive.io.layouts.lerobot_cameras import Cameras
 from relive.io.lazy import Texts
 from relive.io.messages import listed, within
 from relive.io.options import Options
@@ -29,8 +31,8 @@ NAMES = {
 def lerobot(folder: Path, options: Options) -> Dataset:
     options.refuse_keys("lerobot", ("obs", "action", "reward", "terminated", "done", "ignore"))
     with within("meta/info.json"):
-        features = json.loads((folder / "meta/info.json").read_bytes()).get("features", {})
-    cameras = [name for name, feature in features.items() if feature.get("dtype") == "video"]
+        info = json.loads((folder / "meta/info.json").read_bytes())
+    cameras = Cameras(folder, info, options)
     if not (files := sorted(folder.glob("data/**/[!.]*.parquet"), key=by_number)):
         raise ValueError("this LeRobot folder has no parquet file under data/")
     with within(files[0].name), opened(files[0]) as first:
@@ -46,12 +48,13 @@ def lerobot(folder: Path, options: Options) -> Dataset:
     tasks = _tasks(folder / "meta")
 
     def parts() -> Iterator[Rows]:
-        for file in files:
-            with within(place := file.relative_to(folder).as_posix()), opened(file) as tree:
-                yield _rows(Columns(_with_tasks(tree, tasks), options, NAMES), cameras, place)
+        with closing(cameras):
+            for file in files:
+                with within(place := file.relative_to(folder).as_posix()), opened(file) as tree:
+                    table = cameras.added_to(_with_tasks(tree, tasks))
+                    yield _rows(Columns(table, options, NAMES), cameras.names, place)
 
-    notes = [f"cameras in video files are left out: {listed(cameras)}"] if cameras else []
-    return Dataset(ends, parts, notes)
+    return Dataset(ends, parts, cameras.notes)
 
 
 def _tasks(meta: Path) -> dict[int, str]:
