@@ -9,6 +9,7 @@ from benchmarks.timing import describe_machine
 SUITES = ["as_called", "training", "core", "scaling", "growth", "samplers", "views"]
 SUITES += ["ragged", "images", "checkpoints", "datasets", "sb3_adapter", "processes", "remote"]
 SUITES += ["offsets", "selections", "saving", "archive", "lockstep_torch", "lockstep_jax"]
+SUITES += ["videos"]
 SUITES += ["devices"] if torch.cuda.is_available() else []
 
 

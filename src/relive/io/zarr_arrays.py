@@ -4,8 +4,9 @@ import itertools
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,9 @@ def zarr_arrays(path: Path) -> Iterator[dict[str, Callable[[], Streamed]]]:
         from zarr.storage import LocalStore, ZipStore
     with ExitStack() as stack:
         store: Any
-        read: Callable[[str], bytes]
+        root: Path | zipfile.Path
         if path.is_dir():
-            store, read = LocalStore(path, read_only=True), lambda name: (path / name).read_bytes()
+            store, root = LocalStore(path, read_only=True), path
             files = {
                 Path(folder, name).relative_to(path).as_posix()
                 for folder, _, names in os.walk(path, followlinks=True)
@@ -50,24 +51,29 @@ def zarr_arrays(path: Path) -> Iterator[dict[str, Callable[[], Streamed]]]:
             }
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
-            store = stack.enter_context(ZipStore(path, mode="r"))
-            read, files = archive.read, set(archive.namelist())
-            store._sync_open()
+            store = ZipStore(path, mode="r")
+            stack.callback(_close, store)
+            root, files = zipfile.Path(archive), set(archive.namelist())
 
         def opener(name: str, header: Any) -> Callable[[], Streamed]:
-            return lambda: _column(store, name, header, files)
+            return lambda: _column(store, root, name, header, files)
 
         arrays = {}
         for file in sorted(file for file in files if file.rpartition("/")[2] in HEADERS):
             with within(file):
-                header = json.loads(read(file))
+                header = json.loads((root / file).read_bytes())
             if "shape" in header:
                 name = file.rpartition("/")[0]
                 arrays[name] = opener(name, header)
         yield arrays
 
 
-def _column(store: Any, name: str, header: Any, files: set[str]) -> Streamed:
+def _close(store: Any) -> None:
+    with suppress(AttributeError):  # which a zip store raises if nothing has been read from it
+        store.close()
+
+
+def _column(store: Any, root: Any, name: str, header: Any, files: set[str]) -> Streamed:
     import zarr
 
     if "pickle" in json.dumps([header.get(key) for key in ("compressor", "filters", "codecs")]):
@@ -81,6 +87,8 @@ def _column(store: Any, name: str, header: Any, files: set[str]) -> Streamed:
         raise ValueError(f"{name}: zarr can't open this array: {error}{advice}") from error
     if not array.shape:
         raise ValueError(f"{name}: expected a row for each step, got a single value")
+    outermost = header.get("compressor") or (header.get("codecs") or [{}])[-1]
+    is_blosc = "blosc" in (outermost.get("id"), outermost.get("name"))
     chunks = array.shards or array.chunks
     counts = [-(-size // chunk) for size, chunk in zip(array.shape, chunks, strict=True)]
 
@@ -97,10 +105,13 @@ def _column(store: Any, name: str, header: Any, files: set[str]) -> Streamed:
 
     def decoded(first: int, stop: int) -> Array:
         """Reads the rows in these chunks along the first axis."""
+        indices = list(itertools.product(range(first, stop), *map(range, counts[1:])))
+        for index in indices if is_blosc else ():
+            _require_whole_blosc(root, file_of(index))
         try:
             return np.asarray(array[first * chunks[0] : stop * chunks[0]])
         except Exception:  # each codec has errors of its own
-            for index in itertools.product(range(first, stop), *map(range, counts[1:])):
+            for index in indices:
                 try:
                     array[tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, chunks, strict=True))]
                 except Exception as error:
@@ -115,10 +126,21 @@ def _column(store: Any, name: str, header: Any, files: set[str]) -> Streamed:
         def read_next(count: int) -> Array:
             nonlocal done
             first, done = done, min(done + -(-count // chunks[0]), counts[0])
-            rows = decoded(first, done)
-            return rows.astype(dtype, copy=False)
+            return decoded(first, done).astype(dtype, copy=False)
 
         return read_next
 
     dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype  # T is text
     return Streamed(array.shape, dtype, begin)
+
+
+def _require_whole_blosc(root: Any, file: str) -> None:
+    """Blosc trusts the length in a chunk's header, and would read past the end of a shorter one."""
+    try:
+        with (root / file).open("rb") as chunk:
+            header = chunk.read(16)
+            is_whole = len(header) == 16 and int.from_bytes(header[12:], "little") <= chunk.seek(0, 2)
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError(f"{file}: this chunk is damaged, or was cut short")

@@ -57,9 +57,16 @@ def episodes(source: Episodes, options: Options) -> Dataset:
     options.refuse_keys("episodes", ROLES)
 
     def parts() -> Iterator[Rows]:
+        are_paid = set()
         for place, tree in each_episode(source):
             with within(place):
                 rows = _rows(tree, options, place)
+                are_paid.add("reward" in rows.found)
+                if len(are_paid) > 1:
+                    raise SchemaError(
+                        "only some episodes have rewards. Give them to all, or pass "
+                        "keys={'reward': None} to make each 0"
+                    )
             yield rows
 
     return Dataset("each episode is truncated at its end, unless it terminated there", parts)
