@@ -6,6 +6,8 @@ from typing import Any
 
 from relive.io.columns import Columns
 from relive.io.files import opened
+from relive.io.layouts.aloha import is_aloha
+from relive.io.layouts.diffusion_policy import has_episode_ends
 from relive.io.layouts.episode_files import files_in, require_empty_first_row
 from relive.io.layouts.groups import writer_of_demos
 from relive.io.layouts.ogbench import is_ogbench
@@ -13,6 +15,7 @@ from relive.io.messages import WAY_IN, listed, within
 from relive.io.options import Layout, Options
 from relive.io.other_formats import refuse_other_folder, refuse_other_groups
 from relive.io.tables import Table
+from relive.io.zarr_arrays import is_zarr
 
 SAMPLED_FILES = 16  # of a folder, to tell how its rows are aligned
 
@@ -20,6 +23,8 @@ SAMPLED_FILES = 16  # of a folder, to tell how its rows are aligned
 def layout_of_folder(folder: Path) -> Layout:
     if (folder / "meta/info.json").exists():
         return "lerobot"
+    if is_zarr(folder):
+        return "zarr"
     if (folder / "data/metadata.json").exists() or (folder / "metadata.json").exists():
         return "minari"
     if any(folder.glob("[!.]*.arrow")):
@@ -34,6 +39,10 @@ def layout_of_folder(folder: Path) -> Layout:
             with within(file.name), opened(file) as tree:
                 require_empty_first_row(tree)
         return layout
+    if file := min(folder.glob("episode_*.h*5"), default=None):
+        with within(file.name), opened(file) as tree:
+            if is_aloha(tree):
+                return "aloha"
     refuse_other_folder(folder)
     held = sorted(entry.name for entry in folder.iterdir())
     raise ValueError(
@@ -61,6 +70,10 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
     if isinstance(tree.get("data"), Mapping) and any(n.startswith("demo_") for n in tree["data"]):
         return writer_of_demos(tree["data"])
     refuse_other_groups(tree)
+    if has_episode_ends(tree):
+        return "zarr"
+    if is_aloha(tree):
+        return "aloha"
     if "actions" not in tree and any(
         str(name).startswith("traj_") and isinstance(tree[name], Mapping) for name in tree
     ):

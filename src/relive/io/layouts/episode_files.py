@@ -4,7 +4,7 @@ Each array has a row for each observation, with the action and the reward that l
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from relive.io.messages import WAY_IN, within
 from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
 
-Source = Path | Mapping[str, Any]  # a folder, a file, or one episode's arrays
+Source = Path | Mapping[str, Any] | Iterable[Mapping[str, Any]]  # files, or episodes' arrays
 ROLES = ("obs", "action", "reward", "ignore")
 DREAMER_ENDS = "each file is an episode, and is_terminal, or else a discount of 0, terminates"
 EXORL = "ExORL's own loader computes the rewards from physics, so these may be another task's"
@@ -127,7 +127,9 @@ def _each_file(
 
     def parts() -> Iterator[Rows]:
         if not isinstance(source, Path):
-            yield from rows_of(source, "")
+            for number, tree in enumerate([source] if isinstance(source, Mapping) else source):
+                with within(place := f"episode {number}"):
+                    yield from rows_of(tree, place)
         for file in files:
             with within(file.name), opened(file) as tree:
                 yield from rows_of(tree, file.name)
