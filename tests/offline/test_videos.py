@@ -65,7 +65,7 @@ def overwrite(path):
         start, size = packet.pos + packet.size // 2, packet.size // 2
     with path.open("r+b") as file:
         file.seek(start)
-        file.write(b"\xff" * size)
+        file.write(bytes(size))
 
 
 @pytest.mark.parametrize(

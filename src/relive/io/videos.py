@@ -91,7 +91,6 @@ class Decoder:
         self.close()
         container = self._container = self._open(file)
         stream = container.streams.video[0]
-        stream.codec_context.options = {"err_detect": "explode"}  # or damage is painted over
         if time > LONGEST_SKIP:
             # A seek goes by the order of decoding, which may run some frames ahead.
             container.seek(int((time - 1) / stream.time_base), stream=stream)
