@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ CSV = """episode,step,obs_0,obs_1,action,reward,terminated
 """
 STEPS = "0.5 0 1 1.5, 1.5 1 2 2.5, 2.5 2 3 2.5 T, 7.5 3 4 8.5 X"
 HEADER, *LINES = CSV.splitlines(keepends=True)
+GERMAN = CSV.replace(",", ";").replace(".", ",")
 
 
 def from_text(folder, text, name="a.csv", **options):
@@ -42,6 +44,15 @@ def from_text(folder, text, name="a.csv", **options):
         HEADER + "".join(reversed(LINES)),
         "," + HEADER + "".join(f"{number},{line}" for number, line in enumerate(LINES)),
         CSV.replace("\n0,", "\nrun 9,").replace("\n1,", "\nrun 10,"),
+        "My robot's log\n" + CSV,
+        "My robot's log,,,,,,\nSeed:,3,,,,,\n,,,,,,\n" + CSV,
+        '# By A, B, C, D, E, F, G, H and I\n\n"Two\nlines; of notes"\n'.replace("\n", "\r\n") + CSV,
+        "\ufeffsep=;\r\n" + GERMAN,
+        "sep=:\nA title\n" + CSV.replace(",", ":"),
+        "Lauf 3, Montag\n\n" + GERMAN,
+        GERMAN.replace(";", "\t"),
+        GERMAN.replace(";", " ; "),
+        re.sub(r"(\d)\.5", r'"\1,5000"', CSV),
     ],
 )
 def test_each_way_to_save_a_csv_gives_the_same_steps(text, tmp_path):
@@ -68,12 +79,10 @@ def test_a_compressed_csv_and_one_without_its_suffix(tmp_path):
 @pytest.mark.parametrize(
     ("cause", "text"),
     [
-        (
-            "obs_0: row 0 isn't a number .*'0,5'.* decimal comma",
-            CSV.replace(",", ";").replace(".", ","),
-        ),
-        ("first line is its header, with no title", "My robot's log\n" + CSV),
-        ("title above the header", "My robot's log,,,,,,\n" + CSV),
+        ("obs_0: row 0 is '0,5', .* decimal sign", GERMAN.replace("7,5", "7.5")),
+        ("reward: row 3 is '5.000', .* decimal sign", GERMAN.replace("4;5;", "4;5.000;")),
+        ("obs_0: row 0 is '0,5', .* decimal sign", re.sub(r"(\d)\.5", r'"\1,5"', CSV)),
+        ("line 2 looks like the header.*The end", "A title\n" + CSV + "The end\n"),
         ("it isn't UTF-8", CSV.encode("utf-16")),
         ("reward: row 3 is empty", CSV.replace("4,5,", "4,,")),
         ("obs_0: row 1 isn't a number or a vector: '-'", CSV.replace("7.5", "-")),
@@ -94,6 +103,46 @@ def test_a_csv_that_could_be_misread_is_refused(cause, text, tmp_path):
         from_text(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("column", "cells", "swap", "expected"),
+    [
+        ("reward", ["1,250", "2,500"], False, [1.25, 2.5]),
+        ("reward", ["1,250", "2,500"], True, [1250, 2500]),
+        ("reward", ["0,5", "1.250,5"], False, [0.5, 1250.5]),
+        ("action", ["007", "left"], False, ["007", "left"]),
+    ],
+)
+def test_a_refusal_of_a_cell_gives_a_line_that_reads_it(column, cells, swap, expected, tmp_path):
+    columns = {"obs": [0, 1], "action": 0, "reward": 0, "terminated": [0, 1], "truncated": 0}
+    text = "A title\n\n" + pd.DataFrame(columns | {column: cells}).to_csv(sep=";", index=False)
+    with pytest.raises(ValueError, match=f"{column}: row") as refusal:
+        from_text(tmp_path, text)
+    line = re.search(r"pandas\.read_csv\(.*?\)", str(refusal.value))[0]
+    line = line.replace("',', thousands='.'", "'.', thousands=','") if swap else line
+    buffer, _ = read(eval(line, {"pandas": pd, "path": tmp_path / "a.csv"}))
+    assert buffer.column(column).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "texts", [["007", "7", "1e3"], ["42", "no idea", "[1, 2]"], ["true", "false", "1"]]
+)
+def test_a_column_whose_type_is_text_stays_text(texts, tmp_path):
+    columns = {"obs": [0, 1, 2], "action": texts, "terminated": [0, 0, 1], "truncated": [0] * 3}
+    table = pd.DataFrame(columns)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.astype({"action": "category"}).to_parquet(tmp_path / "b.parquet")
+    objects = columns | {"action": np.array(texts, object)}
+    for source in (*tmp_path.iterdir(), table, pa.table(columns), columns, objects):
+        assert read(source)[0].column("action").tolist() == texts
+
+
+@pytest.mark.parametrize("column", ["reward", "terminated", "obs_0"])
+def test_text_is_refused_where_numbers_are_needed(column, tmp_path):
+    (tmp_path / "a.csv").write_text(CSV)
+    with pytest.raises(ValueError, match=column):
+        read(pd.read_csv(tmp_path / "a.csv", dtype={column: str}))
+
+
 def frame():
     columns = {"episode": [0, 0, 0, 1, 1], "t": [0, 1, 2, 0, 1], "action": range(5)}
     columns |= {"obs": [np.float32([x + 0.5, 1]) for x in OBS], "reward": range(1, 6)}
@@ -104,9 +153,11 @@ def test_vectors_in_cells_in_every_container(tmp_path):
     frame().to_csv(tmp_path / "arrays.csv")
     frame().assign(obs=[cell.tolist() for cell in frame().obs]).to_csv(tmp_path / "lists.csv")
     frame().to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    frame().to_csv(tmp_path / "german.csv", sep=";", decimal=",")
     shuffled = frame().sample(frac=1, random_state=1)
     sources = [*tmp_path.iterdir(), frame(), shuffled, dict(shuffled), pa.table(frame())]
-    for source in (*sources, frame().set_index(["episode", "t"])):
+    indexed = frame().set_index(["episode", "t"])
+    for source in (*sources, indexed, pd.read_csv(tmp_path / "arrays.csv")):
         buffer, _ = read(source)
         assert (steps_of(buffer), buffer.schema.fields["obs"].shape) == (STEPS, (2,))
 

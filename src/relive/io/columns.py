@@ -132,11 +132,9 @@ class Columns:
     def require(self, *roles: str) -> Found:
         for role in roles:
             if not self.candidates(role):
-                hint = ". Or is there a title above the header?"
                 raise SchemaError(
                     f"{self._usual_names(role)[0]}: missing from the data, which has "
                     f"{listed(self.names)}. Name its column, as in keys={{{role!r}: ...}}"
-                    + (hint if isinstance(self.tree, Table) else "")
                 )
         return self.find(*roles)
 

@@ -12,8 +12,9 @@ from relive._checkpoint.folder.manifest import NAME as FOLDER_MANIFEST
 from relive._checkpoint.manifest import NAME
 from relive._checkpoint.zip_file import LOCAL_HEADER
 from relive.errors import needs
+from relive.io.csv_files import read_csv
 from relive.io.lazy import npy_member
-from relive.io.tables import read_csv, read_parquet
+from relive.io.tables import read_parquet
 
 CSV_SUFFIXES = {".csv", ".tsv"}
 

@@ -1,4 +1,4 @@
-"""CSV, parquet and data frames as columns. pyarrow does the parsing."""
+"""Parquet files and data frames as columns, and the cells of any table as arrays."""
 
 import io
 import re
@@ -16,7 +16,6 @@ from relive.errors import SchemaError, needs
 from relive.io.lazy import ReadNext, Streamed
 
 PIECE_BYTES = 4 << 20
-_LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W_eE]*|(array|tensor)\(.*|\[.*\]", re.DOTALL)
 
 
 class Table(Mapping[str, Any]):
@@ -50,38 +49,7 @@ def of_frame(frame: Any) -> Table:
     if any(getattr(getattr(frame, "index", None), "names", ())):  # `set_index` has moved columns
         frame = frame.reset_index(drop=bool(set(frame.index.names) & set(frame.columns)))
     names = list(getattr(frame, "column_names", frame.columns))
-    return Table(names, lambda at: of_cells(str(names[at]), np.asarray(frame[names[at]])))
-
-
-def read_csv(path: Path) -> Table:
-    with needs("pyarrow", "tables"):
-        import pyarrow
-        from pyarrow import compute, csv
-    with pyarrow.input_stream(path) as file:
-        header = file.read(1 << 16).lstrip().partition(b"\n")[0]
-    separator = max(",;\t|", key=lambda sign: header.count(sign.encode()))
-    try:
-        parsing = csv.ParseOptions(
-            delimiter=separator, newlines_in_values=True, invalid_row_handler=_skip_if_blank
-        )
-        table = csv.read_csv(path, parse_options=parsing)
-        names = table.column_names
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        reason = "it isn't UTF-8" if b"\0" in header or isinstance(error, UnicodeError) else error
-        raise ValueError(
-            f"expected a table in UTF-8 whose first line is its header, with no title or notes: "
-            f"{str(reason)[:200]}"
-        ) from None
-    is_blank = np.ones(len(table), bool)  # a spreadsheet saves an empty row as its separators
-    for column in table.columns:
-        is_text = pyarrow.types.is_string(column.type)
-        is_blank &= (compute.equal(column, "") if is_text else column.is_null()).to_numpy()
-    table = table.filter(~is_blank)
-    return Table(names, lambda at: of_arrow(names[at].strip(), table.column(at).combine_chunks()))
-
-
-def _skip_if_blank(row: Any) -> str:
-    return "error" if row.text.strip() else "skip"
+    return Table(names, lambda at: _of_series(str(names[at]), frame[names[at]]))
 
 
 @contextmanager
@@ -143,35 +111,52 @@ def of_cells(name: str, cells: Array, first_row: int = 0) -> Array:
             raise SchemaError(f"{name}: row {first_row + blank.nonzero()[0][0]} is empty, or NaN")
         return cells
     if isinstance(cells[0], str) and set(map(type, cells)) == {str}:
-        words = [cell.strip().lower() for cell in cells]
-        if {"true", "false"} & set(words) and set(words) <= {"true", "false", "1", "0"}:
-            return np.isin(words, ["true", "1"])
-        if not any(_LIKE_A_NUMBER.fullmatch(word) or word in ("true", "false") for word in words):
-            return cells
-    rows = [_parsed(name, first_row + row, cell) for row, cell in enumerate(cells)]
+        return cells
+    rows = [_numbers(name, first_row + row, cell) for row, cell in enumerate(cells)]
+    return of_rows(name, rows, first_row)
+
+
+def of_rows(name: str, rows: list[Array], first_row: int = 0) -> Array:
     if len({row.shape for row in rows}) == 1:
         return of_cells(name, np.stack(rows), first_row)
     return np.fromiter(rows, object, len(rows))
 
 
-def _parsed(name: str, row: int, cell: Any) -> Array:
-    """Converts one cell to numbers. pandas writes an array as text, such as `[0.1 0.2]`."""
+def numbers_in(text: str) -> Array | None:
+    """Parses a number, or a vector as pandas writes it, such as `[0.1 0.2]`."""
+    brackets = text[:1] + text[-1:]  # in a spreadsheet, (5) is a negative number
+    is_vector = brackets == "[]" or (brackets == "()" and ", " in text)
+    separator = r"\s*,\s+|\s+" if " " in text else ","
+    numbers = re.split(separator, text[1:-1].strip()) if is_vector else text
+    for dtype in (np.int64, np.float64):
+        try:
+            return np.array(numbers).astype(dtype)
+        except (ValueError, OverflowError):
+            continue
+    return None
+
+
+def _of_series(name: str, series: Any) -> Array:
+    """Text stays text, unless every cell is a vector, as in a frame that went through a CSV."""
+    cells = of_cells(name, np.asarray(series))
+    if cells.ndim > 1 or not isinstance(cells[0], str):
+        return cells
+    vectors = []
+    for cell in cells:
+        if (vector := numbers_in(cell.strip())) is None or not vector.ndim:
+            return cells
+        vectors.append(vector)
+    return of_rows(name, vectors)
+
+
+def _numbers(name: str, row: int, cell: Any) -> Array:
     if isinstance(cell, bytes):
         raise SchemaError(f"{name}: row {row} isn't text in UTF-8")
     if isinstance(cell, str):
-        text = cell.strip()
-        brackets = text[:1] + text[-1:]  # in a spreadsheet, (5) is a negative number
-        is_vector = brackets == "[]" or (brackets == "()" and ", " in text)
-        separator = r"\s*,\s+|\s+" if " " in text else ","
-        numbers = re.split(separator, text[1:-1].strip()) if is_vector else text
-        for dtype in (np.int64, np.float64):
-            try:
-                return np.array(numbers).astype(dtype)
-            except (ValueError, OverflowError):
-                continue
-        hint = " If it has a decimal comma, use pandas.read_csv(decimal=',') and pass the frame"
-        problem = f"isn't a number or a vector: {cell[:60]!r}." if text else "is empty"
-        raise SchemaError(f"{name}: row {row} {problem}{hint if ',' in text else ''}")
+        raise SchemaError(
+            f"{name}: row {row} is the text {cell[:60]!r}, while other rows are empty or numbers. "
+            "Give the whole column one type"
+        )
     array = np.asarray(cell.tolist() if getattr(cell, "dtype", None) == object else cell)  # noqa: E721
     if array.dtype.kind not in "biuf":
         raise SchemaError(f"{name}: row {row} is empty, or isn't numbers: {repr(cell)[:60]}")
