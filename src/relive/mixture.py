@@ -105,6 +105,8 @@ class Mixture(Source[Kind]):
             is_queue=any(one.is_queue for one in traits),
             gives_uses=all(one.gives_uses for one in traits),
         )
+        # A queue draws last. If another member then failed, adds might have evicted its rows.
+        self._turns = sorted(range(len(traits)), key=lambda number: traits[number].is_queue)
         self._codec = IdCodec(len(traits), self._first_id)
         self._schema: Schema | None = None
         self._field_bytes: dict[str, int] = {}
@@ -124,10 +126,13 @@ class Mixture(Source[Kind]):
         numbers = self._unused_numbers or (self._rng.random(), self._rng.getrandbits(64))
         self._unused_numbers, self._last_numbers = None, numbers
         try:
-            counts = enumerate(split_by_shares(count, bounds, numbers[0]))
-            parts = [self._draw_part(number, view, rows, beta) for number, rows in counts if rows]
+            counts = split_by_shares(count, bounds, numbers[0])
+            parts: list[Values] = [{}] * len(counts)
+            for number in self._turns:
+                if counts[number]:
+                    parts[number] = self._draw_part(number, view, counts[number], beta)
             self._check_view(view)  # a draw may have waited for a member's first steps
-            values = view.join(parts, _kernel.random_order(count, numbers[1]))
+            values = view.join([*filter(None, parts)], _kernel.random_order(count, numbers[1]))
         except BaseException:
             undo()
             raise

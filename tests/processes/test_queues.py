@@ -249,3 +249,20 @@ def test_batches_draws_nothing_ahead_that_adds_could_evict():
         with pytest.raises(TimeoutError, match="would evict id 1"):
             queue.add(5, 0, 0, 6, False, False)
     assert queue.sample(4).obs.tolist() == [1, 2, 3, 4]
+
+
+def test_a_queue_loses_nothing_when_another_member_of_its_mixture_fails():
+    queue, replay = relive.Buffer(4, timeout=0.01, **QUEUE), relive.Buffer(4)
+    for t in range(4):
+        queue.add(t, 0, 0, t + 1, False, False)
+    replay.add(0, 0, 0, 1, False, False)
+
+    def fails_while_an_actor_adds(count, rng):
+        with suppress(TimeoutError):
+            queue.add(4, 0, 0, 5, False, False)
+        raise relive.NotEnoughData("not yet")
+
+    members = {"fresh": (queue, 1), "old": (replay.draw_by(fails_while_an_actor_adds), 1)}
+    with pytest.raises(relive.NotEnoughData, match="not yet"):
+        relive.Mixture(members).sample(4)
+    assert queue.sample(4).obs.tolist() == [0, 1, 2, 3]
