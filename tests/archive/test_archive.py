@@ -420,3 +420,10 @@ def test_a_signal_at_any_line_of_an_offer_leaves_the_best(handler, is_long):
         if left > 0:
             break
     assert 40 < line < 999
+
+
+def test_an_episode_that_a_rule_gave_no_weight_keeps_its_last_step():
+    buffer, archive = relive.Buffer(3), relive.Archive(3)
+    buffer.extend([0, 1, 2], [0] * 3, [0] * 3, [1, 2, 3], [False] * 3, [False, False, True])
+    archive.offer(buffer.draw_by(lambda count, rng: ([0], [0.0])).sample_episodes(1)[0])
+    assert archive.sample_episodes(1)[0].next_obs.tolist() == [1, 2, 3]

@@ -40,10 +40,9 @@ class Offered(NamedTuple):
         return next((f for f, obs, later in triples if not _same(obs[1:], later[:-1])), None)
 
     def may_end_in_a_stand_in(self) -> bool:
-        """A terminated last row has no mark in a batch, but that its `next_obs` is its `obs`."""
+        """Whether the last step's `next_obs` is its `obs`, as that of a last row is in a batch."""
         pairs = zip(leaves(self.values["obs"]), leaves(self.values["next_obs"]), strict=True)
-        is_repeated = all(_same(obs[-1:], later[-1:]) for obs, later in pairs)
-        return bool(self.values["terminated"][-1]) and is_repeated
+        return all(_same(obs[-1:], later[-1:]) for obs, later in pairs)
 
     def require_continuity(self) -> None:
         if field := self.first_jump():
@@ -82,12 +81,13 @@ def checked_steps(episode: Any, schema: Schema | None, settings: Settings) -> Of
     steps = _converted(values, np.zeros(shape[0], UINT8), schema, settings)
     if not np.isfinite(steps.values["reward"]).all():
         raise SchemaError("reward: expected finite values")
-    if isinstance(episode, Batch) and "weight" in values and values["weight"][-1] == 0:
+    may_be_last_row = isinstance(episode, Batch) and steps.may_end_in_a_stand_in()
+    if may_be_last_row and "weight" in values and values["weight"][-1] == 0:
         # That is how `get` marks a last row with no next_obs. It has truncated the row before.
         steps.ends[-1] = _kernel.LACKS_NEXT_OBS
         steps.values["truncated"] = steps.values["truncated"].copy()
         steps.values["truncated"][-2:-1] = False
-    elif isinstance(episode, Batch) and steps.may_end_in_a_stand_in():
+    elif may_be_last_row and steps.values["terminated"][-1]:
         steps.ends[-1] = _kernel.LACKS_NEXT_OBS  # so that hindsight never takes it for an outcome
     flagged = np.flatnonzero((steps.values["terminated"] | steps.values["truncated"])[:-1])
     if flagged.size and (not isinstance(episode, Batch) or steps.first_jump()):
