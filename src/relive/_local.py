@@ -256,6 +256,12 @@ class LocalSource(Source[Kind]):
         view, ids = current_view(), self.ids()
         order = EpochOrder(self._core.if_built(), ids, view, seed)
         parts = order.of_rank(batch_size, rank, world_size)
+        start = arguments.integer("start", start, least=0)
+        if start and self._has_used_up_steps():
+            raise ValueError(
+                "start: under max_uses, steps have been used up, so this epoch may have another "
+                "order than the one to resume. Leave start out, to go through all that remain"
+            )
         parts = parts[arguments.integer("start", start, least=0, most=len(parts)) :]
         remaining = iter(parts)
 
@@ -267,6 +273,10 @@ class LocalSource(Source[Kind]):
             return Batch(values)
 
         return Epoch(finishing(draw, device, transform), *self._drawing_ahead(prefetch), len(parts))
+
+    def _has_used_up_steps(self) -> bool:
+        store = self._core.require().store
+        return self._traits.counts_uses and store.count_drawable(False, False) < store.size()
 
     def _all_steps(self) -> _kernel.Selection | None:
         """What stands for all of its steps in a read."""

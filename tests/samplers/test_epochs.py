@@ -143,3 +143,12 @@ def test_options_may_be_functions():
     lengths = iter(np.arange(1, 9))
     batches = episodic().epoch(20, seed=0, length=lambda: next(lengths))
     assert np.diff([batch.obs.shape[1] for batch in batches]).tolist() == [1, 1]
+
+
+def test_a_resume_is_refused_once_the_epoch_has_used_up_steps():
+    buffer = filled(12, 12, max_uses=1)
+    seen = next(buffer.epoch(3, seed=0)).id.tolist()
+    for source in (buffer, buffer.select(buffer.ids())):
+        with pytest.raises(ValueError, match="Leave start out"):
+            source.epoch(3, seed=0, start=1)
+    assert sorted(seen + ids_of(buffer.epoch(3, seed=0))) == list(range(12))
