@@ -65,7 +65,11 @@ def bare_decode(video: Path) -> None:
 
 def decode_at_the_draw(file: Any, converter: Any, actions: np.ndarray) -> tuple[np.ndarray, ...]:
     """Seeks for each sample, in a file that stays open."""
-    stream, rows, pictures = file.streams.video[0], rng.integers(1, len(actions) - 16, size=BATCH), []
+    stream, rows, pictures = (
+        file.streams.video[0],
+        rng.integers(1, len(actions) - 16, size=BATCH),
+        [],
+    )
     for row in rows.tolist():
         file.seek(round((row - 1) / FPS / stream.time_base), stream=stream)
         for frame in file.decode(stream):

@@ -84,6 +84,7 @@ def test_a_success_in_mid_episode_keeps_the_episode_whole():
         ({"done": [0, 1]}, "Give max_episode_steps", {"max_episode_steps": math.inf}),
         ({"done": [1, 0]}, "done is set in row 0", {"keys": {"ignore": "done"}}),
         ({"episode": [4, 5]}, "aren't one episode", {"keys": {"ignore": "episode"}}),
+        ({"t": [1, 0]}, "row 1 doesn't follow", {"keys": {"ignore": "t"}}),
         ({"obs": [1.0, 2, 3, 4]}, "expected as many rows", None),
         ({"is_first": [1, 0]}, "layout='dreamer'", None),
     ],
@@ -101,6 +102,14 @@ def test_no_rewards_are_made_up_for_the_episodes_that_lack_them():
     with pytest.raises(ValueError, match="episode 1: only some episodes have rewards"):
         read(episodes)
     assert read(episodes, keys={"reward": None})[1].steps == 5
+
+
+def test_a_column_that_may_hold_the_rewards_is_not_passed_over(tmp_path):
+    episode = {"obs": [0.0, 1], "action": [0], "step_reward": [3.0]}
+    for source in ([episode], zarr_folder(tmp_path, step_reward=OBS + 3)):
+        with pytest.raises(ValueError, match=r"keys=\{'reward': 'step_reward'\}"):
+            read(source)
+        assert steps_of(read(source, keys={"reward": "step_reward"})[0]).startswith("0 0 3 1")
 
 
 def test_what_is_no_list_of_episodes_is_refused():
@@ -197,7 +206,10 @@ def aloha_episode(rows, **more):
 
 def test_aloha(tmp_path):
     for number, rows in ((9, [0, 1, 2]), (10, [3, 4])):
-        more = {"compress_len": np.ones((1, len(rows))), "base_action": np.full((len(rows), 2), 9.0)}
+        more = {
+            "compress_len": np.ones((1, len(rows))),
+            "base_action": np.full((len(rows), 2), 9.0),
+        }
         more["observations/images/high"] = padded_jpegs(rows)
         more["observations/images/low"] = np.stack(list(map(picture, rows)))
         hdf5(tmp_path / f"episode_{number}.hdf5", aloha_episode(rows, **more))

@@ -231,18 +231,16 @@ def test_from_d4rl_reads_d3rlpy_s_ends_and_refuses_a_limit_that_it_does_not_need
     assert steps_of(from_d4rl(path)[0]) == FIRST_TERMINATES
 
 
-def test_lerobot_s_pictures_are_decoded_and_its_videos_named(tmp_path):
+def test_lerobot_s_pictures_are_decoded(tmp_path):
     def encoded(value):
         Image.fromarray(np.full((4, 6, 3), value, np.uint8)).save(file := io.BytesIO(), "PNG")
         return {"bytes": file.getvalue(), "path": None}
 
-    videos = {"observation.images.top": {"dtype": "video"}}
     columns = ROBOT | {"observation.images.wrist": list(map(encoded, OBS))}
-    buffer, report = read(lerobot(tmp_path / "a", columns, features=videos))
+    buffer, _ = read(lerobot(tmp_path / "a", columns))
     assert buffer.get([0, 1, 2]).next_obs["images.wrist"][:, 3, 5, 2].tolist() == [1, 2, 8]
-    assert "cameras in video files are left out: 'observation.images.top'" in report.notes
-    with pytest.raises(ValueError, match="no observation outside the videos of 'observation"):
-        read(lerobot(tmp_path / "b", {"action": ACTIONS}, features=videos))
+    with pytest.raises(ValueError, match="there is no obs: the columns are"):
+        read(lerobot(tmp_path / "b", {"action": ACTIONS}))
 
 
 def test_a_checkpoint(tmp_path):

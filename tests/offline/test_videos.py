@@ -89,9 +89,9 @@ def test_a_bad_video_is_refused_by_its_name(tmp_path, damage, cause):
 
 def test_keys_leave_out_a_camera_whose_video_is_missing(tmp_path):
     (filmed(tmp_path, [3]) / FIRST_VIDEO).unlink()
-    with pytest.raises(ValueError, match=rf"pass keys={{'ignore': \['{CAMERA}'\]}}"):
+    with pytest.raises(ValueError, match=f"pass keys={{'ignore': '{CAMERA}'}}"):
         read(tmp_path)
-    for keys in ({"ignore": [CAMERA]}, {"obs": "observation.state"}):
+    for keys in ({"ignore": CAMERA}, {"obs": "observation.state"}):
         buffer, report = read(tmp_path, keys=keys)
         assert buffer.get(buffer.ids()).obs.tolist() == [0, 1, 2]
         assert f"keys leaves out the cameras {CAMERA!r}" in report.notes

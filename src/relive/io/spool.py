@@ -5,18 +5,18 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import IO, Any
 
 import numpy as np
 
 from relive._util.casting import Array, is_tensor, to_array
-from relive.io.layouts.episodes import as_columns
 
 LEAST_ROW_BYTES = 1024  # arrays with smaller rows stay in memory
 
 
 @contextmanager
-def spooled(episodes: Iterable[Any], scratch_dir: Any) -> Iterator[list[Mapping[str, Any]]]:
+def spooled(episodes: Iterable[Any], scratch_dir: Any) -> Iterator[list[Any]]:
     """Copies each episode, whose arrays the iterator may use again. Large ones go to a file."""
 
     def held(name: str, node: Any) -> Any:
@@ -31,7 +31,9 @@ def spooled(episodes: Iterable[Any], scratch_dir: Any) -> Iterator[list[Mapping[
 
     with tempfile.TemporaryFile(dir=scratch_dir and os.path.expanduser(scratch_dir)) as file:
         yield [
-            held(f"episode {number}", as_columns(episode, number))
+            held(f"episode {number}", episode)
+            if isinstance(episode, Mapping)
+            else deepcopy(episode)
             for number, episode in enumerate(episodes)
         ]
 

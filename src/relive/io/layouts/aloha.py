@@ -9,11 +9,13 @@ import numpy as np
 from relive._util.nests import Nest
 from relive.io.columns import Column, Columns, merge, require_rows
 from relive.io.layouts.episodes import FLAGS, Episodes, each_episode, ends_within
+from relive.io.layouts.unused import refuse_unread_rewards
 from relive.io.messages import within
 from relive.io.options import Options
 from relive.io.pictures import OpenCvJpegs
 from relive.io.rows import Dataset, Rows
 
+ROLES = ("obs", "action", "reward", *FLAGS, "ignore")
 SUFFIXES = (".hdf5", ".h5")
 JPEG_START = b"\xff\xd8\xff"
 
@@ -28,7 +30,7 @@ def is_aloha(tree: Mapping[str, Any]) -> bool:
 
 
 def aloha(source: Episodes, options: Options) -> Dataset:
-    options.refuse_keys("aloha", ("obs", "action", "reward", *FLAGS, "ignore"))
+    options.refuse_keys("aloha", ROLES)
 
     def parts() -> Iterator[Rows]:
         for place, tree in each_episode(source, SUFFIXES):
@@ -44,13 +46,15 @@ def _rows(columns: Columns, place: str) -> Rows:
     count = found["action"].count_rows()
     named = [*columns.options.keys, *columns.options.extras, *columns.candidates("ignore")]
     if "base_action" in columns.names and not {"action", "base_action"} & set(named):
-        parts = [found["action"], columns.take("base_action")]  # Mobile ALOHA's loader joins them
+        parts = [found["action"], columns.take("base_action")]  # as Mobile ALOHA's loader does
         require_rows(parts, count, "action")
         found["action"] = merge(parts, np.concatenate([part.values[:] for part in parts], -1))
     found["obs"] = _decoded(found["obs"])
     flags, ends = ends_within(columns, np.arange(count) == count - 1)
     extras = list(map(_decoded, columns.extras()))
-    return Rows(columns, found | flags, extras, ends, place, keeps_last_rows=True)
+    rows = Rows(columns, found | flags, extras, ends, place, keeps_last_rows=True, roles=ROLES)
+    refuse_unread_rewards(rows, by_name_only=True)
+    return rows
 
 
 def _decoded(column: Column) -> Column:

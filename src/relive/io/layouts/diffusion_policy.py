@@ -12,6 +12,7 @@ from relive._util.casting import Array
 from relive.errors import SchemaError
 from relive.io.columns import Column, Columns
 from relive.io.layouts.episodes import FLAGS, ends_within
+from relive.io.layouts.unused import refuse_unread_rewards
 from relive.io.messages import listed
 from relive.io.options import Options
 from relive.io.rows import Dataset, Rows
@@ -35,9 +36,7 @@ def diffusion_policy(source: Path | Mapping[str, Any], options: Options) -> Data
         with zarr_arrays(source) if is_path else nullcontext(dict(_flat(source))) as arrays:
             yield _rows(arrays, options)
 
-    return Dataset(
-        "episode_ends ends them, each as a truncation unless a flag terminates it", parts
-    )
+    return Dataset("at episode_ends, as truncations unless a flag terminates them", parts)
 
 
 def _flat(tree: Any, prefix: str = "") -> Iterator[tuple[str, Callable[[], Any]]]:
@@ -66,14 +65,16 @@ def _rows(arrays: Arrays, options: Options) -> Rows:
         found |= columns.require("obs")
     else:
         taken = {n for role in ROLES for n in (*columns.candidates(role), *columns.usual(role))}
-        taken |= set(options.extras)
+        taken |= {*options.extras, *(n for n in names if n == "r" or "reward" in n.lower())}
         observed = {n: n for n in names if not {n, n.partition("/")[0]} & taken}
         if not observed:
             raise SchemaError(f"there is no observation: the data has only {listed(names)}")
         found["obs"] = columns.take(observed if len(observed) > 1 else next(iter(observed)))
     is_last = _last_rows(Column(ENDS, np.asarray(arrays[ENDS]()[:])), found["action"].count_rows())
     flags, ends = ends_within(columns, is_last)
-    return Rows(columns, found | flags, columns.extras(), ends, keeps_last_rows=True)
+    rows = Rows(columns, found | flags, columns.extras(), ends, keeps_last_rows=True, roles=ROLES)
+    refuse_unread_rewards(rows, by_name_only=True)
+    return rows
 
 
 def _last_rows(column: Column, count: int) -> Array:

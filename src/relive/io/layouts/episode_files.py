@@ -4,7 +4,7 @@ Each array has a row for each observation, with the action and the reward that l
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,11 @@ from relive._util.casting import Array
 from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, require_rows
 from relive.io.files import by_number, opened
+from relive.io.layouts.episodes import Episodes, each_episode
 from relive.io.messages import WAY_IN, within
 from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
 
-Source = Path | Mapping[str, Any] | Iterable[Mapping[str, Any]]  # files, or episodes' arrays
 ROLES = ("obs", "action", "reward", "ignore")
 DREAMER_ENDS = "each file is an episode, and is_terminal, or else a discount of 0, terminates"
 EXORL = "ExORL's own loader computes the rewards from physics, so these may be another task's"
@@ -53,7 +53,7 @@ def require_empty_first_row(tree: Mapping[str, Any]) -> None:
             )
 
 
-def drq(source: Source, options: Options) -> Dataset:
+def drq(source: Episodes, options: Options) -> Dataset:
     def episode(tree: Mapping[str, Any], place: str) -> Rows | None:
         columns = Columns(tree, options, {"continues": ["discount"]})
         found = columns.require("continues", "obs")
@@ -64,14 +64,14 @@ def drq(source: Source, options: Options) -> Dataset:
     return Dataset(ends, _each_file(source, options, episode))
 
 
-def dreamer(source: Source, options: Options) -> Dataset:
+def dreamer(source: Episodes, options: Options) -> Dataset:
     def episode(tree: Mapping[str, Any], place: str) -> Rows | None:
         return _dreamer_rows(options, tree, place).shifted()
 
     return Dataset(DREAMER_ENDS, _each_file(source, options, episode))
 
 
-def dreamer_unshifted(source: Source, options: Options) -> Dataset:
+def dreamer_unshifted(source: Episodes, options: Options) -> Dataset:
     """Reads Dreamer's keys from a writer whose rows hold the action that was taken in them."""
     return Dataset(DREAMER_ENDS, _each_file(source, options, partial(_dreamer_rows, options)))
 
@@ -108,7 +108,7 @@ def _as_stored(columns: Columns, found: Found, terminated: Array | None, place: 
 
 
 def _each_file(
-    source: Source, options: Options, episode: Callable[[Mapping[str, Any], str], Rows | None]
+    source: Episodes, options: Options, episode: Callable[[Mapping[str, Any], str], Rows | None]
 ) -> Callable[[], Iterator[Rows]]:
     options.refuse_keys("a file for each episode", ROLES)
     options.refuse_limit("each episode is a file of its own here")
@@ -126,10 +126,9 @@ def _each_file(
             yield rows
 
     def parts() -> Iterator[Rows]:
-        if not isinstance(source, Path):
-            for number, tree in enumerate([source] if isinstance(source, Mapping) else source):
-                with within(place := f"episode {number}"):
-                    yield from rows_of(tree, place)
+        for place, tree in () if isinstance(source, Path) else each_episode(source):
+            with within(place):
+                yield from rows_of(tree, place)
         for file in files:
             with within(file.name), opened(file) as tree:
                 yield from rows_of(tree, file.name)

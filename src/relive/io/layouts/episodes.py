@@ -12,6 +12,8 @@ from relive.errors import SchemaError
 from relive.io.columns import Columns, Found, require_rows
 from relive.io.files import by_number, opened
 from relive.io.layouts.flat import find_next_obs
+from relive.io.layouts.unused import refuse_unread_rewards
+from relive.io.markers import ignoring
 from relive.io.messages import within
 from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
@@ -40,12 +42,12 @@ def each_episode(
         return
     number = -1
     for number, episode in enumerate([source] if isinstance(source, Mapping) else source):
-        yield f"episode {number}", as_columns(episode, number)
+        yield f"episode {number}", _as_columns(episode, number)
     if number < 0:
         raise ValueError("expected at least one episode")
 
 
-def as_columns(episode: Any, number: int) -> Mapping[str, Any]:
+def _as_columns(episode: Any, number: int) -> Mapping[str, Any]:
     if hasattr(episode, "columns"):
         return of_frame(episode)
     if not isinstance(episode, Mapping):
@@ -90,7 +92,9 @@ def _rows(tree: Mapping[str, Any], options: Options, place: str) -> Rows:
     has_final_obs = "next_obs" not in found and getattr(first, "shape", ())[:1] == (count + 1,)
     is_last = np.arange(count) == count - 1
     flags, ends = ends_within(_with_flags_in_rows(columns, is_last), is_last)
-    return Rows(columns, found | flags, columns.extras(), ends, place, has_final_obs=has_final_obs)
+    rows = Rows(columns, found | flags, columns.extras(), ends, place, has_final_obs, roles=ROLES)
+    refuse_unread_rewards(rows)
+    return rows
 
 
 def _require_one_episode(columns: Columns, count: int) -> None:
@@ -99,7 +103,15 @@ def _require_one_episode(columns: Columns, count: int) -> None:
         if is_checked and len(set(np.ravel(columns.take(name).values[:]))) > 1:
             raise SchemaError(
                 f"{name} changes within these {count:,} rows, so they aren't one episode. Split "
-                f"them, or if it marks no episodes, pass keys={{'ignore': {name!r}}}"
+                f"them, or if it marks no episodes, pass {ignoring(name, columns)}"
+            )
+    for name in filter(columns.is_per_row, columns.candidates("step")):
+        steps = columns.take(name).per_row()
+        gaps = np.diff(steps.astype(np.int64)) if steps.dtype.kind in "iu" else np.ones(0)
+        if (is_wrong := (gaps <= 0) | (gaps != gaps[:1])).any():
+            raise SchemaError(
+                f"{name}: row {is_wrong.argmax() + 1} doesn't follow the row before. Sort the rows, "
+                f"and split them at any gap. If it counts no steps, pass {ignoring(name, columns)}"
             )
 
 
@@ -124,7 +136,8 @@ def ends_within(columns: Columns, is_last: Array) -> tuple[Found, Ends]:
             raise SchemaError(
                 f"{name} is set in row {early.argmax()}, before its episode's last. Split the "
                 f"episode there. If that is a success after which it goes on, pass "
-                f"keys={{'terminated': {name!r}}}, and if it means nothing, keys={{'ignore': {name!r}}}"
+                f"keys={{'terminated': {name!r}}}, and if it means nothing, "
+                + ignoring(name, columns)
             )
     if found.keys() == {"done"}:
         terminated = done.copy()

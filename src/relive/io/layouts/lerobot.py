@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -99,13 +99,13 @@ def _with_tasks(tree: Mapping[str, Any], tasks: dict[int, str]) -> Mapping[str, 
 
 def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
     options = columns.options
-    found = _features(columns, "obs", "observation") | _features(columns, "action", "action")
+    found = _features(columns, "obs", "observation", cameras) | _features(
+        columns, "action", "action"
+    )
     if "obs" not in found or "action" not in found:
-        no_obs = f"observation outside the videos of {listed(cameras)}"
-        missing = no_obs if "action" in found else "action"
         role = "obs" if "action" in found else "action"
         raise SchemaError(
-            f"there is no {missing}: the columns are {listed(columns.names)}. Name its column, as "
+            f"there is no {role}: the columns are {listed(columns.names)}. Name its column, as "
             f"in keys={{{role!r}: ...}}"
         )
     found |= columns.require("episode") | columns.find("step", "reward") | columns.flags("done")
@@ -157,10 +157,13 @@ def _refuse_late_successes(columns: Columns, is_timeout: Array, is_last: Array) 
         )
 
 
-def _features(columns: Columns, role: str, stem: str) -> Found:
+def _features(columns: Columns, role: str, stem: str, cameras: Sequence[str] = ()) -> Found:
     """Finds the features `stem.*`. One feature gives an array, and several give a dict."""
-    names = [name for name in columns.names if name.partition(".")[0] == stem]
-    names = names or [name for name in columns.names if re.fullmatch(PORTED[role], name)]
-    if role in columns.options.keys or len(names) < 2 or stem in names:
+    stored = [name for name in columns.names if name not in cameras]
+    names = [name for name in stored if name.partition(".")[0] == stem]
+    names = names or [name for name in stored if re.fullmatch(PORTED[role], name)]
+    names = list(dict.fromkeys([*([stem] if stem in names else names), *cameras]))
+    names = [name for name in names if name not in columns.candidates("ignore")]
+    if role in columns.options.keys or len(names) < 2:
         return Columns(columns.tree, columns.options, {role: [stem, *names]}).find(role)
     return {role: columns.take({name.removeprefix(f"{stem}."): name for name in names})}

@@ -11,6 +11,7 @@ import numpy as np
 from relive.errors import SchemaError
 from relive.io.columns import Columns, plain
 from relive.io.files import opened
+from relive.io.markers import ignoring
 from relive.io.messages import listed, within
 from relive.io.options import Options
 from relive.io.tables import Table
@@ -60,14 +61,10 @@ class Cameras:
                 clips.append(Clip(file, offset + times[start:stop]))
             return Camera(self._decoders[name], clips)
         except ValueError as error:
-            how = f"name the rest of the observation in keys={{'obs': ...}}, without {name!r}"
-            if "obs" not in self._options.keys:
-                how = f"pass keys={{'ignore': {[*self._ignored, name]}}}"
+            how = f"take {name!r} out of keys= and extras="
+            if "obs" not in self._options.keys and name not in self._options.extras:
+                how = f"pass {ignoring(name, Columns(tree, self._options))}"
             raise ValueError(f"{error}. To do without this camera, {how}") from error.__cause__
-
-    @property
-    def _ignored(self) -> list[str]:
-        return Columns({}, self._options).candidates("ignore")
 
     def _place(self, name: str, episode: int) -> tuple[str, float]:
         """Returns the file with an episode's frames, and the time of its first frame."""
@@ -100,8 +97,7 @@ class Cameras:
                 for name in self.names:
                     if f"videos/{name}/{PLACE[0]}" in tree:
                         wanted = ["episode_index", *(f"videos/{name}/{part}" for part in PLACE)]
-                        rows = zip(
-                            *(columns.take(n).per_row().tolist() for n in wanted), strict=True
-                        )
-                        places |= {(name, episode): place for episode, *place in rows}
+                        values = [columns.take(column).per_row().tolist() for column in wanted]
+                        for episode, *place in zip(*values, strict=True):
+                            places[name, episode] = place
         return places
