@@ -60,6 +60,12 @@ def test_each_way_to_save_a_csv_gives_the_same_steps(text, tmp_path):
     assert (steps_of(buffer), buffer.schema.fields["obs"].shape) == (STEPS, (2,))
 
 
+def test_spaces_belong_to_a_text_unless_they_follow_every_separator(tmp_path):
+    text = "obs,action,terminated,truncated\n0,up,0,0\n1,down,1,0\n"
+    assert from_text(tmp_path, text.replace(",", ", ")).column("action").tolist() == ["up", "down"]
+    assert from_text(tmp_path, text.replace("up", " up")).column("action")[0] == " up"
+
+
 def test_a_first_column_that_begins_as_a_zip_does(tmp_path):
     rows = ["PK," + HEADER, *(f"{number},{line}" for number, line in enumerate(LINES))]
     (tmp_path / "a.csv").write_text("".join(rows))

@@ -44,7 +44,7 @@ def read_csv(path: Path) -> Table:
         head = file.read(HEAD_BYTES).decode("utf-8-sig", "replace")
     not_utf8 = "it isn't UTF-8. Pass the frame from pandas.read_csv(path, encoding=...)"
     if "\0" in head:
-        raise ValueError(not_utf8)
+        raise ValueError(f"it has zero bytes, so it is damaged or {not_utf8}")
     dialect = _dialect_of(head)
     try:
         table = pyarrow.csv.read_csv(
@@ -70,10 +70,12 @@ def read_csv(path: Path) -> Table:
         is_text = pyarrow.types.is_string(column.type)
         is_blank &= (pyarrow.compute.equal(column, "") if is_text else column.is_null()).to_numpy()
     table = table.filter(~is_blank)
+    is_spaced = all(name.startswith(" ") for name in names[1:])  # as in `obs, action, reward`
 
     def convert(number: int) -> Array:
         name, column = names[number].strip(), table.column(number).combine_chunks()
         if pyarrow.types.is_string(column.type):
+            column = pyarrow.compute.utf8_trim(column, " ") if is_spaced else column
             return _of_text(name, column.to_numpy(zero_copy_only=False), dialect)
         return of_arrow(name, column)
 
@@ -151,10 +153,10 @@ def _parsed(name: str, row: int, cell: str, dialect: _Dialect) -> Array:
         return numbers
     if re.fullmatch(r"[+-]?[\d.,]*,[\d.,]*(e[+-]?\d+)?", text, re.I):
         raise SchemaError(
-            f"{name}: row {row} is {cell[:60]!r}, and the file doesn't settle whether a comma or a "
-            f"point is its decimal sign. For a comma, "
+            f"{name}: row {row} is {cell[:60]!r}, in which a comma or a point may be the decimal "
+            "sign, or group thousands. If the whole file has decimal commas, "
             + dialect.way_in(", decimal=',', thousands='.'")
-            + ". For a point, swap those two"
+            + ". If it has decimal points, swap those two. If it has both, mend the cells"
         )
     raise SchemaError(
         f"{name}: row {row} isn't a number or a vector: {cell[:60]!r}. Mend the cell or, if the "
