@@ -360,6 +360,9 @@ class Source(ABC, Generic[Kind]):
     def _is_empty(self) -> bool:
         return not len(self)
 
+    def _wait_for_storage(self) -> None:
+        """Lets an empty member wait for its first step, before a mixture marks its draws."""
+
     def _for_prefetching(self, method: Callable[..., Batch]) -> Callable[..., Batch]:
         """A source may wrap the method that a thread of `batches` calls, to fetch many at once."""
         return method
