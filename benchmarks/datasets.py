@@ -4,17 +4,30 @@ import tempfile
 import threading
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pyarrow
+from pyarrow import parquet
 
 from benchmarks.data import make_steps
 from benchmarks.timing import at_most, race, resident_bytes, show
-from relive.io import read
+from relive.io import Layout, read
 
 NAMES = "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"
+EPISODIC: tuple[Layout, ...] = (
+    "d4rl",
+    "imitation",
+    "episodes",
+    "drq",
+    "lerobot",
+    "robomimic",
+    "maniskill",
+    "d3rlpy-2",
+)
 
 
 def load_hdf5(path: Path) -> Any:
@@ -42,19 +55,53 @@ def flat(folder: Path) -> None:
         at_most("time against loading the arrays", times["relive"] / times["its arrays"], 2)
 
 
-def many_episodes() -> None:
-    def reading(episodes: int) -> Any:
-        rows = np.zeros((4 * episodes, 3), np.float32)
-        data = {"obs": np.zeros((5 * episodes, 3)), "acts": rows, "terminal": np.zeros(episodes)}
-        return partial(read, data | {"indices": 4 * np.arange(1, episodes)})
+def write_episodes(layout: str, count: int, folder: Path) -> Any:
+    """Returns a source with `count` episodes of 4 steps."""
+    folder.mkdir()
+    steps, episode = np.arange(4.0), np.arange(count).repeat(4)
+    rows = {"observations": np.arange(4.0 * count), "actions": episode, "rewards": episode}
+    if layout == "imitation":
+        data = {"obs": np.zeros((5 * count, 3)), "acts": episode, "terminal": np.zeros(count)}
+        return data | {"indices": 4 * np.arange(1, count)}
+    if layout == "d4rl":
+        return rows | {"episode": episode}
+    if layout == "episodes":
+        return [{"obs": steps, "action": steps}] * count
+    if layout == "drq":
+        for number in range(count):
+            np.savez(folder / f"{number}.npz", observation=steps, action=steps, discount=steps + 1)
+        return folder
+    if layout == "lerobot":
+        (folder / "meta").mkdir()
+        (folder / "data").mkdir()
+        (folder / "meta/info.json").write_text("{}")
+        for number in range(count):
+            table = {"observation.state": steps, "action": steps, "episode_index": [number] * 4}
+            parquet.write_table(pyarrow.table(table), folder / f"data/{number}.parquet")
+        return folder
+    names = {
+        "robomimic": ("data/demo_{}/obs", "data/demo_{}/actions"),
+        "maniskill": ("traj_{}/obs", "traj_{}/actions"),
+        "d3rlpy-2": ("observations_{}", "actions_{}", "rewards_{}", "terminated_{}"),
+    }[layout]
+    with h5py.File(path := folder / "episodes.hdf5", "w") as file:
+        file.update(columns=[0], num_episodes=count)
+        for number, name in product(range(count), names):
+            file[name.format(number)] = np.zeros(5 if name == "traj_{}/obs" else 4)
+    return path
 
-    times = {}
-    for episodes in (10_000, 100_000):
-        work, start = reading(episodes), time.perf_counter()
-        work()
-        times[f"{episodes:,} episodes"] = time.perf_counter() - start
-    show("imitation's layout, an episode at a time", times, "s")
-    at_most("ten times the episodes", max(times.values()) / min(times.values()), 12)
+
+def many_episodes(folder: Path, few: int = 1000) -> None:
+    for layout in EPISODIC:
+        times = {}
+        for count in (few, 10 * few):
+            source = write_episodes(layout, count, folder / f"{layout}-{count}")
+            start = time.process_time()
+            read(source, layout=layout)
+            times[f"{count:,} episodes"] = time.process_time() - start
+        show(f"CPU time for the layout {layout}", times, "s")
+        short, long = times.values()
+        at_most("ten times the episodes", long / short, 12)
 
 
 def images(folder: Path, steps: int = 142_000) -> None:
@@ -83,4 +130,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         images(Path(scratch))
         flat(Path(scratch))
-    many_episodes()
+        many_episodes(Path(scratch))

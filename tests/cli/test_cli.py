@@ -122,7 +122,8 @@ def test_convert_goes_through_every_format(run):
     [
         ("verify cut", 1, "cut: the file is cut short"),
         ("verify altered", 1, "has been altered"),
-        ("inspect text", 1, "not a relive checkpoint"),
+        ("verify text", 1, "not a relive checkpoint"),
+        ("inspect text", 2, "neither an HDF5 nor an .npz"),
         ("convert cut out", 1, "cut short"),
         ("verify missing", 2, "No such file"),
         ("convert text out", 2, "neither an HDF5 nor an .npz"),

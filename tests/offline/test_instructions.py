@@ -32,7 +32,7 @@ def version_3(meta, name=None):
 def test_lerobot_s_tasks(tmp_path, write):
     write(lerobot(tmp_path / "a", ROBOT) / "meta")
     assert "not imported: 'task_index', 'task'" in read(tmp_path / "a")[1].notes
-    steps = read(tmp_path / "a", keys=RENAMED, extras=["task"])[0].get([0, 1, 2])
+    steps = read(tmp_path / "a", keys=RENAMED, extras=["task"])[0].get([0, 1, 3])
     assert steps.next_obs["state"].tolist() == [1, 2, 8]
     for texts in (steps.obs["instruction"], steps.next_obs["instruction"], steps.task):
         assert list(texts) == [TASKS[1], TASKS[1], TASKS[0]]
@@ -40,7 +40,7 @@ def test_lerobot_s_tasks(tmp_path, write):
 
 def test_a_task_that_has_no_text(tmp_path):
     version_2(lerobot(tmp_path / "a", ROBOT | {"task_index": [7] * 5}) / "meta")
-    assert len(read(tmp_path / "a")[0]) == 3
+    assert len(read(tmp_path / "a")[0]) == 5
     with pytest.raises(relive.SchemaError, match="no text for task 7"):
         read(tmp_path / "a", keys=RENAMED)
 
@@ -58,10 +58,11 @@ def test_a_time_limit_does_not_drop_a_success_that_comes_at_it(tmp_path):
     folder = lerobot(tmp_path / "a", ROBOT | flags)
     with pytest.raises(relive.SchemaError, match=r"keys=\{'ignore': 'next.success'\}"):
         read(folder, max_episode_steps=3)
-    assert len(read(folder, max_episode_steps=3, keys={"ignore": "next.success"})[0]) == 4
-    assert len(read(folder, max_episode_steps=9)[0]) == 5
+    ignoring = read(folder, max_episode_steps=3, keys={"ignore": "next.success"})[0]
+    assert "2 2 0 2 X" in steps_of(ignoring)
+    assert "2 2 0 2 T" in steps_of(read(folder, max_episode_steps=9)[0])
     goes_on = lerobot(tmp_path / "b", ROBOT | flags | {"next.success": [0, 1, 1, 0, 0]})
-    assert len(read(goes_on, max_episode_steps=3)[0]) == 4
+    assert "2 2 0 2 X" in steps_of(read(goes_on, max_episode_steps=3)[0])
 
 
 def demos(folder):

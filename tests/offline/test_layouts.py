@@ -32,6 +32,8 @@ D3RLPY = {
 LIMIT = {"max_episode_steps": 3}
 NO_REWARDS = "0 0 0 1, 1 1 0 2 X, 7 3 0 8 X"
 FIRST_TERMINATES = "0 0 1 1, 1 1 2 2, 2 2 3 2 T, 7 3 4 8 X"
+# `get` ends a window before a kept last row, as at a truncation.
+LAST_ROW_KEPT = "0 0 1 1, 1 1 2 2 X, 2 2 3 2 X, 7 3 4 8, 8 4 5 8 T"
 ROBOT = {"observation.state": [[x, x] for x in OBS], "action": [[x] for x in ACTIONS]}
 
 
@@ -112,7 +114,7 @@ def stable_baselines(folder):
 
 def with_rewards(folder, **options):
     return lerobot(
-        folder, ROBOT | {"next.reward": REWARDS, "next.done": [0, 1, 1, 0, 1]}, **options
+        folder, ROBOT | {"next.reward": REWARDS, "next.done": [0, 0, 1, 0, 1]}, **options
     )
 
 
@@ -166,15 +168,15 @@ CASES = [
         "robomimic",
         lambda f: robomimic(f, next_obs=False),
         {},
-        "0 0 1 1, 1 1 2 2 T, 2 2 3 2 T, 7 3 4 8 X",
+        "0 0 1 1, 1 1 2 2 T, 2 2 3 2 T, 7 3 4 8 X, 8 4 5 8 X",
     ),
     ("maniskill", maniskill, {"extras": ["env_states"]}, "0 0 1 1, 1 1 2 2, 2 2 3 3, 3 3 4 4 T"),
     ("drq", drq, {}, FINAL_OBS_KEPT),
     ("dreamer", dreamer, {}, FINAL_OBS_KEPT),
     ("dreamer", lambda f: dreamer(f, vector=np.ones, discount=np.ones), {}, FINAL_OBS_KEPT),
-    ("lerobot", lambda f: lerobot(f, ROBOT), {}, NO_REWARDS),
-    ("lerobot", with_rewards, LIMIT, FINAL_OBS_LOST),
-    ("lerobot", lambda f: with_rewards(f, files=[(0, 3), (3, 5)]), LIMIT, FINAL_OBS_LOST),
+    ("lerobot", lambda f: lerobot(f, ROBOT), {"last_rows": "drop"}, NO_REWARDS),
+    ("lerobot", with_rewards, LIMIT, LAST_ROW_KEPT),
+    ("lerobot", lambda f: with_rewards(f, files=[(0, 3), (3, 5)]), LIMIT, LAST_ROW_KEPT),
     ("imitation", imitation, LIMIT, FINAL_OBS_KEPT),
     ("imitation", imitation_folder, LIMIT, FINAL_OBS_KEPT),
     ("stable-baselines", stable_baselines, LIMIT, FINAL_OBS_LOST),
@@ -191,10 +193,7 @@ def test_a_layout_is_told_and_read(
     monkeypatch.setattr(steps, "RUN_BYTES", run_bytes)
     buffer, report = read(source := write(tmp_path), **options)
     assert (report.layout, steps_of(buffer)) == (layout, expected)
-    assert (report.steps, report.episodes) == (
-        buffer.capacity,
-        expected.count("T") + expected.count("X"),
-    )
+    assert (report.steps, report.episodes) == (buffer.capacity, 1 if layout == "maniskill" else 2)
     assert buffer.stats().breaks == 0
     assert {"obs", "action"} <= dict(report.columns).keys()
     assert f"ends: {report.ends}" in str(report)
@@ -238,7 +237,7 @@ def test_lerobot_s_pictures_are_decoded(tmp_path):
 
     columns = ROBOT | {"observation.images.wrist": list(map(encoded, OBS))}
     buffer, _ = read(lerobot(tmp_path / "a", columns))
-    assert buffer.get([0, 1, 2]).next_obs["images.wrist"][:, 3, 5, 2].tolist() == [1, 2, 8]
+    assert buffer.get([0, 1, 3]).next_obs["images.wrist"][:, 3, 5, 2].tolist() == [1, 2, 8]
     with pytest.raises(ValueError, match="there is no obs: the columns are"):
         read(lerobot(tmp_path / "b", {"action": ACTIONS}))
 

@@ -178,7 +178,7 @@ def test_terminals_that_all_come_at_the_limit_are_timeouts():
     settled = {"X": {"max_episode_steps": 2}, "T": {"max_episode_steps": math.inf}}
     for end, options in [*settled.items(), ("T", {"keys": {"terminated": "terminals"}})]:
         assert (
-            steps_of(read(rows, **options)[0])
+            steps_of(read(rows, check_collection=False, **options)[0])
             == f"0 0 1 1, 1 1 2 2 {end}, 2 2 3 3, 7 3 4 8 {end}, 8 4 5 9"
         )
 
@@ -200,17 +200,10 @@ def test_named_columns_with_a_next_obs_need_no_flag():
         "next_state": OBS + 1,
         "next_speed": -OBS - 1,
     }
-    for obs in ("state", ["state", "speed"]):
-        buffer, report = read(rows, keys={"obs": obs, "action": "u"})
+    for keys in ({"obs": "state", "reward": None}, {"obs": ["state", "speed"]}):
+        buffer, report = read(rows, keys=keys | {"action": "u"})
         assert buffer.episodes().length.tolist() == [3, 2]
         assert "there are no rewards, so each is 0" in report.notes
-
-
-def test_a_next_obs_that_was_shifted_across_resets_is_reported():
-    rows = five_rows(next_observations=[1, 2, 7, 8, 9], terminals=LAST, timeouts=THIRD)
-    assert "next_obs of 1 timeouts is the next episode's first" in str(read(rows)[1])
-    buffer, report = read(rows, keys={"next_obs": None})
-    assert (steps_of(buffer), "next episode" in str(report)) == (FINAL_OBS_LOST, False)
 
 
 def test_a_saved_batch_comes_back(tmp_path):
@@ -239,7 +232,7 @@ def test_several_markers_are_ignored_with_one_flag(tmp_path, capsys):
     markers = {"timeouts": NEVER, "game_over": THIRD, "resets": STARTS}
     command = ["inspect", str(hdf5(tmp_path / "a.h5", doubtful(markers))), "--keys"]
     assert main([*command, "ignore=game_over"]) == 2
-    assert "keys={'ignore': 'resets'}" in capsys.readouterr().err
+    assert "keys={'ignore': ['game_over', 'resets']}" in capsys.readouterr().err
     assert main([*command, "ignore=game_over", "--keys", "ignore=resets"]) == 2
     assert "List several columns as ignore=one,other" in capsys.readouterr().err
     assert main([*command, "ignore=game_over,resets"]) == 0

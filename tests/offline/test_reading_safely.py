@@ -39,7 +39,7 @@ readers = pytest.mark.parametrize("reader", [read, from_d4rl, through_minari, th
 
 @readers
 def test_an_add_cannot_evict_what_was_read(reader):
-    buffer, report = reader(flat())
+    buffer, report = reader(flat(timeouts=np.isin(np.arange(7), (2, 6))))
     with pytest.raises(relive.BufferFull, match="larger capacity="):
         add_one(buffer)
     assert (buffer.ids()[0], len(buffer), buffer.num_episodes, report.episodes) == (0, 7, 3, 3)
@@ -52,11 +52,11 @@ def test_a_capacity_or_when_full_lets_adds_evict(reader, options):
     assert buffer.ids()[0] == 1
 
 
-def test_a_last_episode_with_no_flag_is_whole_after_a_read_and_a_conversion():
+def test_a_last_episode_with_no_flag_is_not_whole_after_a_read_and_a_conversion():
     np.savez("a.npz", **flat(timeouts=np.arange(7) == 2))
     assert main(["convert", "a.npz", "b"]) == 0
     for buffer in (read("a.npz")[0], relive.Buffer.load("b")):
-        assert buffer.episodes().length.tolist() == [3, 2, 2]
+        assert (len(buffer), buffer.episodes().length.tolist()) == (7, [3, 2])
 
 
 @pytest.mark.parametrize("command", ["convert a.npz b", "record CartPole-v1 --steps 7 --output b"])

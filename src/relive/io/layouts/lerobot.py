@@ -30,7 +30,7 @@ NAMES = {
     "done": ["next.done", "done"],
     "terminated": ["next.terminated", "is_terminal", "terminated"],
 }
-ROLES = ("obs", "action", "reward", "terminated", "done", "continues", "ignore")
+ROLES = ("obs", "action", "reward", "terminated", "done", "continues", "episode", "ignore")
 # What ports from other formats call the features, in place of `observation.*` and `action`.
 PORTED = {"obs": r"state|(\w+_)?image(_\w+)?", "action": "actions"}
 
