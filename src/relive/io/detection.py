@@ -35,8 +35,8 @@ def layout_of_folder(folder: Path) -> Layout:
                 raise ValueError(
                     f"expected an episode of DrQ-v2, ExORL or Dreamer, got {listed(tree)}. {WAY_IN}"
                 )
-        for file in files[:SAMPLED_FILES] if layout == "dreamer" else ():
-            with within(file.name), opened(file) as tree:
+        for sampled in files[:SAMPLED_FILES] if layout == "dreamer" else ():
+            with within(sampled.name), opened(sampled) as tree:
                 require_empty_first_row(tree)
         return layout
     if file := min(folder.glob("episode_*.h*5"), default=None):

@@ -44,8 +44,8 @@ def files_in(source: Path) -> list[Path]:
 def require_empty_first_row(tree: Mapping[str, Any]) -> None:
     """Refuses to guess that rows are Dreamer's, if the row of the reset has an action or reward."""
     for name in ("action", "reward"):
-        has_rows = "stepid" not in tree and getattr(tree.get(name), "shape", ())
-        if has_rows and np.nan_to_num(tree[name][:1]).any():
+        shape = getattr(tree.get(name), "shape", ())
+        if shape and "stepid" not in tree and np.nan_to_num(tree[name][:1]).any():
             raise SchemaError(
                 f"{name}: row 0 has a value, though in Dreamer's files it is the reset's row. If "
                 "each row holds the action that was taken in it, pass layout='dreamer-unshifted'. "
