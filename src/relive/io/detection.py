@@ -39,8 +39,8 @@ def layout_of_folder(folder: Path) -> Layout:
             with within(file.name), opened(file) as tree:
                 require_empty_first_row(tree)
         return layout
-    if file := min(folder.glob("episode_*.h*5"), default=None):
-        with within(file.name), opened(file) as tree:
+    if first := min(folder.glob("episode_*.h*5"), default=None):
+        with within(first.name), opened(first) as tree:
             if is_aloha(tree):
                 return "aloha"
     refuse_other_folder(folder)

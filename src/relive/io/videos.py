@@ -37,7 +37,7 @@ class Decoder:
         self._frame: Any = None  # the one decoded last
 
     def check(self, file: str, last_time: float) -> tuple[int, int]:
-        """Refuses a file that its header shows to be of no use. Returns the size of its pictures."""
+        """Refuses a file that is missing or too short. Returns the size of the pictures."""
         with _reading(file):
             if file not in self._headers:
                 with self._open(file) as container:

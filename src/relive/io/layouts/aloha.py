@@ -22,7 +22,7 @@ JPEG_START = b"\xff\xd8\xff"
 
 def is_aloha(tree: Mapping[str, Any]) -> bool:
     """Other layouts may have a `qpos` too, but they have rewards or flags beside it."""
-    observed = tree["observations"] if "observations" in tree else None
+    observed = tree.get("observations")
     if not isinstance(observed, Mapping) or "qpos" not in observed or "action" not in tree:
         return False
     columns = Columns(tree, Options.of(None, None, ()))

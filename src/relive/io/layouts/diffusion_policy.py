@@ -1,7 +1,6 @@
 """The zarr stores of Diffusion Policy and UMI: the arrays in `data`, and `meta/episode_ends`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ Arrays = Mapping[str, Callable[[], Any]]  # by path, a function that opens the a
 
 
 def has_episode_ends(tree: Mapping[str, Any]) -> bool:
-    meta = tree["meta"] if "meta" in tree else None
+    meta = tree.get("meta")
     return ENDS in tree or (isinstance(meta, Mapping) and "episode_ends" in meta)
 
 
@@ -32,9 +31,11 @@ def diffusion_policy(source: Path | Mapping[str, Any], options: Options) -> Data
     options.refuse_keys("zarr", ("obs", *ROLES))
 
     def parts() -> Iterator[Rows]:
-        is_path = isinstance(source, Path)
-        with zarr_arrays(source) if is_path else nullcontext(dict(_flat(source))) as arrays:
-            yield _rows(arrays, options)
+        if isinstance(source, Path):
+            with zarr_arrays(source) as arrays:
+                yield _rows(arrays, options)
+        else:
+            yield _rows(dict(_flat(source)), options)
 
     return Dataset("at episode_ends, as truncations unless a flag terminates them", parts)
 

@@ -44,7 +44,7 @@ def files_in(source: Path) -> list[Path]:
 def require_empty_first_row(tree: Mapping[str, Any]) -> None:
     """Refuses to guess that rows are Dreamer's, if the row of the reset has an action or reward."""
     for name in ("action", "reward"):
-        has_rows = "stepid" not in tree and getattr(tree.get(name), "shape", ())
+        has_rows = "stepid" not in tree and bool(getattr(tree.get(name), "shape", None))
         if has_rows and np.nan_to_num(tree[name][:1]).any():
             raise SchemaError(
                 f"{name}: row 0 has a value, though in Dreamer's files it is the reset's row. If "

@@ -110,7 +110,7 @@ def _require_one_episode(columns: Columns, count: int) -> None:
         gaps = np.diff(steps.astype(np.int64)) if steps.dtype.kind in "iu" else np.ones(0)
         if (is_wrong := (gaps <= 0) | (gaps != gaps[:1])).any():
             raise SchemaError(
-                f"{name}: row {is_wrong.argmax() + 1} doesn't follow the row before. Sort the rows, "
+                f"{name}: row {is_wrong.argmax() + 1} doesn't follow the last. Sort the rows, "
                 f"and split them at any gap. If it counts no steps, pass {ignoring(name, columns)}"
             )
 
