@@ -8,7 +8,7 @@ from typing import Any
 from relive.buffer import Buffer
 from relive.io import Report, read
 from relive.io.files import kind_of
-from relive.io.options import LAYOUTS
+from relive.io.options import LAST_ROWS, LAYOUTS
 from relive.io.reading import MINARI
 
 HELP = "a checkpoint, a dataset's file or folder, or minari:ID"
@@ -34,6 +34,12 @@ def declare_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extras", nargs="+", default=(), metavar="KEY", help="more arrays or infos to keep"
     )
+    parser.add_argument(
+        "--last-rows", choices=LAST_ROWS, help="for last rows that have no next observation"
+    )
+    parser.add_argument(
+        "--image-size", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"), help="resize every picture"
+    )
     declare_check(parser)
 
 
@@ -46,12 +52,13 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
 
 
 def is_dataset(source: str, flags: argparse.Namespace) -> bool:
-    """Tells a dataset from a checkpoint. A file of no known format counts as a bad checkpoint."""
-    if flags.layout or flags.keys or flags.extras or flags.max_episode_steps is not None:
+    """Tells a dataset from a checkpoint. A damaged checkpoint may be known only by its suffix."""
+    if flags.layout or flags.keys or flags.extras or flags.last_rows or flags.image_size:
         return True
-    if source.startswith(MINARI):
+    if flags.max_episode_steps is not None or source.startswith(MINARI):
         return True
-    return kind_of(Path(source).expanduser()) not in ("checkpoint", "pickle", None)
+    kind = kind_of(path := Path(source).expanduser())
+    return kind != "checkpoint" and not (kind in ("pickle", None) and path.suffix == ".relive")
 
 
 def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tuple[Buffer, Report]:
@@ -68,6 +75,8 @@ def read_source(source: str, flags: argparse.Namespace, **settings: Any) -> tupl
         keys=keys,
         max_episode_steps=flags.max_episode_steps,
         extras=flags.extras,
+        last_rows=flags.last_rows,
+        image_size=flags.image_size,
         **settings,
     )
 

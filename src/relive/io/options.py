@@ -11,18 +11,23 @@ from relive._util import arguments
 Layout: TypeAlias = Literal[
     "d4rl", "table", "stable-baselines", "d3rlpy-1.0", "d3rlpy-1.1", "d3rlpy-2", "ogbench",
     "robomimic", "maniskill", "imitation", "drq", "dreamer", "lerobot", "minari", "checkpoint",
+    "libero", "robocasa", "dreamer-unshifted",
+    "zarr", "aloha", "episodes",
 ]
 """The names that `layout=` takes."""
 Role: TypeAlias = Literal[
     "obs", "action", "reward", "next_obs", "terminated", "truncated",
-    "done", "start", "continues", "episode", "step", "ignore",
+    "done", "start", "continues", "success", "env", "episode", "step", "ignore",
 ]
 """What `keys=` can say that a column is."""
 # fmt: on
 Keys: TypeAlias = Mapping[Role, str | Sequence[str] | Mapping[str, str] | None]
 """For each role a column, a list of columns, a dict from new names to columns, or None."""
 
-LAYOUTS, ROLES = get_args(Layout), get_args(Role)
+LastRows: TypeAlias = Literal["keep", "drop", "terminate"]
+"""What `last_rows=` can do with an episode's last row, where its next observation is lost."""
+
+LAYOUTS, ROLES, LAST_ROWS = get_args(Layout), get_args(Role), get_args(LastRows)
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
@@ -31,9 +36,18 @@ class Options:
     keys: dict[str, str | dict[str, str] | None]  # by role; an inner dict is new name: column
     limit: float | None  # `max_episode_steps`
     extras: tuple[str, ...]
+    last_rows: LastRows | None = None  # None leaves it to the layout
+    image_size: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, keys: Keys | None, limit: float | None, extras: Iterable[str]) -> "Options":
+    def of(
+        cls,
+        keys: Keys | None,
+        limit: float | None,
+        extras: Iterable[str],
+        last_rows: LastRows | None = None,
+        image_size: Sequence[int] | None = None,
+    ) -> "Options":
         """Checks what the caller has passed to `read`."""
         if not isinstance(keys, Mapping | None):
             raise TypeError(f'keys must be a dict such as {{"obs": "state"}}, got {keys!r}')
@@ -49,7 +63,10 @@ class Options:
         extras = (extras,) if isinstance(extras, str) else tuple(extras)
         if taken := [name for name in extras if name in STEP_FIELDS]:
             raise ValueError(f"extras: every step has its own {taken[0]!r}, so no extra can")
-        return cls(named, limit, extras)
+        if last_rows is not None:
+            arguments.choice("last_rows", last_rows, LAST_ROWS)
+        size = None if image_size is None else _image_size(image_size)
+        return cls(named, limit, extras, last_rows, size)
 
     def refuse_limit(self, reason: str) -> None:
         if self.limit is not None:
@@ -58,3 +75,11 @@ class Options:
     def refuse_keys(self, layout: str, allowed: Iterable[str] = ()) -> None:
         if useless := self.keys.keys() - set(allowed):
             raise ValueError(f"keys: the layout {layout!r} has no use for {min(useless)!r}")
+
+
+def _image_size(size: Any) -> tuple[int, int]:
+    try:
+        height, width = size
+    except (TypeError, ValueError):
+        raise TypeError(f"image_size must be (height, width), got {size!r}") from None
+    return arguments.integer("image_size", height), arguments.integer("image_size", width)

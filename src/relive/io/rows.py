@@ -1,7 +1,7 @@
 """The rows that a layout has found, and where their episodes end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,11 +11,15 @@ from relive.io.columns import Column, Columns, Found
 
 @dataclass
 class Ends:
-    """Where episodes end, as three arrays with a bool for each row."""
+    """Where episodes end, as three arrays with a bool for each row.
+
+    A flag stops a target from bootstrapping. Only `is_last` ends an episode.
+    """
 
     terminated: Array
     truncated: Array
     is_last: Array  # the row after this one isn't its successor
+    is_unfinished: bool = False  # the data stops in mid-episode, so its last episode isn't whole
 
     def __post_init__(self) -> None:
         self.is_last = self.is_last.copy()
@@ -24,7 +28,7 @@ class Ends:
     @classmethod
     def at(cls, is_last: Array, terminated: Array) -> "Ends":
         """Makes every end that isn't a termination a truncation."""
-        return cls(terminated, is_last & ~terminated, is_last)
+        return cls(terminated, is_last & ~terminated, is_last, not is_last[-1])
 
     @classmethod
     def of_episode(cls, count: int, has_terminated: bool) -> "Ends":
@@ -37,8 +41,8 @@ class Rows:
     """N rows, of one episode or of many end to end. Only the flags need be in memory.
 
     Without a `next_obs` column, a row's successor is the row after it. An episode's last row then
-    has none. If that row terminated it takes its own observation. Otherwise it is dropped, and the
-    row before it is truncated.
+    has none. If that row terminated it takes its own observation. Otherwise `last_rows=` decides:
+    it is kept as a step that is no transition, or it is dropped and the row before is truncated.
     """
 
     columns: Columns  # of the whole file or group, so that unused ones can be checked and listed
@@ -47,9 +51,11 @@ class Rows:
     ends: Ends
     place: str = ""  # the file or the episode, for messages
     has_final_obs: bool = False  # the rows are one episode, and `obs` has N + 1. Extras may too
-    ends_with_obs: bool = False  # each last row holds the final observation, and is no step
+    ends_with_obs: bool | Array = False  # for all or each: a last row is the final obs, and no step
     trusts_ends: bool = False  # unused columns need not agree with the ends
     notes: Sequence[str] = ()
+    keeps_last_rows: bool = False  # the layout's default for `last_rows=`
+    roles: Sequence[str] = ()  # those that a refusal may suggest for an unused column
 
     @property
     def unused(self) -> list[str]:
@@ -61,10 +67,38 @@ class Rows:
         return self.has_final_obs or "next_obs" in self.found
 
     @property
+    def lacks_next_obs(self) -> Array:
+        is_step = np.logical_not(self.ends_with_obs)
+        return np.asarray(self.ends.is_last & is_step & (not self.has_successors))
+
+    @property
+    def is_no_transition(self) -> Array:
+        """The rows that `last_rows=` is about."""
+        return np.asarray(self.lacks_next_obs & ~self.ends.terminated)
+
+    @property
     def is_dropped(self) -> Array:
-        if self.ends_with_obs:
-            return self.ends.is_last
-        return np.asarray(self.ends.is_last & ~self.ends.terminated & (not self.has_successors))
+        choice = self.columns.options.last_rows
+        keeps = self.keeps_last_rows if choice is None else choice != "drop"
+        return np.asarray(
+            self.ends.is_last & self.ends_with_obs | self.is_no_transition & (not keeps)
+        )
+
+    def shifted(self) -> "Rows | None":
+        """Aligns one episode whose rows hold the action, reward and flag that led to them.
+
+        Returns None if it has only its first observation.
+        """
+        if len(self.ends.is_last) == 1:
+            return None
+        late = {role: self.found[role] for role in ("action", "reward") if role in self.found}
+        return replace(
+            self,
+            found=self.found | {role: column.without_first_row() for role, column in late.items()},
+            extras=[column.without_first_row() for column in self.extras],
+            ends=Ends.at(self.ends.is_last[1:], self.ends.terminated[1:]),
+            has_final_obs=True,
+        )
 
 
 @dataclass(frozen=True)

@@ -6,26 +6,30 @@ from typing import Any
 
 from relive._util.nests import leaves
 from relive.errors import SchemaError
-from relive.io.columns import NAMES, Columns, Found, plain, require_rows
+from relive.io.columns import NAMES, Column, Columns, Found, require_rows
 from relive.io.layouts.flags import decide_ends, find_flags
 from relive.io.layouts.order import find_order
-from relive.io.options import Options
+from relive.io.layouts.unused import refuse_unread_groups, refuse_unread_rewards
+from relive.io.options import ROLES, Options
 from relive.io.rows import Dataset, Rows
 
 
 def d4rl(tree: Mapping[str, Any], options: Options) -> Dataset:
     order = find_order(Columns(tree, options))
     columns = Columns(tree, options, order=order.rows)
-    observed = columns.require("obs") | _next_obs(columns)
+    observed = columns.require("obs") | find_next_obs(columns)
     found = order.found | observed | columns.require("action") | columns.find("reward")
     counted = found.get("reward", found["action"])
     count = counted.count_rows()
+    if "next_obs" not in found:
+        _refuse_final_obs(found["obs"], count)
     require_rows(observed.values(), count, counted.name)
 
     found |= find_flags(columns, count)
     ends, reasons = decide_ends(found, count, order, options)
-    rows = Rows(columns, found, columns.extras(), ends)
-    _refuse_unread_rewards(rows)
+    rows = Rows(columns, found, columns.extras(), ends, roles=ROLES)
+    refuse_unread_groups(rows)
+    refuse_unread_rewards(rows)
     return Dataset("; ".join(reasons) or "nothing marks them", lambda: [rows])
 
 
@@ -48,20 +52,16 @@ def with_scalar_action(found: Found) -> Found:
     return found
 
 
-def _refuse_unread_rewards(rows: Rows) -> None:
-    """Refuses to make every reward 0 beside a column that seems to hold the rewards."""
-    if "reward" in rows.found or "reward" in rows.columns.options.keys:
-        return
-    ignored = rows.columns.candidates("ignore")
-    for name in map(str, rows.unused):
-        if name not in ignored and (plain(name) == "r" or "reward" in plain(name)):
-            raise SchemaError(
-                f"{name} looks as if it holds the rewards, which no other column does. Pass "
-                f"keys={{'reward': {name!r}}}, or keys={{'reward': None}} to make each reward 0"
-            )
+def _refuse_final_obs(obs: Column, count: int) -> None:
+    if all(leaf.shape[:1] == (count + 1,) for leaf in leaves(obs.values)):
+        raise SchemaError(
+            f"{obs.name} has one row more than the {count:,} steps. If that is the final "
+            "observation of a single episode, pass a dict of arrays in which obs is all rows but "
+            "the last, and next_obs all but the first"
+        )
 
 
-def _next_obs(columns: Columns) -> Found:
+def find_next_obs(columns: Columns) -> Found:
     """Finds the next observation, which is `next_state` under `keys={"obs": "state"}`."""
     named = columns.options.keys.get("obs")
     if named is None or "next_obs" in columns.options.keys:
