@@ -91,8 +91,11 @@ def at_line(number, act):
 
 
 def is_interruptible(file, line):
-    """A tracer also sees a `with` line just before `__exit__`, where no real signal is handled."""
-    return not linecache.getline(file, line).lstrip().startswith("with ")
+    """A tracer also sees a `try`, and a `with` line just before `__exit__`.
+
+    No real signal is handled at either, and an error raised there would leave a lock held.
+    """
+    return not linecache.getline(file, line).lstrip().startswith(("with ", "try:"))
 
 
 def interrupt():
@@ -151,6 +154,7 @@ def test_a_last_chunk_that_overtakes_the_one_before_brings_it_along(buffer, monk
     with monkeypatch.context() as patch:
         patch.setattr(buffer._cluster, "send", lambda *call: held.append(call))
         rewards = add(other, 2)
+        other.end_episode()
         del other
     assert len(held) == 3
     repeat(buffer, held[::-1])
@@ -174,6 +178,7 @@ def test_any_mix_of_adds_keeps_its_streams_though_the_caller_reuses_its_arrays(b
         other.add_batch(**steps())
         other.add_batch(**steps(14, 24))
         other.add(15, 0, -15, 16, False, False, state=STATE)
+        other.end_episode()
     episodes = [episode.obs.tolist() for episode in buffer.sample_episodes(4)]
     assert list(range(10, 16)) in episodes
     assert list(range(20, 25)) in episodes
@@ -260,6 +265,7 @@ def test_a_signal_at_any_line_of_a_save_leaves_a_save_to_come_back_from(
         known = ask(buffer._cluster.directory, lambda directory: directory._record.checkpoint)
         for folder in (known, saves.newest(tmp_path)[0]):
             assert [len(relive.Buffer.load(shard_file(folder, n))) for n in (0, 1)] == [8, 8]
+        assert not saves.turn._is_owned()
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -400,12 +406,33 @@ def test_update_casts_and_refuses_as_a_local_buffer_does(buffer, values):
         assert_same((actual.reward, actual.state), (expected.reward, expected.state))
 
 
-def test_a_shard_s_warning_reaches_the_caller_once(buffer):
-    for t in range(4000):  # no step continues the one before
-        add(buffer, 1, start=2 * t, stream=t % 2)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            buffer.sample(8, n_step=2, gamma=1)
+def add_breaks(buffer, steps):
+    """No step continues the one before. Returns the rewards."""
+    return [add(buffer, 1, start=2 * t, stream=t % 2)[0] for t in range(steps)]
+
+
+def test_a_shard_s_warning_reaches_the_caller_once():
+    with RemoteBuffer(16, shards=2, check_collection=False) as buffer:
+        add_breaks(buffer, 600)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                buffer.sample(8, n_step=2, gamma=1)
     assert [(one.category, one.filename) for one in said] == [(relive.ReliveWarning, __file__)]
     assert "most steps begin a new episode" in str(said[0].message)
+
+
+def test_a_shard_s_refusals_reach_the_caller_and_lose_no_stored_step():
+    with RemoteBuffer(2000, shards=2) as buffer:
+        rewards = add_breaks(buffer, 600)
+        for _ in range(2):
+            with pytest.raises(relive.SchemaError, match="nearly every stored step begins a new"):
+                buffer.sample(8, n_step=2, gamma=1)
+        assert (stored(buffer), buffer.stats().sampled) == (rewards, 0)
+
+        step = buffer.sample(1)[np.zeros(300, int)]
+        obs = (step.obs.T + np.arange(300, dtype=step.obs.dtype)).T
+        buffer.extend(obs, step.action, step.reward, obs, *np.zeros((2, 300)), state=step.state)
+        with pytest.raises(relive.SchemaError, match="obs and next_obs are equal in each step"):
+            buffer.flush()
+        assert stored(buffer) == rewards

@@ -15,7 +15,8 @@ class Actor:
         self.buffer = buffer
 
     def collect(self):
-        add_run(self.buffer, [1] * 5)
+        for t in range(5):  # a worker can't import the tests' helpers
+            self.buffer.add(t, 0, 1, t + 1, False, False)
 
     def end(self):
         self.buffer.end_episode()

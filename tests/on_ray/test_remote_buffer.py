@@ -129,6 +129,7 @@ def test_tasks_get_it_as_an_argument_or_by_name():
         buffer = RemoteBuffer.find(buffer) if isinstance(buffer, str) else buffer
         for t in range(10):
             buffer.add(t, 0, seed, t + 1, False, False)
+        buffer.end_episode()
         if seed == 1:  # the other never flushes
             buffer.close()
 
@@ -160,8 +161,12 @@ def test_record_takes_it_and_a_dropped_one_ends_its_actors():
     envs.reset(seed=0)
     for _ in range(5):
         envs.step(np.ones(4, np.int64))
-    envs.close()
+    envs.reset()
+    envs.step(np.ones(4, np.int64))
+    envs.close()  # which cuts the second episodes
     assert [episode.size for episode in buffer.sample_episodes(4)] == [5] * 4
+    with pytest.raises(relive.NotEnoughData, match="holds 4 whole ones"):
+        buffer.sample_episodes(5)
     process = psutil.Process(process_of(buffer, 0))
     del buffer, envs
     process.wait(30)

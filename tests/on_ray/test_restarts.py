@@ -29,7 +29,9 @@ def test_the_directory_and_a_shard_die_together_and_no_step_is_lost_or_repeated(
     wait_until(lambda: found.stats().added == 21)
     found.sample(5)
     late_save = ray.get(directory.number_save.remote())
-    buffer.save(tmp_path)
+    with monkeypatch.context() as patch:  # as if `early` were in another process
+        patch.setattr("relive.integrations.ray.buffer.flush_writers_of", lambda _: None)
+        buffer.save(tmp_path)
     assert not ray.get(directory.saved.remote(late_save, "a folder that is gone"))
 
     kill(directory)
