@@ -72,6 +72,11 @@ class Mixture(Source[Kind]):
         self._copy_key = 0  # of the members, when the generator was last seeded
         # The random numbers of a draw that was taken back, which the next draw uses.
         self._unused_numbers: tuple[float, int] | None = None
+        if sum(self._members[number]._traits.is_queue for number in self._drawn) > 1:
+            raise ValueError(
+                "a mixture can draw from only one queue: while it waited for a second, adds would "
+                "evict the steps that it had taken from the first"
+            )
         self._set_up()
         self._check_members()
 

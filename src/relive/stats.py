@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from relive import _migrations
+from relive._migrations import stats as migrated
 
 
 @dataclass(frozen=True)
@@ -35,4 +35,4 @@ class Stats:
     drawable: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrations.stats(state))
+        vars(self).update(migrated(state))

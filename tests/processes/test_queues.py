@@ -266,3 +266,9 @@ def test_a_queue_loses_nothing_when_another_member_of_its_mixture_fails():
     with pytest.raises(relive.NotEnoughData, match="not yet"):
         relive.Mixture(members).sample(4)
     assert queue.sample(4).obs.tolist() == [0, 1, 2, 3]
+
+
+def test_a_mixture_of_two_queues_is_refused():
+    one, other = (relive.Buffer(4, max_uses=1, when_full="wait") for _ in range(2))
+    with pytest.raises(ValueError, match="only one queue"):
+        relive.Mixture({"one": (one, 1), "other": (other, 1)})

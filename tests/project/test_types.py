@@ -92,7 +92,7 @@ def test_every_class_in_a_public_signature_can_be_imported_from_relive():
     shown = set()
     for public in map(vars(relive).get, relive.__all__):
         members = inspect.getmembers(public) if inspect.isclass(public) else [("", public)]
-        made_by_relive = public in (relive.Writer, relive.Batches)
+        made_by_relive = public in (relive.Writer, relive.Batches, relive.Epoch, relive.Selection)
         for name, member in members:
             if not name.startswith("_") or (name == "__init__" and not made_by_relive):
                 annotations = getattr(getattr(member, "fget", member), "__annotations__", {})

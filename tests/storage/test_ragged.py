@@ -190,7 +190,7 @@ TEXT = relive.Schema.from_example("", 0)
             "obs varies in size, so it has no frames",
             lambda: relive.Buffer(9, schema=TEXT, frame_stack=2),
         ),
-        ("note: update can't rewrite", lambda: varying_buffer().update(18, note="new")),
+        ("note: expected a string", lambda: varying_buffer().update(18, note=7)),
         (
             "must have a fixed shape",
             lambda: varying_buffer().sample(

@@ -119,6 +119,9 @@ class Shelf:
         catalogue = _kernel.Catalogue()
         catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
         self.catalogue = catalogue
-        self.ring.retire(np.setdiff1d(self.ring.ids(), Pieces(*catalogue.list()).steps(), True))
+        # Only if need be, since in another process's copy any change would raise.
+        drawable = self.ring.select(self.ring.ids()).ids()
+        if len(strays := np.setdiff1d(drawable, Pieces(*catalogue.list()).steps(), True)):
+            self.ring.retire(strays)
         if len(self.ring) and not catalogue.size:
             self.ring.clear()

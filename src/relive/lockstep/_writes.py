@@ -76,8 +76,8 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     masks = ends_before, kept & ends, breaks, dropped, is_cut
     unflagged, flagged, broken, bad, cuts = _sums(xp, masks)
     amounts |= {"episodes": unflagged + flagged, "breaks": broken, "bad_rows": bad, "cuts": cuts}
-    if steps.is_aliased:
-        amounts["aliased_rows"] = broken
+    if steps.is_aliased is not False:  # under JAX's `jit` it is an array
+        amounts["aliased_rows"] = broken * steps.is_aliased
     return counted(xp, state, added=count, **amounts)
 
 
