@@ -82,8 +82,9 @@ def create(pipe, options, first_stream):
 
 
 def add_own(buffer, code):
+    """On a stream that `write` doesn't use, since a break would leave a whole episode."""
     codes = np.array([code])
-    receipts[buffer.extend(*steps_of(codes), **extras_of(buffer, codes))] = code
+    receipts[buffer.extend(*steps_of(codes), stream=STREAMS, **extras_of(buffer, codes))] = code
 
 
 def assert_whole(batch):
