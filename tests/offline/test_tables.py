@@ -221,3 +221,11 @@ def test_the_command_line_takes_what_read_takes(tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["report"]["columns"]["obs"] == "x"
     assert main(["convert", "a.csv", "out", *flags]) == 0
     assert steps_of(read("out")[0]) == STEPS
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, np.asarray])
+def test_cells_with_several_axes(form, tmp_path):
+    boards = np.arange(-4, 8).reshape(2, 3, 2) / 2
+    rows = {"obs": [str(form(board)) for board in boards], "action": 0, "terminated": True}
+    pd.DataFrame(rows | {"truncated": False}).to_csv(path := tmp_path / "a.csv", index=False)
+    assert read(path)[0].get([0, 1]).obs.tolist() == boards.tolist()

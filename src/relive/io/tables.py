@@ -1,6 +1,7 @@
 """Parquet files and data frames as columns, and the cells of any table as arrays."""
 
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -124,6 +125,8 @@ def of_rows(name: str, rows: list[Array], first_row: int = 0) -> Array:
 
 def numbers_in(text: str) -> Array | None:
     """Parses a number, or a vector as pandas writes it, such as `[0.1 0.2]`."""
+    if text.startswith("[["):
+        return _nested_numbers(text)
     brackets = text[:1] + text[-1:]  # in a spreadsheet, (5) is a negative number
     is_vector = brackets == "[]" or (brackets == "()" and ", " in text)
     separator = r"\s*,\s+|\s+" if " " in text else ","
@@ -134,6 +137,18 @@ def numbers_in(text: str) -> Array | None:
         except (ValueError, OverflowError):
             continue
     return None
+
+
+def _nested_numbers(text: str) -> Array | None:
+    """Parses nested lists, or an array of several axes as NumPy prints it, with no commas."""
+    cell = r"[^\s,\[\]]+"
+    zeros = re.sub(r"(?<=[0\]])\s+(?=[0\[])", ",", re.sub(cell, "0", text))
+    try:
+        shape = np.shape(json.loads(zeros))
+    except ValueError:  # the brackets don't match, or the lists differ in length
+        return None
+    flat = numbers_in(f"[{' '.join(re.findall(cell, text))}]")
+    return flat.reshape(shape) if flat is not None and all(shape) else None
 
 
 def _of_series(name: str, series: Any) -> Array:
