@@ -5,7 +5,9 @@ import pytest
 from relive.cli import main
 from support import public_api
 
-READING_FLAGS = "--layout --keys --max-episode-steps --extras --last-rows --image-size --no-check-collection"
+READING_FLAGS = (
+    "--layout --keys --max-episode-steps --extras --last-rows --image-size --no-check-collection"
+)
 
 
 def test_every_name_that_the_manual_shows_resolves():
