@@ -354,14 +354,18 @@ class Source(ABC, Generic[Kind]):
     def _drawing_ahead(self, prefetch: int) -> tuple[int, Mark | None]:
         """How many batches to draw ahead, and how to give their uses back."""
         prefetch = arguments.integer("prefetch", prefetch, least=0, most=2**16)
-        mark = (lambda: self._mark_draws().undo) if self._traits.counts_uses else None
-        return 0 if self._traits.is_queue else prefetch, mark
+
+        def mark() -> Callable[[], None]:
+            self._wait_for_storage()
+            return self._mark_draws().undo
+
+        return 0 if self._traits.is_queue else prefetch, mark if self._traits.counts_uses else None
 
     def _is_empty(self) -> bool:
         return not len(self)
 
     def _wait_for_storage(self) -> None:
-        """Lets an empty member wait for its first step, before a mixture marks its draws."""
+        """Waits for a queue's first add. A mark made before that couldn't give any uses back."""
 
     def _for_prefetching(self, method: Callable[..., Batch]) -> Callable[..., Batch]:
         """A source may wrap the method that a thread of `batches` calls, to fetch many at once."""
