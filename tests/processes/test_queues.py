@@ -125,7 +125,7 @@ def test_ctrl_c_and_close_end_any_wait():
         lambda: full.sample_episodes(1),
         lambda: full.select([0]).sample(2),
         lambda: next(full.batches(3)),
-        lambda: relive.Mixture({"a": (full, 1), "b": (empty, 1)}).sample(2),
+        lambda: relive.Mixture({"a": (full, 1), "b": (other, 1)}).sample(6),
         lambda: full.add(0, 0, 0, 0, False, False),
         lambda: full.extend_from(other),
     ]
