@@ -23,6 +23,7 @@ nav:
       - gymnasium.md
       - agents.md
       - datasets.md
+      - robots.md
       - demonstrations.md
       - images.md
       - varying-sizes.md

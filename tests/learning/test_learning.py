@@ -113,6 +113,14 @@ def test_chunks_get_past_pauses_that_stop_the_median_action(tmp_path):
     assert sum(chunks) > sum(single)
 
 
+def test_the_robot_finds_the_cup_by_its_camera(tmp_path):
+    printed = run("robot_policy", tmp_path)
+    rates = figures(r"succeeds in (\d+)%", printed)
+    assert len(rates) == 6  # three seeds, before and after practice
+    assert min(rates) > 90
+    assert max(figures(r"(\d+)% without its camera", printed)) < 25
+
+
 def test_later_goals_teach_more_of_a_maze_than_the_walks_own(tmp_path):
     lines = run("maze_goals", tmp_path).splitlines()
     later, _, own = (figures(r"(\d+)%", line) for line in lines)

@@ -1,10 +1,12 @@
 """Runs the Python blocks of each page, in order, as one program."""
 
 import re
+import runpy
 
 import pytest
 
 from relive.cli import main
+from support.examples import EXAMPLES
 from support.pages import PAGES, program
 from support.paths import ROOT
 
@@ -16,6 +18,9 @@ from support.paths import ROOT
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    if page.name == "robots.md":  # its reader has made this folder with the example
+        write = runpy.run_path(str(EXAMPLES / "robot_policy.py"))["write_demonstrations"]
+        write(tmp_path / "cups", 20, seed=0)
     exec(compile(program(page), page.name, "exec"), {"__name__": "__main__"})
 
 

@@ -2,9 +2,11 @@
 
 import runpy
 import sys
+from functools import partial
 
 import pytest
 
+from relive.io import read
 from support.examples import EXAMPLES, figures, run
 
 BRIEFLY = {
@@ -22,6 +24,10 @@ BRIEFLY = {
     "population": ("--seeds 1 --steps 50", r"(\d+)% of the agents"),
     "rare_success": ("--seeds 1 --digits 2 --hundreds 3", r"archive +([\d,]+)\n"),
     "recurrent_dqn": ("--rounds 5", r"(\d+)% right"),
+    "robot_policy": (
+        "--seeds 1 --demonstrations 20 --epochs 2 --rounds 1 --tests 2",
+        r"(?s)resumes at batch 1 .* (\d+) steps online",
+    ),
     "sb3_dqn": ("--steps 1500", r"Mean return ([\d.]+)"),
     "self_play": ("--games 100 --tests 10", r"loses ([\d.]+)%"),
     "vdn_spread": ("--episodes 40 --tests 2", r"(-\d+\.\d)"),
@@ -48,6 +54,19 @@ def test_it_runs_and_reports(name, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["shared", "ray"])
 def test_apex_runs(flags, tmp_path):
     assert figures(r"updates: (\d+)", run("apex", tmp_path, "--max-updates", 250, *flags))
+
+
+def test_the_robots_job_resumes_exactly(tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "robot_policy.py"))
+    example["write_demonstrations"](tmp_path / "cups", 30, seed=0)
+    demos, _ = read(tmp_path / "cups", last_rows="terminate", image_size=(8, 8))
+    demos.save(tmp_path / "demos.relive")
+    imitate = partial(example["imitate"], tmp_path, seed=0, epochs=3)
+    unbroken, _ = imitate()
+    assert imitate(stop_at=(1, 1)) is None
+    resumed, _ = imitate()
+    for one, other in zip(unbroken.parameters(), resumed.parameters(), strict=True):
+        assert one.equal(other)
 
 
 def test_atari_replay_fits_in_little_memory(tmp_path):
