@@ -228,3 +228,11 @@ def test_a_jpeg_that_was_cut_short_is_refused_by_its_name(tmp_path):
     hdf5(tmp_path / "episode_0.hdf5", aloha_episode([0, 1], **{"observations/images/top": camera}))
     with pytest.raises(ValueError, match=r"episode_0\.hdf5: observations/images/top: row 1 is a"):
         read(tmp_path)
+
+
+def test_the_report_says_that_paid_last_rows_terminate():
+    episode = {"obs": np.arange(3.0), "action": np.zeros(3), "reward": np.array([0.0, 0, 1])}
+    buffer, report = read([episode], last_rows="terminate")
+    assert buffer.column("terminated").tolist() == [False, False, True]
+    assert report.ends.endswith("a last row with a reward and no next observation terminates")
+    assert "reward" not in read([episode], last_rows="keep")[1].ends

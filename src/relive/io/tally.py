@@ -25,6 +25,7 @@ class Tally:
         self._placeholders = 0  # terminal rows that get their own observation as `next_obs`
         self._inner_flags = 0  # terminal rows after which the episode goes on
         self._kept = 0  # last rows that are stored, and are no transitions
+        self._terminates_last_rows = False
 
     def count(self, rows: Rows) -> None:
         self._names |= {role: column.name for role, column in rows.found.items()}
@@ -32,6 +33,7 @@ class Tally:
         self._notes |= dict.fromkeys(rows.notes)
         if "reward" not in rows.found:
             self._notes["there are no rewards, so each is 0"] = None
+        self._terminates_last_rows = rows.columns.options.last_rows == "terminate"
         ends, is_dropped = rows.ends, rows.is_dropped
         self.steps += int((~is_dropped).sum())
         goes_on = ~ends.is_last & np.append(~is_dropped[1:], False)
@@ -75,4 +77,7 @@ class Tally:
             oldest = buffer.get_sequences([stats.added - len(buffer)], 1, fields=())
             episodes = buffer.num_episodes + (not oldest.is_first.any())
         columns = tuple(self._names.items())
-        return Report(len(buffer), episodes, dropped, tuple(notes), layout, columns, dataset.ends)
+        ends = dataset.ends
+        if self._terminates_last_rows:
+            ends += ", but a last row with a reward and no next observation terminates"
+        return Report(len(buffer), episodes, dropped, tuple(notes), layout, columns, ends)
