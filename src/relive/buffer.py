@@ -172,15 +172,20 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
     ) -> Selection[Kind]:
         """A source that draws uniformly from these ids, while they are stored and not retired.
 
-        It copies no steps, and its windows read the whole buffer. With `episodes=`, each id stands
-        for the steps that its episode has now.
+        It copies no steps, and its windows read the whole buffer. `episodes=` takes the ids of
+        episodes' oldest stored steps, each of which stands for the steps that its episode has now.
         """
         if (ids is None) == (episodes is None):
             raise TypeError("select takes either ids or episodes=")
         if ids is None:
             ids = to_ids(episodes, "episodes")
             ids = ids[ids != -1]
-            if storage := self._storage_for(ids, NotStored):
+            if (later := ids[self.locate(ids)[1] > 0]).size:
+                raise ValueError(
+                    f"episodes: id {later[0]} doesn't begin its episode. Pass first ids, and not "
+                    "episodes' numbers: buffer.episodes().first_id[numbers], or locate(ids)[0]"
+                )
+            if storage := self._core.if_built():
                 ids, _ = _kernel.episode_steps(storage.store, np.unique(ids), False)
         return FixedSelection(self, to_ids(ids), seed)
 

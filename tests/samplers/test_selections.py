@@ -176,9 +176,11 @@ def test_ids_are_a_set_that_shrinks_as_steps_go():
     assert set(source.sample(20).id) == {70}
 
 
-def test_episodes_are_selected_by_any_of_their_steps():
+def test_episodes_are_selected_by_their_first_steps():
     buffer = episodic(105)
-    source = buffer.select(episodes=[50, 54, 67, 46, 101, -1], seed=0)
+    with pytest.raises(ValueError, match="id 54 doesn't begin its episode"):
+        buffer.select(episodes=[50, 54])
+    source = buffer.select(episodes=buffer.locate([50, 54, 67, 46, 101, -1])[0], seed=0)
     assert source.ids().tolist() == sorted([46, 48, *episode_of(50), *episode_of(61), 101, 103])
     add_steps(buffer, 5)  # the episode of 101 is now whole, but not all in the selection
     episodes = source.sample_episodes(200, replace=True)
