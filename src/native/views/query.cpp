@@ -49,7 +49,8 @@ size_t Query::set_of(const Output& output) const {
 }
 
 size_t Query::width(const Output& output) const {
-  return output.rows == RowSet::kOffset ? offsets_.at(output.offsets).values.size() : 1;
+  if (output.rows != RowSet::kOffset) return 1;
+  return offsets_[set_of(output) - set_of(RowSet::kOffset)].values.size();
 }
 
 void Query::plan(const Output& output, size_t number) {
