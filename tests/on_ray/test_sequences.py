@@ -73,7 +73,9 @@ def test_ragged_fields_and_text(shards, tmp_path):
         expected = local.get_sequences(episodes.reward[:, 0].astype(int), 5)
         assert_same((episodes.obs, episodes.note), (expected.obs, expected.note))
         assert remote.update(episodes.anchor_id, note=["a", "bc"]) == 2
-        assert sorted(remote.sample_padded_episodes(2).note[:, 0]) == ["a", "bc"]
+        batch = remote.sample(400)
+        notes = dict(zip(batch.id.tolist(), batch.note, strict=True))
+        assert [notes[id] for id in episodes.anchor_id.tolist()] == ["a", "bc"]
         remote.update(episodes.anchor_id, note=expected.note[:, 0])
         remote.save(tmp_path)
     with RemoteBuffer.load(tmp_path) as loaded:

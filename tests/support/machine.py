@@ -87,7 +87,7 @@ class BufferMachine(ChangingMachine):
             return "are retired"
         if self.drawable(needs_next_obs):
             too_few = f"can't draw {size} distinct steps: the buffer holds {allowed}\\b"
-            return f"pad=False needs .* full window|remaining uses ran out|{too_few}"
+            return f"pad=False needs .* full window|uses (ran out|left)|{too_few}"
         if isinstance(self.sampler, relive.PerEpisode):
             return "holds a retired step" if model.whole_episodes() else "no episode has ended"
         return "step has priority 0"
