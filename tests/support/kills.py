@@ -76,14 +76,15 @@ def rewrite(buffer, seed):
 
 def create(pipe, options, first_stream):
     buffer = relive.Buffer(CAPACITY, shared=True, **options)
-    add_own(buffer, first_stream * RUN)
+    with buffer.writer() as writer:  # or the break at the next add would make this stump whole
+        add_one(buffer, writer, first_stream * RUN)
     pipe.send(buffer)
     write(buffer, first_stream + 1)
 
 
-def add_own(buffer, code):
+def add_one(buffer, writer, code):
     codes = np.array([code])
-    receipts[buffer.extend(*steps_of(codes), **extras_of(buffer, codes))] = code
+    receipts[writer.extend(*steps_of(codes), **extras_of(buffer, codes))] = code
 
 
 def assert_whole(batch):
@@ -146,7 +147,7 @@ def main(kills):
         own_stream = next(numbers)
         with mine.recv() as buffer:
             for round in range(ROUNDS_PER_BUFFER):
-                add_own(buffer, own_stream * RUN + round)
+                add_one(buffer, buffer, own_stream * RUN + round)
                 for work in CASTS[round % len(CASTS)]:
                     victims.append(fork.Process(target=work, args=(buffer, next(numbers))))
                     victims[-1].start()
