@@ -32,7 +32,7 @@ from relive._util.casting import INT64, Array, to_ids
 from relive._util.closing import Closing
 from relive._util.kinds import Device, Kind
 from relive._util.subclasses import added_attributes, set_attributes
-from relive.errors import CheckpointError, NotStored
+from relive.errors import CheckpointError
 from relive.options import HostOptions, LoadOptions
 from relive.pacing import RateLimit
 from relive.samplers import Sampler, Uniform
