@@ -24,7 +24,10 @@ OPTIONS = [
 ]
 RUN = 10**7  # A step's code is RUN * its stream's own number + its place in that stream.
 fork = multiprocessing.get_context("fork")
-receipts = np.frombuffer(mmap.mmap(-1, 8 << 24), np.int64)  # the code of each id that was returned
+# The code of each id that was returned. On a busy machine the killer may stall for seconds, while
+# the writers go on, so there is room for minutes of writing. Only the pages in use take memory.
+receipt_pages = mmap.mmap(-1, 8 << 28)
+receipts = np.frombuffer(receipt_pages, np.int64)
 
 
 def steps_of(codes):
@@ -107,7 +110,8 @@ def check(buffer):
     ids, stats = buffer.ids(), buffer.stats()
     assert ids.tolist() == list(range(stats.added - len(ids), stats.added))
     assert len(ids) >= min(stats.added, CAPACITY - 1)  # an unfinished add may have evicted one
-    assert not receipts[stats.added : stats.added + 10_000].any()
+    lost = stats.added + np.flatnonzero(receipts[stats.added : stats.added + 10_000])
+    assert not len(lost), f"ids {lost} were returned, but the buffer has {stats}"
     batch = buffer.get(ids, n_step=99, gamma=1)
     assert_whole(batch)
     returned = receipts[ids] > 0
@@ -140,7 +144,7 @@ CASTS = [(write, write, learn), (write, write), (write, learn, learn), (rewrite,
 def main(kills):
     rng, numbers, done, repairs = random.Random(0), itertools.count(1, STREAMS + 1), 0, 0
     for options in itertools.cycle(OPTIONS):
-        receipts[: 1 << 22] = 0
+        receipt_pages.madvise(mmap.MADV_REMOVE)  # sets them all to zero
         mine, theirs = fork.Pipe()
         victims = [fork.Process(target=create, args=(theirs, options, next(numbers)))]
         victims[0].start()
