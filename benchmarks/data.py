@@ -26,11 +26,13 @@ def make_steps(length: int, envs: int | None = None, episode: int = EPISODE) -> 
     states = rng.random((length + 1, *rows, OBS), np.float32)
     truncated = np.zeros((length, *rows), bool)
     truncated[episode - 1 :: episode] = truncated[-1] = True
+    next_obs = states[1:].copy()
+    next_obs[truncated] += 1  # a final observation isn't the next episode's first
     return Steps(
         states[:-1],
         rng.random((length, *rows, ACTION), np.float32),
         rng.random((length, *rows), np.float32),
-        states[1:],
+        next_obs,
         np.zeros_like(truncated),
         truncated,
     )

@@ -1,5 +1,6 @@
 """Reading datasets: against loading their arrays, by the number of episodes, and in memory."""
 
+import os
 import tempfile
 import threading
 import time
@@ -11,11 +12,12 @@ from typing import Any
 import h5py
 import numpy as np
 import pyarrow
+import zarr
 from pyarrow import parquet
 
 from benchmarks.data import make_steps
 from benchmarks.timing import at_most, race, resident_bytes, show
-from relive.io import Layout, read
+from relive.io import Layout, read, to_minari
 
 NAMES = "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"
 EPISODIC: tuple[Layout, ...] = (
@@ -27,6 +29,9 @@ EPISODIC: tuple[Layout, ...] = (
     "robomimic",
     "maniskill",
     "d3rlpy-2",
+    "zarr",
+    "aloha",
+    "minari",
 )
 
 
@@ -71,6 +76,20 @@ def write_episodes(layout: str, count: int, folder: Path) -> Any:
         for number in range(count):
             np.savez(folder / f"{number}.npz", observation=steps, action=steps, discount=steps + 1)
         return folder
+    if layout == "zarr":
+        group = zarr.open_group(folder)
+        group["data/state"], group["data/action"] = rows["observations"], episode
+        group["meta/episode_ends"] = 4 * np.arange(1, count + 1)
+        return folder
+    if layout == "aloha":
+        for number in range(count):
+            with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+                file.update({"observations/qpos": steps, "action": steps})
+        return folder
+    if layout == "minari":
+        os.environ["MINARI_DATASETS_PATH"] = str(folder)
+        to_minari(read(write_episodes("episodes", count, folder / "list"))[0], "episodes-v0")
+        return folder / "episodes-v0"
     if layout == "lerobot":
         (folder / "meta").mkdir()
         (folder / "data").mkdir()

@@ -28,6 +28,17 @@ CASES = {
             for a, b in (("", "T"), (" X", "X"))
         ],
     ),
+    "If every success terminates": (
+        lambda f: lerobot(
+            f, ROBOT | {"next.reward": [0, 0, 2, 0, 0], "next.success": [0, 0, 1, 0, 1]}
+        ),
+        {},
+        [
+            "0 0 0 1, 1 1 0 2, 2 2 2 2 T, 7 3 0 8 X, 8 4 0 8 X",
+            "0 0 0 1, 1 1 0 2 X, 2 2 2 2 X, 7 3 0 8 X, 8 4 0 8 X",
+            "0 0 0 1, 1 1 0 2, 2 2 2 2 T, 7 3 0 8, 8 4 0 8 T",
+        ],
+    ),
     "set in a run of rows": (
         lambda f: five_rows(terminals=[1, 1, 0, 0, 0], timeouts=[0, 0, 0, 0, 1]),
         {},
