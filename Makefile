@@ -102,9 +102,10 @@ define create_environment
 endef
 
 # gymnax would downgrade Gymnasium, and Flax bring forty packages, of which the example needs none.
+# SBX asks for Flax too.
 .venv/packages.stamp: requirements-dev.txt requirements-lint.txt
 	$(create_environment)
-	$(@D)/bin/pip install --quiet --no-deps flax==0.12.8 gymnax==1.1.0
+	$(@D)/bin/pip install --quiet --no-deps flax==0.12.8 gymnax==1.1.0 sbx-rl==0.28.0
 
 .venv-lint/packages.stamp: requirements-lint.txt
 	$(PYTHON) -m venv $(@D)

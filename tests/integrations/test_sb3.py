@@ -129,9 +129,7 @@ def test_hindsight_with_n_step_under_each_algorithm(algorithm, tmp_path):
             "copy_info_dict": True,
             "n_sampled_goal": 10**9,
         }
-        if algorithm is PrioritizedDQN:
-            return model(algorithm, env, HerReplayBuffer, options, n_steps=2, gamma=0.5)
-        return model(algorithm, env, HerReplayBuffer, options | {"n_steps": 2, "gamma": 0.5})
+        return model(algorithm, env, HerReplayBuffer, options, n_steps=2, gamma=0.5)
 
     build().learn(150).save_replay_buffer(tmp_path / "buffer")
     (resumed := build()).load_replay_buffer(tmp_path / "buffer")
@@ -221,8 +219,8 @@ def test_a_stock_hindsight_buffers_contents_come_in():
 @pytest.mark.parametrize(
     ("message", "settings"),
     [
-        ("optimize_memory_usage would let SB3 rewrite", {"optimize_memory_usage": True}),
-        ("n_steps must be 1, or more with the model's gamma", {"options": {"n_steps": 3}}),
+        ("given gamma=0.5, but its model has gamma=0.99", {"options": {"gamma": 0.5}}),
+        ("n_steps=2, but its model has n_steps=3", {"options": {"n_steps": 2}, "n_steps": 3}),
         ("unexpected keyword argument 'n_step'", {"options": {"n_step": 3}}),
         ("multiple values for keyword argument 'device'", {"options": {"device": "cpu"}}),
         ("needs a Dict observation with achieved_goal", {"kind": HerReplayBuffer}),

@@ -22,9 +22,8 @@ from stable_baselines3.her import GoalSelectionStrategy
 import relive
 from relive.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, PrioritizedSAC, ReplayBuffer
 from relive.integrations.sb3.placement import Placed
+from support.sb3_buffers import CHOICE, GOALS, GRID, LINE, filled, hindsight, row, values_of
 
-LINE, CHOICE, GRID = spaces.Box(0, 999, (3,)), spaces.Discrete(999), spaces.Box(0, 999, (2, 2))
-GOALS = spaces.Dict(observation=LINE, achieved_goal=CHOICE, desired_goal=CHOICE)
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs procfs or shared memory")
 torch.set_num_threads(1)
@@ -36,30 +35,6 @@ def small():
     return {**sizes, "seed": 0, "policy_kwargs": {"net_arch": [4]}}
 
 
-def values_of(space, at):
-    if isinstance(space, spaces.Dict):
-        return {key: values_of(child, at) for key, child in space.items()}
-    return np.multiply.outer(at, np.ones(space.shape)).astype(space.dtype)
-
-
-def row(buffer, t):
-    """Step t of each env, at 100 env + 2 t. An episode of env e takes 3 + e steps."""
-    envs = np.arange(buffer.n_envs)
-    at, done = 100 * envs + 2 * t, (t + 1) % (3 + envs) == 0
-    infos = [
-        {"TimeLimit.truncated": bool(ended and t % 2), "at": int(place)}
-        for ended, place in zip(done, at, strict=True)
-    ]
-    obs, next_obs = (values_of(buffer.observation_space, x) for x in (at, at + 2 - done))
-    return [obs, next_obs, values_of(buffer.action_space, at), np.float32(at), done, infos]
-
-
-def filled(buffer, times):
-    for t in times:
-        buffer.add(*row(buffer, t))
-    return buffer
-
-
 def pair(size=10, obs=LINE, action=CHOICE, n_envs=2, **options):
     kind = stock.DictReplayBuffer if isinstance(obs, spaces.Dict) else stock.ReplayBuffer
     kind = stock.NStepReplayBuffer if "n_steps" in options else kind
@@ -68,19 +43,6 @@ def pair(size=10, obs=LINE, action=CHOICE, n_envs=2, **options):
 
 def adapter(size=10, n_envs=2, **options):
     return ReplayBuffer(size, LINE, CHOICE, "cpu", n_envs, **options)
-
-
-class Judge(BitFlippingEnv):
-    """A relabelled step's reward comes from the step's info."""
-
-    def compute_reward(self, achieved, desired, infos):
-        assert achieved.shape == desired.shape == (len(infos), 1)
-        return np.float32([info["at"] for info in infos])
-
-
-def hindsight(kind=HerReplayBuffer, size=20, n_envs=2, **options):
-    env = make_vec_env(Judge)
-    return kind(size, GOALS, CHOICE, env, "cpu", n_envs, **{"copy_info_dict": True, **options})
 
 
 def assert_equal(ours, theirs):
@@ -591,7 +553,7 @@ def test_a_stock_models_file_opens_with_priorities(theirs, ours, env, options, n
     "option", [{"gamma": 0.5}, {"n_steps": 2}, {"sampler": relive.Uniform()}, {"device": "cpu"}]
 )
 def test_a_prioritized_models_own_options_are_refused_for_its_buffer(option):
-    with pytest.raises(ValueError, match=rf"pass \['{next(iter(option))}'\] to the model"):
+    with pytest.raises(ValueError, match=rf"[Pp]ass \W*{next(iter(option))}\W* to the model"):
         PrioritizedDQN(
             "MlpPolicy", "CartPole-v1", n_steps=3, replay_buffer_kwargs=option, **small()
         )

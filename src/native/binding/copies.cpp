@@ -2,6 +2,9 @@
 #include "binding/input_reader.hpp"
 #include "binding/locking.hpp"
 
+// NumPy's other headers may only follow the one that python.hpp includes.
+#include <numpy/arrayscalars.h>
+
 namespace relive::binding {
 namespace {
 
@@ -75,6 +78,53 @@ nb::object replace_rows(nb::handle array, nb::handle keep, nb::handle others, nb
   return copy;
 }
 
+// `dicts[index][key]`, or null unless that is a dict with the key. The size is checked each time,
+// since reading a value may let another thread change the list.
+nb::object value_in(const nb::list& dicts, size_t index, nb::handle key) {
+  if (index >= dicts.size()) return {};
+  const nb::object dict = dicts[index];
+  return nb::borrow(PyDict_Check(dict.ptr()) ? PyDict_GetItem(dict.ptr(), key.ptr()) : nullptr);
+}
+
+// Stacks the values that a list of dicts has under one key, as `copy_array` would copy each. They
+// must all have one Python type, dtype and shape.
+nb::object stack_values(nb::list dicts, nb::handle key) {
+  const nb::object first = value_in(dicts, 0, key);
+  if (!first.is_valid()) return nb::none();
+  const ArrayView model(first);
+  if (!model || model.shape().size() >= kMaxAxes) return nb::none();
+  const size_t rows = dicts.size();
+  std::vector<npy_intp> shape{static_cast<npy_intp>(rows)};
+  shape.insert(shape.end(), model.shape().begin(), model.shape().end());
+  const Number number = model.number == Number::kBfloat16 ? Number::kFloat32 : model.number;
+  nb::object stacked = new_array(shape, number);
+  const auto all = static_cast<size_t>(PyArray_SIZE(plain_array(stacked)));
+  const size_t elements = rows ? all / rows : 0;
+  for (size_t row = 0; row < rows; ++row) {
+    const nb::object value = value_in(dicts, row, key);
+    if (!value.is_valid() || !value.type().is(first.type())) return nb::none();
+    const ArrayView view(value);
+    if (view.number != model.number || !std::ranges::equal(view.shape(), model.shape()) ||
+        !try_cast(view, elements, number, data_of(stacked) + row * elements * size_of(number))) {
+      return nb::none();
+    }
+  }
+  return stacked;
+}
+
+// Whether `dicts` is a list or tuple of `count` dicts, in each of which `key` is missing or false.
+bool is_unset_in_all(nb::handle dicts, nb::handle key, Py_ssize_t count) {
+  if (!PyList_CheckExact(dicts.ptr()) && !PyTuple_CheckExact(dicts.ptr())) return false;
+  for (Py_ssize_t index = 0; PySequence_Fast_GET_SIZE(dicts.ptr()) == count; ++index) {
+    if (index == count) return true;
+    PyObject* dict = PySequence_Fast_GET_ITEM(dicts.ptr(), index);
+    if (!PyDict_CheckExact(dict)) return false;
+    PyObject* value = PyDict_GetItem(dict, key.ptr());
+    if (value && value != Py_False && value != PyArrayScalar_False) return false;
+  }
+  return false;
+}
+
 // Applies `function` to each leaf of a nest of dicts and tuples. Returns None unless every leaf is
 // a writable, contiguous ndarray of numbers that isn't empty.
 nb::object map_arrays(nb::handle function, nb::handle nest, size_t depth) {
@@ -113,6 +163,8 @@ void bind_copies(nb::module_& module) {
   module.def("copy_floats", copy_floats, "value"_a.none());
   module.def("map_arrays",
              [](nb::handle function, nb::handle nest) { return map_arrays(function, nest, 0); });
+  module.def("stack_values", stack_values);
+  module.def("is_unset_in_all", is_unset_in_all, "dicts"_a.none(), "key"_a, "count"_a);
   module.def("neither", neither, "terminated"_a.none(), "truncated"_a.none());
   module.def("replace_rows", replace_rows, "array"_a, "keep"_a, "others"_a.none(), "path"_a);
 }

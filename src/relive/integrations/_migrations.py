@@ -96,7 +96,10 @@ def ding_her_model(state: State) -> State:
 
 
 def sb3_buffer(state: State) -> State:
-    """Commit 2353e20 had no `_none_done`, and numbered HER's infos by id modulo the capacity."""
+    """Release 0.1 had plain attributes for `n_steps` and `gamma`.
+
+    Commit 2353e20 numbered HER's infos by id modulo the capacity.
+    """
     buffer, infos = state["buffer"], state.get("_infos")
     if infos and min(infos) < buffer.stats().added - len(buffer):
         ids = buffer.ids()
@@ -104,4 +107,5 @@ def sb3_buffer(state: State) -> State:
         by_id = {new: infos[old] for new, old in zip(ids.tolist(), numbers, strict=True)}
         buffer.update(ids, info_number=ids)
         state = state | {"_infos": by_id}
-    return {"_none_done": [False] * state["n_envs"]} | state
+    renamed = {"n_steps": "_n_steps", "gamma": "_gamma"}
+    return {renamed.get(name, name): state[name] for name in state if name != "_none_done"}

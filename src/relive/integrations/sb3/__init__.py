@@ -5,6 +5,13 @@ from relive.errors import needs
 with needs("stable-baselines3", "sb3"):
     from relive.integrations.sb3.her import HerReplayBuffer
     from relive.integrations.sb3.prioritized import PrioritizedDQN, PrioritizedSAC
-    from relive.integrations.sb3.replay import ReplayBuffer
+    from relive.integrations.sb3.replay import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
-__all__ = ["HerReplayBuffer", "PrioritizedDQN", "PrioritizedSAC", "ReplayBuffer"]
+__all__ = [
+    "DictReplayBuffer",
+    "HerReplayBuffer",
+    "NStepReplayBuffer",
+    "PrioritizedDQN",
+    "PrioritizedSAC",
+    "ReplayBuffer",
+]

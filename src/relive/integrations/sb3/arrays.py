@@ -1,6 +1,8 @@
 """The arrays and counters of SB3's buffers, built on access from a relive buffer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,7 +10,8 @@ from stable_baselines3.common import buffers as stock
 
 import relive
 from relive._util.casting import FLOAT32, Array
-from relive._util.nests import leaves, map_leaves
+from relive._util.nests import leaves
+from relive.integrations.sb3.lazy import LazyArray, Read
 from relive.integrations.sb3.shapes import to_field
 
 _RUN_BYTES = 16 << 20
@@ -51,15 +54,22 @@ def run_length(buffer: relive.Buffer) -> int:
     return max(_RUN_BYTES // sum(int(field.nbytes) for field in leaves(buffer.schema.fields)), 1)
 
 
-def stored_episodes(buffer: relive.Buffer) -> Iterator[relive.Batch]:
-    """The ids and flags of each episode, whole or not, in the order of their first steps."""
-    ids = buffer.ids()
-    seen = bytearray(len(ids))
-    at = 0
-    while (at := seen.find(0, at)) >= 0:
-        episode = buffer.get_episode(ids[at], fields=())
-        np.frombuffer(seen, bool)[episode.id - ids[0]] = True
-        yield episode
+class _EndableDones(np.ndarray[Any, Any]):
+    """`dones` under `optimize_memory_usage`, where a second `learn` sets those of the newest row.
+
+    SB3 does so because it is about to overwrite that row's next observations. They are safe here,
+    so the episodes end as at a time limit, and the steps still bootstrap.
+    """
+
+    adapter: "StockArrays | None" = None  # a view or a copy has none
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        adapter = self.adapter
+        is_row = adapter is not None and isinstance(index, int) and value is True
+        if adapter is not None and is_row and (index + 1 - adapter.pos) % len(self) == 0:
+            adapter._cut_episodes()
+        else:
+            super().__setitem__(index, value)
 
 
 class StockArrays(stock.ReplayBuffer):
@@ -72,6 +82,7 @@ class StockArrays(stock.ReplayBuffer):
     buffer: relive.Buffer
     _first_id = 0  # of the first step since `reset`
     _cut_ids: tuple[int, ...] = ()  # last steps that read as time limits, though no flag says so
+    _is_lazy = False  # whether the arrays are `LazyArray`s for now
 
     def size(self) -> int:
         return len(self.buffer) // self.n_envs
@@ -102,18 +113,21 @@ class StockArrays(stock.ReplayBuffer):
         return self._field("action", (self.action_dim,))
 
     @derived
-    def dones(self) -> Array:
-        return self._flags(lambda steps: steps.terminated | steps.truncated)
+    def dones(self) -> Any:
+        dones = self._array(partial(self._flags, ("terminated", "truncated")))
+        if self.optimize_memory_usage and not self._is_lazy:
+            dones = dones.view(_EndableDones)
+            dones.adapter = self
+        return dones
 
     @derived
-    def timeouts(self) -> Array:
-        return self._flags(lambda steps: steps.truncated)
+    def timeouts(self) -> Any:
+        return self._array(partial(self._flags, ("truncated",)))
 
     @property
-    def rewards(self) -> Array:
+    def rewards(self) -> Any:
         """Assign a whole array to rewrite the stored rewards."""
-        ids = self.buffer.ids()
-        return self._in_slots(ids, self.buffer.get(ids, fields=()).reward)
+        return self._array(lambda ids: self.buffer.get(ids, fields=()).reward)
 
     @rewards.setter
     def rewards(self, values: Any) -> None:
@@ -123,42 +137,75 @@ class StockArrays(stock.ReplayBuffer):
         ids = self.buffer.ids()
         self.buffer.update(ids, reward=rewards.ravel()[self._slots_of(ids)])
 
+    @contextmanager
+    def _lazy_arrays(self) -> Iterator[None]:
+        """Spares a subclass's hook the whole copy of each array that it takes a few rows from."""
+        was_lazy, self._is_lazy = self._is_lazy, True
+        try:
+            yield
+        finally:
+            self._is_lazy = was_lazy
+
+    def _cut_episodes(self) -> None:
+        """Ends each env's open episode. Its last step then reads as a time limit."""
+        ended_before = self.buffer.stats().episodes
+        self.buffer.end_episode()
+        if self.buffer.stats().episodes == ended_before:
+            return
+        ids = self.buffer.ids()
+        newest = self.buffer.get(ids[-self.n_envs :], n_step=2, gamma=1, fields=())
+        cut = newest.id[(newest.steps == 1) & ~newest.terminated]
+        self._cut_ids = tuple(np.intersect1d(ids, [*self._cut_ids, *cut]).tolist())
+
     def _slots_of(self, ids: Array) -> Array:
         ages = self.buffer.stats().added - ids
         slots: Array = (self.pos * self.n_envs - ages) % (self.buffer_size * self.n_envs)
         return slots
 
-    def _ids_at(self, rows: Any, envs: Array) -> Array:
-        if np.any((rows >= self.buffer_size) | (rows < -self.buffer_size)):
-            raise IndexError(f"the buffer has only {self.buffer_size:,} rows")
-        rows_back = (self.pos - 1 - rows) % self.buffer_size + 1
-        ids: Array = self.buffer.stats().added - rows_back * self.n_envs + envs
+    def _ids_at(self, rows: Array, envs: Array) -> Array:
+        """The ids of these slots. That of a slot which holds no step isn't stored."""
+        for name, places, count in (("rows", rows, self.buffer_size), ("envs", envs, self.n_envs)):
+            if np.any((places >= count) | (places < -count)):
+                raise IndexError(f"the buffer has only {count:,} {name}")
+        rows_back = (self.pos - 1 - rows.astype(np.int64)) % self.buffer_size + 1
+        first_of_row = self.buffer.stats().added - rows_back * self.n_envs
+        ids: Array = first_of_row + envs.astype(np.int64) % self.n_envs
         return ids
 
-    def _in_slots(self, ids: Array, values: Array, blank: Any = 0) -> Array:
-        """An array in SB3's shape, with each step's value in its slot and `blank` elsewhere."""
-        array = np.full((self.buffer_size, self.n_envs), blank, values.dtype)
-        array.ravel()[self._slots_of(ids)] = values
-        return read_only(array)
+    def _is_stored(self, ids: Array) -> Array:
+        return ids >= self.buffer.stats().added - len(self.buffer)
 
-    def _flags(self, read: Callable[[relive.Batch], Array]) -> Array:
-        ids = self.buffer.ids()
-        flags = read(self.buffer.get(ids, fields=())) | np.isin(ids, self._cut_ids)
-        return self._in_slots(ids, flags.astype(np.float32))
+    def _array(self, read: Read) -> Any:
+        """An array in SB3's shape, with each step's value in its slot."""
+        if self._is_lazy:  # NumPy's stubs ask for a method that its operators can do without
+            return LazyArray(self, read)  # type: ignore[abstract]
+        return self._whole_array(read)
 
-    def _field(self, name: str, shapes: Any) -> Any:
-        def allocate(field: Any, shape: tuple[int, ...]) -> Array:
-            return np.zeros((self.buffer_size, self.n_envs, *shape), field.dtype)
-
-        def fill(array: Array, values: Array) -> None:
-            array.reshape(-1, *values.shape[1:])[slots] = values
-
-        assert self.buffer.schema is not None
-        arrays = map_leaves(allocate, self.buffer.schema.fields[name], shapes)
+    def _whole_array(self, read: Read) -> Array:
+        blank = read(np.array([-1]))
+        array = np.zeros((self.buffer_size * self.n_envs, *blank.shape[1:]), blank.dtype)
+        if blank.dtype == object:
+            array[:] = blank
         ids, length = self.buffer.ids(), run_length(self.buffer)
         for start in range(0, len(ids), length):
-            steps = self.buffer.get(ids[start : start + length], fields=[name])
-            slots = self._slots_of(steps.id)
-            map_leaves(fill, arrays, steps[name])
-        arrays = map_leaves(read_only, arrays)
-        return ReadOnlyDict(arrays) if isinstance(arrays, dict) else arrays
+            run = ids[start : start + length]
+            array[self._slots_of(run)] = read(run)
+        return read_only(array).reshape(self.buffer_size, self.n_envs, *blank.shape[1:])
+
+    def _flags(self, names: tuple[str, ...], ids: Array) -> Array:
+        steps = self.buffer.get(ids, fields=())
+        flags = [np.isin(ids, self._cut_ids), *(steps[name] for name in names)]
+        return np.asarray(np.any(flags, axis=0), FLOAT32)
+
+    def _field(self, name: str, shapes: Any) -> Any:
+        def read(key: str | None, ids: Array) -> Array:
+            if key is None:
+                values, shape = self.buffer.get(ids, fields=[name])[name], shapes
+            else:
+                values = self.buffer.get(ids, fields=[f"{name}/{key}"])[name][key]
+                shape = shapes[key]
+            return np.reshape(values, (len(ids), *shape))
+
+        if isinstance(shapes, dict):
+            return ReadOnlyDict({key: self._array(partial(read, key)) for key in shapes})
+        return self._array(partial(read, None))

@@ -12,7 +12,7 @@ import relive
 from relive._util.casting import Array
 from relive._util.nests import map_leaves
 from relive.integrations._internal import STEP_KEYS
-from relive.integrations.sb3.arrays import StockArrays, stored_episodes
+from relive.integrations.sb3.arrays import StockArrays
 from relive.integrations.sb3.shapes import as_bools
 
 
@@ -69,7 +69,7 @@ def _streams_and_ends(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
     streams, ends = np.empty(len(ids), np.int64), np.zeros(len(ids), bool)
     whole = set(source.episodes().first_id.tolist())
     last_steps: list[tuple[int, int]] = []  # a heap, with each stream's last step so far
-    for episode in stored_episodes(source):
+    for episode in _stored_episodes(source, ids):
         steps = episode.id - ids[0]
         is_free = last_steps and last_steps[0][0] < steps[0]
         stream = streams[steps] = heapq.heappop(last_steps)[1] if is_free else len(last_steps)
@@ -78,3 +78,9 @@ def _streams_and_ends(source: relive.Buffer, ids: Array) -> tuple[Array, Array]:
         # An unfinished episode keeps its stream, so that the writer's close cuts it.
         heapq.heappush(last_steps, (steps[-1] if has_flag or ends[steps[-1]] else len(ids), stream))
     return streams, ends
+
+
+def _stored_episodes(source: relive.Buffer, ids: Array) -> Iterator[relive.Batch]:
+    """The ids and flags of each episode, whole or not, in the order of their first steps."""
+    _, steps_before, _ = source.locate(ids)
+    return (source.get_episode(first, fields=()) for first in ids[steps_before == 0])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import (
     KEY_TO_GOAL_STRATEGY,
     GoalSelectionStrategy,
@@ -18,9 +18,10 @@ from stable_baselines3.her.goal_selection_strategy import (
 
 import relive
 from relive._util.casting import Array
-from relive.integrations.sb3.arrays import ReadOnlyDict, derived, read_only, stored_episodes
+from relive._util.nests import map_leaves
+from relive.integrations.sb3.arrays import ReadOnlyDict, derived, read_only
 from relive.integrations.sb3.options import HER_OPTIONS
-from relive.integrations.sb3.replay import ReplayBuffer
+from relive.integrations.sb3.replay import DictReplayBuffer
 from relive.integrations.sb3.shapes import fit_infos
 from relive.options import HostOptions
 
@@ -29,14 +30,22 @@ if TYPE_CHECKING:
 
 Strategy: TypeAlias = GoalSelectionStrategy | Literal["future", "final", "episode", "random"]
 
+# If a subclass overrides one of these, SB3's own three build the samples from the arrays.
+_RELABELLING = frozenset({"_get_real_samples", "_get_virtual_samples", "_sample_goals"})
 
-class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
+
+class HerReplayBuffer(DictReplayBuffer, sb3.HerReplayBuffer):
     """Stands in for SB3's `HerReplayBuffer`, and also takes `ReplayBuffer`'s options.
 
     Each row is relabelled with probability `n_sampled_goal / (n_sampled_goal + 1)`. Unlike SB3's,
     it draws from unfinished and partly evicted episodes too.
     """
 
+    _HOOKS = (*DictReplayBuffer._HOOKS, *_RELABELLING, "truncate_last_trajectory")
+    _REFUSED_HOOKS: ClassVar[dict[str, str]] = {
+        "_compute_episode_length": "To act at an episode's end, override add",
+        "_get_samples": "Nor does SB3's. Override _get_real_samples and _get_virtual_samples",
+    }
     _further_options = HER_OPTIONS
     _hindsight: relive.Hindsight
 
@@ -54,7 +63,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         goal_selection_strategy: Strategy = "future",
         copy_info_dict: bool = False,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         **options: Unpack[HostOptions],
     ) -> None:
@@ -146,54 +155,83 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             infos = np.full(len(achieved), {})
         return self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0]
 
+    def _draw(
+        self, count: int, env: VecNormalize | None, beta: float | None
+    ) -> tuple[Any, relive.Batch | None]:
+        if self._overrides.isdisjoint(_RELABELLING):
+            return super()._draw(count, env, beta)
+        self._meet_learner()
+        if self._n_steps > 1 or hasattr(self.buffer.sampler, "alpha"):
+            raise TypeError(
+                f"{type(self).__name__} overrides {min(self._overrides & _RELABELLING)}, which "
+                "relabels single steps with no weights. Use n_steps=1 and no priorities"
+            )
+        rows, envs = np.divmod(self._slots_of(self._ids_in_whole_episodes(count)), self.n_envs)
+        split = int(self.her_ratio * count)
+        with self._lazy_arrays():
+            real = self._get_real_samples(rows[split:], envs[split:], env)
+            virtual = self._get_virtual_samples(rows[:split], envs[:split], env)
+        joined = map_leaves(lambda *parts: torch.cat(parts), tuple(real[:5]), tuple(virtual[:5]))
+        return type(real)(*joined), None
+
+    def _ids_in_whole_episodes(self, count: int) -> Array:
+        """Draws uniformly from the steps for which SB3's arrays describe an episode."""
+        whole = self.buffer.episodes()
+        if not len(ends := whole.length.cumsum()):
+            raise relive.NotEnoughData("no episode has ended yet: raise learning_starts")
+        places = np.random.randint(ends[-1], size=count)  # noqa: NPY002 (as in SB3)
+        chosen = ends.searchsorted(places, "right")
+        first, lengths = whole.first_id[chosen], whole.length[chosen]
+        if (self.buffer.shift(first, lengths)[0] != first + (lengths - 1) * self.n_envs).any():
+            raise ValueError(
+                "an episode that came from another number of envs lies in several columns of "
+                f"SB3's arrays, where the methods of {type(self).__name__} can't follow it"
+            )
+        ids: Array = first + (ends[chosen] - 1 - places) * self.n_envs
+        return ids
+
     def truncate_last_trajectory(self) -> None:
         """Ends each env's open episode. Its last step then reads as a time limit."""
-        ended_before = self.buffer.stats().episodes
-        self.buffer.end_episode()
-        if self.buffer.stats().episodes == ended_before:
-            return
-        ids = self.buffer.ids()
-        newest = self.buffer.get(ids[-self.n_envs :], n_step=2, gamma=1, fields=())
-        cut = newest.id[(newest.steps == 1) & ~newest.terminated]
-        self._cut_ids = tuple(np.intersect1d(ids, [*self._cut_ids, *cut]).tolist())
+        self._cut_episodes()
 
     @derived
-    def infos(self) -> Array:
-        ids = self.buffer.ids() if self.copy_info_dict else np.empty(0, np.int64)
-        steps = self.buffer.get(ids, fields=self._extras())
-        kept = (self._infos[number] for number in steps.get("info_number", ids).tolist())
-        return self._in_slots(ids, np.fromiter(kept, object), blank=ReadOnlyDict())
+    def infos(self) -> Any:
+        def read(ids: Array) -> Array:
+            infos = np.full(len(ids), ReadOnlyDict())
+            if self.copy_info_dict:
+                numbers = self.buffer.get(ids[ids >= 0], fields=["info_number"]).info_number
+                infos[ids >= 0] = [self._infos[number] for number in numbers.tolist()]
+            return infos
+
+        return self._array(read)
 
     @derived
-    def ep_start(self) -> Array:
-        ids = self.buffer.ids()
-        return self._in_slots(ids, self._slots_of(self._first_ids(ids)) // self.n_envs)
+    def ep_start(self) -> Any:
+        def read(ids: Array) -> Array:
+            return np.where(ids < 0, 0, self._slots_of(self.buffer.locate(ids)[0]) // self.n_envs)
+
+        return self._array(read)
 
     @derived
-    def ep_length(self) -> Array:
+    def ep_length(self) -> Any:
         """The length of each step's episode, or 0 unless it has ended and is stored whole."""
-        ids, whole = self.buffer.ids(), self.buffer.episodes()
-        lengths = np.zeros_like(ids)
-        lengths[ids.searchsorted(whole.first_id)] = whole.length
         # The core doesn't count an episode as whole if it was open at a load, and SB3 does.
-        oldest_start = ids[0] + self.n_envs if self.full else 0
-        for last in np.intersect1d(ids, self._cut_ids):
-            if (steps := self.buffer.get_episode(last, fields=()).id)[0] >= oldest_start:
-                lengths[steps[0] - ids[0]] = len(steps)
-        return self._in_slots(ids, lengths[ids.searchsorted(self._first_ids(ids))])
+        cut_ids = np.array(self._cut_ids, np.int64)
+        cut, _, _ = self.buffer.locate(cut_ids[self._is_stored(cut_ids)])
+        cut = cut[self._is_stored(cut - self.n_envs)] if self.full else cut
+        whole = np.concatenate([self.buffer.episodes().first_id, cut])
+
+        def read(ids: Array) -> Array:
+            first, before, after = self.buffer.locate(ids)
+            return np.where(np.isin(first, whole), before + 1 + after, 0)
+
+        return self._array(read)
 
     @derived
     def _current_ep_start(self) -> Array:
         row = self.pos - 1
         has_ended = (self.dones[row] != 0) | (self.ep_length[row] != 0) | (self.size() == 0)
         return read_only(np.where(has_ended, self.pos, self.ep_start[row]))
-
-    def _first_ids(self, ids: Array) -> Array:
-        """For each stored step, the oldest stored step of its episode."""
-        first_ids = np.empty_like(ids)
-        for episode in stored_episodes(self.buffer):
-            first_ids[episode.id - ids[0]] = episode.id[0]
-        return first_ids
 
     def __getstate__(self) -> dict[str, Any]:
         rule = {"her_ratio": self.her_ratio, "_strategy": self._hindsight.strategy}

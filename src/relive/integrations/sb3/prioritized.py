@@ -1,5 +1,6 @@
 """DQN and SAC with prioritized replay. SB3's own `train` reads no weights and returns no errors."""
 
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -49,22 +50,17 @@ class _Prioritized(OffPolicyAlgorithm):
         if not issubclass(kind, ReplayBuffer):
             raise ValueError("replay_buffer_class must come from relive.integrations.sb3")
         given = dict(self.replay_buffer_kwargs)
-        if self.replay_buffer_class is stock.NStepReplayBuffer and self.n_steps > 1:
-            # SB3 copied these from the model, and `load` may have changed that since.
-            given = {name: given[name] for name in given.keys() - {"n_steps", "gamma"}}
-        elif self.n_steps == 1:  # a stock model gives a custom buffer `n_steps` in its kwargs
-            self.n_steps = given.get("n_steps", 1)
-        ours = {"sampler": self.sampler, "n_steps": self.n_steps, "gamma": self.gamma}
-        twice = {name for name in ours if given.pop(name, ours[name]) != ours[name]}
-        if twice := twice | (given.keys() & _PASSED_BY_SB3):
+        twice = given.keys() & _PASSED_BY_SB3
+        if given.pop("sampler", self.sampler) != self.sampler:
+            twice.add("sampler")
+        if twice:
             raise ValueError(f"pass {sorted(twice)} to the model, not in replay_buffer_kwargs")
-        self.replay_buffer_class, n_steps = kind, self.n_steps
-        # SB3 would warn that a custom buffer ignores `n_steps`.
-        self.replay_buffer_kwargs, self.n_steps = given | ours, 1
-        try:
+        self.replay_buffer_class = kind
+        self.replay_buffer_kwargs = given | {"sampler": self.sampler}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # it isn't
             super()._setup_model()
-        finally:
-            self.replay_buffer_kwargs, self.n_steps = given, n_steps
+        del self.replay_buffer_kwargs["sampler"]
 
     def _setup_learn(
         self,
@@ -82,7 +78,7 @@ class _Prioritized(OffPolicyAlgorithm):
         )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Loads a buffer with the model's sampler, and gives it the model's n_steps and gamma."""
+        """Loads a buffer that was saved with the model's sampler."""
         before = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)
@@ -94,7 +90,6 @@ class _Prioritized(OffPolicyAlgorithm):
                 f"that buffer wasn't saved with {self.sampler}: unpickle it, and copy its steps "
                 "in with model.replay_buffer.extend_from"
             )
-        loaded.n_steps, loaded.gamma = self.n_steps, self.gamma
         self.replay_buffer = loaded
 
     @property
@@ -137,8 +132,7 @@ def _descend(optimizer: Any, loss: Any, clip: float | None = None) -> float:
 class PrioritizedDQN(_Prioritized, DQN):
     """SB3's DQN, with each row's Huber loss weighted and its TD error as its priority.
 
-    It takes DQN's arguments, and also `sampler=relive.Prioritized()` and `final_beta=1.0`. The
-    model's `n_steps` and `gamma` reach the buffer, for Dict observations too.
+    It takes DQN's arguments, and also `sampler=relive.Prioritized()` and `final_beta=1.0`.
     """
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:

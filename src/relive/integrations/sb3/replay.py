@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -17,30 +18,35 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import relive
-from relive._util import arguments
-from relive._util.nests import map_leaves
+from relive._kernel import is_unset_in_all
+from relive._util.casting import FLOAT32, Array
 from relive.integrations import _migrations
 from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._internal import STEP_KEYS, options_of, wait_for_saves
+from relive.integrations._overrides import find_overrides
 from relive.integrations.sb3.arrays import StockArrays, run_length
 from relive.integrations.sb3.copying import Run, adapter_runs, stock_runs
+from relive.integrations.sb3.following import FollowsModel
 from relive.integrations.sb3.options import check_names
 from relive.integrations.sb3.placement import Placed, Postponed
-from relive.integrations.sb3.shapes import fit_step, split_done
+from relive.integrations.sb3.shapes import TIME_LIMIT, fit_step, split_done
 from relive.options import HostOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_CPU = torch.device("cpu")
 
-class ReplayBuffer(StockArrays):
-    """Stands in for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`.
+
+class ReplayBuffer(FollowsModel, StockArrays):
+    """Stands in for SB3's `ReplayBuffer`, for any observations and any `n_steps` of its model.
 
     SB3's arrays, such as `observations`, are read-only copies that are built on each access.
 
     Args:
-        n_steps: The most steps in a return.
-        gamma: The model's discount, which `n_steps > 1` needs: SB3 doesn't pass it on.
+        optimize_memory_usage: Changes nothing here, since large observations are stored once.
+        n_steps: The most steps in a return. By default the model's, or 1 without a model.
+        gamma: The discount. A buffer with no model needs it if `n_steps > 1`.
         handle_timeout_termination: If False, a time limit counts as a termination.
         **buffer_options: For `relive.Buffer`, such as `frame_stack`, `compress` or `scratch_dir`.
             By default the seed is drawn from NumPy's global generator, which the model seeds.
@@ -49,10 +55,23 @@ class ReplayBuffer(StockArrays):
         buffer: The `relive.Buffer` underneath.
     """
 
+    _HOOKS: ClassVar[tuple[str, ...]] = (
+        *("add", "sample", "sample_weighted", "reset", "size", "to_torch", "_get_samples"),
+        *("_normalize_obs", "_normalize_reward", "_maybe_cast_dtype"),
+    )
+    _REFUSED_HOOKS: ClassVar[dict[str, str]] = {}
+    _overrides: frozenset[str] = frozenset()
+    _drawn: tuple[Array, Array] | None = None  # the rows and ids that an override was just given
+
     _further_options: tuple[str, ...] = ()
+    _always_gives_discounts = False
     _hindsight: relive.Hindsight | None = None
     # On a system with no shared memory it loads as a private buffer, whose copies refuse changes.
     _is_meant_to_be_shared = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._overrides = find_overrides(cls, cls._HOOKS, cls._REFUSED_HOOKS)
 
     # SB3's constructor isn't called, since it would allocate its own arrays.
     def __init__(
@@ -65,32 +84,24 @@ class ReplayBuffer(StockArrays):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         **buffer_options: Unpack[HostOptions],
     ) -> None:
         check_names(type(self).__name__, buffer_options, self._further_options)
-        if optimize_memory_usage:
-            raise ValueError(
-                "optimize_memory_usage would let SB3 rewrite stored flags. Leave it off: large "
-                "observations are stored once anyway, and frame_stack= saves more"
-            )
-        if n_steps < 1 or (n_steps > 1 and gamma is None):
-            raise ValueError(
-                "n_steps must be 1, or more with the model's gamma in replay_buffer_kwargs"
-            )
-        self.n_steps = arguments.integer("n_steps", n_steps)
-        self.gamma = None if gamma is None else arguments.number("gamma", gamma, most=1)
+        self._meet_builder(n_steps, gamma)
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(action_space)
         self.buffer_size = max(buffer_size // n_envs, 1)  # in rows of `n_envs` steps, as in SB3
-        self.device, self.n_envs, self.optimize_memory_usage = get_device(device), n_envs, False
+        self.device, self.n_envs = get_device(device), n_envs
+        self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self._never, self._none_done = np.zeros(n_envs, bool), [False] * n_envs
+        self._never = np.zeros(n_envs, bool)
 
-        if action_space.dtype == np.float64:  # SB3's policies work in float32
-            action_space = spaces.Box(-np.inf, np.inf, action_space.shape, np.float32)
+        # SB3's policies work in float32, so it holds float64 actions as that.
+        if (dtype := self._maybe_cast_dtype(action_space.dtype)) != action_space.dtype:
+            action_space = spaces.Box(0, 1, action_space.shape, cast(Any, dtype))
         schema = relive.Schema.from_spaces(observation_space, action_space, **self._extras())
         random_state = np.random.get_state()  # noqa: NPY002
         if "seed" not in buffer_options:
@@ -123,9 +134,7 @@ class ReplayBuffer(StockArrays):
         **extras: Any,
     ) -> None:
         truncated = self._never
-        if self.handle_timeout_termination and (
-            type(done) is not np.ndarray or done.tolist() != self._none_done
-        ):
+        if self.handle_timeout_termination and not is_unset_in_all(infos, TIME_LIMIT, self.n_envs):
             done, truncated = split_done(done, infos, self.n_envs)
         try:
             if extras:
@@ -149,58 +158,101 @@ class ReplayBuffer(StockArrays):
                 "SB3's own algorithms would ignore the weights and never update the priorities: "
                 "use PrioritizedDQN or PrioritizedSAC, or call sample_weighted"
             )
-        return self._as_samples(self._draw(batch_size, env, None), env)
+        return self._draw(batch_size, env, None)[0]
 
     def sample_weighted(
         self, batch_size: int, env: VecNormalize | None = None, beta: float | None = None
     ) -> tuple[Any, torch.Tensor, Any]:
         """SB3's samples, their weights `(B, 1)`, and their ids for `buffer.update_priorities`."""
-        batch = self._draw(batch_size, env, beta)
-        return self._as_samples(batch, env), self._tensor(batch.weight[:, None]), batch.id
+        if "sample" in self._overrides and "sample_weighted" not in self._overrides:
+            raise TypeError(
+                f"{type(self).__name__} overrides sample, which a draw with weights would skip. "
+                "Override sample_weighted too, or _get_samples in place of both"
+            )
+        samples, batch = self._draw(batch_size, env, beta)
+        if batch is None:
+            raise TypeError(
+                f"{type(self).__name__} chooses steps itself, so the weights and priorities would "
+                "be those of other steps. Pass the given batch_inds on to super()._get_samples"
+            )
+        return samples, self._to_device(batch.weight[:, None]), batch.id
 
-    def _draw(self, count: int, env: VecNormalize | None, beta: float | None) -> Any:
-        return self.buffer.sample(
-            count,
-            n_step=self.n_steps,
-            gamma=self.gamma,
-            beta=beta,
-            reward_transform=env.normalize_reward if env is not None and env.norm_reward else None,
-            hindsight=self._hindsight,
-        )
+    def _draw(
+        self, count: int, env: VecNormalize | None, beta: float | None
+    ) -> tuple[Any, relive.Batch | None]:
+        """SB3's samples, and the draw that they come from, unless a subclass chose other steps."""
+        self._meet_learner()
+        if "_get_samples" not in self._overrides:
+            batch = self.buffer.sample(count, beta=beta, **self._read_options(env))
+            return self._as_samples(batch, env), batch
+        batch = self.buffer.sample(count, beta=beta, fields=())
+        rows = self._slots_of(batch.id) // self.n_envs
+        self._drawn = rows.copy(), batch.id
+        try:
+            with self._lazy_arrays():
+                samples = self._get_samples(rows, env=env)
+            if self._n_steps > 1 and getattr(samples, "discounts", None) is None:
+                raise TypeError(
+                    f"n_steps is {self._n_steps}, but {type(self).__name__}._get_samples returns "
+                    "no discounts. Build on super()._get_samples, as with samples._replace(...)"
+                )
+            return samples, batch if self._drawn is None or self.n_envs == 1 else None
+        finally:
+            self._drawn = None
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
-        """The samples at these rows, each of a random env. Code that chooses its rows calls it."""
-        envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002 (as in SB3)
-        batch = self.buffer.get(
-            self._ids_at(np.asarray(batch_inds), envs),
-            n_step=self.n_steps,
-            gamma=self.gamma,
-            reward_transform=None if env is None else env.normalize_reward,
-        )
-        return self._as_samples(batch, env)
+        """The samples at these rows, each of a random env."""
+        self._follow()
+        if self._drawn and np.array_equal(batch_inds, self._drawn[0]):
+            ids, self._drawn = self._drawn[1], None  # the draw has chosen the envs too
+        else:
+            envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002 (as in SB3)
+            ids = self._ids_at(np.asarray(batch_inds), envs)
+        if not self._is_stored(ids).all():
+            raise IndexError(f"only {self.size():,} of the buffer's rows have been written")
+        options: dict[str, Any] = self._read_options(env) | {"hindsight": None}
+        return self._as_samples(self.buffer.get(ids, **options), env)
+
+    def _read_options(self, env: VecNormalize | None) -> dict[str, Any]:
+        transform: Any = None
+        if "_normalize_reward" in self._overrides or (env is not None and env.norm_reward):
+            transform = partial(self._normalized_rewards, env)
+        return {
+            "n_step": self._n_steps,
+            "gamma": self._gamma if self._n_steps > 1 else None,
+            "reward_transform": transform,
+            "hindsight": self._hindsight,
+        }
+
+    def _normalized_rewards(self, env: VecNormalize | None, rewards: Array) -> Array:
+        return np.reshape(self._normalize_reward(rewards.reshape(-1, 1), env), rewards.shape)
 
     def _as_samples(self, batch: relive.Batch, env: VecNormalize | None) -> Any:
-        def observations(obs: Any) -> Any:
-            return map_leaves(with_an_axis, obs if env is None else env.normalize_obs(obs))
+        tensor: Any = torch.from_numpy if self.device == _CPU else self._to_device
+        if "to_torch" in self._overrides:
+            tensor = self.to_torch
 
-        def with_an_axis(rows: Any) -> torch.Tensor:
-            return self._tensor(rows if rows.ndim > 1 else rows[:, None])
+        def observations(obs: Any) -> Any:
+            if type(obs) is not dict:
+                return tensor(self._normalize_obs(_with_an_axis(obs), env))
+            normalized: Any = self._normalize_obs({k: _with_an_axis(obs[k]) for k in obs}, env)
+            return {key: tensor(rows) for key, rows in normalized.items()}
 
         discounts = None
-        if self.n_steps > 1:  # unlike `batch.discount`, SB3's isn't 0 at a termination
-            powers = np.power(self.gamma or 0, batch.steps[:, None], dtype=np.float32)
-            discounts = self._tensor(powers)
-        kind: Any = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
+        if self._n_steps > 1 or self._always_gives_discounts:
+            # Unlike `batch.discount`, SB3's isn't 0 at a termination.
+            discounts = tensor(np.power(self._gamma or 0, batch.steps[:, None], dtype=FLOAT32))
+        kind: Any = DictReplayBufferSamples if type(batch.obs) is dict else ReplayBufferSamples
         return kind(
             observations(batch.obs),
-            self._tensor(batch.action.reshape(-1, self.action_dim)),
+            tensor(batch.action.reshape(-1, self.action_dim)),
             observations(batch.next_obs),
-            self._tensor(batch.terminated[:, None].astype(np.float32)),
-            self._tensor(batch.reward[:, None]),
+            tensor(batch.terminated[:, None].astype(FLOAT32)),
+            tensor(batch.reward[:, None]),
             discounts,
         )
 
-    def _tensor(self, array: Any) -> torch.Tensor:
+    def _to_device(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
     def save(
@@ -281,12 +333,32 @@ class ReplayBuffer(StockArrays):
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self.buffer, Postponed) or not options_of(self.buffer)["scratch_dir"]:
-            return dict(vars(self))
-        return vars(self) | {"buffer": Placed(self.buffer)}
+            return self._without_model()
+        return self._without_model() | {"buffer": Placed(self.buffer)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state["buffer"], Placed):  # a shallow copy
             state = state | {"buffer": state["buffer"].buffer}
         vars(self).update(_migrations.sb3_buffer(state))
+        self._meet_loader()
         if not self._is_meant_to_be_shared:
             adopt_everywhere(self)
+
+
+class DictReplayBuffer(ReplayBuffer, stock.DictReplayBuffer):  # type: ignore[misc]
+    """`ReplayBuffer`, as an instance of SB3's `DictReplayBuffer`."""
+
+
+class NStepReplayBuffer(ReplayBuffer, stock.NStepReplayBuffer):
+    """`ReplayBuffer` with SB3's defaults of 3 steps and, without a model, a gamma of 0.99.
+
+    Its samples always have `discounts`.
+    """
+
+    _n_steps, _gamma = 3, 0.99
+    _always_gives_discounts = True
+
+
+def _with_an_axis(rows: Array) -> Array:
+    """SB3 gives a Discrete observation an axis of size 1."""
+    return rows if rows.ndim > 1 else rows[:, None]

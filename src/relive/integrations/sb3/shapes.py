@@ -9,6 +9,8 @@ import numpy as np
 import relive
 from relive._util.casting import FLOAT32, Array, same_but_for_unit_axes, to_array, to_dtype
 
+TIME_LIMIT = "TimeLimit.truncated"
+
 
 def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[str, Any]:
     """Reshapes each value to `count` rows. A value that can't be is left for `add` to refuse."""
@@ -22,7 +24,7 @@ def fit_step(step: dict[str, Any], fields: dict[str, Any], count: int) -> dict[s
         "next_obs": _fit_obs("next_obs", step["next_obs"], fields["obs"], count),
         "action": _fit("action", action, shape[1:], count),
         "reward": _fit_scalars("reward", to_field("reward", step["reward"], FLOAT32), count),
-        "terminated": _fit_scalars("done", step["terminated"], count),
+        "terminated": fit_done(step["terminated"], count),
     }
 
 
@@ -34,18 +36,18 @@ def to_field(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
 def split_done(done: Any, infos: Any, count: int) -> tuple[Array, Array]:
     """Splits SB3's `done` into `terminated` and `truncated`."""
     if type(done) is not np.ndarray or done.dtype.kind != "b" or done.shape != (count,):
-        done = _fit_scalars("done", done, count)
-        if done.shape != (count,):
-            raise relive.SchemaError(f"done: expected shape {(count,)}, got {done.shape}")
-        done = as_bools("done", done)
-        if not done.any():
-            return done, done
+        done = fit_done(done, count)
     if len(infos) != count:
         infos = fit_infos(infos, count)
-    truncated = np.zeros(count, bool)
-    for env in done.nonzero()[0].tolist():
-        truncated[env] = bool(infos[env].get("TimeLimit.truncated"))
-    return done ^ truncated, truncated
+    truncated = np.array([info.get(TIME_LIMIT, False) for info in infos], bool)
+    return done > truncated, truncated
+
+
+def fit_done(done: Any, count: int) -> Array:
+    done = _fit_scalars("done", done, count)
+    if done.shape != (count,):
+        raise relive.SchemaError(f"done: expected shape {(count,)}, got {done.shape}")
+    return as_bools("done", done)
 
 
 def as_bools(name: str, values: Array) -> Array:
