@@ -103,6 +103,45 @@ def test_robocasa_s_rewards_precede_their_actions(tmp_path):
     assert steps_of(read(path)[0]) == "0 0 0 1, 1 1 1 2 T, 2 2 0 2 X"
 
 
+def test_robomimic_s_converter_aligns_a_kitchen_s_rewards_as_usual(tmp_path):
+    marks = {"ep_meta": {"layout_id": 0}, "camera_info": {}}
+    buffer, report = read(demo(tmp_path, [0, 0, 1], [0, 0, 1], "data/demo_0", **marks))
+    assert (report.layout, steps_of(buffer)) == ("robomimic", "0 0 0 1, 1 1 0 2, 2 2 1 2 T")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "dones", "is_in_doubt"),
+    [
+        ([0.1, 0.2, 0.3], [0, 0, 1], True),
+        ([0.1, 1, 1], [0, 1, 1], False),
+        ([0.1, 0.2, 0.3], [0, 0, 0], False),
+        ([0, 0, 1], [0, 0, 1], False),
+    ],
+)
+def test_a_last_flag_beside_dense_rewards_comes_with_a_note(rewards, dones, is_in_doubt, tmp_path):
+    path = demo(tmp_path, rewards, dones)
+    assert ("keys={'terminated': None}" in str(read(path)[1])) == is_in_doubt
+    buffer, report = read(path, keys={"terminated": None})
+    assert not buffer.get(buffer.ids()).terminated.any()
+    assert "sparse reward" not in str(report)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [(np.int64, (5,)), (np.float32, (5, 1))])
+def test_stable_baselines_discrete_observations_are_scalars(dtype, shape):
+    rows = {"obs": OBS.astype(dtype).reshape(5, 1), "actions": ACTIONS, "rewards": REWARDS}
+    buffer, _ = read(rows | {"episode_starts": [1, 0, 0, 1, 0]}, max_episode_steps=9)
+    stored = buffer.get(buffer.ids())
+    assert stored.obs.shape == stored.next_obs.shape == shape
+
+
+def test_a_folder_of_readable_files_is_refused_with_both_ways_in(tmp_path):
+    path = hdf5(tmp_path / "trajectory.h5", {"obs": OBS, "actions": ACTIONS, "rewards": REWARDS})
+    (tmp_path / "trajectory.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"If 'trajectory\.h5' is a dataset.*layout='episodes'"):
+        read(tmp_path)
+    assert read(path, max_episode_steps=5)[1].steps == read(tmp_path, layout="episodes")[1].steps
+
+
 @pytest.mark.parametrize(("reward", "end"), [(0, "X"), (1, "T"), (0.5, "T")])
 def test_a_failed_demo_does_not_terminate(reward, end, tmp_path):
     assert steps_of(read(demo(tmp_path, [0, 0, reward], [0, 0, 1]))[0]).endswith(end)

@@ -9,6 +9,7 @@ from relive.io.files import opened
 from relive.io.layouts.aloha import is_aloha
 from relive.io.layouts.diffusion_policy import has_episode_ends
 from relive.io.layouts.episode_files import files_in, require_empty_first_row
+from relive.io.layouts.episodes import SUFFIXES
 from relive.io.layouts.groups import writer_of_demos
 from relive.io.layouts.ogbench import is_ogbench
 from relive.io.messages import WAY_IN, listed, within
@@ -45,8 +46,14 @@ def layout_of_folder(folder: Path) -> Layout:
                 return "aloha"
     refuse_other_folder(folder)
     held = sorted(entry.name for entry in folder.iterdir())
+    advice = WAY_IN
+    if readable := [name for name in held if name.endswith(SUFFIXES) and name[0] != "."]:
+        advice = (
+            f"If {readable[0]!r} is a dataset, pass that file. If each such file is one episode, "
+            "pass layout='episodes'"
+        )
     raise ValueError(
-        f"this folder has no layout that relive knows: it holds {listed(held)}. {WAY_IN}"
+        f"this folder has no layout that relive knows: it holds {listed(held)}. {advice}"
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from relive.errors import SchemaError
 from relive.io.columns import Column, Columns, require_rows
-from relive.io.layouts.flat import with_scalar_action
+from relive.io.layouts.flat import with_scalars
 from relive.io.messages import within
 from relive.io.options import Options
 from relive.io.rows import Dataset, Ends, Rows
@@ -42,7 +42,7 @@ def _flat_rows(tree: Mapping[str, Any], options: Options, layout: str) -> Rows:
     is_last, is_terminal = last_rows.as_flags(), terminals.as_flags()
     require_rows([terminals, last_rows], found["reward"].count_rows(), "rewards")
     ends = Ends.at(is_last, is_terminal & is_last)
-    return Rows(columns, with_scalar_action(found), columns.extras(), ends)
+    return Rows(columns, with_scalars(found, "action"), columns.extras(), ends)
 
 
 def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
@@ -68,7 +68,7 @@ def version_2(tree: Mapping[str, Any], options: Options) -> Dataset:
             with within(place := f"episode {number}"):
                 found = {role: Column(n, array(f"{n}_{number}")) for role, n in ARRAYS.items()}
                 flag = Column("terminated", np.ravel(array(f"terminated_{number}")[()]))
-                found = with_scalar_action(found) | {"terminated": flag}
+                found = with_scalars(found, "action") | {"terminated": flag}
                 ends = Ends.of_episode(found["action"].count_rows(), flag.as_flags()[-1])
                 yield Rows(columns, found, columns.extras(), ends, place)
 

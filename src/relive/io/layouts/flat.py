@@ -40,16 +40,20 @@ def stable_baselines(tree: Mapping[str, Any], options: Options) -> Dataset:
         raise SchemaError(
             "obs: these are the names of picture files. Load those, and pass a dict of arrays"
         )
-    rows = replace(rows, found=with_scalar_action(rows.found))
+    rows = replace(rows, found=with_scalars(rows.found, "obs", "action", "next_obs"))
     return Dataset(dataset.ends, lambda: [rows])
 
 
-def with_scalar_action(found: Found) -> Found:
-    """Drops the axis of size 1 that some writers give a discrete action."""
-    values = found["action"].values
-    if getattr(values, "shape", ())[1:] == (1,) and values.dtype.kind in "iu":
-        return found | {"action": replace(found["action"], values=values[:].reshape(-1))}
-    return found
+def with_scalars(found: Found, *roles: str) -> Found:
+    """Drops the axis of size 1 that some writers give a discrete action or observation."""
+
+    def scalars(column: Column) -> Column:
+        values = column.values
+        if getattr(values, "shape", ())[1:] == (1,) and values.dtype.kind in "iu":
+            return replace(column, values=values[:].reshape(-1))
+        return column
+
+    return found | {role: scalars(found[role]) for role in roles if role in found}
 
 
 def _refuse_final_obs(obs: Column, count: int) -> None:

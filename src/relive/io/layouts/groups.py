@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from relive._util.casting import Array
 from relive._util.nests import leaves, map_leaves
 from relive.errors import SchemaError
 from relive.io.columns import TASK, Columns, Found, require_rows
@@ -20,6 +21,10 @@ from relive.io.options import Layout, Options
 from relive.io.rows import Dataset, Ends, Rows
 
 ROLES = ("obs", "action", "reward", "terminated", "ignore")
+MAY_HAVE_FAILED = (
+    "some demos terminate only in their last row, and no sparse reward shows a success there. If "
+    "dones just marks each demo's end, keys={'terminated': None} makes those truncations"
+)
 
 
 def writer_of_demos(data: Any) -> Layout:
@@ -28,7 +33,9 @@ def writer_of_demos(data: Any) -> Layout:
     if isinstance(first, Mapping) and "next_obs" not in first:
         if "problem_info" in getattr(data, "attrs", ()):
             return "libero"
-        if _attribute(first, "ep_meta", "layout_id") is not None:  # the kitchen's layout
+        # robomimic's own converter copies a kitchen's `ep_meta` too, but adds `camera_info`.
+        is_kitchen = _attribute(first, "ep_meta", "layout_id") is not None
+        if is_kitchen and "camera_info" not in getattr(first, "attrs", ()):
             return "robocasa"
     return "robomimic"
 
@@ -38,10 +45,16 @@ def robomimic(tree: Mapping[str, Any], options: Options) -> Dataset:
 
     def aligned(rows: Rows) -> Rows:
         found = rows.found | _next_obs(rows.columns)
-        if "terminated" in options.keys or not _has_failed(found):
-            return replace(rows, found=found)
-        terminated = rows.ends.terminated & ~rows.ends.is_last
-        return replace(rows, found=found, ends=Ends.at(rows.ends.is_last, terminated))
+        rows, flags = replace(rows, found=found), rows.ends.terminated
+        if "terminated" in options.keys or not flags[-1]:
+            return rows
+        # Under `done_mode` 1 and 2, the last row of a failed demo has the flag too.
+        rewards = _sparse_rewards(found)
+        if rewards is None:
+            return rows if flags[:-1].any() else replace(rows, notes=[MAY_HAVE_FAILED])
+        if rewards[-1:].any():
+            return rows
+        return replace(rows, ends=Ends.at(rows.ends.is_last, flags & ~rows.ends.is_last))
 
     return _demos(tree, options, aligned)
 
@@ -96,12 +109,12 @@ def _demos(
     return Dataset(_describe_ends("dones", options), parts, notes)
 
 
-def _has_failed(found: Found) -> bool:
-    """Tells whether sparse rewards show no success in the last row, where `dones` may be set."""
-    if "reward" not in found or "terminated" not in found or not found["terminated"].values[-1]:
-        return False
+def _sparse_rewards(found: Found) -> Array | None:
+    """Returns the rewards if each is 0 or 1, so that they show where the task is solved."""
+    if "reward" not in found:
+        return None
     rewards = np.asarray(found["reward"].values[:])
-    return not rewards[-1:].any() and bool(np.isin(rewards, (0, 1)).all())
+    return rewards if np.isin(rewards, (0, 1)).all() else None
 
 
 def maniskill(tree: Mapping[str, Any], options: Options) -> Dataset:
