@@ -19,6 +19,7 @@ nav:
       - sb3.md
       - agilerl.md
       - ding.md
+      - torchrl.md
   - Put steps in:
       - gymnasium.md
       - agents.md

@@ -1,7 +1,7 @@
 """The DI-engine adapters against DI-engine's own, on 4,000 bit-flip episodes of 20 steps.
 
 A cycle is all that happens to experience between the collector and the network: a push of 8
-episodes, a draw of 32, and the learner's collation.
+episodes, a draw of 32, and the learner's collation. Under "relive", only the imports change.
 """
 
 import contextlib
@@ -50,15 +50,14 @@ def step_by_step(buffer: Any, model: Any) -> Any:
 def main() -> None:
     cfg = EasyDict(EpisodeReplayBuffer.default_config(), replay_buffer_size=SIZE)
     her = EasyDict(her_strategy="future", sample_per_episode=4)
-    our_pair = ours.EpisodeReplayBuffer(cfg), ours.HerRewardModel(her)
     contenders = {
-        "relive": (*our_pair, collated),
-        "relive, only the imports changed": (*our_pair, step_by_step),
+        "sample_collated": (ours.EpisodeReplayBuffer(cfg), ours.HerRewardModel(her), collated),
+        "relive": (ours.EpisodeReplayBuffer(cfg), ours.HerRewardModel(her), step_by_step),
         "DI-engine": (EpisodeReplayBuffer(cfg), HerRewardModel(her), step_by_step),
     }
-    # Each episode has tensors of its own, as in training: the stock buffer keeps references.
+    # Each episode has tensors of its own, as in training: the buffers keep references.
     pushes = cycle([[episode() for _ in range(PUSHED)] for _ in range(SIZE // PUSHED)])
-    for name in ("relive", "DI-engine"):
+    for name in contenders:
         while contenders[name][0].count() < SIZE:
             contenders[name][0].push(next(pushes), 0)
 
@@ -71,22 +70,15 @@ def main() -> None:
                 [step.get("replay_buffer_idx") for step in data]
                 [step.get("replay_unique_id") for step in data]
 
-    for title, *options in [
-        ("a cycle", 1, False, False),
-        ("a cycle, and the learner's two lists of ids", 1, False, True),
-        ("a relabelled cycle, and those lists", 1, True, True),
-        ("bit-flip's loop, which has 10 such draws for each push", 10, True, True),
+    for title, target, *options in [
+        ("a cycle", 0.9, 1, False, False),
+        ("a cycle, and the learner's two lists of ids", 0.9, 1, False, True),
+        ("a relabelled cycle, and those lists", 3, 1, True, True),
+        ("bit-flip's loop, which has 10 such draws for each push", 3, 10, True, True),
     ]:
         works = {name: partial(run, *parts, *options) for name, parts in contenders.items()}
         show(f"DI-engine adapter: {title}", times := race(works))
-        lead_over(times, ["DI-engine"], 2)
-
-    buffer = our_pair[0]
-    parts = {
-        "push": lambda: buffer.push(next(pushes), 0),
-        "draw and collation": lambda: default_preprocess_learn(collated(buffer, None)),
-    }
-    show("of which, in relive's cycle", race(parts))
+        lead_over(times, ["DI-engine"], target)
 
 
 if __name__ == "__main__":

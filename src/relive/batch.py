@@ -5,15 +5,17 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import numpy as np
 
 from relive import _kernel
+from relive._util import arguments
 from relive._util.casting import cast, equal_or_nan, is_tensor, to_array
 from relive._util.kinds import Device, Kind
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.pytrees import register_node
+from relive._util.tensordicts import as_in_torchrl, with_string_keys
 from relive._util.transfer import download, upload
 from relive.errors import MissingKey, SchemaError, needs
 from relive.ragged import Ragged, on_host
@@ -126,17 +128,27 @@ class Batch(Mapping[str, Any], Generic[Kind]):
         arrays = list(map(narrowed, names, download(given)))
         return Batch(_with_numbers(self._values, jax.device_put(arrays, device)))
 
-    def to_tensordict(self, device: Device | None = None) -> TensorDict:
-        """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on."""
+    def to_tensordict(
+        self, device: Device | None = None, *, layout: Literal["relive", "torchrl"] = "relive"
+    ) -> TensorDict:
+        """The same batch as a TensorDict. A tuple's members get the keys "0", "1" and so on.
+
+        With `layout="torchrl"` it has the keys that TorchRL's losses read, such as `observation`,
+        `("next", "reward")` and `steps_to_next_obs`.
+        """
         from tensordict import TensorDict
 
+        arguments.choice("layout", layout, ("relive", "torchrl"))
         for key, nest in self._values.items():
             if any(isinstance(leaf, Ragged) or _is_text(leaf) for leaf in leaves(nest)):
                 raise SchemaError(
                     f"{key}: a TensorDict can't hold text or a Ragged. Pad or encode it, and put "
                     "that in with batch | {...}"
                 )
-        values = _with_string_keys(self.to_torch(device)._values)
+        values = with_string_keys(self.to_torch(device)._values)
+        if layout == "torchrl":
+            shape = values["id" if "id" in values else "weight"].shape
+            return TensorDict(as_in_torchrl(values, shape), batch_size=shape, device=device)
         return TensorDict(values, batch_size=values["weight"].shape, device=device)
 
     @overload
@@ -283,13 +295,6 @@ def _equal(a: Nest, b: Nest) -> bool:
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return _description(a) == _description(b) and bool(equal_or_nan(a, b).all())
-
-
-def _with_string_keys(nest: Nest) -> Nest:
-    if not isinstance(nest, dict | tuple):
-        return nest
-    children = nest.items() if isinstance(nest, dict) else enumerate(nest)
-    return {str(key): _with_string_keys(child) for key, child in children}
 
 
 def _key_property(key: str) -> property:

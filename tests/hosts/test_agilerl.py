@@ -11,10 +11,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from agilerl import LocalTrainer
 from agilerl.algorithms import DQN, RainbowDQN
 from agilerl.components import replay_buffer as stock
 from agilerl.components.data import MultiAgentTransition, Transition
 from agilerl.components.segment_tree import MinSegmentTree, SumSegmentTree
+from agilerl.models import ReplayBufferSpec, TrainingSpec
 from agilerl.training.train_off_policy import train_off_policy
 from tensordict import TensorDict
 
@@ -136,8 +138,11 @@ def test_priorities_weights_and_late_updates():
     buffer.add(transition([3]))
     buffer.update_priorities(sample["idxs"], np.full(7, 9.0))
     assert buffer.buffer.priorities([1, 2, 3]).tolist() == [9, 9, 16]
-    with pytest.raises(TypeError, match="beta by keyword"):
-        buffer.sample(2, 0.9)
+    assert buffer.sample(50, 1.0)["weights"].min() == 0.75
+    with pytest.raises(TypeError, match="beta was given twice"):
+        buffer.sample(2, 0.9, beta=1)
+    buffer.update_priorities([0, 2], torch.tensor(25.0))
+    assert buffer.buffer.priorities([1, 2, 3]).tolist() == [9, 25, 25]
     with pytest.raises(IndexError, match=r"expected indices from 0 to 2, got \[3\]"):
         buffer.sample_from_indices(torch.tensor([3]))
 
@@ -537,6 +542,156 @@ def test_a_rainbow_population_with_n_step(partner_kind):
     assert (n_step.storage["done"] < 0).any()
     if partner_kind is PrioritizedReplayBuffer:
         assert len(set(memory.buffer.priorities(memory.buffer.ids()))) > 50
+
+
+@pytest.mark.parametrize("rainbow", [False, True])
+def test_a_local_trainer_trains_from_the_buffers_that_it_is_given(rainbow):
+    spec = ReplayBufferSpec(max_size=300, per_buffer=rainbow, n_step_buffer=rainbow)
+    training = TrainingSpec(max_steps=400, evo_steps=200, eval_steps=20)
+    trainer = LocalTrainer(
+        "Rainbow DQN" if rainbow else "DQN", "CartPole-v1", training, replay_buffer=spec
+    )
+    watcher = trainer.memory = (PrioritizedReplayBuffer if rainbow else ReplayBuffer)(300)
+    if rainbow:
+        agent = trainer.population[0]
+        watcher = trainer.n_step_memory = MultiStepReplayBuffer(300, agent.n_step, agent.gamma)
+    with pytest.raises(relive.SchemaError, match=r"trainer\.env = "):
+        trainer.train(verbose=False)
+    trainer.env = watcher.watch(trainer.env)
+    trainer.train(verbose=False)
+    assert trainer.memory.buffer.stats().sampled > 0
+    assert (trainer.memory.storage["reward"] == 1).all()  # a reset step pays 0
+
+
+def test_the_learner_forms_the_same_targets_as_with_the_stock_buffer():
+    """The stock buffer has more rows: those that only reset an env."""
+
+    class Forwarding(stock.ReplayBuffer):
+        def add(self, data):
+            adapter.add(data)
+            super().add(data)
+
+    adapter, stock_memory, found = ReplayBuffer(999), Forwarding(999), []
+    env = gym.make_vec("CartPole-v1", 4, "sync", max_episode_steps=15)
+    env.reset(seed=0)
+    torch.manual_seed(0)
+    spaces = env.single_observation_space, env.single_action_space
+    (first,) = DQN.population(1, *spaces, batch_size=999)  # too large to learn on the way
+    options = {"max_steps": 400, "evo_steps": 400, "verbose": False}
+    train_off_policy(adapter.watch(env), "CartPole-v1", "DQN", [first], stock_memory, **options)
+    for memory in (adapter, stock_memory):
+        agent = first.clone()
+        batch, targets = memory.sample(999), []
+        agent.criterion.register_forward_pre_hook(
+            lambda _, pair, kept=targets: kept.append(pair[1])
+        )
+        agent.learn(batch)
+        is_real = batch["reward"][:, 0] == 1
+        steps = torch.hstack([batch["obs"], batch["action"], batch["done"], targets[0]])[is_real]
+        found.append((torch.tensor(sorted(steps.tolist())), int((~is_real).sum())))
+    (ours, our_resets), (theirs, their_resets) = found
+    torch.testing.assert_close(ours, theirs)
+    assert (len(ours) + their_resets, our_resets) == (400, 0)
+    assert their_resets >= 400 // 16 - 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dict_of_tensors_or_arrays_is_a_transition(kind):
+    ours, expected = kind(9), kind(9)
+    for t in range(5):
+        data = transition([t, t + 50])
+        expected.add(data)
+        ours.add(data.to_dict() | {"obs": data["obs"].numpy()})
+    assert_same(ours.storage, expected.storage)
+    with pytest.raises(TypeError, match="a Transition or a dict, got list"):
+        ours.add([data])
+
+
+@pytest.mark.parametrize("length", [1, 7])
+def test_sequences_keep_their_axis_of_time(length):
+    ours, theirs, prioritized = ReplayBuffer(4), stock.ReplayBuffer(4), PrioritizedReplayBuffer(4)
+    for t in range(2):
+        times = torch.arange(3.0 * length).view(3, length) + 100 * t
+        values = {"obs": times[..., None], "reward": times, "done": times % 2}
+        for buffer in (ours, theirs, prioritized):
+            buffer.add(TensorDict(values, [3, length]))
+    assert ours.sample(2).batch_size == theirs.sample(2).batch_size == (2, length)
+    assert_same(ours._storage, theirs._storage)
+    assert prioritized.sample(2)["obs"].shape == (2, length, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_integer_dtype_leaves_every_value_as_it_is(kind):
+    buffer, image = kind(4, dtype=torch.uint8), np.full((1, 3, 3), 200, np.uint8)
+    for t in range(3):
+        buffer.add(transition([t], [-0.5], [1], obs=image + t, next_obs=image + t + 1))
+    first = buffer.storage[0]
+    assert (first["obs"].dtype, first["obs"].max(), first["reward"]) == (torch.uint8, 200, -0.5)
+    with pytest.raises(ValueError, match="dtype must be a torch dtype"):
+        kind(4, dtype="float32")
+
+
+def newest(self, count):
+    return (self._cursor - 1 - torch.arange(count)) % self.size
+
+
+def sample_by_hand(self, batch_size):
+    return self._storage[newest(self, batch_size)]
+
+
+def halved(data, n):
+    return stock.ReplayBuffer._normalize_dims(data.set("reward", data["reward"] / 2), n)
+
+
+@pytest.mark.parametrize(
+    ("name", "methods"),
+    [
+        ("ReplayBuffer", {"_sample_indices": newest}),
+        ("ReplayBuffer", {"sample": sample_by_hand}),
+        ("ReplayBuffer", {"_sample_indices": newest, "_normalize_dims": staticmethod(halved)}),
+        ("MultiStepReplayBuffer", {"_sample_indices": newest}),
+        ("MultiStepReplayBuffer", {"sample": sample_by_hand}),
+        ("PrioritizedReplayBuffer", {"_sample_proportional": newest}),
+        (
+            "PrioritizedReplayBuffer",
+            {
+                "_sample_proportional": newest,
+                "_calculate_weights": lambda self, at, beta: at * beta,
+            },
+        ),
+    ],
+)
+def test_an_override_does_what_it_does_in_the_stock_class(name, methods, monkeypatch):
+    monkeypatch.delattr("relive.integrations.agilerl.read_only.LazyStorage._whole")
+    samples = []
+    for base in (globals()[name], getattr(stock, name)):
+        buffer = filled(type("Mine", (base,), methods))
+        if name == "PrioritizedReplayBuffer":
+            buffer.update_priorities(torch.arange(40), torch.arange(40.0) + 1)
+        samples.append(buffer.sample(12).apply(torch.ravel).to_dict())
+    torch.testing.assert_close(*samples)
+
+
+def test_an_override_may_build_on_the_inherited_draw():
+    class Unweighted(PrioritizedReplayBuffer):
+        def _sample_proportional(self, batch_size):
+            return super()._sample_proportional(batch_size).sort().values
+
+        def _calculate_weights(self, indices, beta):
+            return torch.ones(len(indices))
+
+    buffer = filled(lambda size: Unweighted(size, alpha=1), size=2, steps=3)
+    buffer.update_priorities([0, 1], [1.0, 3.0])
+    sample = buffer.sample(8)
+    assert (column(sample, "idxs"), sample["weights"].min()) == ([0] * 2 + [1] * 6, 1)
+
+
+@pytest.mark.parametrize("name", ["_init", "_get_n_step_info"])
+def test_a_hook_that_is_never_called_is_refused_when_the_class_is_made(name):
+    with pytest.raises(
+        TypeError, match=f"Mine overrides {name}, which relive's buffer never calls"
+    ):
+        type("Mine", (MultiStepReplayBuffer,), {name: lambda self: None})
 
 
 def test_rainbows_loss_uses_each_rows_discount_and_weight():

@@ -4,11 +4,15 @@ import pickle
 import subprocess
 import sys
 import threading
+import tracemalloc
+import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import treetensor.torch as ttorch
 from ding.policy import DQNPolicy
 from ding.policy.common_utils import default_preprocess_learn
 from ding.reward_model import HerRewardModel as StockModel
@@ -45,10 +49,15 @@ def episode(length, start=0):
     ]
 
 
-def buffer_of(size):
-    return create_buffer(
-        EasyDict(EpisodeReplayBuffer.default_config(), replay_buffer_size=size, seed=0)
-    )
+def buffer_of(size, kind=EpisodeReplayBuffer, **options):
+    return kind(EasyDict(kind.default_config(), replay_buffer_size=size, seed=0, **options))
+
+
+copying_or_not = pytest.mark.parametrize("deepcopy", [False, True])
+
+
+def test_a_config_names_the_buffer():
+    assert type(create_buffer(EpisodeReplayBuffer.default_config())) is EpisodeReplayBuffer
 
 
 def test_the_capacity_counts_episodes_of_any_length():
@@ -64,8 +73,8 @@ def test_the_capacity_counts_episodes_of_any_length():
     assert buffer.count() == 0
 
 
-def test_episodes_are_drawn_uniformly_and_are_copies():
-    buffer = buffer_of(4)
+def test_episodes_are_drawn_uniformly_and_are_copies_under_deepcopy():
+    buffer = buffer_of(4, deepcopy=True)
     buffer.push([episode(n) for n in range(1, 7)], 0)
     buffer.sample(4, 0)[0][0]["obs"] += 99
     drawn = buffer.sample(2000, 0, replace=True)
@@ -85,12 +94,10 @@ def test_state_dicts_and_files_resume_exactly(tmp_path):
 def test_bad_input_changes_nothing():
     buffer = buffer_of(1)
     buffer.push([episode(2)], 0)
-    ragged = episode(2)
-    ragged[1]["obs"] = torch.zeros(5)
     for message, data in [
         ("list of episodes", episode(2)),
-        ("obs: expected the same form in every step", [ragged]),
-        (r"obs: expected shape \(1, 2\), got \(1, 5\)", [ragged[1:]]),
+        ("list of episodes", [episode(3), []]),
+        ("step: expected a dict, got tuple", [episode(3), [(1, 2)]]),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.push(data, 0)
@@ -184,15 +191,18 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         [[1, 0.5], (1, 2), [torch.ones(2)]],
         [None, "text", {"h": torch.ones(2)}],
         [{"a": 1}, {"a": 0.5}, {"b": 1}, {}],
+        [torch.ones(2), torch.ones(3), torch.ones(0), torch.eye(2).T],
+        [np.zeros(300), np.ones(300), -np.zeros(300)],
     ],
 )
 @pytest.mark.parametrize("key", ["obs", "other"])
-def test_every_value_comes_back_as_it_went_in(values, key):
+@copying_or_not
+def test_every_value_comes_back_as_it_went_in(values, key, deepcopy):
     def steps(values):
         return [{"next_obs": values[0], key: value, "done": False} for value in values]
 
     pushed = [*(steps([value]) for value in values), steps(values), [{"late": 1}, {"done": True}]]
-    buffer = buffer_of(2)
+    buffer = buffer_of(2, deepcopy=deepcopy)
     for one in pushed:
         buffer.push([one], 0)
         assert_same(buffer.sample(1, 0, slice(-1, None)), [one])
@@ -202,7 +212,8 @@ def test_every_value_comes_back_as_it_went_in(values, key):
 
 
 def test_a_scalar_and_a_vector_of_one_stay_apart_and_objects_are_copies():
-    buffer, pushed = buffer_of(2), [{"value": torch.ones(1), "state": [torch.zeros(1)]}]
+    buffer = buffer_of(2, deepcopy=True)
+    pushed = [{"value": torch.ones(1), "state": [torch.zeros(1)]}]
     buffer.push([[{"value": torch.tensor(1.0)}]], 0)
     buffer.push([pushed], 0)
     for step in (pushed[0], buffer.sample(1, 0, slice(1, 2))[0][0]):
@@ -211,8 +222,165 @@ def test_a_scalar_and_a_vector_of_one_stay_apart_and_objects_are_copies():
 
 
 def test_a_drawn_tensor_does_not_take_its_whole_batch_into_a_pickle():
-    step = holding(1, [50]).sample(1, 0)[0][0]
+    step = copy.deepcopy(holding(1, [50])).sample(1, 0)[0][0]
     assert step["obs"].untyped_storage().nbytes() == step["obs"].nbytes
+
+
+@copying_or_not
+@pytest.mark.parametrize("kind", [dict, EasyDict, OrderedDict, ttorch.as_tensor])
+def test_steps_keep_their_type_and_are_never_the_stored_ones(kind, deepcopy):
+    buffer, steps = buffer_of(2, deepcopy=deepcopy), [kind(release.ding_episode(1)[0])] * 2
+    flat = [kind({"obs": torch.ones(2), "action": torch.tensor([t])}) for t in range(2)]
+    buffer.push([steps, flat], 0)
+    buffer.sample_collated(1)
+    for one in (buffer, pickle.loads(pickle.dumps(buffer))):
+        for _ in range(2):
+            for step, pushed in zip(one.sample(1, 0, slice(1, 2))[0], flat, strict=True):
+                assert (type(step), step["action"]) == (type(pushed), pushed["action"])
+                assert kind in (dict, OrderedDict) or step.action == pushed.action
+                step["action"] = torch.tensor([99])
+        assert type(one.sample(1, 0, slice(1))[0][0]) is type(steps[0])
+
+
+@pytest.mark.parametrize("was_packed", [False, True])
+def test_an_edit_in_place_is_kept_and_seen_by_a_collated_draw(was_packed):
+    buffer = holding(1, [2, 3])
+    if was_packed:
+        buffer.sample_collated(1)
+    step = buffer.sample(1, 0)[0][1]
+    for total in (5, 10):
+        step["reward"] += 5
+        assert buffer.sample_collated(1).json()["reward"].tolist() == [0, total, 0]
+        assert buffer.sample(1, 0)[0][1]["reward"] == total
+
+
+def test_a_collated_draw_frees_the_tensors_and_stores_large_observations_once():
+    frames = torch.arange(11.0)[:, None].repeat(1, 25_000)
+    steps = [{"obs": frames[t].clone(), "next_obs": frames[t + 1].clone()} for t in range(10)]
+    (buffer := buffer_of(1)).push([steps], 0)
+    is_alive = weakref.ref(steps[0]["obs"])
+    del steps
+    tracemalloc.start()
+    buffer.sample_collated(1)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (is_alive(), held // 100_000) == (None, 11)
+    first, second, *_ = buffer.sample(1, 0)[0]
+    first["next_obs"] += 1
+    assert (first["next_obs"][0], second["obs"][0]) == (2, 1)
+
+
+def test_episodes_of_other_shapes_come_as_a_list():
+    buffer = holding(2, [2])
+    buffer.push([[step | {"obs": torch.ones(1, 2)} for step in episode(1)]], 0)
+    assert sorted(step["obs"].ndim for step in buffer.sample_collated(2)) == [1, 1, 2]
+
+
+def newest_first(self, size, sample_range=None, replace=False):
+    return [(self._tail - 1 - age) % self._replay_buffer_size for age in range(size)]
+
+
+def shortened(self, indices, cur_learner_iter):
+    return [list(self._data[index])[:1] for index in indices]
+
+
+def openings(self, size, cur_learner_iter):
+    with self._lock:
+        drawn = self._sample_with_indices(self._get_indices(size), cur_learner_iter)
+    self._periodic_thruput_monitor.sample_data_count += size
+    return [steps[:2] for steps in drawn]
+
+
+def long_ones_only(self, ori_data, cur_collector_envstep=-1):
+    for steps in ori_data:
+        if len(steps) > 2:
+            self._append(steps, cur_collector_envstep)
+
+
+@pytest.mark.parametrize(
+    ("methods", "size"),
+    [
+        ({"_get_indices": newest_first}, 2),
+        ({"_sample_with_indices": shortened}, 3),
+        ({"_sample_check": lambda self, size, replace=False: self._valid_count > size}, 3),
+        ({"_extend": long_ones_only}, 3),
+        ({"sample": openings}, 3),
+    ],
+)
+def test_an_override_does_what_it_does_in_the_stock_class(methods, size):
+    kinds = (type("Mine", (base,), methods) for base in (EpisodeReplayBuffer, StockBuffer))
+    ours, theirs = (buffer_of(3, kind) for kind in kinds)
+    for length in (3, 4, 5, 1, 6):
+        for buffer in (ours, theirs):
+            buffer.push([episode(length, 10 * length)], 0)
+
+    def actions(episodes):
+        return episodes and sorted(int(step["action"]) for steps in episodes for step in steps)
+
+    expected, collated = actions(theirs.sample(size, 0)), ours.sample_collated(size)
+    assert actions(collated and [collated]) == actions(ours.sample(size, 0)) == expected
+
+
+def test_a_base_that_the_adapter_would_hide_is_refused():
+    mine = type("Mine", (), {"_get_indices": newest_first})
+    with pytest.raises(TypeError, match=r"Mine\._get_indices would be skipped"):
+        type("Both", (EpisodeReplayBuffer, mine), {})
+
+
+def test_a_subclass_of_the_model_finds_the_stock_attributes():
+    cfg = EasyDict(her_strategy="final", her_replay_k=2, episode_size=5)
+    ours, theirs = HerRewardModel(cfg), StockModel(cfg)
+    assert isinstance(ours, StockModel)
+    assert vars(theirs).items() <= vars(ours).items()
+    assert_same(StockModel.estimate(ours, episode(3)), ours.estimate(episode(3)))
+
+
+def dqn_policy(nstep=1):
+    torch.manual_seed(0)
+    cfg = DQNPolicy.default_config()
+    cfg.nstep = nstep
+    cfg.model.update(obs_shape=2, action_shape=9, encoder_hidden_size_list=[8])
+    return DQNPolicy(cfg, enable_field=["learn", "collect"])
+
+
+@pytest.mark.parametrize("relabels", [False, True])
+@pytest.mark.parametrize("nstep", [1, 3])
+def test_the_learner_finds_the_same_errors_as_with_the_stock_classes(nstep, relabels):
+    """The stock buffer needs `deepcopy` for this, or n-step processing grows its rewards."""
+    cfg, found = EasyDict(her_strategy="final"), []
+    pairs = (
+        (buffer_of(3), HerRewardModel(cfg)),
+        (buffer_of(3, StockBuffer, deepcopy=True), StockModel(cfg)),
+    )
+    for buffer, model in pairs:
+        policy, errors = dqn_policy(nstep), []
+        for length in range(4, 9):
+            steps = [step | {"reward": step["obs"][:1] / 4} for step in episode(length)]
+            buffer.push([steps], 0)
+            drawn = sorted(buffer.sample(buffer.count(), 0), key=len)
+            drawn = [model.estimate(steps)[0] for steps in drawn] if relabels else drawn
+            data = [step for one in drawn for step in policy.collect_mode.get_train_sample(one)]
+            errors += policy.learn_mode.forward(data)["priority"]
+        found.append(errors)
+    assert len(found[0]) == 4 + 9 + 15 + 18 + 21
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    "obs",
+    [
+        torch.arange(6).view(2, 3),
+        torch.tensor([0.1, 0.1], dtype=torch.bfloat16),
+        torch.tensor([float("nan"), 1]),
+        torch.tensor([True, False, True]),
+        torch.ones(4, requires_grad=True),
+    ],
+)
+def test_any_tensors_are_relabelled_as_by_the_stock_model(obs):
+    cfg = EasyDict(her_strategy="final")
+    steps = [{"obs": obs.roll(t), "next_obs": obs.roll(t + 1), "reward": 0} for t in range(3)]
+    ours, theirs = (kind(cfg).estimate(steps)[0] for kind in (HerRewardModel, StockModel))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 def draws_of(buffer, model):
@@ -403,11 +571,7 @@ def test_a_collated_draw_uses_another_models_own_estimate():
 
 def test_the_learner_trains_alike_on_a_collated_draw():
     def train(data):
-        torch.manual_seed(0)
-        cfg = DQNPolicy.default_config()
-        cfg.model.update(obs_shape=2, action_shape=9, encoder_hidden_size_list=[8])
-        policy = DQNPolicy(cfg, enable_field=["learn"])
-        learner = BaseLearner(BaseLearner.default_config(), policy.learn_mode)
+        learner = BaseLearner(BaseLearner.default_config(), dqn_policy().learn_mode)
         learner.train(data, 0)
         learner.close()
         return learner.priority_info

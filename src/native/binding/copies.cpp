@@ -112,6 +112,25 @@ nb::object stack_values(nb::list dicts, nb::handle key) {
   return stacked;
 }
 
+// A shallow copy of each of a list of plain dicts, or None if any is something else.
+nb::object copy_dicts(nb::list dicts) {
+  const nb::object own = checked(PySequence_Tuple(dicts.ptr()));
+  // Stored dicts are seldom in the cache. These passes ask for them and their values all at once,
+  // where the copies would wait for each in turn.
+  for (const nb::handle dict : nb::borrow<nb::tuple>(own)) {
+    if (!PyDict_CheckExact(dict.ptr())) return nb::none();
+  }
+  for (const nb::handle dict : nb::borrow<nb::tuple>(own)) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, nullptr, &value);) prefetch(value);
+  }
+  nb::list copies;
+  for (const nb::handle dict : nb::borrow<nb::tuple>(own)) {
+    copies.append(checked(PyDict_Copy(dict.ptr())));
+  }
+  return copies;
+}
+
 // Whether `dicts` is a list or tuple of `count` dicts, in each of which `key` is missing or false.
 bool is_unset_in_all(nb::handle dicts, nb::handle key, Py_ssize_t count) {
   if (!PyList_CheckExact(dicts.ptr()) && !PyTuple_CheckExact(dicts.ptr())) return false;
@@ -163,6 +182,7 @@ void bind_copies(nb::module_& module) {
   module.def("copy_floats", copy_floats, "value"_a.none());
   module.def("map_arrays",
              [](nb::handle function, nb::handle nest) { return map_arrays(function, nest, 0); });
+  module.def("copy_dicts", copy_dicts);
   module.def("stack_values", stack_values);
   module.def("is_unset_in_all", is_unset_in_all, "dicts"_a.none(), "key"_a, "count"_a);
   module.def("neither", neither, "terminated"_a.none(), "truncated"_a.none());

@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
+#include <optional>
 
 #include "base/random.hpp"
 #include "binding/arrays.hpp"
@@ -10,10 +11,10 @@
 namespace relive::binding {
 namespace {
 
-// Takes rows of several batches, as if those lay end to end.
+// Takes rows of several batches, as if those lay end to end. Without `rows`, it takes all in order.
 class Joiner {
  public:
-  explicit Joiner(std::vector<int64_t> rows) : rows_(std::move(rows)) {}
+  explicit Joiner(std::optional<std::vector<int64_t>> rows) : rows_(std::move(rows)) {}
 
   // `parts` are nested alike, and a key that some dict lacks is left out. The result is null
   // unless every leaf is a plain array of numbers.
@@ -57,8 +58,10 @@ class Joiner {
       counts_.push_back(static_cast<size_t>(PyArray_DIM(plain_array(array), 0)));
       ends.push_back(counts_.back() + (ends.empty() ? 0 : ends.back()));
     }
-    places_.reserve(rows_.size());
-    for (const int64_t signed_row : rows_) {
+    row_count_ = rows_ ? rows_->size() : ends.back();
+    if (!rows_) return;
+    places_.reserve(row_count_);
+    for (const int64_t signed_row : *rows_) {
       const auto row = static_cast<size_t>(signed_row);
       if (row >= ends.back()) fail("a row is out of range");
       // The rows are in random order, so a count is faster than a search that must branch.
@@ -78,24 +81,35 @@ class Joiner {
     const npy_intp* shape = PyArray_SHAPE(first);
     const ArrayType type(reinterpret_cast<PyObject*>(PyArray_DESCR(first)),
                          {shape + 1, shape + PyArray_NDIM(first)});
-    if (type.bytes && places_.size() > kMaxBatchBytes / type.bytes) fail("too many rows");
+    if (type.bytes && row_count_ > kMaxBatchBytes / type.bytes) fail("too many rows");
     starts_.clear();
     for (const nb::object& array : arrays) {
       starts_.push_back(bytes_of(array, counts_[starts_.size()] * type.bytes));
     }
-    ResultMemory memory = allocate_result(places_.size() * type.bytes);
-    with_copier(type.bytes, [&, starts = starts_.data(), bytes = type.bytes](auto copy) {
-      std::byte* out = memory.get();
+    ResultMemory memory = allocate_result(row_count_ * type.bytes);
+    rows_ ? copy_chosen(type.bytes, memory.get()) : copy_all(type.bytes, memory.get());
+    const npy_intp leading[] = {static_cast<npy_intp>(row_count_)};
+    return wrap_array(std::move(memory), leading, type);
+  }
+
+  void copy_chosen(size_t bytes, std::byte* out) const {
+    with_copier(bytes, [&, starts = starts_.data()](auto copy) {
       for (const auto [part, row] : places_) {
         copy(out, starts[part] + row * bytes, bytes);
         out += bytes;
       }
     });
-    const npy_intp leading[] = {static_cast<npy_intp>(places_.size())};
-    return wrap_array(std::move(memory), leading, type);
   }
 
-  std::vector<int64_t> rows_;
+  void copy_all(size_t bytes, std::byte* out) const {
+    for (const std::byte* start : starts_) prefetch(start);
+    for (size_t part = 0; part < starts_.size(); ++part) {
+      out = std::copy_n(starts_[part], counts_[part] * bytes, out);
+    }
+  }
+
+  std::optional<std::vector<int64_t>> rows_;
+  size_t row_count_ = 0;
   std::vector<size_t> counts_;
   std::vector<Place> places_;  // of each row of the result
   std::vector<const std::byte*> starts_;
@@ -104,7 +118,8 @@ class Joiner {
 // None unless every leaf is a plain array of numbers.
 nb::object join_rows(const std::vector<nb::object>& parts, nb::handle rows) {
   if (parts.empty()) fail("expected some batches");
-  const nb::object joined = Joiner(read_integers(rows)).join(parts, 0);
+  Joiner joiner(rows.is_none() ? std::nullopt : std::optional(read_integers(rows)));
+  const nb::object joined = joiner.join(parts, 0);
   return joined.is_valid() ? joined : nb::none();
 }
 
@@ -158,7 +173,7 @@ bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
 }  // namespace
 
 void bind_mixing(nb::module_& module) {
-  module.def("join_rows", join_rows);
+  module.def("join_rows", join_rows, nb::arg("parts"), nb::arg("rows").none());
   module.def("random_order", random_order);
   module.def("scale_ids", scale_ids);
   module.def("copy_rows", copy_rows);

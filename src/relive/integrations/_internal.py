@@ -15,6 +15,7 @@ from relive._checkpoint.loading import Loader
 from relive._checkpoint.reading import opened
 from relive._core.copying import read_stored
 from relive._core.footprint import index_bytes
+from relive._core.outputs import Output, OutputKind, RowSet
 from relive._core.row_format import RowFormat
 from relive._schema.fields import convert_step, match_fields
 from relive._schema.items import is_text, to_texts
@@ -29,6 +30,7 @@ __all__ = [
     "bytes_when_full",
     "convert_step",
     "count_drawable",
+    "draw_goal_ids",
     "is_text",
     "match_fields",
     "options_of",
@@ -99,6 +101,17 @@ def steps_as_added(buffer: Buffer, ids: Array) -> tuple[dict[str, Any], Array | 
 def count_drawable(buffer: Buffer, needs_next_obs: bool, episodes: bool) -> int:
     storage = buffer._core.if_built()
     return storage.store.count_drawable(needs_next_obs, episodes) if storage else 0
+
+
+def draw_goal_ids(buffer: Buffer, ids: Array, strategy: str) -> Array:
+    """For each step, the one whose outcome `Hindsight` would take as its goal."""
+    rule = _kernel.GoalRule(_kernel.GoalStrategy[strategy], 1)
+    goals: Array = buffer._core.require().reader(_goal_ids)(ids, 1, 0.0, 0.0, rule)
+    return goals
+
+
+def _goal_ids(storage: object) -> Output:
+    return Output(RowSet.GOAL, OutputKind.ID)
 
 
 def wait_for_saves(buffer: Buffer) -> None:

@@ -6,18 +6,16 @@ Release 0.1 has pickles of two commits, 2353e20 and the later 6ed8fcf. They also
 An environment may have only one of the hosts, so each function imports its own adapter.
 """
 
-import tempfile
 from collections import deque
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-import relive
 from relive._migrations import State
-from relive._util.nests import leaves, map_leaves
-from relive.integrations._internal import options_of
+from relive._util.nests import leaves
 
 
 def agilerl_buffer(state: State) -> State:
@@ -70,29 +68,52 @@ def agilerl_watcher(state: State) -> State:
 
 
 def ding_buffer(state: State) -> State:
-    """Commit 2353e20 had a column for every value. Its `state_dict` gave this state too."""
-    from relive.integrations.ding.columns import Form, columns_of
+    """Release 0.1 kept the steps in a `Buffer`, and gave out copies whatever `deepcopy` said.
 
-    if options_of(state["_buffer"])["check_collection"]:  # both commits lacked the option
-        with tempfile.TemporaryDirectory() as folder:
-            state["_buffer"].save(path := Path(folder, "steps"))
-            state = state | {"_buffer": relive.Buffer.load(path, check_collection=False)}
-    if "_loose" in state:
+    Its `save_data` wrote this state too, as did `state_dict` at commit 2353e20.
+    """
+    from relive.integrations.ding.columns import pack
+
+    if "_bounds" not in state:
         return state
-    state = state | {"_loose": [None] * (len(state["_bounds"]) - 1), "_form": None}
-    if kinds := state.pop("_kinds"):
-        first = state["_buffer"].get(state["_bounds"][0])
-        blank = map_leaves(np.zeros_like, columns_of(first))
-        state["_form"] = Form(kinds, blank, is_paired=type(first.obs) is not tuple)
-    return state
+    episodes = [pack(steps) or steps for steps in _ding_episodes(state)]
+    old = "_buffer", "_bounds", "_loose", "_form", "_kinds", "push_count", "replay_buffer_size"
+    return {name: state[name] for name in state if name not in old} | {
+        "_episodes": episodes,
+        "_push_count": state["push_count"],
+        "_replay_buffer_size": state.get("replay_buffer_size"),
+        "_deepcopy": True,
+    }
+
+
+def _ding_episodes(state: State) -> Iterator[list[Any]]:
+    """Commit 6ed8fcf kept the values that fit no column apart, and 2353e20 had none such."""
+    from relive.integrations.ding.columns import unstack
+
+    for number, (first, end) in enumerate(pairwise(state["_bounds"])):
+        batch = state["_buffer"].get(np.arange(first, end))
+        paired = {} if type(batch.obs) is tuple else {"obs": batch.obs, "next_obs": batch.next_obs}
+        kinds = state["_kinds"] if "_kinds" in state else state["_form"].kinds
+        steps = unstack(kinds, paired | batch["rest"], end - first)
+        if loose := "_loose" in state and state["_loose"][number]:
+            blank_keys, others = loose
+            for step, rest in zip(steps, others, strict=True):
+                for key in blank_keys - rest.keys():
+                    del step[key]
+                step.update(rest)
+        yield steps
 
 
 def ding_her_model(state: State) -> State:
-    """Commit 2353e20 had a lambda for a reward, with which the model can't be pickled again."""
-    from relive.integrations.ding.hindsight import _any_reward
-
-    strategy = state["_hindsight"].strategy
-    return state | {"_hindsight": relive.Hindsight(_any_reward, strategy=strategy, ratio=1)}
+    """Release 0.1 had names of its own for the settings."""
+    if "_hindsight" not in state:
+        return state
+    state = dict(state)
+    state["_her_strategy"] = state.pop("_hindsight").strategy
+    state["_her_replay_k"], state["_cuda"] = state.pop("_copies"), state["_device"] == "cuda"
+    for name in ("episode_size", "sample_per_episode"):
+        state[f"_{name}"] = state.pop(name)
+    return state
 
 
 def sb3_buffer(state: State) -> State:

@@ -31,6 +31,8 @@ class Wanted(NamedTuple):
 
     def bytes_per_step(self, field_bytes: Mapping[str, int]) -> int:
         """The least that a row takes. It leaves out the fields that are named by their leaves."""
+        if self.fields is None and not self.offsets:
+            return sum(field_bytes.values())
         widths = {key: len(values) for key, values in self.offsets}
         by_leaves = {field_of(key) for key in (*(self.fields or ()), *widths) if "/" in key}
         whole = (name for name in field_bytes.keys() - by_leaves if self.fetches(name))

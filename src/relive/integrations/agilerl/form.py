@@ -1,6 +1,6 @@
 """Where each key of an AgileRL transition lies in a relive step, and in which dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,12 +30,14 @@ class Form:
         rounded: The paths of the floating observations, which are stored as the buffer's dtype.
         bits: The paths in `rounded` that are stored as uint16, since NumPy lacks bfloat16.
         wide_reward: Whether `rest` has the reward too, since relive's own is float32.
+        inner_axes: The transition's `batch_size` after its rows, such as a sequence's length.
     """
 
     keys: dict[str, str]
     rounded: frozenset[Path] = frozenset()
     bits: frozenset[Path] = frozenset()
     wide_reward: bool = False
+    inner_axes: tuple[int, ...] = ()
 
     @classmethod
     def of_steps(cls, step: Step, dtype: torch.dtype) -> "Form":
@@ -112,8 +114,8 @@ class Form:
     ) -> Any:
         """Builds AgileRL's batch. As in its own buffers, a value with one axis becomes a column."""
         tensors = self._tensors(step, dtype, ())
-        if not (on_cpu and device in ("cpu", CPU)):
-            return TensorDict(tensors, [rows], device=device)
+        if self.inner_axes or not (on_cpu and device in ("cpu", CPU)):
+            return TensorDict(tensors, [rows, *self.inner_axes], device=device)
         # The constructor's checks take as long as a draw, and these tensors are known to pass.
         return TensorDict._new_unsafe(tensors, torch.Size((rows,)), CPU)
 
@@ -135,10 +137,26 @@ class Form:
         return tensors
 
 
+def as_collection(data: Any) -> Any:
+    """A TensorDict or a `Transition` as it is, or a dict of tensors or arrays as a TensorDict."""
+    if is_tensor_collection(data):
+        return data
+    if not isinstance(data, Mapping):
+        raise TypeError(f"expected a TensorDict, a Transition or a dict, got {type(data).__name__}")
+    return TensorDict(dict(data)).auto_batch_size_(1)
+
+
+def with_keys(samples: Any, **tensors: torch.Tensor) -> Any:
+    """Adds tensors that have a value for each row, and so lack any further axis of the batch."""
+    if samples.batch_dims > 1:
+        samples.batch_size = samples.batch_size[:1]
+    for key, tensor in tensors.items():
+        samples[key] = tensor
+    return samples
+
+
 def step_of(data: Any) -> tuple[Step, int]:
     """The tensors of a TensorDict or a `Transition`, and their number of rows."""
-    if not is_tensor_collection(data):
-        raise TypeError(f"expected a TensorDict or a Transition, got {type(data).__name__}")
     step = _tensors_of(data)
     first = next(leaves(step), None)
     if first is None or not first.ndim:

@@ -15,7 +15,7 @@ import relive
 from relive._util.casting import Array
 from relive._util.nests import leaves, map_leaves
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations.agilerl.form import Form, Step
+from relive.integrations.agilerl.form import Form, Step, with_keys
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
@@ -75,13 +75,17 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
     def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
         with LOCK:
             self._stored()
-            slots = self._rng.choice(len(self), self._rows_for(batch_size), replace=False)
-            samples = self.sample_from_indices(slots)
-            return samples.set("idxs", torch.from_numpy(slots)) if return_idx else samples
+            rows = self._rows_for(batch_size)
+            if "_sample_indices" in self._overrides:
+                slots = torch.as_tensor(self._sample_indices(rows))
+            else:
+                slots = torch.from_numpy(self._rng.choice(len(self), rows, replace=False))
+            samples = self._rows_at(slots)
+            return with_keys(samples, idxs=slots) if return_idx else samples
 
-    def sample_from_indices(self, idxs: Any) -> Any:
+    def _rows_at(self, slots: Any) -> Any:
         with LOCK:
-            batch = self._stored().get(self._ids_in(idxs), n_step=self.n_step, gamma=self.gamma)
+            batch = self._stored().get(self._ids_in(slots), n_step=self.n_step, gamma=self.gamma)
             done = _dones_by_length(self.n_step, float(self.gamma)).take(batch.steps)
             done[batch.terminated] = 1
             return self._transitions(batch, done)
@@ -107,7 +111,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
         self._window: deque[tuple[Step, int]] = deque()
 
     def _form_of(self, step: Step) -> Form:
-        return Form.of_windows(step, self.dtype, self.reward_key, self.done_key, self.ns_key)
+        return Form.of_windows(step, self._float_dtype, self.reward_key, self.done_key, self.ns_key)
 
     def _capacity_for(self, envs: int) -> int:
         # This buffer runs ahead of the one-step buffer, whose oldest steps it must still hold.
@@ -127,7 +131,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
     def _one_step(self, step: Step, rows: int) -> Any:
         form = self._form or Form({})
         on_cpu = all(getattr(values, "is_cpu", True) for values in leaves(step))
-        return form.to_tensordict(step, rows, self.dtype, self.device, on_cpu)
+        return form.to_tensordict(step, rows, self._float_dtype, self.device, on_cpu)
 
 
 class LastTransitions(Sequence[Any]):

@@ -9,6 +9,7 @@ from agilerl.components import replay_buffer as stock
 import relive
 from relive._util.casting import Array, to_floats
 from relive.integrations._drawers import LOCK, next_seed
+from relive.integrations.agilerl.form import with_keys
 from relive.integrations.agilerl.trees import FLOOR, MinTree, SumTree
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
@@ -41,23 +42,35 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
         with LOCK:
             self._release(self._write(data, priority=self.max_priority)[1])
 
-    def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
-        if not isinstance(return_idx, bool):
-            raise TypeError(f"return_idx must be a bool, got {return_idx}: pass beta by keyword")
+    def sample(
+        self, batch_size: int, return_idx: bool | float = False, *, beta: float = 0.4
+    ) -> Any:
+        """Always gives `weights` and `idxs`. A number as the second argument is `beta`."""
+        if not isinstance(return_idx, bool | np.bool_ | None):
+            if beta != 0.4:
+                raise TypeError(f"beta was given twice, as {return_idx} and as {beta}")
+            beta = return_idx
         with LOCK:
-            batch = self._stored().sample(batch_size, beta=beta)
+            buffer, overrides = self._stored(), self._overrides
+            if "_sample_proportional" in overrides:
+                batch = buffer.get(self._ids_in(self._sample_proportional(batch_size)))
+            else:
+                batch = buffer.sample(batch_size, beta=beta)
             slots = batch.id % self.max_size
+            weights = torch.from_numpy(batch.weight)
+            if "_sample_proportional" in overrides or "_calculate_weights" in overrides:
+                weights = self._calculate_weights(torch.from_numpy(slots), beta)
             self._drawn[slots] = batch.id
-            samples = self._transitions(batch)
-            samples["weights"] = torch.from_numpy(batch.weight).to(self.dtype)
-            samples["idxs"] = torch.from_numpy(slots[:, None])
-            return samples
+            weights, idxs = weights.to(self._float_dtype), torch.from_numpy(slots[:, None])
+            return with_keys(self._transitions(batch), weights=weights, idxs=idxs)
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:
         with LOCK:
             ids, priorities = self._ids_in(indices), to_floats("priorities", priorities).reshape(-1)
             if not ids.size:
                 return
+            if priorities.size == 1:
+                priorities = priorities.repeat(ids.size)
             drawn = self._drawn[slots := ids % self.max_size]
             self.buffer.update_priorities(np.where(drawn < 0, ids, drawn), priorities)
             self._drawn[slots] = -1
@@ -76,6 +89,19 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
     @property
     def tree_ptr(self) -> int:
         return self._cursor
+
+    # AgileRL's own versions of the next two would build its whole trees at each call.
+
+    def _sample_proportional(self, batch_size: int) -> torch.Tensor:
+        return torch.from_numpy(self._stored().sample(batch_size, fields=()).id % self.max_size)
+
+    def _calculate_weights(self, indices: Any, beta: float) -> torch.Tensor:
+        """(P / P_min)^-beta for each index, where P is its chance of being drawn."""
+        buffer = self._stored()
+        any_row = buffer.sample(1, beta=1, fields=())
+        least = any_row.weight * any_row.probability
+        chances = buffer.get(self._ids_in(indices), fields=()).probability
+        return torch.from_numpy(np.minimum(least / chances, 1) ** np.float32(beta)).to(self.device)
 
     def _forget(self) -> None:
         super()._forget()

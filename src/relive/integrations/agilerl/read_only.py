@@ -1,6 +1,7 @@
 """Read-only copies of stored data. A write to a copy would be lost, so it raises."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,41 @@ class ReadOnlyTensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
+
+
+class LazyStorage:
+    """Stands for AgileRL's `_storage`, from which a subclass's `sample` takes a few rows.
+
+    Indices of stored rows read only those. Any other use builds all `max_size` rows, read-only.
+    """
+
+    def __init__(self, memory: Any) -> None:
+        self._memory = memory
+
+    @cached_property
+    def _whole(self) -> Any:
+        rows = self._memory.storage
+        blank = rows.new_zeros(self._memory.max_size - len(rows), *rows.batch_size[1:])
+        return read_only(torch.cat([rows, blank]))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, torch.Tensor | np.ndarray):
+            slots = torch.as_tensor(index)
+            is_plain = slots.ndim == 1 and slots.dtype in (torch.int32, torch.int64)
+            if is_plain and ((slots >= 0) & (slots < len(self._memory))).all():
+                return self._memory._rows_at(slots)
+        return self._whole[index]
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self._whole[index] = values  # raises, since that is read-only
+
+    def __len__(self) -> int:
+        return int(self._memory.max_size)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
 
 
 def read_only(data: Any) -> Any:

@@ -1,5 +1,6 @@
 """AgileRL's plain buffer, and the base of its n-step and prioritized buffers."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +15,20 @@ from relive._util.nests import map_leaves
 from relive.integrations import _migrations
 from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations.agilerl.form import CPU, Form, Step, step_of
-from relive.integrations.agilerl.read_only import read_only
+from relive.integrations._overrides import find_overrides
+from relive.integrations.agilerl.form import CPU, Form, Step, as_collection, step_of, with_keys
+from relive.integrations.agilerl.read_only import LazyStorage, read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher, refuse_unwatched_loop
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_HOOKS = (
+    *("add", "sample", "sample_from_indices", "update_priorities", "clear", "_normalize_dims"),
+    *("_sample_indices", "_sample_proportional", "_calculate_weights"),
+)
+_REFUSED_HOOKS = {
+    "_init": "It allocates no TensorDict. To act at the first add, override add",
+    "_get_n_step_info": "It builds windows at the draw, so override sample_from_indices",
+}
 
 
 class Setting:
@@ -40,8 +52,9 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     """Draws uniformly and without replacement. `sample` gives fewer rows if it holds fewer.
 
     A transition may have any keys, and the first one settles them. Floats come back as `dtype`,
-    and floating observations are also stored as that. The steps stay in the host's memory, and each
-    batch goes to `device`. The first add takes the seed from torch's generator.
+    or as float32 if that isn't a floating type, and floating observations are also stored so. The
+    steps stay in the host's memory, and each batch goes to `device`. The first add takes the seed
+    from torch's generator.
 
     Attributes:
         check_collection: Whether an add is refused where it would store wrong rows: from AgileRL's
@@ -53,6 +66,11 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     _form: Any
     max_size = Setting()
     check_collection = Setting()
+    _overrides: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._overrides = find_overrides(cls, _HOOKS, _REFUSED_HOOKS)
 
     # AgileRL's constructors aren't called, since the prioritized one would allocate its trees.
     def __init__(
@@ -63,8 +81,10 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         *,
         check_collection: bool = True,
     ) -> None:
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            raise ValueError(f"dtype must be a floating type, got {dtype}")
+        if not isinstance(dtype, torch.dtype) or (dtype.is_floating_point and dtype not in _FLOATS):
+            raise ValueError(
+                f"dtype must be a torch dtype, and a float of 16 bits or more: {dtype}"
+            )
         self.max_size, self.device, self.dtype = relive.Buffer(max_size).capacity, device, dtype
         self.check_collection = arguments.boolean("check_collection", check_collection)
         self.counter = 0
@@ -92,15 +112,17 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     def sample(self, batch_size: int, return_idx: bool = False, *, beta: float = 0.4) -> Any:
         with LOCK:
             buffer, rows = self._stored(), self._rows_for(batch_size)
-            batch = buffer.sample(rows) if rows else buffer.get([])
+            if "_sample_indices" in self._overrides:
+                batch = buffer.get(self._ids_in(self._sample_indices(rows)))
+            else:
+                batch = buffer.sample(rows) if rows else buffer.get([])
             samples = self._transitions(batch)
             if return_idx:
-                samples["idxs"] = torch.from_numpy(batch.id % self.max_size)
+                return with_keys(samples, idxs=torch.from_numpy(batch.id % self.max_size))
             return samples
 
     def sample_from_indices(self, idxs: Any) -> Any:
-        with LOCK:
-            return self._transitions(self._stored().get(self._ids_in(idxs)))
+        return self._rows_at(idxs)
 
     def __len__(self) -> int:
         size: int = min(self._released, self.max_size)
@@ -118,7 +140,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     def storage(self) -> Any:
         """A read-only copy of the `size` stored rows, in the order of their indices."""
         with LOCK:
-            return read_only(self.sample_from_indices(np.arange(len(self)))) if len(self) else None
+            return read_only(self._rows_at(np.arange(len(self)))) if len(self) else None
 
     # AgileRL's own names for its ring, which subclasses and inherited methods read.
 
@@ -132,13 +154,15 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def _storage(self) -> Any:
-        if (rows := self.storage) is None:
-            return None
-        return read_only(torch.cat([rows, rows.new_zeros(self.max_size - len(rows))]))
+        return LazyStorage(self) if len(self) else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_migrations.agilerl_buffer(state))
         adopt_everywhere(self)
+
+    @property
+    def _float_dtype(self) -> torch.dtype:
+        return self.dtype if self.dtype.is_floating_point else torch.float32
 
     def _forget(self) -> None:
         self.buffer = self._form = None
@@ -147,7 +171,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
     # Writing
 
     def _form_of(self, step: Step) -> Form:
-        return Form.of_steps(step, self.dtype)
+        return Form.of_steps(step, self._float_dtype)
 
     def _create(self, envs: int) -> relive.Buffer:
         sampler = relive.Uniform(replace=False)
@@ -164,6 +188,9 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     def _write(self, data: Any, **options: Any) -> tuple[Step, int]:
         """Stores a transition but for its reset steps. Returns the rows kept, and their number."""
+        data = as_collection(data)
+        if "_normalize_dims" in self._overrides:
+            data = self._normalize_dims(data.clone(False), data.shape[0])
         step, envs = step_of(data)
         rows, streams, truncated = envs, None, None
         if watched := self._watched:
@@ -180,8 +207,8 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         elif self.check_collection:
             refuse_unwatched_loop(self)
 
-        form = self._form or self._form_of(step)
-        step = form.narrowed(step, self.dtype)
+        form = self._form or replace(self._form_of(step), inner_axes=tuple(data.batch_size[1:]))
+        step = form.narrowed(step, self._float_dtype)
         if self.buffer is None:
             # A trial, so that a refusal settles nothing and takes no seed.
             trial = relive.Buffer(1, sampler=relive.Prioritized(), check_collection=False)
@@ -203,6 +230,10 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         buffer: relive.Buffer = self.buffer
         return buffer
 
+    def _rows_at(self, slots: Any) -> Any:
+        with LOCK:
+            return self._transitions(self._stored().get(self._ids_in(slots)))
+
     def _rows_for(self, batch_size: int) -> int:
         return min(arguments.integer("batch_size", batch_size, least=0), len(self))
 
@@ -221,4 +252,4 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
         step = self._form.read(batch, done)
         if self.device not in ("cpu", CPU):
             step = dict(relive.Batch(step).to_torch(self.device))
-        return self._form.to_tensordict(step, batch.size, self.dtype, self.device)
+        return self._form.to_tensordict(step, batch.size, self._float_dtype, self.device)

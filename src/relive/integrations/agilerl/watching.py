@@ -27,7 +27,8 @@ def refuse_unwatched_loop(memory: object) -> None:
     if frame.f_locals.get(name) is memory:
         raise SchemaError(
             "AgileRL's loop would store steps that only reset an env as experience, and doesn't "
-            f"pass on truncations. Train on env = {name}.watch(env). To store such steps all the "
+            f"pass on truncations. Train on env = {name}.watch(env), or with a LocalTrainer set "
+            f"trainer.env = trainer.{name}.watch(trainer.env). To store such steps all the "
             "same, build the buffers with check_collection=False"
         )
 

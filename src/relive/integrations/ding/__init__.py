@@ -1,4 +1,4 @@
-"""DI-engine's episode buffer and hindsight model, over relive buffers."""
+"""DI-engine's episode buffer and hindsight model."""
 
 from relive.errors import needs
 

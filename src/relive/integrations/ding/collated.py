@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,12 @@ import torch
 import treetensor.torch as ttorch  # type: ignore[import-not-found]
 from treevalue.tree.common import create_storage  # type: ignore[import-not-found]
 
+from relive._kernel import join_rows
 from relive._util.nests import leaves, map_leaves
-from relive.integrations.ding.columns import Columns, Kind
+from relive.integrations.ding.columns import Columns, Kind, pack
+from relive.integrations.ding.hindsight import HerRewardModel, relabelled
+
+_PARTS = attrgetter("form", "columns", "length")
 
 
 class Collated(ttorch.Tensor):  # type: ignore[misc]
@@ -58,19 +63,42 @@ def _rows_of(columns: dict[str, Any]) -> range:
     return range(next(leaves(columns)).shape[0])
 
 
-def can_collate(kinds: dict[str, Kind], blank: Columns) -> bool:
-    """Whether `default_collate` makes a tensor of each column. It makes lists of some kinds."""
-    for key, kind in kinds.items():
-        if key.startswith("collate_ignore"):
-            return False
-        if type(kind) is dict and not can_collate(kind, blank[key]):
-            return False
-        if type(kind) is str and kind == "python" and blank[key].ndim > 1:
-            return False
-    return bool(kinds)
+def collate(episodes: list[Any], her_model: Any) -> Collated | None:
+    """Joins the episodes' steps, or those that `her_model.estimate` would give for them.
+
+    Each episode is a `Packed` or a list of steps.
+    Returns None, and draws no goal, if the result would differ from the learner's own collation.
+    """
+    if list in map(type, episodes):  # those that `sample` has given out may have changed
+        episodes = list(map(pack, episodes))
+        if None in episodes:
+            return None
+    forms, parts, counts = zip(*map(_PARTS, episodes), strict=True)
+    if forms.count(form := forms[0]) < len(forms) or _has_lists(form.kinds):
+        return None
+    if her_model is None:
+        return _as_tree(form.kinds, join_rows(parts, None))
+    if not (isinstance(her_model, HerRewardModel) and her_model._can_relabel_columns(form)):
+        return None
+    lengths = np.array(counts)
+    which, steps, goals = her_model._choose_steps(lengths)
+    starts = (lengths.cumsum() - lengths)[which]
+    goal_obs = join_rows([part["next_obs"] for part in parts], starts + goals)
+    columns = join_rows(parts, starts + steps)
+    new = relabelled(columns["obs"], columns["next_obs"], goal_obs)
+    columns["obs"], columns["next_obs"], columns["reward"] = new
+    return _as_tree(form.kinds | {"reward": torch.float32}, columns)
 
 
-def collate(kinds: dict[str, Kind], columns: Columns) -> Collated:
+def _has_lists(kinds: dict[str, Kind]) -> bool:
+    """Whether `default_collate` leaves the values of some key as a list."""
+    return any(
+        key.startswith("collate_ignore") or (type(kind) is dict and _has_lists(kind))
+        for key, kind in kinds.items()
+    )
+
+
+def _as_tree(kinds: dict[str, Kind], columns: Columns) -> Collated:
     """What `default_preprocess_learn` gets from `default_collate` for these steps."""
     # With a discrete action, DI-engine drops the last axis of each value of shape (1,).
     kind, action = kinds.get("action"), columns.get("action")

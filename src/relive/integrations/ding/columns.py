@@ -1,123 +1,123 @@
-"""Turns DI-engine's steps, which are dicts, into a column for each key, and back."""
+"""Packs an episode, which is a list of dicts, into an array for each key, and unpacks it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from easydict import EasyDict  # type: ignore[import-not-found]
+from treevalue import TreeValue, clone  # type: ignore[import-not-found]
 
-import relive
+from relive import SchemaError
+from relive._kernel import copy_dicts, stack_values
 from relive._util.casting import Array
 from relive._util.nests import map_leaves
 
-Step: TypeAlias = dict[str, Any]
+Step: TypeAlias = Any  # a dict, or a tree of tensors
 Episode: TypeAlias = list[Step]
 Columns: TypeAlias = dict[str, Any]  # nested arrays, with a row for each step
 
 # What a column's rows are given back as: a torch dtype, "numpy", "python" or a dict of kinds.
 Kind: TypeAlias = Any
 
-_PYTHON_TYPES = {"?": bool, "l": int, "q": int, "d": float}
-_DTYPE = attrgetter("dtype")
+_LARGE_OBSERVATION = 1024  # bytes
+_IMMUTABLE = frozenset({bool, int, float, str})
 
 
 @dataclass(frozen=True)
 class Form:
-    """A buffer's columns, as its first step settles them.
+    """What packed episodes must have in common to be joined. Pickles name this class."""
 
-    Attributes:
-        kinds: The kind of each key that has a column.
-        blank: One row of zeros in those columns.
-        is_paired: Whether `obs` and `next_obs` are alike, and so can go into relive's own fields.
-    """
-
+    step_type: type
     kinds: dict[str, Kind]
-    blank: Columns
-    is_paired: bool
-
-    @classmethod
-    def of(cls, step: Step) -> "Form":
-        kinds, blank = _kinds_and_blanks(step)
-        outlines = map_leaves(lambda row: [row.shape, str(row.dtype)], blank)
-        return cls(kinds, blank, "obs" in blank and outlines["obs"] == outlines.get("next_obs"))
+    rows: dict[str, Any]  # the dtype and shape of a row of each column
 
 
-def _kinds_and_blanks(step: Step) -> tuple[dict[str, Kind], Columns]:
-    found = {
-        key: pair
-        for key, value in step.items()
-        if type(key) is str and (pair := _kind_and_blank(value))
-    }
-    return {k: kind for k, (kind, _) in found.items()}, {k: row for k, (_, row) in found.items()}
+@dataclass(frozen=True, eq=False, slots=True)
+class Packed(Sequence[Step]):
+    """An episode as arrays. The steps that it gives are copies. Pickles name this class."""
+
+    form: Form
+    columns: Columns
+    length: int
+
+    def steps(self) -> Episode:
+        steps = unstack(self.form.kinds, map_leaves(np.copy, self.columns), self.length)
+        return steps if self.form.step_type is dict else list(map(self.form.step_type, steps))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.steps()[index]
 
 
-def _kind_and_blank(value: Any) -> tuple[Kind, Any] | None:
-    if type(value) is dict:
-        kinds, blank = _kinds_and_blanks(value)
-        return (kinds, blank) if value and len(kinds) == len(value) else None
+def pack(episode: Episode | Packed, usual: Form | None = None) -> Packed | None:
+    """Returns None unless the steps can be rebuilt from arrays, in every type, dtype and shape.
+
+    A form that equals `usual` becomes that object, so that it takes no memory and compares quickly.
+    """
+    if not isinstance(episode, list):
+        return episode
+    step_type = type(episode[0])
+    if step_type not in (dict, EasyDict) or not (stacked := _stack(episode, step_type)):
+        return None
+    kinds, rows, columns = stacked
+    if "obs" in rows and rows["obs"] == rows.get("next_obs"):
+        columns["obs"], columns["next_obs"] = _stored_once(columns["obs"], columns["next_obs"])
+    form = Form(step_type, kinds, rows)
+    return Packed(usual if usual and form == usual else form, columns, len(episode))
+
+
+def _stack(dicts: list[Any], kind_of_dict: type) -> tuple[Any, Any, Columns] | None:
+    """The kinds, the rows' dtypes and shapes, and the columns of dicts that are all alike."""
+    first = dicts[0]
+    if set(map(type, dicts)) != {kind_of_dict} or set(map(len, dicts)) != {len(first)}:
+        return None
+    kinds: dict[str, Kind] = {}
+    rows: dict[str, Any] = {}
+    columns: Columns = {}
+    for key, value in first.items():
+        if type(key) is not str:
+            return None
+        if type(value) is dict:
+            if not (stacked := _stack([one.get(key) for one in dicts], dict)):
+                return None
+            kinds[key], rows[key], columns[key] = stacked
+        elif (kind := _kind_of(value)) and (column := stack_values(dicts, key)) is not None:
+            kinds[key], rows[key], columns[key] = kind, (column.dtype, column.shape[1:]), column
+        else:
+            return None
+    return (kinds, rows, columns) if columns else None
+
+
+def _kind_of(value: Any) -> Kind | None:
     if type(value) is torch.Tensor:
-        if value.layout is not torch.strided or value.is_complex():
-            return None
-        return value.dtype, torch.zeros((1, *value.shape), dtype=value.dtype, device="cpu")
+        return value.dtype
     if type(value) in (bool, int, float):
-        return "python", np.zeros(1, np.int64 if type(value) is int else type(value))
-    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim):
-        is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
-        return ("numpy", np.zeros((1, *value.shape), value.dtype)) if is_number else None
-    return None
+        return "python"
+    is_numpy = isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim)
+    return "numpy" if is_numpy else None
 
 
-def stack(
-    steps: Sequence[Step], kinds: dict[str, Kind], blank: Columns
-) -> tuple[Columns, frozenset[str]]:
-    """Builds the columns. Also returns the keys whose values don't fit, which get zeros."""
-    columns = {key: _stack(steps, key, kind, blank[key]) for key, kind in kinds.items()}
-    unfit = frozenset(key for key, column in columns.items() if column is None)
-    return columns | {key: _zeros(blank[key], len(steps)) for key in unfit}, unfit
-
-
-def _stack(steps: Sequence[Step], key: str, kind: Kind, blank: Any) -> Any:
-    try:
-        values = list(map(itemgetter(key), steps))
-    except KeyError:
-        return None
-    types = set(map(type, values))
-    if type(kind) is dict:
-        if types != {dict} or set(map(len, values)) != {len(kind)}:
-            return None
-        columns, unfit = stack(values, kind, blank)
-        return None if unfit else columns
-    if kind == "python":
-        if types != {_PYTHON_TYPES.get(blank.dtype.char)} or blank.ndim > 1:
-            return None
-        try:
-            return np.array(values, blank.dtype)
-        except OverflowError:
-            return None
-    if kind == "numpy":
-        usual, dtype = np.ndarray if blank.ndim > 1 else blank.dtype.type, blank.dtype
-    else:
-        usual, dtype = torch.Tensor, kind
-    if types != {usual} or set(map(_DTYPE, values)) != {dtype}:
-        return None
-    try:
-        column = np.array(values) if kind == "numpy" else torch.stack(values)
-    except (RuntimeError, ValueError) as error:
-        raise relive.SchemaError(
-            f"{key}: expected the same form in every step ({error})"
-        ) from error
-    # In a column of scalars, relive would accept values of shape (1,), and drop that axis.
-    return None if blank.ndim == 1 < column.ndim else column
-
-
-def _zeros(blank: Any, rows: int) -> Any:
-    return map_leaves(lambda row: row[[0] * rows], blank)
+def _stored_once(obs: Any, next_obs: Any) -> tuple[Any, Any]:
+    """The two columns, as views of one array where they are large and each leads to the next."""
+    if type(obs) is dict:
+        pairs = {key: _stored_once(obs[key], next_obs[key]) for key in obs}
+        return {key: pairs[key][0] for key in obs}, {key: pairs[key][1] for key in obs}
+    if obs.nbytes < _LARGE_OBSERVATION * len(obs) or obs[1:].tobytes() != next_obs[:-1].tobytes():
+        return obs, next_obs
+    both = np.concatenate([obs, next_obs[-1:]])
+    return both[:-1], both[1:]
 
 
 def unstack(kind: Kind, column: Any, rows: int) -> list[Any]:
+    """The rows as values of this kind, which share the column's memory."""
     if type(kind) is dict:
         children = [unstack(child, column[key], rows) for key, child in kind.items()]
         values = zip(*children, strict=True) if children else [()] * rows
@@ -126,32 +126,51 @@ def unstack(kind: Kind, column: Any, rows: int) -> list[Any]:
         return list(column.tolist())
     if kind == "numpy":
         return list(column)
-    # Not views of one tensor: a pickle or a deep copy of a view takes all its memory along.
-    arrays = column if column.ndim > 1 else [column[row, ...] for row in range(rows)]
-    tensors = list(map(torch.from_numpy, arrays))
-    return tensors if not rows or tensors[0].dtype == kind else [t.to(kind) for t in tensors]
+    return as_tensors(column, kind)
 
 
-def add_columns(buffer: relive.Buffer, columns: Columns, is_last: Array, is_paired: bool) -> None:
-    # Only the observations have a meaning to relive here: it stores large ones once.
-    rest = dict(columns)
-    obs, next_obs = (rest.pop("obs"), rest.pop("next_obs")) if is_paired else ((), ())
-    zeros = np.zeros(len(is_last), np.float32)
-    buffer.extend(obs, (), zeros, next_obs, zeros != 0, is_last, rest=rest)
+def as_tensors(column: Array, dtype: torch.dtype) -> list[torch.Tensor]:
+    """The rows, but not as views of one tensor, whose pickle would take all its memory along."""
+    # An array's own iterator ends by raising an error, which takes as long as two rows.
+    tensors = [torch.from_numpy(column[row, ...]) for row in range(len(column))]
+    return [tensor.to(dtype) for tensor in tensors] if dtype is torch.bfloat16 else tensors
 
 
-def columns_of(batch: relive.Batch) -> Columns:
-    paired = {} if type(batch.obs) is tuple else {"obs": batch.obs, "next_obs": batch.next_obs}
-    return {**paired, **batch["rest"]}
+def with_new_steps(episode: Episode) -> Episode:
+    """New steps of the same types, which refer to the same values.
+
+    DI-engine's n-step processing assigns to the steps that it is given. If those were the stored
+    ones, each draw would make their rewards longer.
+
+    Raises:
+        SchemaError: A step is neither a dict nor a tree.
+    """
+    return copy_dicts(episode) or list(map(_new_step, episode))
+
+
+def _new_step(step: Step) -> Step:
+    if isinstance(step, TreeValue):
+        return clone(step)
+    if not isinstance(step, Mapping):
+        raise SchemaError(f"step: expected a dict, got {type(step).__name__}")
+    if type(step) is not EasyDict:
+        return copy.copy(step)
+    new = EasyDict.__new__(EasyDict)  # its constructor would convert each value again
+    dict.update(new, step)
+    vars(new).update(vars(step))
+    return new
 
 
 def copy_of(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    """As `copy.deepcopy`, but quicker for the usual values."""
+    if type(value) is torch.Tensor:
         return (value.detach() if value.requires_grad else value).clone()
-    if type(value) in (bool, int, float, str):
+    if type(value) in _IMMUTABLE:
         return value
     if type(value) is dict:
         return {key: copy_of(child) for key, child in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(copy_of, value))
+    if isinstance(value, TreeValue):  # whose deep copy would be of another type
+        return clone(value, copy_value=copy_of)
     return copy.deepcopy(value)

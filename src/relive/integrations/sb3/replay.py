@@ -345,11 +345,11 @@ class ReplayBuffer(FollowsModel, StockArrays):
             adopt_everywhere(self)
 
 
-class DictReplayBuffer(ReplayBuffer, stock.DictReplayBuffer):  # type: ignore[misc]
+class DictReplayBuffer(ReplayBuffer, stock.DictReplayBuffer):
     """`ReplayBuffer`, as an instance of SB3's `DictReplayBuffer`."""
 
 
-class NStepReplayBuffer(ReplayBuffer, stock.NStepReplayBuffer):
+class NStepReplayBuffer(ReplayBuffer, stock.NStepReplayBuffer):  # type: ignore[misc]
     """`ReplayBuffer` with SB3's defaults of 3 steps and, without a model, a gamma of 0.99.
 
     Its samples always have `discounts`.
