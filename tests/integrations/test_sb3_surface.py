@@ -321,9 +321,9 @@ def test_the_hindsight_arrays_equal_the_stock_ones(steps):
     names = [*ARRAYS, "infos", "ep_length", "_current_ep_start"]
     assert_same_contents(ours, theirs, names)
     if steps in (5, 23):  # the others leave no episode open
-        ours.truncate_last_trajectory()
-        with pytest.warns(UserWarning, match="^The last trajectory"):
-            theirs.truncate_last_trajectory()
+        for buffer in (ours, theirs):
+            with pytest.warns(UserWarning, match="^The last trajectory"):
+                buffer.truncate_last_trajectory()
     for buffer in (ours, theirs):
         buffer.truncate_last_trajectory()
         filled(buffer, [steps])

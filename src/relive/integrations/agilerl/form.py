@@ -119,6 +119,14 @@ class Form:
         # The constructor's checks take as long as a draw, and these tensors are known to pass.
         return TensorDict._new_unsafe(tensors, torch.Size((rows,)), CPU)
 
+    def with_keys(self, samples: Any, **tensors: torch.Tensor) -> Any:
+        """Adds tensors that have a value for each row, and so lack the batch's inner axes."""
+        if self.inner_axes:
+            samples.batch_size = samples.batch_size[:1]
+        for key, tensor in tensors.items():
+            samples.set(key, tensor)
+        return samples
+
     def _tensors(self, nest: Step, dtype: torch.dtype, path: Path) -> Step:
         tensors = {}
         for key, value in nest.items():
@@ -139,20 +147,11 @@ class Form:
 
 def as_collection(data: Any) -> Any:
     """A TensorDict or a `Transition` as it is, or a dict of tensors or arrays as a TensorDict."""
-    if is_tensor_collection(data):
+    if type(data) is TensorDict or is_tensor_collection(data):
         return data
     if not isinstance(data, Mapping):
         raise TypeError(f"expected a TensorDict, a Transition or a dict, got {type(data).__name__}")
     return TensorDict(dict(data)).auto_batch_size_(1)
-
-
-def with_keys(samples: Any, **tensors: torch.Tensor) -> Any:
-    """Adds tensors that have a value for each row, and so lack any further axis of the batch."""
-    if samples.batch_dims > 1:
-        samples.batch_size = samples.batch_size[:1]
-    for key, tensor in tensors.items():
-        samples[key] = tensor
-    return samples
 
 
 def step_of(data: Any) -> tuple[Step, int]:

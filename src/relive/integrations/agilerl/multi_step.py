@@ -15,7 +15,7 @@ import relive
 from relive._util.casting import Array
 from relive._util.nests import leaves, map_leaves
 from relive.integrations._drawers import LOCK, Drawer
-from relive.integrations.agilerl.form import Form, Step, with_keys
+from relive.integrations.agilerl.form import Form, Step
 from relive.integrations.agilerl.read_only import read_only
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
 
@@ -81,7 +81,7 @@ class MultiStepReplayBuffer(ReplayBuffer, Drawer, stock.MultiStepReplayBuffer): 
             else:
                 slots = torch.from_numpy(self._rng.choice(len(self), rows, replace=False))
             samples = self._rows_at(slots)
-            return with_keys(samples, idxs=slots) if return_idx else samples
+            return self._form.with_keys(samples, idxs=slots) if return_idx else samples
 
     def _rows_at(self, slots: Any) -> Any:
         with LOCK:

@@ -9,9 +9,10 @@ from agilerl.components import replay_buffer as stock
 import relive
 from relive._util.casting import Array, to_floats
 from relive.integrations._drawers import LOCK, next_seed
-from relive.integrations.agilerl.form import with_keys
 from relive.integrations.agilerl.trees import FLOOR, MinTree, SumTree
 from relive.integrations.agilerl.uniform import ReplayBuffer, Setting
+
+_FLAGS = bool, np.bool_, type(None)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # type: ignore[misc]
@@ -46,7 +47,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
         self, batch_size: int, return_idx: bool | float = False, *, beta: float = 0.4
     ) -> Any:
         """Always gives `weights` and `idxs`. A number as the second argument is `beta`."""
-        if not isinstance(return_idx, bool | np.bool_ | None):
+        if not isinstance(return_idx, _FLAGS):
             if beta != 0.4:
                 raise TypeError(f"beta was given twice, as {return_idx} and as {beta}")
             beta = return_idx
@@ -62,7 +63,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, stock.PrioritizedReplayBuffer):  # t
                 weights = self._calculate_weights(torch.from_numpy(slots), beta)
             self._drawn[slots] = batch.id
             weights, idxs = weights.to(self._float_dtype), torch.from_numpy(slots[:, None])
-            return with_keys(self._transitions(batch), weights=weights, idxs=idxs)
+            return self._form.with_keys(self._transitions(batch), weights=weights, idxs=idxs)
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:
         with LOCK:

@@ -16,7 +16,7 @@ from relive.integrations import _migrations
 from relive.integrations._adoption import adopt_everywhere
 from relive.integrations._drawers import LOCK, next_seed
 from relive.integrations._overrides import find_overrides
-from relive.integrations.agilerl.form import CPU, Form, Step, as_collection, step_of, with_keys
+from relive.integrations.agilerl.form import CPU, Form, Step, as_collection, step_of
 from relive.integrations.agilerl.read_only import LazyStorage, read_only
 from relive.integrations.agilerl.watching import LastStep, Watcher, refuse_unwatched_loop
 
@@ -118,7 +118,9 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
                 batch = buffer.sample(rows) if rows else buffer.get([])
             samples = self._transitions(batch)
             if return_idx:
-                return with_keys(samples, idxs=torch.from_numpy(batch.id % self.max_size))
+                return self._form.with_keys(
+                    samples, idxs=torch.from_numpy(batch.id % self.max_size)
+                )
             return samples
 
     def sample_from_indices(self, idxs: Any) -> Any:
@@ -162,7 +164,7 @@ class ReplayBuffer(stock.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def _float_dtype(self) -> torch.dtype:
-        return self.dtype if self.dtype.is_floating_point else torch.float32
+        return self.dtype if self.dtype in _FLOATS else torch.float32
 
     def _forget(self) -> None:
         self.buffer = self._form = None

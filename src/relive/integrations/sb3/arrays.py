@@ -146,16 +146,17 @@ class StockArrays(stock.ReplayBuffer):
         finally:
             self._is_lazy = was_lazy
 
-    def _cut_episodes(self) -> None:
-        """Ends each env's open episode. Its last step then reads as a time limit."""
+    def _cut_episodes(self) -> bool:
+        """Ends each env's open episode, as at a time limit. Returns whether any was open."""
         ended_before = self.buffer.stats().episodes
         self.buffer.end_episode()
         if self.buffer.stats().episodes == ended_before:
-            return
+            return False
         ids = self.buffer.ids()
         newest = self.buffer.get(ids[-self.n_envs :], n_step=2, gamma=1, fields=())
         cut = newest.id[(newest.steps == 1) & ~newest.terminated]
         self._cut_ids = tuple(np.intersect1d(ids, [*self._cut_ids, *cut]).tolist())
+        return True
 
     def _slots_of(self, ids: Array) -> Array:
         ages = self.buffer.stats().added - ids

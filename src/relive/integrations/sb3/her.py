@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
@@ -192,7 +193,14 @@ class HerReplayBuffer(DictReplayBuffer, sb3.HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         """Ends each env's open episode. Its last step then reads as a time limit."""
-        self._cut_episodes()
+        if (
+            self._cut_episodes()
+        ):  # it begins as SB3's own warning does, for which users have filters
+            warnings.warn(
+                "The last trajectory in the replay buffer will be truncated. To go on with its "
+                "episode, load the buffer with truncate_last_traj=False",
+                stacklevel=2,
+            )
 
     @derived
     def infos(self) -> Any:
