@@ -16,7 +16,7 @@ from relive._util.kinds import Device, Kind
 from relive._util.nests import Nest, leaves, map_leaves
 from relive._util.pytrees import register_node
 from relive._util.tensordicts import as_in_torchrl, with_string_keys
-from relive._util.transfer import download, upload
+from relive._util.transfer import download, upload, viewed_in_numpy
 from relive.errors import MissingKey, SchemaError, needs
 from relive.ragged import Ragged, on_host
 
@@ -98,6 +98,8 @@ class Batch(Mapping[str, Any], Generic[Kind]):
         if target == _cpu() and (shared := _kernel.map_arrays(torch.from_numpy, self._values)):
             return Batch(shared)
         arrays = [array for _, array in _numbers_in(self._values)]
+        if device is not None and target != _cpu():
+            arrays = list(map(viewed_in_numpy, arrays))
         uploaded = iter(upload([array for array in arrays if type(array) is np.ndarray], target))
         tensors = (
             next(uploaded) if type(array) is np.ndarray else torch.as_tensor(array, device=device)

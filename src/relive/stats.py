@@ -21,6 +21,8 @@ class Stats:
         nbytes: Bytes held now.
         repairs: Times that a shared buffer was mended, after a process had died inside a call.
         drawable: Steps stored now that aren't retired.
+        early_evictions: Steps that a lockstep buffer evicted before it was full, for want of room
+            under `max_episodes`.
     """
 
     size: int = 0
@@ -33,6 +35,7 @@ class Stats:
     nbytes: int = 0
     repairs: int = 0
     drawable: int = 0
+    early_evictions: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrated(state))

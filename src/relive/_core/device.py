@@ -23,7 +23,15 @@ from relive._core.storage import NewSteps, NoFastPath, Storage, StorageWriter, u
 from relive._schema.fields import match_fields
 from relive._util.casting import Array, to_array, to_floats
 from relive._util.nests import Nest, leaves, map_leaves, replace_leaves
-from relive._util.transfer import download, download_nest, is_plain, to_bytes, upload
+from relive._util.transfer import (
+    RUN_BYTES,
+    download,
+    download_nest,
+    is_plain,
+    to_bytes,
+    to_device,
+    upload,
+)
 from relive.schema import FLAG_KEYS, Field, Schema, refuse_ragged
 
 # torch can't assign by index to the wider unsigned types, and their bits are the same.
@@ -104,9 +112,7 @@ class DeviceStorage(Storage):
 
     def close(self) -> None:
         super().close()
-        with self._rows.lock:
-            self._rows.tensors.clear()
-            self._rows.unfinished = None
+        self._rows.free()
 
     def snapshot(
         self, own: _kernel.Streams | None, names: StreamNames | None = None, pauses: bool = False
@@ -124,7 +130,7 @@ class DeviceStorage(Storage):
     def restore(self, restorer: _kernel.Restorer, steps: SavedSteps) -> None:
         count, first = len(steps.streams), self._next_id()
         super().restore(restorer, steps)
-        raw, _ = self._to_device(((f, steps.values[f]) for f in self._rows.tensors), (count,))
+        raw, _ = self._to_device(((f, steps.values[f]) for f in self._rows.tensors), (count,), True)
         self._rows.write(first, count, raw)
 
     def _prepare_read(self, plan: Nest, deliver: bool, needs_next_obs: bool) -> Read:
@@ -177,9 +183,12 @@ class DeviceStorage(Storage):
         return [replace(output, what=kind) for kind in kinds]
 
     def _to_device(
-        self, values: Iterable[tuple[Field, Any]], rows: tuple[int, ...]
+        self, values: Iterable[tuple[Field, Any]], rows: tuple[int, ...], in_runs: bool = False
     ) -> tuple[dict[Field, torch.Tensor], dict[Field, torch.Tensor]]:
-        """Returns each field's bytes, a row for each step, and whether its cast lost a value."""
+        """Returns each field's bytes, a row for each step, and whether its cast lost a value.
+
+        If the caller can take them `in_runs`, large arrays from the host stay there.
+        """
         device = self._rows.device
         tensors, arrays, losses = {}, {}, {}
         for field, value in values:
@@ -192,6 +201,8 @@ class DeviceStorage(Storage):
                     losses[field] = lost
             else:
                 arrays[field] = field.convert(value, rows)
+        if in_runs and sum(array.nbytes for array in arrays.values()) > RUN_BYTES:
+            device = torch.device("cpu")
         tensors |= zip(arrays, upload(list(arrays.values()), device), strict=True)
         count = math.prod(rows)
         return {f: to_bytes(t).view(count, f.nbytes) for f, t in tensors.items()}, losses
@@ -213,7 +224,9 @@ class _DeviceWriter:
         store, tensors = self._storage.store, self._rows
         on_host = self._storage.row_format.write_order
         count, values = math.prod(rows), dict(match_fields(self._storage.fields, step))
-        raw, losses = self._storage._to_device(((f, values[f]) for f in tensors.tensors), rows)
+        raw, losses = self._storage._to_device(
+            ((f, values[f]) for f in tensors.tensors), rows, True
+        )
         store.wait_for_save()  # before taking the lock, so that draws can go on
         with tensors.lock:
             tensors.catch_up()
@@ -258,15 +271,27 @@ class _DeviceWriter:
         rows, streams = self._rows, np.broadcast_to(streams.ravel(), count).copy()
         order = np.argsort(streams, kind="stable")
         repeats = streams[order[1:]] == streams[order[:-1]]
-        indices = [rows.slots(self._streams.newest_ids(streams))]
-        indices += [order[1:][repeats], order[:-1][repeats]] if repeats.any() else []
+        earlier = np.full(count, -1)  # the row of each stream's previous step in this write
+        earlier[order[1:][repeats]] = order[:-1][repeats]
+        stored = rows.slots(self._streams.newest_ids(streams))
+        runs = []
+        for start in range(0, count, rows.steps_in_a_run):
+            run = slice(start, start + rows.steps_in_a_run)
+            runs.append(self._breaks_in(raw, run, stored[run], earlier[run]))
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+    def _breaks_in(
+        self, raw: dict[Field, torch.Tensor], run: slice, stored: Array, earlier: Array
+    ) -> Any:
+        rows, later = self._rows, np.flatnonzero(earlier >= 0)
+        indices = [stored, later, earlier[later]] if len(later) else [stored]
         slots, *within = upload(indices, rows.device)
         differs = None
         for obs, next_obs in self._compared:
             previous = rows.tensors[next_obs].index_select(0, slots)
             if within:
-                later, earlier = within
-                previous[later] = raw[next_obs][earlier]
-            leaf_differs = (previous != raw[obs]).any(dim=1)
+                sources = torch.from_numpy(indices[2]) if raw[next_obs].is_cpu else within[1]
+                previous[within[0]] = to_device(raw[next_obs][sources], rows.device)
+            leaf_differs = (previous != to_device(raw[obs][run], rows.device)).any(dim=1)
             differs = leaf_differs if differs is None else differs | leaf_differs
         return differs

@@ -10,7 +10,7 @@ import torch
 
 from relive._util.casting import Array
 from relive._util.system import on_fork
-from relive._util.transfer import from_bytes, torch_dtype
+from relive._util.transfer import RUN_BYTES, from_bytes, to_device, torch_dtype
 from relive.errors import SchemaError
 from relive.schema import Field
 
@@ -27,6 +27,7 @@ class DeviceRows:
 
     def __init__(self, fields: list[Field], capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
+        self.steps_in_a_run = max(RUN_BYTES // max(sum(field.nbytes for field in fields), 1), 1)
         self.lock = threading.RLock()
         # The tensors' part of a change that Ctrl-C or a signal handler may have interrupted.
         # The function returns whether that part is done, and may be called again.
@@ -55,8 +56,16 @@ class DeviceRows:
             stream = torch.cuda.current_stream(self.device)
             if stream != self._stream:
                 stream.wait_stream(self._stream)
+                # However the tensors come to be freed, their memory then waits for this stream.
+                for tensor in self.tensors.values():
+                    tensor.record_stream(stream)
                 self._stream = stream
         if self.unfinished and self.unfinished():
+            self.unfinished = None
+
+    def free(self) -> None:
+        with self.lock:
+            self.tensors.clear()
             self.unfinished = None
 
     def change(self, in_kernel: Callable[[], None], copy_in: Callable[[], bool]) -> None:
@@ -81,10 +90,10 @@ class DeviceRows:
         row = max(count - self.capacity, 0)
         while row < count:
             slot = (first_id + row) % self.capacity
-            rows = min(count - row, self.capacity - slot)
+            rows = min(count - row, self.capacity - slot, self.steps_in_a_run)
             for field, tensor in raw.items():
                 part = tensor if rows == count else tensor[row : row + rows]
-                self.tensors[field][slot : slot + rows].copy_(part)
+                self.tensors[field][slot : slot + rows].copy_(to_device(part, self.device))
             row += rows
 
     def gather(

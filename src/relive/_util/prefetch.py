@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import queue
-import sys
 import threading
 import weakref
 from collections import deque
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from relive._util.closing import Closing
+from relive._util.streams import Written, current_stream, hand_over, mark_written, use_stream
 from relive._util.waiting import Consumer, this_thread
 
 T = TypeVar("T")
@@ -71,8 +71,10 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         super().__init__(name="relive batches", daemon=True)
         self._draw, self._prefetch, self._consumer = draw, prefetch, Consumer()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
-        self._cuda_stream: Any = None
+        self._ready: queue.SimpleQueue[tuple[T | BaseException, Written | None]] = (
+            queue.SimpleQueue()
+        )
+        self._cuda_stream: Any = None  # the one that the consumer last took a batch on
         self._mark, self._left, self._process = mark, count, os.getpid()
         self._undos: deque[Callable[[], None]] = deque()  # of the draws not yet handed over
 
@@ -81,6 +83,7 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         ready = self._ready  # read before `closed`, since `stop` wakes only this queue
         if self._consumer.closed:
             return StopIteration()
+        self._cuda_stream = stream = current_stream() if self._prefetch else None
         if self._prefetch and self.ident is None:
             self._begin()
         if not self._prefetch:
@@ -89,17 +92,19 @@ class _PrefetchThread(threading.Thread, Generic[T]):
             self._consumer.waiting = True
             if ready.empty():
                 self._wake_ups.put(None)  # in case Ctrl-C kept the last call from waking it
-            result = ready.get()
+            result, written = ready.get()
         finally:
             self._consumer.waiting = False
         self._wake_ups.put(None)
+        if written is not None:
+            hand_over(result, written, stream)
         return StopIteration() if self._consumer.closed else self._handed_over(result)
 
     def stop(self, timeout: float | None) -> None:
         self._consumer.closed = True
         self._wake_ups.put(None)
         ready, self._ready = self._ready, queue.SimpleQueue()  # frees the batches
-        ready.put(StopIteration())
+        ready.put((StopIteration(), None))
         if self.is_alive() and self is not threading.current_thread():
             self.join(timeout)
         while self._undos and not self.is_alive() and os.getpid() == self._process:
@@ -111,10 +116,6 @@ class _PrefetchThread(threading.Thread, Generic[T]):
         return result
 
     def _begin(self) -> None:
-        # The current device and stream belong to a thread, and the consumer's are the ones meant.
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            self._cuda_stream = torch.cuda.current_stream()
         try:
             self.start()
         except RuntimeError:  # Python starts no thread once it is exiting
@@ -123,13 +124,13 @@ class _PrefetchThread(threading.Thread, Generic[T]):
 
     def run(self) -> None:
         this_thread.consumer = self._consumer
-        if self._cuda_stream is not None:
-            sys.modules["torch"].cuda.set_stream(self._cuda_stream)
         while not self._consumer.closed:
             if self._ready.qsize() >= self._prefetch or not self._wake_ups.empty():
                 self._wake_ups.get()
                 continue
-            self._ready.put(result := self._try_draw())
+            use_stream(self._cuda_stream)
+            result = self._try_draw()
+            self._ready.put((result, mark_written()))
             if isinstance(result, BaseException):
                 return
 

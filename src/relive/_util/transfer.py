@@ -9,6 +9,10 @@ import numpy as np
 from relive._util.casting import Array, is_tensor, torch_compatible, widened
 from relive._util.nests import Nest, leaves, replace_leaves
 
+# The most that goes through one pinned block. torch rounds such a block up to a power of two, and
+# keeps it for good.
+RUN_BYTES = 16 << 20
+
 
 def is_on_accelerator(value: Any) -> bool:
     return is_tensor(value) and not value.is_cpu
@@ -26,15 +30,55 @@ def upload(arrays: Sequence[Array], device: Any) -> list[Any]:
     if not arrays:
         return []
     sizes = [array.nbytes for array in arrays]
-    block = torch.empty(
-        sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
-    )
-    np.concatenate([array.ravel().view(np.uint8) for array in arrays], out=block.numpy())
-    # CUDA keeps a pinned block until the copy has run. MPS would read one that is already freed.
-    block = block.to(device, non_blocking=device.type != "mps")
+    if sum(sizes) > RUN_BYTES:
+        return [_upload_in_runs(array, device) for array in arrays]
+    block = _block_of([array.ravel().view(np.uint8) for array in arrays], device)
+    block = block.to(device, non_blocking=_may_queue(device))
     # Views of one block would share autograd's version counter, and `torch.save` refuses them.
     parts = torch.ops.aten.split_with_sizes_copy.default(block, sizes)
     return [from_bytes(part, a.dtype, a.shape) for part, a in zip(parts, arrays, strict=True)]
+
+
+def _upload_in_runs(array: Array, device: Any) -> Any:
+    """Takes no more memory on the device than the result's own."""
+    import torch
+
+    source = array.ravel().view(np.uint8)
+    target = torch.empty(len(source), dtype=torch.uint8, device=device)
+    for start in range(0, len(source), RUN_BYTES):
+        run = slice(start, start + RUN_BYTES)
+        target[run].copy_(_block_of([source[run]], device), non_blocking=_may_queue(device))
+    return from_bytes(target, array.dtype, array.shape)
+
+
+def _block_of(parts: Sequence[Array], device: Any) -> Any:
+    """These bytes end to end, in a new tensor on the host from which the device can read."""
+    import torch
+
+    size, is_pinned = sum(map(len, parts)), device.type == "cuda"
+    block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    np.concatenate(parts, out=block.numpy())
+    return block
+
+
+def _may_queue(device: Any) -> bool:
+    """CUDA keeps a pinned block until its copy has run. MPS would read one that is already freed."""
+    return bool(device.type != "mps")
+
+
+def to_device(tensor: Any, device: Any) -> Any:
+    """As `tensor.to(device)`, but a copy from the host doesn't wait for the device.
+
+    The tensor may be changed as soon as this returns.
+    """
+    import torch
+
+    if not tensor.is_cpu or device.type == "cpu" or torch.compiler.is_compiling():
+        return tensor.to(device)
+    pinned = torch.empty(
+        tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda"
+    )
+    return pinned.copy_(tensor).to(device, non_blocking=_may_queue(device))
 
 
 def download(values: Sequence[Any]) -> list[Any]:
@@ -63,6 +107,13 @@ def download_nest(nest: Nest) -> Nest:
     except RecursionError:  # the schema will say which value is nested too deep
         return nest
     return replace_leaves(nest, download(given)) if any(map(is_on_accelerator, given)) else nest
+
+
+def viewed_in_numpy(value: Any) -> Any:
+    """A tensor on the host as an array, so that `upload` takes it. Anything else stays as it is."""
+    if not (is_tensor(value) and value.is_cpu and is_plain(value)) or value.requires_grad:
+        return value
+    return value if widened(value) is not value else value.numpy(force=True)
 
 
 def is_plain(tensor: Any) -> bool:

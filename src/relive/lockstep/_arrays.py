@@ -1,6 +1,6 @@
 """The array operations that the algorithm is written in. torch and JAX each implement them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -10,6 +10,8 @@ from relive._util.casting import Array
 Tensor: TypeAlias = Any  # a torch tensor or a JAX array
 DType: TypeAlias = Any  # of the same library
 Reduction: TypeAlias = Literal["sum", "amax"]
+Outline: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]  # an array's shape and dtype
+Run: TypeAlias = tuple[int, Array, Array]  # which array, some of its rows, and their values
 
 
 class Arrays(Protocol):
@@ -20,6 +22,10 @@ class Arrays(Protocol):
     @property
     def integer(self) -> DType:
         """The dtype of ids and counts: int64, unless JAX is without it."""
+
+    @property
+    def copies_what_it_reads(self) -> bool:
+        """Whether an array that is read and then changed is copied whole, as XLA does."""
 
     def is_array(self, value: Any) -> bool: ...
     def adopt(self, array: Tensor) -> Tensor:
@@ -36,11 +42,23 @@ class Arrays(Protocol):
     def to_host(self, arrays: Sequence[Tensor]) -> list[Array]:
         """The arrays in NumPy, after a single wait for the device."""
 
+    def allocate(self, shape: tuple[int, ...], value: float, dtype: DType) -> Tensor:
+        """As `full`, for an array of the buffer itself."""
+
+    def from_runs(self, outlines: Sequence[Outline], runs: Iterable[Run]) -> list[Tensor]:
+        """Arrays of zeros with these runs in them. The device never holds one of them twice."""
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Tensor: ...
     def arange(self, count: int) -> Tensor: ...
     def astype(self, array: Tensor, dtype: DType) -> Tensor: ...
     def reinterpret(self, array: Tensor, dtype: DType) -> Tensor:
         """The same bits as another dtype of the same size."""
+
+    def select(self, mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        """`where`, for arrays of any dtype."""
+
+    def rows_differ(self, bits: Tensor, others: Tensor) -> Tensor:
+        """Whether each row of integers or bools differs anywhere from that of `others`."""
 
     def running_max(self, array: Tensor) -> Tensor: ...
     def reduce_rows(self, rows: Tensor, reduction: Reduction) -> Tensor:
@@ -57,6 +75,9 @@ class Arrays(Protocol):
 
     def put(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         """`array[rows] = values`, perhaps in place. If a row repeats, any of its values may win."""
+
+    def put_some(self, array: Tensor, rows: Tensor, values: Tensor, spare: int) -> Tensor:
+        """As `put`, where most rows are `spare`, which need not be written."""
 
     def put_max(self, array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         """As `put`, but each row becomes the largest of its old value and its new ones."""

@@ -5,13 +5,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Generic
 
+import numpy as np
+
 from relive._util.kinds import Kind
 from relive._util.subclasses import added_attributes, set_attributes
 from relive.buffer import Buffer, Stats
 from relive.lockstep._arrays import Arrays
 from relive.lockstep._export import refuse_stacked, to_buffer
 from relive.lockstep._spec import Spec
-from relive.lockstep._state import COUNTERS, FAULTS, State, arrays_in, read_counts, without_faults
+from relive.lockstep._state import (
+    COUNTED,
+    COUNTERS,
+    FAULTS,
+    State,
+    arrays_in,
+    largest_id,
+    read_counts,
+    without_faults,
+)
 from relive.options import LoadOptions
 from relive.samplers import Sampler
 from relive.schema import Schema
@@ -48,6 +59,11 @@ class LockstepBase(ABC, Generic[Kind]):
         return self._spec.sampler
 
     @property
+    def max_episodes(self) -> int | None:
+        """How many final observations it has room for, or None if each step holds its own."""
+        return self._spec.max_episodes
+
+    @property
     def size(self) -> Kind:
         """The number of stored steps, as a scalar on the device."""
         copy: Kind = self._state.size + 0  # later adds leave a copy alone
@@ -73,7 +89,7 @@ class LockstepBase(ABC, Generic[Kind]):
         """Makes a `check`, and returns the counters. In JAX, draws aren't counted."""
         counts = self._checked_counts()
         return Stats(
-            **{name: counts[name] for name in (*COUNTERS, "size")},
+            **{name: counts[name] for name in (*COUNTERS, "size", "early_evictions")},
             replay_ratio=counts["sampled"] / max(counts["added"], 1),
             drawable=counts["size"],
             nbytes=sum(array.nbytes for array in arrays_in(self._state)),
@@ -100,6 +116,18 @@ class LockstepBase(ABC, Generic[Kind]):
             f"<LockstepBuffer of {self.capacity:,} steps from {self.num_envs:,} envs, "
             f"{self.sampler}, {self.schema}>"
         )
+
+    def _pickled_options(self) -> tuple[int, ...]:
+        """What a pickle holds beside a `Buffer` of the steps."""
+        if self.max_episodes is None:
+            return ()
+        return self.max_episodes, self.stats().early_evictions
+
+    def _count_early_evictions(self, count: int) -> None:
+        carry, rest = divmod(count, largest_id(self._xp) + 1)
+        is_it = self._xp.from_host(np.array([name == "early_evictions" for name in COUNTED]))
+        counts, carries = self._state.counts + is_it * rest, self._state.carries + is_it * carry
+        self._become(self._state._replace(counts=counts, carries=carries))
 
     @abstractmethod
     def _become(self, state: State) -> None:

@@ -12,6 +12,7 @@ from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
 from relive.buffer import Buffer
 from relive.lockstep._arrays import Arrays
+from relive.lockstep._observations import read_column
 from relive.lockstep._spec import Spec
 from relive.lockstep._state import Backward, Forward, State
 
@@ -85,8 +86,9 @@ def _runs(
     )
     for first in range(0, len(slots), length):
         rows = xp.from_host(slots[first : first + length].astype(xp.held_as(INT64)))
-        arrays = state.forward, state.backward, *state.columns, *priorities
-        forward, backward, *rest = xp.to_host([xp.take(array, rows) for array in arrays])
+        arrays = [xp.take(state.forward, rows), xp.take(state.backward, rows)]
+        arrays += [read_column(xp, spec, state, at, rows) for at in range(len(spec.columns))]
+        forward, backward, *rest = xp.to_host(arrays + [xp.take(p, rows) for p in priorities])
         packed = rest.pop().view(FLOAT32) if priorities else None
         values: dict[Any, Any] = {
             field: np.ascontiguousarray(array, field.dtype)

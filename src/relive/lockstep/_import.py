@@ -1,5 +1,6 @@
 """Fills a lockstep buffer from a `Buffer`, which it reads as a save does."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,13 @@ from relive._util.casting import FLOAT32, FLOAT64, INT64, Array
 from relive._util.nests import leaves
 from relive._util.transfer import download_nest
 from relive.buffer import Buffer
-from relive.errors import NotEnoughData
-from relive.lockstep._arrays import Arrays, Tensor, bits_of
+from relive.errors import BufferFull, NotEnoughData
+from relive.lockstep._arrays import Arrays, Run, Tensor, bits_of
 from relive.lockstep._inputs import as_held
+from relive.lockstep._observations import read_column
 from relive.lockstep._priorities import largest_priority, new_priorities, with_packed
 from relive.lockstep._spec import Spec, make_spec
-from relive.lockstep._state import COUNTED, RESUMED, Backward, Forward, State, largest_id
+from relive.lockstep._state import COUNTED, RESUMED, Backward, Finals, Forward, State, largest_id
 from relive.samplers import Prioritized, Sampler
 
 
@@ -26,7 +28,13 @@ class _Links(NamedTuple):
     newest_flags: Array
 
 
-def spec_for(buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampler | None) -> Spec:
+def spec_for(
+    buffer: Buffer,
+    num_envs: int,
+    capacity: int | None,
+    sampler: Sampler | None,
+    max_episodes: int | None,
+) -> Spec:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"expected a relive.Buffer, got {type(buffer).__name__}")
     if buffer.schema is None:
@@ -36,7 +44,13 @@ def spec_for(buffer: Buffer, num_envs: int, capacity: int | None, sampler: Sampl
     capacity = buffer.capacity if capacity is None else capacity
     sampler = buffer.sampler if sampler is None else sampler
     return make_spec(
-        capacity, num_envs, buffer.schema, sampler, settings.check_continuity, may_evict
+        capacity,
+        num_envs,
+        buffer.schema,
+        sampler,
+        settings.check_continuity,
+        max_episodes,
+        may_evict,
     )
 
 
@@ -45,15 +59,27 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
     core = buffer._core
     with core.turn, core.require().snapshot(core.own_streams, pauses=True) as snapshot:
         saved = snapshot.resume_state()
-        size = min(saved.steps, spec.capacity)
         added = saved.first_id + saved.steps
-        first_slot = saved.first_slot if spec.capacity == buffer.capacity else 0
+
+        def links_of(size: int) -> _Links:
+            _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
+            step_info = [a.view(dtype) for a, dtype in zip(arrays, LINKS.values(), strict=True)]
+            _refuse_marks(buffer, snapshot.marks(added - size, added), step_info)
+            return _link(spec, step_info, snapshot.kept_streams().reshape(-1, 3).tolist())
+
+        size = offered = min(saved.steps, spec.capacity)
+        links, ids = links_of(size), np.arange(added - size, added)
+        is_final = np.zeros(size, bool)
+        if spec.max_episodes is not None:
+            is_final = _find_finals(spec, buffer, ids, links)
+            if dropped := _too_old(spec, is_final):
+                size, ids, is_final = size - dropped, ids[dropped:], is_final[dropped:]
+                links = links_of(size)
+        first_slot = saved.first_slot + offered - size if spec.capacity == buffer.capacity else 0
         slots = (first_slot + np.arange(size)) % spec.capacity
-        columns = _read_columns(xp, spec, buffer, np.arange(added - size, added), slots)
-        _, arrays = snapshot.steps(added - size, added, 2**62, [], None)
-        step_info = [a.view(dtype) for a, dtype in zip(arrays, LINKS.values(), strict=True)]
-        _refuse_marks(buffer, snapshot.marks(added - size, added), step_info)
-        own = snapshot.kept_streams().reshape(-1, 3).tolist()
+        places = slots if spec.max_episodes is None else _next_places(spec, slots, links, is_final)
+        outlines = [((spec.rows_of(at), *f.shape), f.dtype) for at, f in enumerate(spec.columns)]
+        columns = tuple(xp.from_runs(outlines, _runs(xp, spec, buffer, ids, slots, places)))
         values, is_explicit = np.ones(size), np.ones(size, bool)
         if buffer.sampler._has_priorities:
             values, is_explicit = snapshot.priorities(added - size, added)
@@ -61,10 +87,17 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
     def on_device(values: Array | list[int] | int) -> Tensor:
         return xp.from_host(np.array(values, xp.held_as(INT64)))
 
-    def by_slot(values: Array) -> Tensor:
-        ring = np.zeros(spec.slots, np.int32)
+    def by_slot(values: Array, blank: int = 0) -> Tensor:
+        ring = np.full(spec.slots, blank, np.int32)
         ring[slots] = values
         return xp.from_host(ring)
+
+    finals = None
+    if spec.max_episodes is not None:
+        owners = np.full(spec.max_episodes + 1, -1)
+        owners[places[is_final] - spec.first_final] = ids[is_final] & largest_id(xp)
+        next_final = int(is_final.sum()) % spec.max_episodes
+        finals = Finals(by_slot(places, spec.blank), on_device(owners), on_device(next_final))
 
     priorities = None
     if isinstance(sampler := spec.sampler, Prioritized):
@@ -74,12 +107,12 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
         empty = new_priorities(xp, spec, sampler)
         priorities = with_packed(xp, sampler, empty, on_device(slots), packed)
 
-    links = _link(spec, step_info, own)
     head = (first_slot + size) % spec.capacity
     newest = on_device((head - 1 - links.newest_age) % spec.capacity)
     ended = saved.episodes - np.count_nonzero(links.newest_flags & Forward.IS_LAST == 0)
     totals = {name: getattr(saved, name) for name in ("sampled", "breaks", "stale_updates")}
     totals |= {"added": added, "episodes": int(ended), "cuts": int(ended) - saved.completed}
+    totals["early_evictions"] = offered - size
     if priorities is not None and (given_before := saved.given_before or 0) > added - size:
         totals["given_life"] = spec.capacity - added + given_before
     parts = [divmod(totals.get(name, 0), largest_id(xp) + 1) for name in COUNTED]
@@ -88,14 +121,18 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
         by_slot(links.forward),
         by_slot(links.backward),
         priorities,
+        finals,
         on_device(links.newest_age),
         on_device(links.newest_flags),
-        tuple(bits_of(xp, xp.take(columns[at], newest)) for _, at in spec.compared_columns),
+        (),
         on_device(head),
         on_device(size),
         counts=on_device([count for _, count in parts]),
         carries=on_device([carry for carry, _ in parts]),
     )
+    if xp.copies_what_it_reads:
+        next_obs = (read_column(xp, spec, state, at, newest) for _, at in spec.compared_columns)
+        state = state._replace(newest_next_obs=tuple(bits_of(xp, leaf) for leaf in next_obs))
     counts = {"added": added, "size": size, "completed": saved.completed}
     return state, branched(core.lineage, counts)
 
@@ -113,17 +150,61 @@ def _refuse_marks(buffer: Buffer, marks: list[Array], step_info: list[Array]) ->
             raise ValueError(f"a lockstep buffer can't hold {what}. Use Buffer(device=...) instead")
 
 
-def _read_columns(
-    xp: Arrays, spec: Spec, buffer: Buffer, ids: Array, slots: Array
-) -> tuple[Tensor, ...]:
-    rings = [np.zeros((spec.slots, *f.shape), xp.held_as(f.dtype)) for f in spec.columns]
+def _runs(
+    xp: Arrays, spec: Spec, buffer: Buffer, ids: Array, slots: Array, places: Array
+) -> Iterator[Run]:
+    """The steps' values, a few megabytes at a time. `places` are the rows for their `next_obs`."""
     for first in range(0, len(ids), spec.steps_in_a_run):
         run = slice(first, first + spec.steps_in_a_run)
         batch = buffer.get(ids[run])
         arrays = leaves(download_nest({name: batch[name] for name in spec.fields}))
-        for field, ring, array in zip(spec.columns, rings, arrays, strict=True):
-            ring[slots[run]] = as_held(xp, field, np.asarray(array))
-    return tuple(map(xp.from_host, rings))
+        for column, (field, array) in enumerate(zip(spec.columns, arrays, strict=True)):
+            values = as_held(xp, field, np.asarray(array))
+            if spec.rows_of(column):
+                yield column, slots[run], values
+            else:
+                is_apart = places[run] >= spec.slots
+                yield spec.obs_column_of[column], places[run][is_apart], values[is_apart]
+
+
+def _find_finals(spec: Spec, buffer: Buffer, ids: Array, links: _Links) -> Array:
+    """Marks the steps whose `next_obs` is neither a later step's `obs` nor an env's newest."""
+
+    def bytes_of(ids: Array, name: str) -> Iterator[Array]:
+        for leaf in leaves(download_nest(buffer.get(ids, fields=[name])[name])):
+            yield np.ascontiguousarray(leaf).reshape(len(ids), -1).view(np.uint8)
+
+    ahead = links.forward >> Forward.SHIFT
+    is_final: Array = ahead == 0
+    for first in range(0, len(ids), spec.steps_in_a_run):
+        run = slice(first, first + spec.steps_in_a_run)
+        following = bytes_of(ids[run] + ahead[run], "obs")
+        for next_obs, obs in zip(bytes_of(ids[run], "next_obs"), following, strict=True):
+            is_final[run] |= (next_obs != obs).any(1)
+    is_final[len(ids) - 1 - links.newest_age[links.newest_age < len(ids)]] = False
+    return is_final
+
+
+def _too_old(spec: Spec, is_final: Array) -> int:
+    """How many of the oldest steps must go, for the final observations of the rest to fit."""
+    assert spec.max_episodes is not None
+    rows = np.flatnonzero(is_final)
+    if len(rows) <= spec.max_episodes:
+        return 0
+    if not spec.may_evict:
+        raise BufferFull(
+            f'the buffer has when_full="raise", and its steps need max_episodes={len(rows):_}'
+        )
+    return int(rows[-spec.max_episodes - 1]) + 1
+
+
+def _next_places(spec: Spec, slots: Array, links: _Links, is_final: Array) -> Array:
+    """`Finals.next_place` for each step. The final observations lie in the order of their steps."""
+    places: Array = (slots + (links.forward >> Forward.SHIFT)) % spec.capacity
+    places[is_final] = spec.first_final + np.arange(is_final.sum())
+    envs = np.flatnonzero(links.newest_age < len(slots))
+    places[len(slots) - 1 - links.newest_age[envs]] = spec.slots + envs
+    return places
 
 
 def _link(spec: Spec, step_info: list[Array], own: list[list[int]]) -> _Links:

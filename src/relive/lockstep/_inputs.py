@@ -18,12 +18,14 @@ from relive._util.casting import (
 )
 from relive.errors import BufferFull, SchemaError
 from relive.lockstep._arrays import Arrays, DType, Tensor, any_in_row
+from relive.lockstep._offsets import read_offsets
 from relive.lockstep._priorities import MAX_ENTRIES
-from relive.lockstep._reads import SequenceShape
+from relive.lockstep._reads import SequenceShape, WindowShape
 from relive.lockstep._spec import FLAGS, Spec, refuse_options
 from relive.lockstep._state import State, largest_id
 from relive.schema import STEP_KEYS, Field
 from relive.views.plans import check_batch_size
+from relive.views.wanted import Offsets
 from relive.views.windows import require_gamma
 
 MAX_N_STEP = 1024  # a compiler unrolls the window
@@ -69,8 +71,9 @@ def read_steps(
         if lost is not None:
             is_good = is_good & ~any_in_row(lost)
     wanted = read_mask(xp, spec, where)
+    kept = is_good if where is None else wanted & is_good
     is_aliased = all(given[obs][1] is given[later][1] for obs, later in spec.compared_columns)
-    return NewSteps(tuple(values), terminated, truncated, wanted, wanted & is_good, is_aliased)
+    return NewSteps(tuple(values), terminated, truncated, wanted, kept, is_aliased)
 
 
 def read_mask(xp: Arrays, spec: Spec, where: Any) -> Tensor:
@@ -130,10 +133,15 @@ def read_sequences(
     return read_batch_size(spec, batch_size, burn_in + length), shape
 
 
-def read_n_step(n_step: int, gamma: Any) -> int:
+def read_windows(spec: Spec, n_step: int, gamma: Any, offsets: Offsets | None) -> WindowShape:
     n_step = arguments.integer("n_step", n_step, most=MAX_N_STEP)
     require_gamma(n_step, gamma)
-    return n_step
+    return WindowShape(n_step, read_offsets(spec, offsets, gamma is not None))
+
+
+def read_draw(spec: Spec, batch_size: int, shape: WindowShape) -> tuple[int, WindowShape]:
+    width = max([1, *[len(shift.values) for shift in shape.shifts]])
+    return read_batch_size(spec, batch_size, width), shape
 
 
 def read_gamma(xp: Arrays, gamma: Any) -> Any:

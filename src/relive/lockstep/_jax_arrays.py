@@ -1,6 +1,6 @@
 """The algorithm's array operations, in JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from relive._util.casting import INT64, Array
-from relive.lockstep._arrays import Reduction
+from relive.lockstep._arrays import Outline, Reduction, Run, any_in_row
 
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class JaxArrays:
     lib = jnp
+    copies_what_it_reads = True
 
     @property
     def integer(self) -> np.dtype[Any]:
@@ -48,6 +49,15 @@ class JaxArrays:
     def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> jax.Array:
         return jnp.full(shape, value, dtype)
 
+    allocate = full
+
+    def from_runs(self, outlines: Sequence[Outline], runs: Iterable[Run]) -> list[jax.Array]:
+        """Fills the arrays on the host, since a write outside `jit` would copy one."""
+        arrays = [np.zeros(shape, self.held_as(dtype)) for shape, dtype in outlines]
+        for number, rows, values in runs:
+            arrays[number][rows] = values
+        return [self.from_host(arrays.pop(0)) for _ in outlines]
+
     def arange(self, count: int) -> jax.Array:
         return jnp.arange(count)
 
@@ -55,7 +65,13 @@ class JaxArrays:
         return array.astype(dtype)
 
     def reinterpret(self, array: jax.Array, dtype: Any) -> jax.Array:
-        return jax.lax.bitcast_convert_type(array, dtype)
+        return array if array.dtype == dtype else jax.lax.bitcast_convert_type(array, dtype)
+
+    def select(self, mask: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+        return jnp.where(mask, chosen, other)
+
+    def rows_differ(self, bits: jax.Array, others: jax.Array) -> Any:
+        return any_in_row(bits != others)
 
     def running_max(self, array: jax.Array) -> jax.Array:
         return jax.lax.cummax(array)
@@ -80,6 +96,12 @@ class JaxArrays:
     def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
         return array.at[rows].set(values.astype(array.dtype), **_IN_RANGE)
 
+    def put_some(
+        self, array: jax.Array, rows: jax.Array, values: jax.Array, spare: int
+    ) -> jax.Array:
+        rows = jnp.where(rows == spare, len(array), rows)
+        return array.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
     def put_max(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
         return array.at[rows].max(values.astype(array.dtype), **_IN_RANGE)
 
@@ -91,10 +113,34 @@ class JaxArrays:
 
 
 class Keyed(NamedTuple):
+    """Threefry-2x32 (Salmon et al., 2011), which is JAX's own default generator.
+
+    On a CPU, `jax.random` runs it as a loop of many small kernels. Written out, it fuses into one.
+    """
+
     key: jax.Array
 
     def integers(self, count: int, bound: jax.Array) -> jax.Array:
-        return jax.random.randint(self.key, (count,), 0, bound, bound.dtype)
+        high, low = self._words(count)
+        if bound.dtype.itemsize == 8:
+            return (high.astype(bound.dtype) << 31 ^ low) % bound
+        return (low % bound.astype(low.dtype)).astype(bound.dtype)
 
     def fractions(self, shape: tuple[int, int]) -> jax.Array:
-        return jax.random.uniform(self.key, shape, jnp.float32)
+        rows, count = shape
+        words = jnp.concatenate(self._words(-(-rows // 2) * count))[: rows * count]
+        return ((words >> 8).astype(jnp.float32) * 2.0**-24).reshape(shape)
+
+    def _words(self, count: int) -> tuple[jax.Array, jax.Array]:
+        data = jax.random.key_data(self.key)
+        if data.ndim != 1:
+            raise ValueError(f"a draw takes one key, got an array of shape {data.shape[:-1]}")
+        keys = data[0], data[1], data[0] ^ data[1] ^ np.uint32(0x1BD11BDA)
+        first = keys[0] + data[2:].sum(dtype=np.uint32)  # some kinds of key have further words
+        second = keys[1] + jnp.arange(count, dtype=np.uint32)
+        for block in range(1, 6):
+            for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+                first = first + second
+                second = (second << bits | second >> 32 - bits) ^ first
+            first, second = first + keys[block % 3], second + keys[(block + 1) % 3] + block
+        return first, second

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from relive.lockstep._arrays import Arrays, Tensor
 from relive.lockstep._spec import Spec
-from relive.lockstep._tree import FAN_OUT_BITS, Tree, groups_around, new_tree, root, with_leaves
+from relive.lockstep._tree import (
+    FAN_OUT_BITS,
+    Tree,
+    border_of,
+    groups_around,
+    new_tree,
+    root,
+    trimmed,
+    with_leaves,
+)
 from relive.samplers import Prioritized
 
 INHERITED = -(2**31)  # the sign bit
@@ -41,6 +50,7 @@ def with_new_steps(
     sampler: Prioritized,
     old: Priorities,
     head: Tensor,
+    size: Tensor,
     slots: Tensor,
     places: Tensor,
     given_life: Tensor,
@@ -56,6 +66,10 @@ def with_new_steps(
     evicted = xp.take(old.packed[0], slots)
     leaves = xp.put(old.packed[0], slots, evicted | INHERITED)
     packed = with_leaves(xp, old.packed, "amax", leaves, with_last_add)
+    if spec.max_episodes is not None:  # a step that was evicted early has left its leaf behind
+        border = border_of(xp, len(packed), head, size, spec.capacity)
+        packed = trimmed(xp, packed, "amax", border, INHERITED)
+        evicted = lib.where(places > spec.capacity - size, evicted, INHERITED)
     # A row can also inherit from the steps that later rows of this add evict.
     later = lib.concatenate([evicted[1:], root(xp, packed, "amax")[None]])
     largest = lib.flip(xp.running_max(lib.flip(later, (0,))), (0,))
@@ -90,6 +104,20 @@ def with_packed(
     return Priorities(tree, *_with_masses(xp, sampler, old, slots, priorities, groups))
 
 
+def without_evicted(
+    xp: Arrays, spec: Spec, priorities: Priorities, head: Tensor, size: Tensor
+) -> Priorities:
+    """Under `max_episodes`, takes the steps that were evicted early out of the draws.
+
+    It follows every change, since a node that is computed again may take in stale children.
+    """
+    if spec.max_episodes is None:
+        return priorities
+    border = border_of(xp, len(priorities.masses), head, size, spec.capacity)
+    masses = trimmed(xp, priorities.masses, "sum", border, 0)
+    return Priorities(priorities.packed, masses, trimmed(xp, priorities.least, "amax", border, 0))
+
+
 def _with_masses(
     xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor, groups: Tensor
 ) -> tuple[Tree, Tree]:
@@ -102,15 +130,14 @@ def _with_masses(
     return masses, with_leaves(xp, old.least, "amax", leaves, groups)
 
 
-def probabilities(xp: Arrays, priorities: Priorities, slots: Tensor) -> Tensor:
+def probabilities(xp: Arrays, priorities: Priorities, masses: Tensor) -> Tensor:
     total = xp.lib.clip(root(xp, priorities.masses, "sum"), _LEAST_MASS, None)
-    return xp.take(priorities.masses[0], slots) / total
+    return masses / total
 
 
-def weights(xp: Arrays, priorities: Priorities, slots: Tensor, beta: float | Tensor) -> Tensor:
+def weights(xp: Arrays, priorities: Priorities, masses: Tensor, beta: float | Tensor) -> Tensor:
     """(P(i) / P_min)^-beta, or 0 for an empty slot."""
-    lib, masses = xp.lib, xp.take(priorities.masses[0], slots)
-    positive = lib.clip(masses, _LEAST_MASS, None)
+    lib, positive = xp.lib, xp.lib.clip(masses, _LEAST_MASS, None)
     if priorities.least:
         least = 1 / lib.clip(root(xp, priorities.least, "amax"), _LEAST_MASS, None)
     else:

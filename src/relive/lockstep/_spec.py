@@ -6,13 +6,14 @@ from itertools import count
 from typing import TypedDict
 
 from relive._util import arguments
-from relive._util.nests import Nest, leaves, map_leaves
-from relive.samplers import Prioritized, Sampler, Uniform
+from relive._util.nests import Nest, Path, leaves, map_leaves, spellings_of
+from relive.samplers import Prioritized, Recent, Sampler, Uniform
 from relive.schema import Field, Schema, refuse_ragged
 
 MAX_CAPACITY = 2**28  # a distance in the ring shares 32 bits with three flags and the sign
-RUN_BYTES = 64 << 20
+RUN_BYTES = 8 << 20
 FLAGS = ("terminated", "truncated")
+FLAG_COLUMNS = {"terminated": -1, "truncated": -2}  # they lie in the links, and are no real columns
 
 _ON_THE_HOST = "relive.Buffer has it, and `to_buffer` and `from_buffer` convert between the two"
 _ALTERNATIVES = {
@@ -37,13 +38,18 @@ class Spec:
     schema: Schema
     sampler: Sampler
     check_continuity: bool
+    max_episodes: int | None
     may_evict: bool  # false for a copy of a `Buffer` with when_full="raise", which takes no adds
     columns: tuple[Field, ...]
     step_bytes: int
     fields: dict[str, Nest] = field(compare=False)
     column_of: dict[str, Nest] = field(compare=False)  # indices in `columns`, nested as `fields` is
-    # The columns of each leaf of obs and next_obs, if continuity is checked.
+    # The columns of each leaf of obs and next_obs, if an add has to compare those.
     compared_columns: tuple[tuple[int, int], ...] = field(compare=False)
+    obs_column_of: dict[int, int] = field(compare=False)  # for each column of next_obs
+    other_side: dict[int, int] = field(compare=False)  # the same, and the reverse
+    # For each name that `offsets=` takes: its path, and the columns under it.
+    paths: dict[str, tuple[Path, tuple[int, ...]]] = field(compare=False)
 
     @property
     def blank(self) -> int:
@@ -60,6 +66,17 @@ class Spec:
         return self.capacity + 2
 
     @property
+    def first_final(self) -> int:
+        """Under `max_episodes`, the row of `obs` at which the final observations begin."""
+        return self.slots + self.num_envs
+
+    def rows_of(self, column: int) -> int:
+        """The length of a column's array."""
+        if self.max_episodes is None or column not in self.other_side:
+            return self.slots
+        return 0 if column in self.obs_column_of else self.first_final + self.max_episodes
+
+    @property
     def steps_in_a_run(self) -> int:
         """How many steps `to_buffer` and `from_buffer` copy at a time."""
         return max(1, RUN_BYTES // self.step_bytes)
@@ -71,6 +88,7 @@ def make_spec(
     schema: Schema,
     sampler: Sampler,
     check_continuity: bool,
+    max_episodes: int | None,
     may_evict: bool = True,
 ) -> Spec:
     capacity = arguments.integer("capacity", capacity, most=MAX_CAPACITY)
@@ -88,14 +106,17 @@ def make_spec(
     refuse_ragged(schema, "a lockstep buffer has fixed shapes only")
     if "where" in schema.extras:
         raise ValueError("an extra can't be named 'where' here, which is an option of add_batch")
-    if isinstance(sampler, Uniform | Prioritized) and type(sampler) not in (Uniform, Prioritized):
+    if max_episodes is not None:  # no more final observations can be of use than there are steps
+        max_episodes = min(arguments.integer("max_episodes", max_episodes), capacity)
+    kinds = Uniform, Recent, Prioritized
+    if isinstance(sampler, kinds) and type(sampler) not in kinds:
         raise TypeError(
             f"{type(sampler).__name__} derives from a sampler, but a lockstep buffer would ignore "
             "its methods. To draw by a rule of your own, choose ids and call get"
         )
-    if sampler != Uniform() and not isinstance(sampler, Prioritized):
+    if sampler != Uniform() and not isinstance(sampler, Recent | Prioritized):
         raise ValueError(
-            f"a lockstep buffer takes sampler=Uniform() or Prioritized(), got {sampler!r}. "
+            f"a lockstep buffer takes sampler=Uniform(), Recent or Prioritized, got {sampler!r}. "
             "relive.Buffer(device=...) takes every sampler"
         )
     stored = {name: nest for name, nest in schema.fields.items() if name not in FLAGS}
@@ -103,10 +124,27 @@ def make_spec(
     column_of = map_leaves(lambda _: next(counter), stored)
     pairs = tuple(zip(leaves(column_of["obs"]), leaves(column_of["next_obs"]), strict=True))
     checks = arguments.boolean("check_continuity", check_continuity)
-    settings = capacity, num_envs, schema, sampler, checks, may_evict
     columns = tuple(leaves(stored))
-    step_bytes = sum(column.nbytes for column in columns)
-    return Spec(*settings, columns, step_bytes, stored, column_of, pairs if checks else ())
+    obs_column_of = {later: obs for obs, later in pairs}
+    return Spec(
+        *(capacity, num_envs, schema, sampler, checks, max_episodes, may_evict),
+        columns=columns,
+        step_bytes=sum(column.nbytes for column in columns),
+        fields=stored,
+        column_of=column_of,
+        compared_columns=pairs if checks or max_episodes else (),
+        obs_column_of=obs_column_of,
+        other_side=obs_column_of | dict(pairs),
+        paths=_paths(columns),
+    )
+
+
+def _paths(columns: tuple[Field, ...]) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    under: dict[Path, tuple[int, ...]] = {(name,): (at,) for name, at in FLAG_COLUMNS.items()}
+    for column, leaf in enumerate(columns):
+        for end in range(1, len(leaf.path) + 1):
+            under[leaf.path[:end]] = (*under.get(leaf.path[:end], ()), column)
+    return {name: (path, under[path]) for path in under for name in spellings_of(path)[:2]}
 
 
 class NoOptions(TypedDict):

@@ -47,7 +47,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
 }
 # `cuts` counts the episodes that have ended without being whole. `given_life` counts down the adds
 # of single steps until the newest step that the user gave a priority is evicted.
-COUNTED = (*COUNTERS, *FAULTS, "cuts", "given_life")
+COUNTED = (*COUNTERS, *FAULTS, "cuts", "early_evictions", "given_life")
 
 
 class Forward:
@@ -66,17 +66,26 @@ class Backward:
     IS_FIRST, IS_CUT, SHIFT = 1, 2, 2  # an episode that ends at an IS_CUT step isn't whole
 
 
+class Finals(NamedTuple):
+    """What `max_episodes` needs. `_observations.py` describes the places."""
+
+    next_place: Tensor  # for each slot, the row of `obs` that holds its `next_obs`
+    owners: Tensor  # the id of each final observation's step, or -1. A spare entry follows
+    head: Tensor  # the next final observation's place among those
+
+
 class State(NamedTuple):
     # For each slot.
     columns: tuple[Tensor, ...]
     forward: Tensor
     backward: Tensor
     priorities: Priorities | None
+    finals: Finals | None
 
     # For each env's newest step. They spare an add from reading the ring, which XLA would copy.
     newest_age: Tensor  # `capacity` if the step isn't stored
     newest_flags: Tensor  # the flags of its forward link, or IS_LAST before the env's first step
-    newest_next_obs: tuple[Tensor, ...]  # as bits
+    newest_next_obs: tuple[Tensor, ...]  # as bits, and only if `xp.copies_what_it_reads`
 
     head: Tensor  # the next step's slot
     size: Tensor
@@ -87,19 +96,25 @@ class State(NamedTuple):
 def new_state(xp: Arrays, spec: Spec) -> State:
     envs, slots, counts = (spec.num_envs,), (spec.slots,), (len(COUNTED),)
 
-    def zeros(rows: tuple[int], column: int) -> Tensor:
+    def zeros(rows: int, column: int) -> Tensor:
         field = spec.columns[column]
-        return xp.full(rows + field.shape, 0, xp.dtype_for(field.dtype))
+        return xp.allocate((rows, *field.shape), 0, xp.dtype_for(field.dtype))
 
-    sampler = spec.sampler
+    sampler, finals = spec.sampler, None
+    if spec.max_episodes is not None:
+        next_place = xp.allocate(slots, spec.blank, xp.lib.int32)
+        owners = xp.full((spec.max_episodes + 1,), -1, xp.integer)
+        finals = Finals(next_place, owners, xp.full((), 0, xp.integer))
+    remembered = spec.compared_columns if xp.copies_what_it_reads else ()
     return State(
-        tuple(zeros(slots, column) for column in range(len(spec.columns))),
-        xp.full(slots, 0, xp.lib.int32),
-        xp.full(slots, 0, xp.lib.int32),
+        tuple(zeros(spec.rows_of(column), column) for column in range(len(spec.columns))),
+        xp.allocate(slots, 0, xp.lib.int32),
+        xp.allocate(slots, 0, xp.lib.int32),
         new_priorities(xp, spec, sampler) if isinstance(sampler, Prioritized) else None,
+        finals,
         xp.full(envs, spec.capacity, xp.integer),
         xp.full(envs, Forward.IS_LAST, xp.integer),
-        tuple(bits_of(xp, zeros(envs, column)) for _, column in spec.compared_columns),
+        tuple(bits_of(xp, zeros(spec.num_envs, column)) for _, column in remembered),
         xp.full((), 0, xp.integer),
         xp.full((), 0, xp.integer),
         xp.full(counts, 0, xp.integer),
@@ -143,17 +158,17 @@ def arrays_in(part: tuple[Tensor, ...] | Tensor | None) -> list[Tensor]:
     return [] if part is None else [part]
 
 
-def slots_at(xp: Arrays, spec: Spec, state: State, ages: Tensor) -> Tensor:
-    return xp.lib.where(ages < 0, spec.blank, (state.head - 1 - ages) % spec.capacity)
-
-
-def ids_at(xp: Arrays, state: State, ages: Tensor) -> Tensor:
-    return xp.lib.where(ages < 0, -1, (state.counts[0] - 1 - ages) & largest_id(xp))
+def ids_at(xp: Arrays, state: State, ages: Tensor, exists: Tensor) -> Tensor:
+    return xp.lib.where(exists, _wrapped(xp, state.counts[0] - 1 - ages), -1)
 
 
 def ages_of(xp: Arrays, state: State, ids: Tensor) -> Tensor:
     ages = (state.counts[0] - 1 - ids) & largest_id(xp)
     return xp.lib.where((ids >= 0) & (ages < state.size), ages, -1)
+
+
+def _wrapped(xp: Arrays, ids: Tensor) -> Tensor:
+    return ids if xp.integer.itemsize == 8 else ids & largest_id(xp)
 
 
 def were_issued(state: State, ids: Tensor) -> Tensor:

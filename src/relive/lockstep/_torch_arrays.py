@@ -1,7 +1,7 @@
 """The algorithm's array operations, in torch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from relive._util.casting import FLOAT32, FLOAT64, Array
-from relive._util.transfer import download, torch_dtype, upload
-from relive.lockstep._arrays import Reduction
+from relive._util.transfer import download, to_device, torch_dtype, upload
+from relive.lockstep._arrays import Outline, Reduction, Run
 
 # torch has few operations on unsigned dtypes, so their rows are moved as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -19,6 +19,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 class TorchArrays:
     lib = torch
     integer = torch.int64
+    copies_what_it_reads = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -26,8 +27,8 @@ class TorchArrays:
     def is_array(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def adopt(self, array: torch.Tensor) -> torch.Tensor:
-        return array.detach().to(self.device)
+    def adopt(self, array: torch.Tensor) -> Any:
+        return to_device(array.detach(), self.device)
 
     def held_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return FLOAT32 if self.device.type == "mps" and dtype == FLOAT64 else dtype
@@ -46,6 +47,20 @@ class TorchArrays:
     def to_host(self, arrays: Sequence[torch.Tensor]) -> list[Array]:
         return [np.asarray(array) for array in download(arrays)]
 
+    def allocate(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> torch.Tensor:
+        if self.device.type != "cpu" or not math.prod(shape):
+            return self.full(shape, value, dtype)
+        # NumPy asks for huge pages, with which rows at random places are read sooner.
+        memory = np.empty(shape, torch.empty(0, dtype=dtype, device="cpu").numpy().dtype)
+        memory.fill(value)
+        return torch.from_numpy(memory)
+
+    def from_runs(self, outlines: Sequence[Outline], runs: Iterable[Run]) -> list[torch.Tensor]:
+        arrays = [self.allocate(shape, 0, self.dtype_for(dtype)) for shape, dtype in outlines]
+        for number, rows, values in runs:
+            self.put(arrays[number], *upload([rows, values], self.device))
+        return arrays
+
     def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> torch.Tensor:
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
@@ -57,6 +72,20 @@ class TorchArrays:
 
     def reinterpret(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return array.resolve_neg().view(dtype)
+
+    def select(self, mask: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        if signed := _SIGNED.get(chosen.dtype):
+            return torch.where(mask, chosen.view(signed), other.view(signed)).view(chosen.dtype)
+        return torch.where(mask, chosen, other)
+
+    def rows_differ(self, bits: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        if bits.ndim == 1:
+            return bits != others
+        changes, axes = bits ^ others, tuple(range(1, bits.ndim))
+        if self.device.type != "cpu" or bits.dtype == torch.bool or not bits.numel():
+            return changes.any(axes).bool()
+        # On a CPU, `any` takes several times as long as these two together.
+        return (changes.amax(axes) | changes.amin(axes)) != 0
 
     def running_max(self, array: torch.Tensor) -> torch.Tensor:
         return array.cummax(0).values
@@ -81,6 +110,11 @@ class TorchArrays:
             array.view(signed).index_copy_(0, rows, values.view(signed))
             return array
         return array.index_copy_(0, rows, values.to(array.dtype))
+
+    def put_some(
+        self, array: torch.Tensor, rows: torch.Tensor, values: torch.Tensor, spare: int
+    ) -> torch.Tensor:
+        return self.put(array, rows, values)
 
     def put_max(
         self, array: torch.Tensor, rows: torch.Tensor, values: torch.Tensor

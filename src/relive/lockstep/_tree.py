@@ -3,7 +3,7 @@
 A parent is always computed again from its children, so float32's rounding can't build up.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relive.lockstep._arrays import Arrays, DType, Reduction, Tensor
 
@@ -15,7 +15,7 @@ Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The top h
 
 def new_tree(xp: Arrays, leaves: int, empty: float, dtype: DType) -> Tree:
     groups = -(-leaves // FAN_OUT)
-    level = xp.full((groups * FAN_OUT,), empty, dtype)
+    level = xp.allocate((groups * FAN_OUT,), empty, dtype)
     return (level, *new_tree(xp, groups, empty, dtype)) if groups > 1 else (level,)
 
 
@@ -46,6 +46,44 @@ def with_leaves(
             changed = groups >> FAN_OUT_BITS * depth if depth else groups
             children = xp.take(children, changed)
         levels.append(xp.put(parents, changed, xp.reduce_rows(children, reduction)))
+    return tuple(levels)
+
+
+class Border(NamedTuple):
+    """The nodes at each level that share a parent with the oldest or the newest stored leaf."""
+
+    nodes: Tensor  # (levels, 2 * FAN_OUT)
+    is_stored: Tensor  # whether each has a stored leaf under it
+
+
+def border_of(xp: Arrays, levels: int, head: Tensor, size: Tensor, capacity: int) -> Border:
+    """For a ring of leaves, in which the `size` before `head` are stored."""
+    oldest, shifts = (head - size) % capacity, xp.arange(levels)[:, None] * FAN_OUT_BITS
+    ends = xp.lib.stack([oldest, (head - 1) % capacity]) >> shifts
+    nodes = ((ends & -FAN_OUT)[..., None] + xp.arange(FAN_OUT)).reshape(levels, -1)
+    # In 32 bits the shift overflows only for nodes past the ring, which are empty anyway.
+    begins_stored = ((nodes << shifts) - oldest) % capacity < size
+    return Border(nodes, begins_stored | ((nodes == ends[:, :1]) & (size > 0)))
+
+
+def trimmed(xp: Arrays, tree: Tree, reduction: Reduction, border: Border, empty: float) -> Tree:
+    """The tree without the leaves that aren't stored, however many those are.
+
+    Only the nodes on the border are emptied or computed again. Whatever lies under an emptied node
+    is stale, but can't be reached from the root.
+    """
+    levels: list[Tensor] = []
+    for depth, level in enumerate(tree):
+        nodes = border.nodes[depth]
+        if levels:
+            children = levels[-1].reshape(-1, FAN_OUT)
+            # A level is padded to whole groups, so its last nodes may have no children.
+            has_children = nodes < len(children)
+            values = xp.reduce_rows(xp.take(children, nodes * has_children), reduction)
+            is_stored = border.is_stored[depth] & has_children
+        else:
+            values, is_stored = xp.take(level, nodes), border.is_stored[0]
+        levels.append(xp.put(level, nodes, xp.lib.where(is_stored, values, empty)))
     return tuple(levels)
 
 

@@ -3,9 +3,20 @@
 from functools import reduce
 from operator import or_
 
-from relive.lockstep._arrays import Arrays, Tensor, along_rows, any_in_row, bits_of
+from relive.lockstep._arrays import Arrays, Tensor, bits_of
 from relive.lockstep._inputs import NewSteps
-from relive.lockstep._priorities import largest_priority, with_explicit, with_new_steps
+from relive.lockstep._observations import (
+    Arrival,
+    last_next_obs,
+    newest_next_obs,
+    with_shared_next_obs,
+)
+from relive.lockstep._priorities import (
+    largest_priority,
+    with_explicit,
+    with_new_steps,
+    without_evicted,
+)
 from relive.lockstep._spec import Spec
 from relive.lockstep._state import (
     RESUMED,
@@ -15,10 +26,12 @@ from relive.lockstep._state import (
     ages_of,
     counted,
     given_life,
-    slots_at,
     were_issued,
 )
 from relive.samplers import Prioritized
+
+_TERMINATION = Forward.TERMINATED | Forward.IS_LAST
+_TRUNCATION = Forward.TRUNCATED | Forward.IS_LAST
 
 
 def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
@@ -26,39 +39,42 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
     lib, capacity = xp.lib, spec.capacity
     kept, dropped = steps.kept, steps.wanted ^ steps.kept
     places = kept.cumsum(0)  # from 1, among the kept rows
-    count = places[-1]
-    slots = lib.where(kept, (state.head - 1 + places) % capacity, spec.spare)
+    count, newest_slot = places[-1], state.head - 1
+    slots = lib.where(kept, (newest_slot + places) % capacity, spec.spare)
     distances = state.newest_age + places
+    older = _newest_slots(xp, spec, state, steps.wanted)
+    before = last_next_obs(xp, spec, state, older)
+    differs = _obs_differs(xp, spec, steps, before)
 
     # If an env's previous step is evicted before its new row is stored, only the flags decide.
     is_open = (state.newest_flags & Forward.IS_LAST) == 0
-    breaks = kept & is_open & (distances <= capacity) & _obs_differs(xp, spec, state, steps)
+    breaks = kept & is_open & (distances <= capacity) & differs
+    if spec.max_episodes is not None and not spec.check_continuity:
+        breaks = lib.zeros_like(breaks)
     # No window may bridge a dropped row.
     ends_before = breaks | (dropped & is_open)
-    is_cut = _cut(state, ends_before)
     older_flags = state.newest_flags | ends_before * Forward.IS_LAST
-    ends = steps.terminated | steps.truncated
-    flags = steps.terminated * Forward.TERMINATED | steps.truncated * Forward.TRUNCATED
-    flags = flags | ends * Forward.IS_LAST
+    flags = steps.terminated * _TERMINATION | steps.truncated * _TRUNCATION
 
     # Link the envs' previous steps first, since a new row may take the slot of such a step.
-    distances = lib.where(kept & (distances < capacity), distances, 0)
-    older = _newest_slots(xp, spec, state, steps.wanted)
+    distances = distances * (kept & (distances < capacity))
     forward = xp.put(state.forward, older, distances << Forward.SHIFT | older_flags & ~RESUMED)
-    backward = distances << Backward.SHIFT | (breaks | ~is_open) * Backward.IS_FIRST
+    backward = distances << Backward.SHIFT | (breaks | ~is_open)  # the last bit is IS_FIRST
 
-    priorities, amounts = state.priorities, {}
+    masks = ends_before, kept & (flags > 0), breaks, dropped, _cut(state, ends_before)
+    unflagged, flagged, broken, bad, cuts = _sums(xp, masks)
+    amounts = {"episodes": unflagged + flagged, "breaks": broken, "bad_rows": bad, "cuts": cuts}
+    if steps.is_aliased is not False:  # under JAX's `jit` it is an array
+        amounts["aliased_rows"] = broken * steps.is_aliased
+    priorities = state.priorities
     if priorities is not None and isinstance(spec.sampler, Prioritized):
-        life = given_life(state)
-        priorities = with_new_steps(
-            xp, spec, spec.sampler, priorities, state.head, slots, places, life
-        )
+        life, ring = given_life(state), (state.head, state.size)
+        priorities = with_new_steps(xp, spec, spec.sampler, priorities, *ring, slots, places, life)
         amounts["given_life"] = -lib.minimum(count, life)
-    next_obs = [bits_of(xp, steps.values[column]) for _, column in spec.compared_columns]
     aged = lib.clip(state.newest_age + count, None, capacity)
-    state = state._replace(
+    state = counted(xp, state, added=count, **amounts)._replace(
         columns=tuple(
-            xp.put(column, slots, values)
+            xp.put(column, slots, values) if len(column) else column
             for column, values in zip(state.columns, steps.values, strict=True)
         ),
         forward=xp.put(forward, slots, flags),
@@ -66,19 +82,27 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> State:
         priorities=priorities,
         newest_age=lib.where(kept, count - places, aged),
         newest_flags=lib.where(kept, flags, older_flags),
-        newest_next_obs=tuple(
-            lib.where(along_rows(kept, new), new, old)
-            for new, old in zip(next_obs, state.newest_next_obs, strict=True)
-        ),
+        newest_next_obs=newest_next_obs(xp, spec, state, steps.values, kept),
         head=(state.head + count) % capacity,
         size=lib.clip(state.size + count, None, capacity),
     )
-    masks = ends_before, kept & ends, breaks, dropped, is_cut
-    unflagged, flagged, broken, bad, cuts = _sums(xp, masks)
-    amounts |= {"episodes": unflagged + flagged, "breaks": broken, "bad_rows": bad, "cuts": cuts}
-    if steps.is_aliased is not False:  # under JAX's `jit` it is an array
-        amounts["aliased_rows"] = broken * steps.is_aliased
-    return counted(xp, state, added=count, **amounts)
+    if state.finals is None:
+        return state
+    arrival = Arrival(kept, slots, older, aged, differs, before)
+    return _shrunk(xp, spec, *with_shared_next_obs(xp, spec, state, steps.values, arrival))
+
+
+def _shrunk(xp: Arrays, spec: Spec, state: State, size: Tensor) -> State:
+    """Evicts all steps but the newest `size`."""
+    amounts, priorities = {"early_evictions": state.size - size}, state.priorities
+    if priorities is not None:
+        priorities, life = (
+            without_evicted(xp, spec, priorities, state.head, size),
+            given_life(state),
+        )
+        amounts["given_life"] = -life * (spec.capacity - life >= size)
+    ages = xp.lib.where(state.newest_age < size, state.newest_age, spec.capacity)
+    return counted(xp, state, **amounts)._replace(size=size, newest_age=ages, priorities=priorities)
 
 
 def end_episodes(xp: Arrays, spec: Spec, state: State, envs: Tensor) -> State:
@@ -99,8 +123,9 @@ def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors:
     new = lib.clip(abs(errors) + sampler.eps, sampler.floor, None)
     is_usable = new <= largest_priority(sampler)  # NaN isn't
     applied = (ages >= 0) & is_usable
-    slots = lib.where(applied, slots_at(xp, spec, state, ages), spec.spare)
+    slots = lib.where(applied, (state.head - 1 - ages) % spec.capacity, spec.spare)
     priorities = with_explicit(xp, spec, sampler, state.priorities, slots, new)
+    priorities = without_evicted(xp, spec, priorities, state.head, state.size)
     more_life = lib.where(applied, spec.capacity - ages, 0).max() - given_life(state)
     is_entry = ids != -1
     masks = issued & (ages < 0), is_entry & ~is_usable, is_entry & ~issued
@@ -124,9 +149,9 @@ def _cut(state: State, ending: Tensor) -> Tensor:
     return ending & (state.newest_flags == RESUMED)
 
 
-def _obs_differs(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> Tensor:
-    pairs = zip(spec.compared_columns, state.newest_next_obs, strict=True)
-    masks = [any_in_row(bits_of(xp, steps.values[column]) != old) for (column, _), old in pairs]
+def _obs_differs(xp: Arrays, spec: Spec, steps: NewSteps, before: tuple[Tensor, ...]) -> Tensor:
+    pairs = zip(spec.compared_columns, before, strict=True)
+    masks = [xp.rows_differ(bits_of(xp, steps.values[column]), old) for (column, _), old in pairs]
     return reduce(or_, masks) if masks else xp.lib.zeros_like(steps.wanted)
 
 

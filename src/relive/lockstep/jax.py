@@ -18,6 +18,7 @@ from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
 from relive.lockstep._state import COUNTED, State, new_state
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema
+from relive.views.wanted import Offsets
 
 with needs("jax", "jax"):
     import jax
@@ -41,10 +42,13 @@ def _compiled(function: Callable[..., Any], static: int) -> Any:
     @wraps(function)
     def checked(*arguments: Any) -> Any:
         spec, state = arguments[1], arguments[static]
-        if (state.forward.shape, state.newest_age.shape) != ((spec.slots,), (spec.num_envs,)):
+        rows = [state.forward.shape, state.newest_age.shape, *(c.shape[:1] for c in state.columns)]
+        wanted = spec.slots, spec.num_envs, *map(spec.rows_of, range(len(spec.columns)))
+        if rows != [(count,) for count in wanted]:
             raise ValueError(
                 "these arrays are those of stacked buffers, which need vmap, or of a buffer with "
-                "another capacity or number of envs. To change those, use to_buffer and from_buffer"
+                "another capacity, num_envs or max_episodes. To change those, use to_buffer and "
+                "from_buffer"
             )
         return function(*arguments)
 
@@ -71,7 +75,9 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         capacity: The number of steps kept, over all envs. Its memory is taken at once.
         num_envs: The rows of each add. Row e is env e.
         schema: The fields of one env's step.
-        sampler: `Uniform()` or a `Prioritized`.
+        sampler: `Uniform()`, a `Recent` or a `Prioritized`.
+        max_episodes: Stores each observation once, with room for so many final ones. If more
+            episodes end among the stored steps, the oldest steps are evicted early.
         check_continuity: As in `Buffer`.
     """
 
@@ -84,11 +90,12 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         schema: Schema,
         *,
         sampler: Sampler = Uniform(),  # noqa: B008 (immutable)
+        max_episodes: int | None = None,
         check_continuity: bool = True,
         **unsupported: Unpack[NoOptions],
     ) -> None:
         refuse_options(unsupported)
-        self._spec = make_spec(capacity, num_envs, schema, sampler, check_continuity)
+        self._spec = make_spec(capacity, num_envs, schema, sampler, check_continuity, max_episodes)
         self._state = new_state(self._xp, self._spec)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -103,14 +110,16 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         *,
         capacity: int | None = None,
         sampler: Sampler | None = None,
+        max_episodes: int | None = None,
     ) -> Self:
         """A copy of a `Buffer`'s steps, ids, episodes and priorities.
 
         The buffer's own stream e goes on as env e, and the open episodes of all other streams end.
-        `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps.
+        `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps,
+        and so does a `max_episodes` that is too small for all.
         If the buffer has `when_full="raise"`, the copy takes adds only if it is given a `capacity`.
         """
-        spec = spec_for(buffer, num_envs, capacity, sampler)
+        spec = spec_for(buffer, num_envs, capacity, sampler, max_episodes)
         result = cls.__new__(cls)
         result._spec, result._state = spec, from_buffer(cls._xp, spec, buffer)[0]
         return result
@@ -153,6 +162,7 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         n_step: int = 1,
         gamma: float | jax.Array | None = None,
         beta: float | jax.Array | None = None,
+        offsets: Offsets | None = None,
         **unsupported: Unpack[NoOptions],
     ) -> Batch[jax.Array]:
         """As `Buffer.sample`. `gamma` and `beta` may be traced.
@@ -161,7 +171,9 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         """
         refuse_options(unsupported)
         xp, spec = self._xp, self._spec
-        sizes = _inputs.read_batch_size(spec, batch_size), _inputs.read_n_step(n_step, gamma)
+        sizes = _inputs.read_draw(
+            spec, batch_size, _inputs.read_windows(spec, n_step, gamma, offsets)
+        )
         numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, spec, beta)
         return Batch(_sample(xp, spec, *sizes, self._state, Keyed(key), *numbers))
 
@@ -171,13 +183,14 @@ class LockstepBuffer(LockstepBase[jax.Array]):
         *,
         n_step: int = 1,
         gamma: float | jax.Array | None = None,
+        offsets: Offsets | None = None,
         **unsupported: Unpack[NoOptions],
     ) -> Batch[jax.Array]:
         """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
         refuse_options(unsupported)
-        xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
+        xp, shape = self._xp, _inputs.read_windows(self._spec, n_step, gamma, offsets)
         given = _inputs.read_ids_to_get(xp, ids), _inputs.read_gamma(xp, gamma)
-        return Batch(_get(xp, self._spec, n_step, self._state, *given))
+        return Batch(_get(xp, self._spec, shape, self._state, *given))
 
     def sample_sequences(
         self,
@@ -212,11 +225,8 @@ class LockstepBuffer(LockstepBase[jax.Array]):
             self.check()  # the members below are new objects each time
             members = range(len(self._state.size))
             return _stack, tuple(jax.tree.map(itemgetter(member), self) for member in members)
-        return (
-            type(self).from_buffer,
-            (self.to_buffer(), self.num_envs),
-            self.__getstate__() or None,
-        )
+        parts = type(self), self.to_buffer(), self.num_envs, *self._pickled_options()
+        return _unpickle, parts, self.__getstate__() or None
 
     def _become(self, state: State) -> None:
         self._state = state
@@ -230,6 +240,19 @@ class LockstepBuffer(LockstepBase[jax.Array]):
     def _static_attributes(self) -> dict[str, Any]:
         """What a subclass has added, which belongs to the pytree's structure."""
         return {} if type(self) is LockstepBuffer else self.__getstate__()
+
+
+def _unpickle(
+    cls: type[LockstepBuffer],
+    buffer: Buffer,
+    num_envs: int,
+    max_episodes: int | None = None,
+    early_evictions: int = 0,
+) -> LockstepBuffer:
+    """Pickles refer to this function by name, so it must stay here."""
+    result = cls.from_buffer(buffer, num_envs, max_episodes=max_episodes)
+    result._count_early_evictions(early_evictions)
+    return result
 
 
 def _stack(*buffers: LockstepBuffer) -> Any:

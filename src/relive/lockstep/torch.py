@@ -23,10 +23,11 @@ from relive.lockstep import _inputs, _reads, _writes
 from relive.lockstep._base import LockstepBase
 from relive.lockstep._import import from_buffer, spec_for
 from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
-from relive.lockstep._state import State, arrays_in, counted, new_state, read_counts
+from relive.lockstep._state import COUNTED, State, arrays_in, new_state, read_counts
 from relive.options import LoadOptions
 from relive.samplers import Sampler, Uniform
 from relive.schema import Schema
+from relive.views.wanted import Offsets
 
 with needs("torch", "torch"):
     import torch
@@ -51,7 +52,9 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         capacity: The number of steps kept, over all envs. Its memory is taken at once.
         num_envs: The rows of each add. Row e is env e.
         schema: The fields of one env's step.
-        sampler: `Uniform()` or a `Prioritized`.
+        sampler: `Uniform()`, a `Recent` or a `Prioritized`.
+        max_episodes: Stores each observation once, with room for so many final ones. If more
+            episodes end among the stored steps, the oldest steps are evicted early.
         check_continuity: As in `Buffer`.
         device: Where everything lives. By default, torch's default device.
         seed: The same seed and calls give the same batches. No global random state is used.
@@ -70,13 +73,14 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         schema: Schema,
         *,
         sampler: Sampler = Uniform(),  # noqa: B008 (immutable)
+        max_episodes: int | None = None,
         check_continuity: bool = True,
         device: Device | None = None,
         seed: int | None = None,
         **unsupported: Unpack[NoOptions],
     ) -> None:
         refuse_options(unsupported)
-        spec = make_spec(capacity, num_envs, schema, sampler, check_continuity)
+        spec = make_spec(capacity, num_envs, schema, sampler, check_continuity, max_episodes)
         self._set_up(spec, device, seed, None)
 
     @classmethod
@@ -87,17 +91,21 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         *,
         capacity: int | None = None,
         sampler: Sampler | None = None,
+        max_episodes: int | None = None,
         device: Device | None = None,
         seed: int | None = None,
     ) -> Self:
         """A copy of a `Buffer`'s steps, ids, episodes and priorities.
 
         The buffer's own stream e goes on as env e, and the open episodes of all other streams end.
-        `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps.
+        `capacity` and `sampler` default to the buffer's. A smaller capacity keeps the newest steps,
+        and so does a `max_episodes` that is too small for all.
         If the buffer has `when_full="raise"`, the copy takes adds only if it is given a `capacity`.
         """
         result = cls.__new__(cls)
-        result._set_up(spec_for(buffer, num_envs, capacity, sampler), device, seed, buffer)
+        result._set_up(
+            spec_for(buffer, num_envs, capacity, sampler, max_episodes), device, seed, buffer
+        )
         return result
 
     @property
@@ -143,6 +151,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         n_step: int = 1,
         gamma: float | torch.Tensor | None = None,
         beta: float | torch.Tensor | None = None,
+        offsets: Offsets | None = None,
         **unsupported: Unpack[NoOptions],
     ) -> Batch[torch.Tensor]:
         """As `Buffer.sample`. `gamma` and `beta` may be scalars on the device.
@@ -151,7 +160,9 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         """
         refuse_options(unsupported)
         xp, spec = self._xp, self._spec
-        sizes = _inputs.read_batch_size(spec, batch_size), _inputs.read_n_step(n_step, gamma)
+        sizes = _inputs.read_draw(
+            spec, batch_size, _inputs.read_windows(spec, n_step, gamma, offsets)
+        )
         numbers = _inputs.read_gamma(xp, gamma), _inputs.read_beta(xp, spec, beta)
         values = _reads.sample(xp, spec, *sizes, self._state, self._random, *numbers)
         found = (values["id"] >= 0).sum()
@@ -164,13 +175,14 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         *,
         n_step: int = 1,
         gamma: float | torch.Tensor | None = None,
+        offsets: Offsets | None = None,
         **unsupported: Unpack[NoOptions],
     ) -> Batch[torch.Tensor]:
         """As `Buffer.get`. The row of an id that isn't stored is zeros, with id -1 and weight 0."""
         refuse_options(unsupported)
-        xp, n_step = self._xp, _inputs.read_n_step(n_step, gamma)
+        xp, shape = self._xp, _inputs.read_windows(self._spec, n_step, gamma, offsets)
         given = _inputs.read_ids_to_get(xp, ids), _inputs.read_gamma(xp, gamma)
-        values = _reads.get(xp, self._spec, n_step, self._state, *given)
+        values = _reads.get(xp, self._spec, shape, self._state, *given)
         self._count(missing_ids=(values["id"] < 0).sum())
         return Batch(values)
 
@@ -219,7 +231,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
             return self._reduce_for_a_process()
         # The pickle's only tensor carries the device, so that `map_location` can change it.
         parts = type(self), self.to_buffer(), self.num_envs, self._random.position.clone()
-        return _unpickle, parts, self.__getstate__() or None
+        return _unpickle, (*parts, *self._pickled_options()), self.__getstate__() or None
 
     def _reduce_for_a_process(self) -> tuple[Any, ...]:
         # It sends no tensor, since torch would share that, and the sender would have to keep it.
@@ -228,7 +240,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         parent = multiprocessing.parent_process()
         owners = (os.getpid(), parent.pid if parent else None)
         self._copies += 1
-        sent = parts, *random, self._copies, owners
+        sent = parts, *random, self._copies, owners, self._pickled_options()
         return _unpickle_elsewhere, sent, self.__getstate__() or None
 
     def _set_up(self, spec: Spec, device: Any, seed: int | None, source: Buffer | None) -> None:
@@ -242,6 +254,9 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
                 self._state, self._lineage = new_state(xp, spec), new_lineage()
             else:
                 self._state, self._lineage = from_buffer(xp, spec, source)
+        # `torch.compile` makes no CUDA graph of a function that changes a tensor which may move.
+        for tensor in (*arrays_in(self._state), self._random.position):
+            torch._dynamo.mark_static_address(tensor)
         self._xp, self._spec = xp, spec
         self._copies, self._is_copy = 0, False
         _LIVE[id(self)] = self
@@ -271,15 +286,22 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
                 old.copy_(new)
 
     def _count(self, **amounts: torch.Tensor) -> None:
-        self._state.counts.copy_(counted(self._xp, self._state, **amounts).counts)
+        for name, amount in amounts.items():
+            self._state.counts[COUNTED.index(name)].add_(amount)
 
 
 def _unpickle(
-    cls: type[LockstepBuffer], buffer: Buffer, num_envs: int, position: torch.Tensor
+    cls: type[LockstepBuffer],
+    buffer: Buffer,
+    num_envs: int,
+    position: torch.Tensor,
+    max_episodes: int | None = None,
+    early_evictions: int = 0,
 ) -> LockstepBuffer:
     """Pickles refer to this function by name, so it must stay here."""
-    result = cls.from_buffer(buffer, num_envs, device=position.device)
+    result = cls.from_buffer(buffer, num_envs, max_episodes=max_episodes, device=position.device)
     result._random.position.copy_(position)
+    result._count_early_evictions(early_evictions)
     return result
 
 
@@ -289,9 +311,10 @@ def _unpickle_elsewhere(
     device: torch.device,
     number: int,
     owners: tuple[int, int | None],
+    options: tuple[int, ...],
 ) -> LockstepBuffer:
     """A worker gets a copy, as by a fork. A buffer that a worker sends back is its parent's own."""
-    result = _unpickle(*parts, torch.tensor(position, device=device))
+    result = _unpickle(*parts, torch.tensor(position, device=device), *options)
     if os.getpid() not in owners:
         result._is_copy = True
         result._random.part(number)
