@@ -7,6 +7,16 @@ set(RELIVE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,u
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
+# An older compiler would fail with dozens of errors that don't name the cause.
+foreach(least GNU:11 Clang:16 AppleClang:15 MSVC:19.30)
+  string(REPLACE ":" ";" least ${least})
+  list(GET least 0 name)
+  list(GET least 1 version)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "${name}" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS version)
+    message(FATAL_ERROR "relive needs ${name} ${version} or later, got ${CMAKE_CXX_COMPILER_VERSION}")
+  endif()
+endforeach()
+
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 

@@ -10,7 +10,7 @@ BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.
 
 .DELETE_ON_ERROR:
 .PHONY: install host-packages quick test test-hosts test-learning test-inductor test-memory test-races
-.PHONY: test-memory-quick cross-compile test-windows test-arm
+.PHONY: test-memory-quick test-pretend-cuda test-gpu cross-compile test-windows test-arm
 .PHONY: lint types format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
@@ -25,6 +25,26 @@ quick: install
 test: lint types docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 	$(BIN)/pytest tests/on_ray
+
+# The tests that put tensors on a device, but for tests/lockstep, which the two targets name apart.
+DEVICE_TESTS := tests/cuda/test_streams.py tests/cuda/test_waits_and_memory.py \
+                $(shell grep -rl --include='test_*.py' --exclude-dir=cuda --exclude-dir=lockstep DEVICE tests)
+
+test-pretend-cuda: install
+	PYTHONPATH=tests $(BIN)/pytest -p support.pretend_cuda -o cache_dir=.venv/pretend-cache \
+	  -m "not slow and not needs_gradients" -k "not jax and not compiles and not copy_in_another_process" \
+	  tests/cuda/test_pretence.py $(DEVICE_TESTS) tests/lockstep
+
+# GPU_PYTHON may name an interpreter that has relive and benchmarks/requirements.txt, with CUDA builds.
+GPU_PYTHON ?= .venv-bench/bin/python
+test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+test-gpu:
+	nvidia-smi --list-gpus
+	$(if $(filter .venv-bench/%,$(GPU_PYTHON)),$(MAKE) .venv-bench/cuda.stamp)
+	$(GPU_PYTHON) -c "import jax, torch; print(torch.cuda.get_device_name(), jax.devices('cuda'))"
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --numprocesses=auto --maxprocesses=14 --dist=worksteal \
+	  tests/cuda/test_graphs.py tests/lockstep $(DEVICE_TESTS)
+	$(GPU_PYTHON) -m benchmarks devices lockstep_torch lockstep_jax
 
 test-hosts: test-host-agilerl test-host-ding
 
@@ -132,6 +152,10 @@ endef
 
 .venv-bench/packages.stamp: benchmarks/requirements.txt requirements-dev.txt
 	$(create_environment)
+
+.venv-bench/cuda.stamp: .venv-bench/relive.stamp
+	$(@D)/bin/pip install --quiet $(TORCH) "jax[cuda13]==0.10.2"
+	touch $@
 
 .venv-agilerl/packages.stamp: tests/hosts/requirements-agilerl.txt
 	$(create_environment)

@@ -6,7 +6,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Iterable, Mapping
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import TypeAlias
 
 import psutil
@@ -99,7 +99,8 @@ def resident_bytes() -> int:
 
 def describe_machine() -> str:
     packages = "numpy", "torch", "cpprb", "stable-baselines3", "tianshou", "torchrl", "flashbax"
+    installed = {one.name.lower().replace("_", "-"): one.version for one in distributions()}
     return (
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n"
-        + ", ".join(f"{package} {version(package)}" for package in packages)
+        + ", ".join(f"{name} {installed[name]}" for name in packages if name in installed)
     )

@@ -73,7 +73,10 @@ def train(key: jax.Array, steps: int) -> tuple[Any, LockstepBuffer]:
     network_key, reset_key, loop_key = jax.random.split(key, 3)
     obs, states = jax.vmap(ENV.reset)(jax.random.split(reset_key, ENVS))
     schema = relive.Schema.from_example(obs=np.zeros(obs.shape[1:], bool), action=0)
-    buffer = LockstepBuffer(100_000, ENVS, schema, sampler=relive.Prioritized())
+    # Each screen is stored once. Even random play lasts over 5 steps an episode.
+    buffer = LockstepBuffer(
+        100_000, ENVS, schema, sampler=relive.Prioritized(), max_episodes=20_000
+    )
     network = new_network(network_key)
     start = buffer, obs, states, network, network, OPTIMIZER.init(network)
     (buffer, _, _, network, _, _), _ = jax.lax.scan(turn, start, jnp.arange(steps))

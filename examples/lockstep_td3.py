@@ -91,7 +91,8 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 def train(seed: int, steps: int) -> Agent:
     schema = relive.Schema.from_example(obs=torch.zeros(3), action=torch.zeros(1))
-    buffer = LockstepBuffer(1_000_000, ENVS, schema, seed=seed)
+    # Each observation is stored once. A million steps hold 5,000 ends, and each env has one open.
+    buffer = LockstepBuffer(1_000_000, ENVS, schema, max_episodes=5000 + ENVS, seed=seed)
     envs, agent = Pendulums(ENVS), Agent()
     envs.clock = torch.randint(EPISODE, (ENVS,))  # so that they don't all swing up together
     for step in range(steps):

@@ -397,6 +397,18 @@ def step_once(envs, action=((0, 0), (0, 0)), schema=None, **keys):
     return buffer.get(buffer.ids())
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_final_observation_may_come_as_maniskill_gives_it(nested):
+    """That is under another name, as tensors with a row for every env."""
+    envs, final = Scripted(np.float32), torch.tensor([[1.0, 2], [7, 7]])
+    if nested:
+        envs.single_observation_space = spaces.Dict(arm=spaces.Dict(at=envs.single_action_space))
+        envs.obs, final = {"arm": {"at": torch.zeros(2, 2)}}, {"arm": {"at": final}}
+    envs.info = {"final_observation": final, "_final_observation": torch.tensor([True, False])}
+    next_obs = step_once(envs).next_obs
+    assert (next_obs["arm"]["at"] if nested else next_obs).tolist() == [[1, 2], [0, 0]]
+
+
 def objects(*values):
     return np.fromiter(values, object)
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relive
-from relive._util.nests import map_leaves
+from relive._util.nests import leaves, map_leaves
 from support.helpers import assert_same, filled, varied_buffer
 from support.lockstep import SCALARS, InJax, InTorch, both_fronts, counted_up, counting_step
 from support.model import Model, stack
@@ -28,7 +28,11 @@ SETUPS = {
     "prioritized": {"capacity": 37, "sampler": relive.Prioritized(0.7, eps=0)},
     "a step's room": {"capacity": ENVS, "sampler": relive.Prioritized(floor=1, normalize="buffer")},
     "flags alone": {"capacity": 12, "check_continuity": False},
+    "stored once": {"capacity": 23, "max_episodes": 23, "sampler": relive.Recent(4)},
+    "too few finals": {"capacity": 37, "max_episodes": 6, "sampler": relive.Prioritized(eps=0)},
+    "fewer than envs": {"capacity": 12, "max_episodes": 2, "check_continuity": False},
 }
+OFFSETS = {"obs": [-3, 0, 2, 1], "obs/joints/0": [-1, 0], "action": range(-1, 3), "next_mask": [1]}
 
 
 def assert_same_rows(ours, expected, id_limit):
@@ -50,15 +54,23 @@ def starting_at(first_id, **options):
     return buffer
 
 
+def as_bytes(nest):
+    return [leaf.tobytes() for leaf in leaves(nest)]
+
+
 class Pair:
     def __init__(self, front, setup, seed, first_id=0):
         self.rng, self.first_id = np.random.default_rng(seed), first_id
-        self.theirs = starting_at(first_id, **setup)
-        self.ours = (
-            front(self.theirs, ENVS) if first_id else front(**setup, num_envs=ENVS, schema=SCHEMA)
-        )
+        self.once = {"max_episodes": setup.get("max_episodes")}
+        self.theirs = starting_at(first_id, **{key: setup[key] for key in setup.keys() - self.once})
+        if first_id:
+            self.ours = front(self.theirs, ENVS, **self.once)
+        else:
+            self.ours = front(**setup, num_envs=ENVS, schema=SCHEMA)
         self.model = Model(setup["capacity"], setup.get("check_continuity", True))
-        self.has_priorities, self.obs = "sampler" in setup, self.observe()
+        self.has_priorities, self.obs = self.theirs.sampler._has_priorities, self.observe()
+        # The naive model of `max_episodes`.
+        self.newest, self.finals, self.early_evictions = {}, [], 0
 
     def observe(self):
         # Zeros of both signs differ as bytes, and NaNs don't.
@@ -88,9 +100,25 @@ class Pair:
         }
         self.obs = select(where, next_obs, self.obs)
         self.ours.change("add_batch", **step, where=where)
-        self.theirs.add_batch(**map_leaves(lambda a: a[where], step), streams=where.nonzero()[0])
-        for env in where.nonzero()[0]:
-            self.model.add(env, map_leaves(lambda a, env=env: a[env], step))
+        envs = where.nonzero()[0]
+        ids = self.theirs.add_batch(**map_leaves(lambda a: a[where], step), streams=envs)
+        rows = [map_leaves(lambda a, env=env: a[env], step) for env in envs]
+        for env, row in zip(envs, rows, strict=True):
+            self.model.add(env, row)
+        if self.once["max_episodes"] and len(ids):
+            self.evict_early(zip(envs, ids, rows, strict=True))
+
+    def evict_early(self, added):
+        """A step whose next_obs isn't its successor's obs takes the next of so many places."""
+        oldest = self.theirs.ids()[0]
+        for env, id, row in added:
+            previous, next_obs = self.newest.get(env, (-1, None))
+            if previous >= oldest and as_bytes(row["obs"]) != next_obs:
+                self.finals.append(previous)
+            self.newest[env] = id, as_bytes(row["next_obs"])
+        first = max([oldest, *(id + 1 for id in self.finals[: -self.once["max_episodes"]])])
+        self.early_evictions += self.theirs.drop_before(first)
+        self.model.tail = first - self.first_id
 
     def end_episodes(self):
         where = self.rng.random(ENVS) < 0.5
@@ -126,7 +154,19 @@ class Pair:
             ids = np.resize(self.theirs.ids(), self.theirs.capacity)
             ours = self.ours.read("get", self.as_ours(ids), n_step=4, gamma=0.9)
             assert_same_rows(ours, self.theirs.get(ids, n_step=4, gamma=0.9), self.ours.id_limit)
+            if self.has_priorities:
+                drawn = self.ours.read("sample", 50).id
+                assert set(drawn) <= {*self.as_ours(ids), -1}
         assert int(self.ours.buffer.size) == len(self.theirs)
+
+    def compare_offsets(self):
+        ids = np.resize(self.theirs.ids(), (2, self.theirs.capacity))
+        for options in (
+            {"offsets": OFFSETS, "n_step": 2, "gamma": 0.5},
+            {"offsets": {"obs/contact": [1], "reward": [2, -1], "terminated": [0, 1], "cost": [0]}},
+        ):
+            ours = self.ours.read("get", self.as_ours(ids), **options)
+            assert_same_rows(ours, self.theirs.get(ids, **options), self.ours.id_limit)
 
     def compare_sequences(self, cross_episodes):
         options = {"burn_in": 2, "cross_episodes": cross_episodes, "gamma": 0.5}
@@ -143,7 +183,8 @@ class Pair:
     def compare_the_rest(self):
         ignored = {"nbytes": 0, "sampled": 0, "replay_ratio": 0}
         copy, expected = self.ours.buffer.to_buffer(), replace(self.theirs.stats(), **ignored)
-        assert replace(self.ours.buffer.stats(), **ignored) == expected
+        stats = replace(self.ours.buffer.stats(), **ignored)
+        assert stats == replace(expected, early_evictions=self.early_evictions)
         assert replace(copy.stats(), **ignored) == expected
         ids = self.theirs.ids()
         assert_same_rows(*(b.get(ids, n_step=9, gamma=0.5) for b in (copy, self.theirs)), 2**63)
@@ -160,6 +201,7 @@ def test_the_same_calls_give_the_same_rows(front, setup, seed):
     pair = Pair(front, setup, seed)
     while len(pair.model.steps) < 3 * setup["capacity"]:
         pair.run(8)
+    pair.compare_offsets()
     pair.compare_sequences(cross_episodes=False)
     pair.compare_sequences(cross_episodes=True)
     pair.compare_the_rest()
@@ -167,7 +209,7 @@ def test_the_same_calls_give_the_same_rows(front, setup, seed):
 
 @both_fronts
 @pytest.mark.parametrize("first_id", [2**31 - 50, 2**32 - 50, 2**40 - 50])
-@pytest.mark.parametrize("setup", ["uniform", "prioritized"])
+@pytest.mark.parametrize("setup", ["uniform", "prioritized", "too few finals"])
 def test_nothing_goes_wrong_where_32_bits_run_out(front, setup, first_id):
     pair = Pair(front, SETUPS[setup], 1, first_id)
     while len(pair.model.steps) < 150:
@@ -192,7 +234,10 @@ def test_either_kind_of_buffer_goes_on_from_the_other(front, setup, seed):
     pair = Pair(front, setup, seed)
     pair.run(12)
     # Any copy cuts the open episodes that end with no further step, so both sides are copies.
-    pair.ours, pair.theirs = front(pair.theirs, ENVS), pair.ours.buffer.to_buffer()
+    pair.ours, pair.theirs = front(pair.theirs, ENVS, **pair.once), pair.ours.buffer.to_buffer()
+    # A copy has the final observations that are in use, in the order of their steps.
+    pair.finals = sorted(id for id in pair.finals if id >= pair.theirs.ids()[0])
+    pair.early_evictions = 0
     pair.run(12)
     pair.compare_sequences(cross_episodes=True)
     pair.compare_the_rest()

@@ -200,9 +200,10 @@ def test_the_rows_of_ids_that_are_not_stored_are_blank(front):
         ((6, 0, SCALARS), {}, ValueError, "num_envs must be at least 1"),
         ((6, 3, {"obs": 0}), {}, TypeError, "Schema.from_example"),
         ((6, 3, relive.Schema.from_example(0, 0, where=0)), {}, ValueError, "named 'where'"),
-        ((6, 3, SCALARS), {"sampler": relive.Recent(2)}, ValueError, r"Buffer\(device=...\) takes"),
+        ((6, 3, SCALARS), {"sampler": relive.Oldest()}, ValueError, r"Buffer\(device=...\) takes"),
         ((6, 3, SCALARS), {"sampler": relive.Uniform(False)}, ValueError, "replace=False"),
         ((6, 3, SCALARS), {"sampler": relive.RankPrioritized()}, ValueError, "or Prioritized"),
+        ((6, 3, SCALARS), {"max_episodes": 0}, ValueError, "max_episodes must be at least 1"),
         ((6, 3, SCALARS), {"frame_stack": 4}, TypeError, "'frame_stack'.*relive.Buffer has it"),
         ((relive.Buffer(5), 3), {}, relive.NotEnoughData, "no schema yet"),
         ((filled(5, sampler=relive.Shuffled()), 3), {}, ValueError, "takes sampler=Uniform"),
@@ -307,7 +308,7 @@ def test_leaves_of_another_capacity_and_a_wait_under_jit_are_named():
     small, large = (in_jax.LockstepBuffer(capacity, 3, SCALARS) for capacity in (9, 12))
     mixed = jax.tree.unflatten(jax.tree.structure(large), jax.tree.leaves(small))
     for call in (lambda: mixed.sample(jax.random.key(0), 4), mixed.end_episode):
-        with pytest.raises(ValueError, match="another capacity or number of envs"):
+        with pytest.raises(ValueError, match="another capacity, num_envs or max_episodes"):
             call()
     for call in (lambda one: one.check(), lambda one: one.to_buffer()):
         with pytest.raises(TypeError, match="make it outside jit"):

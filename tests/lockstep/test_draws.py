@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.extend.random import threefry_2x32
 
 import relive
+from relive.lockstep._jax_arrays import Keyed
 from relive.lockstep._torch_arrays import SplitMix
 from relive.lockstep._tree import FAN_OUT, descend
 from support.helpers import assert_frequencies
@@ -124,3 +126,31 @@ def test_the_generator_is_splitmix64():
     start = 2**63 - 3  # the counter wraps too
     ours = SplitMix(torch.tensor(start))._next(6).numpy().view(np.uint64).tolist()
     assert ours == [published((start + n) * 0x9E3779B97F4A7C15 % 2**64) for n in range(6)]
+
+
+def test_the_generator_in_jax_is_threefry():
+    key = jax.random.key(7)
+    counters = jnp.concatenate([jnp.zeros(5, jnp.uint32), jnp.arange(5, dtype=jnp.uint32)])
+    published = threefry_2x32(jax.random.key_data(key), counters)
+    assert jnp.concatenate(Keyed(key)._words(5)).tolist() == published.tolist()
+
+
+@pytest.mark.parametrize(
+    "make", [jax.random.PRNGKey, lambda seed: jax.random.key(seed, impl="rbg")], ids=["raw", "rbg"]
+)
+def test_jax_draws_from_any_kind_of_key(make):
+    buffer = counted_up(InJax, 12, 3, 5).buffer
+    first, second = (buffer.sample(key, 3000).id for key in jax.random.split(make(0)))
+    assert_frequencies((first - second) % 12, dict.fromkeys(range(12), 1))
+    with pytest.raises(ValueError, match=r"a draw takes one key, got an array of shape \(2,\)"):
+        buffer.sample(jax.random.split(make(0)), 3)
+
+
+@both_fronts
+@pytest.mark.parametrize(("steps", "half_life"), [(3, 9), (47, 25), (47, 1e18)])
+def test_recent_draws_halve_with_age(front, steps, half_life):
+    ours, added = counted_up(front, 100, 7, steps, sampler=relive.Recent(half_life)), 7 * steps
+    batch = ours.read("sample", 40_000)
+    ages = range(min(added, 100))
+    assert_frequencies(batch.id, {added - 1 - age: 2 ** (-age / half_life) for age in ages})
+    assert (batch.weight == 1).all()

@@ -50,3 +50,8 @@ def test_the_loops_store_what_record_does(mode):
     assert rows.terminated.any()
     assert rows.truncated.any()
     assert_same(names["buffer"].get(expected.ids(), n_step=3, gamma=0.5), rows)
+
+    if mode == "SameStep":
+        steps = (names["collect_with_same_step_reset"](*given, obs, "wrong") for _ in range(16))
+        with pytest.raises(KeyError, match="wrong"):
+            list(steps)

@@ -53,9 +53,11 @@ def test_jax_leaves_that_lack_the_later_counts_still_open():
     ours = counted_up(InJax, 20, 3, 1, sampler=relive.Prioritized(eps=0))
     ours.change("update_priorities", np.array([1]), np.float32([5]))
     (*leaves, counts, carries), structure = jax.tree.flatten(jax.device_get(ours.buffer))
+    leaves[-3] = leaves[-3].view(np.int32)  # the newest next_obs were held as bits
     loaded = jax.tree.unflatten(structure, [*leaves, counts[:10], carries[:10]])
     result = jax.device_put(loaded).add_batch(**counting_step(1, 3)).to_buffer()
     assert result.priorities(result.ids()).tolist() == [1, 5, 1, 5, 5, 5]
+    assert result.stats().breaks == 0
 
 
 @both_fronts
@@ -140,11 +142,13 @@ class InterruptAt(TorchDispatchMode):
     "change",
     [
         lambda buffer: buffer.add_batch(**counting_step(4, 3)),
+        lambda buffer: buffer.add_batch(**counting_step(9, 3)),  # three breaks
         lambda buffer: buffer.update_priorities([6, 7], [3.0, 4.0]),
         lambda buffer: buffer.end_episode(),
     ],
 )
-def test_ctrl_c_leaves_a_torch_change_whole_or_not_begun(change):
+@pytest.mark.parametrize("max_episodes", [None, 2])
+def test_ctrl_c_leaves_a_torch_change_whole_or_not_begun(change, max_episodes):
     def contents(buffer):
         result = buffer.to_buffer()
         ids, rows = result.ids(), result.get(result.ids(), n_step=9, gamma=1)
@@ -152,7 +156,8 @@ def test_ctrl_c_leaves_a_torch_change_whole_or_not_begun(change):
         return rows, result.priorities(ids).tolist(), drawable, result.stats().episodes
 
     def new():
-        return counted_up(InTorch, 8, 3, 4, sampler=relive.Prioritized()).buffer
+        options = {"sampler": relive.Prioritized(), "max_episodes": max_episodes}
+        return counted_up(InTorch, 8, 3, 4, **options).buffer
 
     change(changed := new())
     allowed = contents(new()), contents(changed)

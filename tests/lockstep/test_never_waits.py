@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import relive
@@ -14,81 +16,33 @@ from relive.lockstep import jax as in_jax
 from relive.lockstep import torch as in_torch
 from support.devices import DEVICE
 from support.helpers import run_python
-
-ENVS = 4
-SCHEMA = relive.Schema.from_example(obs={"x": [0.0, 0.0]}, action=0, cost=0.0)
-SAMPLERS = pytest.mark.parametrize(
-    "sampler", [relive.Uniform(), relive.Prioritized(normalize="buffer")], ids=["uniform", "prio"]
+from support.lockstep_turns import (
+    ENVS,
+    OFFSETS,
+    SCHEMA,
+    SETUPS,
+    assert_follows_eager,
+    every_call_in_torch,
+    step_at,
+    twins,
 )
 
 
-def step_at(time, envs):
-    """`time` and `envs` are a scalar and a range, of either library."""
-    obs = time + 0.0 * envs[:, None] + envs[None, :2]
-    flags = ((time + envs) % 7 == 0) * 1.0, (time + envs) % 5 == 0
-    step = {"x": obs}, envs, (time + envs) % 3, {"x": obs + 1}, *flags
-    return step, {"where": (time + envs) % 4 > 0, "cost": obs[:, 0]}
-
-
-def every_call_in_torch(buffer, time):
-    envs = torch.arange(ENVS, device=time.device)
-    step, options = step_at(time, envs)
-    buffer.add_batch(*step, **options)
-    buffer.end_episode((time + envs) % 11 == 0)
-    beta = None if isinstance(buffer.sampler, relive.Uniform) else time / 30
-    batch = buffer.sample(8, n_step=3, gamma=0.5, beta=beta)
-    if beta is not None:
-        buffer.update_priorities(batch.id, batch.reward)
-    sequences = buffer.sample_sequences(3, 2, burn_in=1)
-    return batch, sequences, buffer.get(batch.id), buffer.size
-
-
-def assert_follows_eager(run, buffer, eager):
-    for time in torch.arange(1, 30, device=DEVICE):  # it fills, and wraps thrice
-        for got, expected in zip(run(buffer, time), every_call_in_torch(eager, time), strict=True):
-            torch.testing.assert_close(got, expected)
-    assert buffer.stats() == eager.stats()
-    buffer.check()
-
-
-@SAMPLERS
-def test_torch_compiles_every_call_into_one_graph_once(sampler):
+@SETUPS
+def test_torch_compiles_every_call_into_one_graph_once(options):
     """Generating code takes minutes, and is left to `make test-inductor`."""
     torch.compiler.reset()
     counter = CompileCounterWithBackend(os.environ.get("COMPILE_BACKEND", "aot_eager"))
     compiled = torch.compile(every_call_in_torch, fullgraph=True, backend=counter)
-    buffer, eager = (
-        in_torch.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler, device=DEVICE, seed=0)
-        for _ in range(2)
-    )
-    assert_follows_eager(compiled, buffer, eager)
+    assert_follows_eager(compiled, *twins(options))
     assert counter.frame_count == 1
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU")
-@SAMPLERS
-def test_every_call_replays_as_a_cuda_graph(sampler):
-    buffer, eager = (
-        in_torch.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler, device=DEVICE, seed=0)
-        for _ in range(2)
-    )
-    now = torch.tensor(0, device=DEVICE)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = every_call_in_torch(buffer, now)
-
-    def replay(buffer, time):
-        now.copy_(time)
-        graph.replay()
-        return results
-
-    assert_follows_eager(replay, buffer, eager)
-
-
-@SAMPLERS
-def test_every_call_runs_on_the_meta_device_which_has_no_values(sampler):
-    buffer = in_torch.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler, device="meta")
+@SETUPS
+def test_every_call_runs_on_the_meta_device_which_has_no_values(options):
+    buffer = in_torch.LockstepBuffer(25, ENVS, SCHEMA, **options, device="meta")
     batch, sequences, _, size = every_call_in_torch(buffer, torch.tensor(1, device="meta"))
-    assert (batch.obs["x"].shape, sequences.valid.shape) == ((8, 2), (3, 3))
+    assert (batch.obs["x"].shape, sequences.valid.shape) == ((8, 2, 2), (3, 3))
     assert size.is_meta
 
 
@@ -96,19 +50,23 @@ def every_call_in_jax(buffer, inputs):
     (time, key), envs = inputs, jnp.arange(ENVS)
     step, options = step_at(time, envs)
     buffer = buffer.add_batch(*step, **options).end_episode((time + envs) % 11 == 0)
-    beta = None if isinstance(buffer.sampler, relive.Uniform) else time / 30
+    beta = time / 30 if isinstance(buffer.sampler, relive.Prioritized) else None
     batch = buffer.sample(key, 8, n_step=3, gamma=0.5, beta=beta)
     if beta is not None:
         buffer = buffer.update_priorities(batch.id, batch.reward)
-    return buffer, (batch, buffer.sample_sequences(key, 3, 2, burn_in=1), buffer.get(batch.id))
+    return buffer, (
+        batch,
+        buffer.sample_sequences(key, 3, 2, burn_in=1),
+        buffer.get(batch.id, offsets=OFFSETS),
+    )
 
 
 def inputs_for(seed):
     return jnp.arange(1, 30), jax.random.split(jax.random.key(seed), 29)
 
 
-def scanned(sampler, seed):
-    buffer = in_jax.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler)
+def scanned(options, seed):
+    buffer = in_jax.LockstepBuffer(25, ENVS, SCHEMA, **options)
     return jax.lax.scan(every_call_in_jax, buffer, inputs_for(seed))
 
 
@@ -116,14 +74,14 @@ def assert_close(actual, expected):
     assert all(jax.tree.leaves(jax.tree.map(jnp.allclose, actual, expected)))
 
 
-@SAMPLERS
-def test_jit_scan_and_vmap_agree(sampler):
-    buffers, results = jax.vmap(lambda seed: scanned(sampler, seed))(jnp.arange(2))
+@SETUPS
+def test_jit_scan_and_vmap_agree(options):
+    buffers, results = jax.vmap(lambda seed: scanned(options, seed))(jnp.arange(2))
     assert not (results[0].id[0] == results[0].id[1]).all()
 
     traces = []
     step = jax.jit(lambda *given: traces.append(1) or every_call_in_jax(*given), donate_argnums=0)
-    buffer = in_jax.LockstepBuffer(25, ENVS, SCHEMA, sampler=sampler)
+    buffer = in_jax.LockstepBuffer(25, ENVS, SCHEMA, **options)
     for turn, inputs in enumerate(zip(*inputs_for(1), strict=True)):
         buffer, result = step(buffer, inputs)
         assert_close(result, jax.tree.map(lambda array, turn=turn: array[1, turn], results))
@@ -169,16 +127,44 @@ def test_each_device_has_its_own_buffer_under_shard_map():
     assert run_python(code) == "3 54 [2.] [4.] [6.]\n"
 
 
-@SAMPLERS
+@SETUPS
 @pytest.mark.parametrize("in_a_loop", [False, True])
-def test_a_donated_buffer_is_never_copied(sampler, in_a_loop):
+def test_a_donated_buffer_is_never_copied(options, in_a_loop):
     def run(buffer, times, keys):
         if in_a_loop:
             return jax.lax.scan(every_call_in_jax, buffer, (times, keys))
         return every_call_in_jax(buffer, (times[0], keys[0]))
 
-    buffer = jax.eval_shape(lambda: in_jax.LockstepBuffer(999_998, ENVS, SCHEMA, sampler=sampler))
+    buffer = jax.eval_shape(lambda: in_jax.LockstepBuffer(999_998, ENVS, SCHEMA, **options))
     compiled = jax.jit(run, donate_argnums=0).lower(buffer, *inputs_for(0)).compile()
     assert "[1000000" in compiled.as_text()
-    assert re.findall(r"\[(?:1000000|62500|62512)\b\S* copy\(", compiled.as_text()) == []
+    assert re.findall(r"\[(?:1000\d\d\d|62500|62512)\b\S* copy\(", compiled.as_text()) == []
     assert compiled.memory_analysis().temp_size_in_bytes < 200_000
+
+
+@SETUPS
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_jax_lowers_for_accelerators_with_every_array_donated(options, platform):
+    buffer = jax.eval_shape(lambda: in_jax.LockstepBuffer(1000, ENVS, SCHEMA, **options))
+    turn = jax.jit(every_call_in_jax, donate_argnums=0, keep_unused=True)
+    traced = turn.trace(buffer, (jnp.array(1), jax.random.key(0)))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("tf.aliasing_output") == len(jax.tree.leaves(buffer))
+    assert re.findall(r"custom_call|f64", text) == []
+
+
+def test_torch_compiles_a_turn_that_changes_only_static_tensors():
+    """`mode="reduce-overhead"` makes no CUDA graph of a function that changes any other."""
+    movable = []
+
+    def look(graph, inputs):
+        facts = torch._guards.TracingContext.get().fw_metadata
+        changed = {at for at, given in enumerate(facts.input_info) if given.mutates_data}
+        movable.append((len(changed) > 9, changed - set(facts.static_input_indices)))
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=look, keep_inference_input_mutations=True)
+    turn = torch.compile(every_call_in_torch, fullgraph=True, backend=backend)
+    turn(twins({"max_episodes": 9})[0], torch.tensor(1, device=DEVICE))
+    assert movable == [(True, set())]

@@ -90,6 +90,7 @@ def test_casts_make_no_float64_which_some_devices_lack():
     assert torch.float64 not in crossings.dtypes
 
 
+@pytest.mark.needs_gradients
 def test_uploaded_tensors_are_ordinary_ones():
     batch = varied_buffer().sample(8, n_step=2, gamma=0.5)[::-1]
     tensors = batch.to_torch(DEVICE)

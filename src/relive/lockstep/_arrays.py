@@ -54,11 +54,17 @@ class Arrays(Protocol):
     def reinterpret(self, array: Tensor, dtype: DType) -> Tensor:
         """The same bits as another dtype of the same size."""
 
+    def wrap(self, places: Tensor, length: int) -> Tensor:
+        """`places % length`, for places that are less than one length outside the ring."""
+
     def select(self, mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
         """`where`, for arrays of any dtype."""
 
     def rows_differ(self, bits: Tensor, others: Tensor) -> Tensor:
         """Whether each row of integers or bools differs anywhere from that of `others`."""
+
+    def count_each(self, masks: tuple[Tensor, ...]) -> Tensor:
+        """How many values of each of a few masks are true. The masks have one shape."""
 
     def running_max(self, array: Tensor) -> Tensor: ...
     def reduce_rows(self, rows: Tensor, reduction: Reduction) -> Tensor:

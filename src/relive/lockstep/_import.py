@@ -12,9 +12,8 @@ from relive._util.nests import leaves
 from relive._util.transfer import download_nest
 from relive.buffer import Buffer
 from relive.errors import BufferFull, NotEnoughData
-from relive.lockstep._arrays import Arrays, Run, Tensor, bits_of
+from relive.lockstep._arrays import Arrays, Run, Tensor
 from relive.lockstep._inputs import as_held
-from relive.lockstep._observations import read_column
 from relive.lockstep._priorities import largest_priority, new_priorities, with_packed
 from relive.lockstep._spec import Spec, make_spec
 from relive.lockstep._state import COUNTED, RESUMED, Backward, Finals, Forward, State, largest_id
@@ -130,9 +129,9 @@ def from_buffer(xp: Arrays, spec: Spec, buffer: Buffer) -> tuple[State, Lineage]
         counts=on_device([count for _, count in parts]),
         carries=on_device([carry for carry, _ in parts]),
     )
-    if xp.copies_what_it_reads:
-        next_obs = (read_column(xp, spec, state, at, newest) for _, at in spec.compared_columns)
-        state = state._replace(newest_next_obs=tuple(bits_of(xp, leaf) for leaf in next_obs))
+    if xp.copies_what_it_reads and finals is None:
+        next_obs = (xp.take(columns[at], newest) for _, at in spec.compared_columns)
+        state = state._replace(newest_next_obs=tuple(next_obs))
     counts = {"added": added, "size": size, "completed": saved.completed}
     return state, branched(core.lineage, counts)
 

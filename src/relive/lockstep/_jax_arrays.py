@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from relive._util.casting import INT64, Array
-from relive.lockstep._arrays import Outline, Reduction, Run, any_in_row
+from relive.lockstep._arrays import Outline, Reduction, Run
 
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_FUSED_WIDTH = 32  # on a CPU, XLA fuses no longer reduction with what comes before it
 
 
 class JaxArrays:
@@ -67,11 +68,22 @@ class JaxArrays:
     def reinterpret(self, array: jax.Array, dtype: Any) -> jax.Array:
         return array if array.dtype == dtype else jax.lax.bitcast_convert_type(array, dtype)
 
+    def wrap(self, places: jax.Array, length: int) -> jax.Array:
+        # XLA vectorizes this, but no division.
+        return places + jnp.where(places < 0, length, jnp.where(places < length, 0, -length))
+
     def select(self, mask: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
         return jnp.where(mask, chosen, other)
 
     def rows_differ(self, bits: jax.Array, others: jax.Array) -> Any:
-        return any_in_row(bits != others)
+        differs = (bits != others).reshape(len(bits), -1)
+        if not 0 < differs.shape[1] <= 8 * _FUSED_WIDTH:
+            return differs.any(1)
+        starts = range(0, differs.shape[1], _FUSED_WIDTH)
+        return reduce(jnp.logical_or, (differs[:, at : at + _FUSED_WIDTH].any(1) for at in starts))
+
+    def count_each(self, masks: tuple[jax.Array, ...]) -> jax.Array:
+        return jnp.stack([mask.sum(dtype=self.integer) for mask in masks])
 
     def running_max(self, array: jax.Array) -> jax.Array:
         return jax.lax.cummax(array)

@@ -16,7 +16,7 @@ class Rows(NamedTuple):
 
 
 def rows_at(xp: Arrays, spec: Spec, state: State, ages: Tensor) -> Rows:
-    exists, slots = ages >= 0, (state.head - 1 - ages) % spec.capacity
+    exists, slots = ages >= 0, xp.wrap(state.head - 1 - ages, spec.capacity)
     return Rows(ages, exists, xp.lib.where(exists, slots, spec.blank))
 
 

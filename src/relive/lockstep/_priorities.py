@@ -6,12 +6,12 @@ from relive.lockstep._arrays import Arrays, Tensor
 from relive.lockstep._spec import Spec
 from relive.lockstep._tree import (
     FAN_OUT_BITS,
+    Stored,
     Tree,
-    border_of,
     groups_around,
     new_tree,
     root,
-    trimmed,
+    stored_leaves,
     with_leaves,
 )
 from relive.samplers import Prioritized
@@ -32,6 +32,13 @@ class Priorities(NamedTuple):
     least: Tree  # the largest of 1 / mass, under normalize="buffer". Otherwise an empty tuple
 
 
+class Extent(NamedTuple):
+    """The stored steps are the `size` before the slot `head`."""
+
+    head: Tensor
+    size: Tensor
+
+
 def new_priorities(xp: Arrays, spec: Spec, sampler: Prioritized) -> Priorities:
     return Priorities(
         new_tree(xp, spec.slots, INHERITED, xp.lib.int32),
@@ -49,8 +56,8 @@ def with_new_steps(
     spec: Spec,
     sampler: Prioritized,
     old: Priorities,
-    head: Tensor,
-    size: Tensor,
+    before: Extent,
+    after: Extent,
     slots: Tensor,
     places: Tensor,
     given_life: Tensor,
@@ -58,18 +65,17 @@ def with_new_steps(
     """Gives each new step the largest explicit priority left after its slot's eviction.
 
     A step gets an explicit 1 instead if that is 0, or if no step is left whose priority the user
-    gave. `slots` count up from `head`, and `places` from 1. A row that is left out has the spare
-    slot.
+    gave. `slots` count up from the old head, and `places` from 1. A row that is left out has the
+    spare slot.
     """
     lib, is_left_out = xp.lib, slots == spec.spare
-    with_last_add, groups = groups_around(xp, head, len(slots), spec.capacity)
+    with_last_add, groups = groups_around(xp, before.head, len(slots), spec.capacity)
     evicted = xp.take(old.packed[0], slots)
     leaves = xp.put(old.packed[0], slots, evicted | INHERITED)
-    packed = with_leaves(xp, old.packed, "amax", leaves, with_last_add)
-    if spec.max_episodes is not None:  # a step that was evicted early has left its leaf behind
-        border = border_of(xp, len(packed), head, size, spec.capacity)
-        packed = trimmed(xp, packed, "amax", border, INHERITED)
-        evicted = lib.where(places > spec.capacity - size, evicted, INHERITED)
+    stored = _stored(xp, spec, old, before, has_moved=True)
+    packed = with_leaves(xp, old.packed, "amax", leaves, with_last_add, stored, INHERITED)
+    if stored is not None:  # a step that was evicted early may have left its leaf behind
+        evicted = lib.where(places > spec.capacity - before.size, evicted, INHERITED)
     # A row can also inherit from the steps that later rows of this add evict.
     later = lib.concatenate([evicted[1:], root(xp, packed, "amax")[None]])
     largest = lib.flip(xp.running_max(lib.flip(later, (0,))), (0,))
@@ -79,13 +85,19 @@ def with_new_steps(
     inherits = has_given & (is_positive | ((places > 1) & (evicted <= 0)))
     leaves = xp.put(packed[0], slots, lib.where(inherits | is_left_out, bits | INHERITED, bits))
     priorities = lib.where(is_left_out, 0, xp.reinterpret(bits, lib.float32))
-    return Priorities(
-        (leaves, *packed[1:]), *_with_masses(xp, sampler, old, slots, priorities, groups)
-    )
+    stored = _stored(xp, spec, old, after, has_moved=True)
+    masses = _with_masses(xp, sampler, old, slots, priorities, groups, stored)
+    return Priorities((leaves, *packed[1:]), *masses)
 
 
 def with_explicit(
-    xp: Arrays, spec: Spec, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor
+    xp: Arrays,
+    spec: Spec,
+    sampler: Prioritized,
+    old: Priorities,
+    extent: Extent,
+    slots: Tensor,
+    new: Tensor,
 ) -> Priorities:
     """Sets the slots' priorities. A repeated slot gets its last entry. The spare stays empty."""
     lib = xp.lib
@@ -93,41 +105,49 @@ def with_explicit(
     leaves = xp.put_max(old.packed[0], slots, _ABOVE_FLOATS + xp.arange(len(slots)))
     priorities = xp.take(new, xp.take(leaves, slots) - _ABOVE_FLOATS)
     packed = lib.where(slots == spec.spare, INHERITED, xp.reinterpret(priorities, lib.int32))
-    return with_packed(xp, sampler, old._replace(packed=(leaves, *old.packed[1:])), slots, packed)
+    stored = _stored(xp, spec, old, extent, has_moved=False)
+    old = old._replace(packed=(leaves, *old.packed[1:]))
+    return with_packed(xp, sampler, old, slots, packed, stored)
 
 
 def with_packed(
-    xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, packed: Tensor
+    xp: Arrays,
+    sampler: Prioritized,
+    old: Priorities,
+    slots: Tensor,
+    packed: Tensor,
+    stored: Stored | None = None,
 ) -> Priorities:
     groups, priorities = slots >> FAN_OUT_BITS, xp.reinterpret(packed & ~INHERITED, xp.lib.float32)
     tree = with_leaves(xp, old.packed, "amax", xp.put(old.packed[0], slots, packed), groups)
-    return Priorities(tree, *_with_masses(xp, sampler, old, slots, priorities, groups))
+    return Priorities(tree, *_with_masses(xp, sampler, old, slots, priorities, groups, stored))
 
 
-def without_evicted(
-    xp: Arrays, spec: Spec, priorities: Priorities, head: Tensor, size: Tensor
-) -> Priorities:
-    """Under `max_episodes`, takes the steps that were evicted early out of the draws.
-
-    It follows every change, since a node that is computed again may take in stale children.
-    """
+def _stored(
+    xp: Arrays, spec: Spec, old: Priorities, extent: Extent, has_moved: bool
+) -> Stored | None:
+    """None unless `max_episodes` may have evicted steps whose leaves nothing has overwritten."""
     if spec.max_episodes is None:
-        return priorities
-    border = border_of(xp, len(priorities.masses), head, size, spec.capacity)
-    masses = trimmed(xp, priorities.masses, "sum", border, 0)
-    return Priorities(priorities.packed, masses, trimmed(xp, priorities.least, "amax", border, 0))
+        return None
+    return stored_leaves(xp, old.masses, *extent, spec.capacity, has_moved)
 
 
 def _with_masses(
-    xp: Arrays, sampler: Prioritized, old: Priorities, slots: Tensor, new: Tensor, groups: Tensor
+    xp: Arrays,
+    sampler: Prioritized,
+    old: Priorities,
+    slots: Tensor,
+    new: Tensor,
+    groups: Tensor,
+    stored: Stored | None,
 ) -> tuple[Tree, Tree]:
     positive = xp.lib.clip(new**sampler.alpha, _LEAST_MASS, None)
     leaves = xp.put(old.masses[0], slots, xp.lib.where(new > 0, positive, 0))
-    masses = with_leaves(xp, old.masses, "sum", leaves, groups)
+    masses = with_leaves(xp, old.masses, "sum", leaves, groups, stored)
     if not old.least:
         return masses, ()
     leaves = xp.put(old.least[0], slots, xp.lib.where(new > 0, 1 / positive, 0))
-    return masses, with_leaves(xp, old.least, "amax", leaves, groups)
+    return masses, with_leaves(xp, old.least, "amax", leaves, groups, stored)
 
 
 def probabilities(xp: Arrays, priorities: Priorities, masses: Tensor) -> Tensor:

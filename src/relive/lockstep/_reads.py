@@ -104,7 +104,7 @@ def _draw(
     # The ids are made to depend on the weights. XLA then knows that an update of these ids comes
     # after every read of the priorities, and doesn't copy the trees.
     exists = lib.maximum(importance["weight"], importance["probability"]) > 0
-    ages = lib.where(exists, (state.head - 1 - slots) % spec.capacity, -1)
+    ages = lib.where(exists, xp.wrap(state.head - 1 - slots, spec.capacity), -1)
     return Rows(ages, exists, lib.where(exists, slots, spec.blank)), importance
 
 
@@ -138,7 +138,7 @@ def _windows(
     for step in range(1, shape.n_step):
         distance = link >> Forward.SHIFT
         goes_on = (distance > 0) & ((link & Forward.IS_LAST) == 0)
-        reached = lib.where(goes_on, (last + distance) % spec.capacity, spec.blank)
+        reached = lib.where(goes_on, xp.wrap(last + distance, spec.capacity), spec.blank)
         last = lib.where(goes_on, reached, last)
         link, returns = (
             xp.take(state.forward, last),
@@ -156,7 +156,7 @@ def _windows(
         done[column] = (link & bit) != 0
     masks: dict[str, Tensor] = {}
     if shape.shifts:
-        last_ages = lib.where(rows.exists, (state.head - 1 - last) % spec.capacity, -1)
+        last_ages = lib.where(rows.exists, xp.wrap(state.head - 1 - last, spec.capacity), -1)
         ends = rows, Rows(last_ages, rows.exists, last)
         moved, masks = shifted(xp, spec, state, shape.shifts, ends, read)
         done.update(moved)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relive.errors import NotEnoughData, NotStored, SchemaError
-from relive.lockstep._arrays import Arrays, Tensor, bits_of
+from relive.lockstep._arrays import Arrays, Tensor
 from relive.lockstep._priorities import Priorities, new_priorities
 from relive.lockstep._spec import Spec
 from relive.samplers import Prioritized
@@ -85,7 +85,7 @@ class State(NamedTuple):
     # For each env's newest step. They spare an add from reading the ring, which XLA would copy.
     newest_age: Tensor  # `capacity` if the step isn't stored
     newest_flags: Tensor  # the flags of its forward link, or IS_LAST before the env's first step
-    newest_next_obs: tuple[Tensor, ...]  # as bits, and only if `xp.copies_what_it_reads`
+    newest_next_obs: tuple[Tensor, ...]  # if `xp.copies_what_it_reads`, and without `finals`
 
     head: Tensor  # the next step's slot
     size: Tensor
@@ -105,7 +105,7 @@ def new_state(xp: Arrays, spec: Spec) -> State:
         next_place = xp.allocate(slots, spec.blank, xp.lib.int32)
         owners = xp.full((spec.max_episodes + 1,), -1, xp.integer)
         finals = Finals(next_place, owners, xp.full((), 0, xp.integer))
-    remembered = spec.compared_columns if xp.copies_what_it_reads else ()
+    remembered = spec.compared_columns if xp.copies_what_it_reads and finals is None else ()
     return State(
         tuple(zeros(spec.rows_of(column), column) for column in range(len(spec.columns))),
         xp.allocate(slots, 0, xp.lib.int32),
@@ -114,7 +114,7 @@ def new_state(xp: Arrays, spec: Spec) -> State:
         finals,
         xp.full(envs, spec.capacity, xp.integer),
         xp.full(envs, Forward.IS_LAST, xp.integer),
-        tuple(bits_of(xp, zeros(spec.num_envs, column)) for _, column in remembered),
+        tuple(zeros(spec.num_envs, column) for _, column in remembered),
         xp.full((), 0, xp.integer),
         xp.full((), 0, xp.integer),
         xp.full(counts, 0, xp.integer),

@@ -73,6 +73,9 @@ class TorchArrays:
     def reinterpret(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return array.resolve_neg().view(dtype)
 
+    def wrap(self, places: torch.Tensor, length: int) -> torch.Tensor:
+        return places % length
+
     def select(self, mask: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         if signed := _SIGNED.get(chosen.dtype):
             return torch.where(mask, chosen.view(signed), other.view(signed)).view(chosen.dtype)
@@ -86,6 +89,9 @@ class TorchArrays:
             return changes.any(axes).bool()
         # On a CPU, `any` takes several times as long as these two together.
         return (changes.amax(axes) | changes.amin(axes)) != 0
+
+    def count_each(self, masks: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return torch.stack(masks).sum(1)
 
     def running_max(self, array: torch.Tensor) -> torch.Tensor:
         return array.cummax(0).values

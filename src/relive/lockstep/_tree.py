@@ -9,6 +9,7 @@ from relive.lockstep._arrays import Arrays, DType, Reduction, Tensor
 
 FAN_OUT_BITS = 4
 FAN_OUT = 1 << FAN_OUT_BITS
+_PAST_ALL_NODES = 2**29
 
 Tree: TypeAlias = tuple[Tensor, ...]  # the levels from the leaves up. The top has FAN_OUT nodes
 
@@ -33,10 +34,51 @@ def groups_around(xp: Arrays, first: Tensor, length: int, capacity: int) -> tupl
     return groups, groups[reach:]
 
 
+class Stored(NamedTuple):
+    """Which nodes have a stored leaf under them, where leaves may be evicted with no write.
+
+    Only the nodes that share a parent with the oldest or the newest stored leaf are kept empty.
+    Whatever lies under an empty node may be stale, but can't be reached from the root.
+    """
+
+    oldest: Tensor  # for each level, the node above the oldest leaf
+    span: Tensor  # how many nodes further that above the newest lies, modulo _PAST_ALL_NODES
+    border: Tensor | None  # (levels, 2 * FAN_OUT): those nodes' groups, if they have moved
+
+    def covers(self, nodes: Tensor, depth: int) -> Tensor:
+        return ((nodes - self.oldest[depth]) & (_PAST_ALL_NODES - 1)) <= self.span[depth]
+
+
+def stored_leaves(
+    xp: Arrays, tree: Tree, head: Tensor, size: Tensor, capacity: int, has_moved: bool
+) -> Stored:
+    """For a ring of leaves, in which the `size` before `head` are stored."""
+    first, last = (head - size) % capacity, (head - 1) % capacity
+    shifts = xp.arange(len(tree)) * FAN_OUT_BITS
+    oldest, newest, border = first >> shifts, last >> shifts, None
+    if has_moved:
+        groups = xp.lib.stack([oldest, newest], 1) & -FAN_OUT
+        border = (groups[..., None] + xp.arange(FAN_OUT)).reshape(len(tree), -1)
+    return Stored(oldest, newest - oldest + (last < first) * _PAST_ALL_NODES, border)
+
+
 def with_leaves(
-    xp: Arrays, tree: Tree, reduction: Reduction, leaves: Tensor, groups: Tensor
+    xp: Arrays,
+    tree: Tree,
+    reduction: Reduction,
+    leaves: Tensor,
+    groups: Tensor,
+    stored: Stored | None = None,
+    empty: float = 0,
 ) -> Tree:
-    """The tree over new leaves, which differ from the old only within these groups."""
+    """The tree over new leaves, which differ from the old only within these groups.
+
+    With `stored`, the other leaves count as `empty`. The last leaf must never be stored.
+    """
+    lib, border = xp.lib, None if stored is None else stored.border
+    if stored is not None and border is not None:
+        evicted = lib.where(stored.covers(border[0], 0), len(leaves) - 1, border[0])
+        leaves = xp.put(leaves, evicted, xp.full((len(evicted),), empty, leaves.dtype))
     levels = [leaves]
     for depth, parents in enumerate(tree[1:]):
         children = levels[-1].reshape(-1, FAN_OUT)
@@ -44,46 +86,14 @@ def with_leaves(
             changed = xp.arange(len(children))
         else:
             changed = groups >> FAN_OUT_BITS * depth if depth else groups
+            if border is not None:  # a level is padded with nodes that have no children
+                on_border = lib.clip(border[depth + 1], None, len(children) - 1)
+                changed = lib.concatenate([changed, on_border])
             children = xp.take(children, changed)
-        levels.append(xp.put(parents, changed, xp.reduce_rows(children, reduction)))
-    return tuple(levels)
-
-
-class Border(NamedTuple):
-    """The nodes at each level that share a parent with the oldest or the newest stored leaf."""
-
-    nodes: Tensor  # (levels, 2 * FAN_OUT)
-    is_stored: Tensor  # whether each has a stored leaf under it
-
-
-def border_of(xp: Arrays, levels: int, head: Tensor, size: Tensor, capacity: int) -> Border:
-    """For a ring of leaves, in which the `size` before `head` are stored."""
-    oldest, shifts = (head - size) % capacity, xp.arange(levels)[:, None] * FAN_OUT_BITS
-    ends = xp.lib.stack([oldest, (head - 1) % capacity]) >> shifts
-    nodes = ((ends & -FAN_OUT)[..., None] + xp.arange(FAN_OUT)).reshape(levels, -1)
-    # In 32 bits the shift overflows only for nodes past the ring, which are empty anyway.
-    begins_stored = ((nodes << shifts) - oldest) % capacity < size
-    return Border(nodes, begins_stored | ((nodes == ends[:, :1]) & (size > 0)))
-
-
-def trimmed(xp: Arrays, tree: Tree, reduction: Reduction, border: Border, empty: float) -> Tree:
-    """The tree without the leaves that aren't stored, however many those are.
-
-    Only the nodes on the border are emptied or computed again. Whatever lies under an emptied node
-    is stale, but can't be reached from the root.
-    """
-    levels: list[Tensor] = []
-    for depth, level in enumerate(tree):
-        nodes = border.nodes[depth]
-        if levels:
-            children = levels[-1].reshape(-1, FAN_OUT)
-            # A level is padded to whole groups, so its last nodes may have no children.
-            has_children = nodes < len(children)
-            values = xp.reduce_rows(xp.take(children, nodes * has_children), reduction)
-            is_stored = border.is_stored[depth] & has_children
-        else:
-            values, is_stored = xp.take(level, nodes), border.is_stored[0]
-        levels.append(xp.put(level, nodes, xp.lib.where(is_stored, values, empty)))
+        values = xp.reduce_rows(children, reduction)
+        if stored is not None:
+            values = lib.where(stored.covers(changed, depth + 1), values, empty)
+        levels.append(xp.put(parents, changed, values))
     return tuple(levels)
 
 

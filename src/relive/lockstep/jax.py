@@ -12,6 +12,7 @@ from relive.batch import Batch
 from relive.buffer import Buffer
 from relive.errors import needs
 from relive.lockstep import _inputs, _reads, _writes
+from relive.lockstep._arrays import Arrays
 from relive.lockstep._base import LockstepBase
 from relive.lockstep._import import from_buffer, spec_for
 from relive.lockstep._spec import NoOptions, Spec, make_spec, refuse_options
@@ -55,7 +56,11 @@ def _compiled(function: Callable[..., Any], static: int) -> Any:
     return jax.jit(checked, static_argnums=range(static))
 
 
-_add = _compiled(_writes.add, 2)
+def _whole_add(xp: Arrays, spec: Spec, state: State, steps: _inputs.NewSteps) -> State:
+    return _writes.add(xp, spec, state, steps, _writes.look_back(xp, spec, state, steps))
+
+
+_add = _compiled(_whole_add, 2)
 _end_episodes = _compiled(_writes.end_episodes, 2)
 _update_priorities = _compiled(_writes.update_priorities, 2)
 _get = _compiled(_reads.get, 3)
@@ -278,14 +283,19 @@ def _unflatten(cls: type[LockstepBuffer], structure: _Structure, parts: Any) -> 
 
 
 def _migrated(spec: Spec, state: State) -> State:
-    """Leaves that were saved under release 0.1, as by Flax, lack the later counts."""
+    """Leaves that were saved under release 0.1, as by Flax, lack the later counts.
+
+    They have each env's newest `next_obs` as bits.
+    """
     later = zeros = jax.numpy.zeros_like(
         state.counts, shape=(*state.size.shape, len(COUNTED) - _FIRST_COUNTED)
     )
     if state.priorities is not None:  # the last count is `given_life`
         has_given = state.priorities.packed[-1].max(-1) >= 0
         later = zeros.at[..., -1].set(has_given * spec.capacity)
+    pairs = zip(spec.compared_columns, state.newest_next_obs, strict=True)
     return state._replace(
+        newest_next_obs=tuple(bits.view(state.columns[at].dtype) for (_, at), bits in pairs),
         counts=jax.numpy.concatenate([state.counts, later], -1),
         carries=jax.numpy.concatenate([state.carries, zeros], -1),
     )

@@ -135,7 +135,7 @@ class LockstepBuffer(LockstepBase[torch.Tensor]):
         xp, spec = self._xp, self._spec
         core = obs, action, reward, next_obs, terminated, truncated
         steps = _inputs.read_steps(xp, spec, self._state, core, extras, where)
-        self._change(_writes.add, steps)
+        self._change(_writes.add, steps, _writes.look_back(xp, spec, self._state, steps))
         ids = self._state.counts[0] - 1 - self._state.newest_age
         return torch.where(steps.kept, ids, -1)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from relive._util.casting import Array, to_ids
+from relive.errors import SchemaError
 from relive.schema import FLAG_KEYS
 
 Offsets: TypeAlias = Mapping[str, Sequence[int] | Array]
@@ -67,7 +68,8 @@ def check_keys(wanted: Wanted) -> None:
             raise ValueError(f"offsets: {key!r} has an empty list")
         if values[MAX_OFFSETS:]:
             raise ValueError(f"offsets: {key!r} has more than {MAX_OFFSETS:,} entries")
-        to_ids([min(values), max(values)], f"offsets: {key!r}")  # they may reach past 64 bits
+        if not -(2**63) <= min(values) <= max(values) < 2**63:
+            raise SchemaError(f"offsets: {key!r}: expected integers of at most 64 bits")
         if field_of(key) == "next_obs":
             raise ValueError(f"offsets: next_obs takes those of obs, so name {key[5:]!r}")
         if key in OF_WINDOWS and wanted.with_discount:

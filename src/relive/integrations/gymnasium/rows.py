@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from operator import getitem
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,22 @@ def _pick(name: str, streams: Array, num_envs: int, rows: Any) -> Any:
 
 def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], goes_on: Array) -> Any:
     """A copy of `obs` in which each finished env has its last observation, and not its new one."""
-    if "final_obs" not in info:
+    if "final_obs" in info:
+        return map_leaves(partial(_with_finals, fields, info["final_obs"], goes_on), fields, obs)
+    if "final_observation" not in info:
         raise SchemaError(
             f"final_obs: missing from info, which has {list(info)}. An env that resets in the same "
             "step must give it"
         )
-    return map_leaves(partial(_with_finals, fields, info["final_obs"], goes_on), fields, obs)
+    finals = info["final_observation"]
+    if not (
+        isinstance(finals, np.ndarray) and finals.dtype == object
+    ):  # ManiSkill's is nested like `obs`
+        finals = map_nest(partial(to_array, "final_observation"), finals)
+        finals = {
+            row: map_nest(itemgetter(row), finals) for row in np.flatnonzero(~goes_on).tolist()
+        }
+    return map_leaves(partial(_with_finals, fields, finals, goes_on), fields, obs)
 
 
 def _with_finals(fields: Any, finals: Any, goes_on: Array, field: Any, rows: Any) -> Any:
