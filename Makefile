@@ -10,7 +10,7 @@ BUILD = --no-build-isolation --no-deps -C build-dir=$(1)/kernel -C cmake.define.
 
 .DELETE_ON_ERROR:
 .PHONY: install host-packages quick test test-hosts test-learning test-inductor test-memory test-races
-.PHONY: test-memory-quick test-pretend-cuda test-gpu cross-compile test-windows test-arm
+.PHONY: test-memory-quick test-pretend-cuda test-pretend-cuda-quick test-gpu cross-compile test-windows test-arm
 .PHONY: lint types format docs demo bench bench-hosts clean
 
 install: .venv/relive.stamp
@@ -30,10 +30,13 @@ test: lint types docs
 DEVICE_TESTS := tests/cuda/test_streams.py tests/cuda/test_waits_and_memory.py \
                 $(shell grep -rl --include='test_*.py' --exclude-dir=cuda --exclude-dir=lockstep DEVICE tests)
 
-test-pretend-cuda: install
+test-pretend-cuda: PRETEND_TESTS := $(DEVICE_TESTS) tests/lockstep
+test-pretend-cuda-quick: PRETEND_TESTS := $(addprefix tests/,cuda/test_streams.py cuda/test_waits_and_memory.py \
+                                            storage/test_transfers.py storage/test_device.py lockstep/test_never_waits.py)
+test-pretend-cuda test-pretend-cuda-quick: install
 	PYTHONPATH=tests $(BIN)/pytest -p support.pretend_cuda -o cache_dir=.venv/pretend-cache \
 	  -m "not slow and not needs_gradients" -k "not jax and not compiles and not copy_in_another_process" \
-	  tests/cuda/test_pretence.py $(DEVICE_TESTS) tests/lockstep
+	  tests/cuda/test_pretence.py $(PRETEND_TESTS)
 
 # GPU_PYTHON may name an interpreter that has relive and benchmarks/requirements.txt, with CUDA builds.
 GPU_PYTHON ?= .venv-bench/bin/python

@@ -4,12 +4,12 @@ from typing import Any
 
 from benchmarks.bare import Nothing, gathering
 from benchmarks.data import make_steps
-from benchmarks.peers import BATCH, PEERS, NumpyRing, Relive, Sb3, prioritized_peers
+from benchmarks.peers import BATCH, PEERS, Relive, Sb3, prioritized_peers
 from benchmarks.timing import Work, at_most, lead_over, race, resident_bytes, show
 
 SIZE = 1_000_000
 ROW_BYTES = 192  # a step's 166 bytes, in whole cache lines
-EVERYONE = {"relive": Relive, "NumPy ring": NumpyRing, **PEERS}
+EVERYONE = {"relive": Relive, **PEERS}
 
 
 def empty_call(envs: int | None) -> dict[str, Work]:
@@ -41,7 +41,6 @@ def main() -> None:
     times = race({name: buffer.sampling() for name, buffer in buffers.items()} | bare)
     show("sample", times)
     lead_over(times, PEERS, 10)
-    lead_over(times, ["NumPy ring"], 2)
     at_most("time against a bare gather", times["relive"] / times["(a bare gather)"], 1.5)
 
     times = race(

@@ -7,13 +7,14 @@ buffer is filled before it is timed.
 
 import logging
 from collections.abc import Callable
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any
 
 import cpprb
 import flashbax
 import jax
 import numpy as np
+import rlox
 import tianshou.data
 import torch
 import torchrl.data
@@ -65,7 +66,7 @@ class Relive:
 
 
 class NumpyRing:
-    """The buffer that people write for themselves. It checks nothing."""
+    """The buffer that people write for themselves. It checks nothing, and reads by `take`."""
 
     def __init__(self, data: Steps, envs: int | None = None) -> None:
         self.columns = [column.copy() for column in data[:5]]
@@ -73,22 +74,59 @@ class NumpyRing:
         self.rng = np.random.default_rng(0)
 
     def adding(self) -> Work:
-        step, count = step_source(self.envs, lambda s: s[:5]), self.envs or 1
+        step, rows = step_source(self.envs, lambda s: s[:5]), self.envs or 1
         obs, action, reward, next_obs, done = self.columns
 
         def add() -> None:
-            at = slice(self.head, self.head + count) if self.envs else self.head
+            at = slice(self.head, self.head + rows) if self.envs else self.head
             obs[at], action[at], reward[at], next_obs[at], done[at] = step()
-            self.head = (self.head + count) % self.size
+            self.head = (self.head + rows) % self.size
 
         return add
 
     def sampling(self) -> Work:
         def sample() -> list[Any]:
             rows = self.rng.integers(self.size, size=BATCH)
-            return [column[rows] for column in self.columns]
+            return [column.take(rows, axis=0) for column in self.columns]
 
         return sample
+
+
+class Rlox:
+    """A ring in Rust, of flat float32 only. It takes a seed for each draw."""
+
+    def __init__(self, data: Steps, envs: int | None = None, prioritized: bool = False) -> None:
+        size, self.envs, self.next_seed = len(data.obs), envs, count().__next__
+        if prioritized:
+            self.buffer = rlox.PrioritizedReplayBuffer(size, OBS, ACTION, ALPHA, BETA)
+            for t in range(size):  # it has no bulk add
+                self.buffer.push(*self.prepare_one(data.at(t)))
+        else:
+            self.buffer = rlox.ReplayBuffer(size, OBS, ACTION)
+            self.buffer.push_batch(*self.prepare_many(data))
+
+    @staticmethod
+    def prepare_one(step: Steps) -> tuple[Any, ...]:
+        flags = bool(step.terminated), bool(step.truncated)
+        return step.obs, step.action, float(step.reward), *flags, step.next_obs
+
+    @staticmethod
+    def prepare_many(steps: Steps) -> tuple[Any, ...]:
+        vectors = steps.obs.ravel(), steps.next_obs.ravel(), steps.action.ravel()
+        flags = steps.terminated.view(np.uint8), steps.truncated.view(np.uint8)
+        return *vectors, steps.reward, *flags
+
+    def adding(self) -> Work:
+        step = step_source(self.envs, self.prepare_many if self.envs else self.prepare_one)
+        add = self.buffer.push_batch if self.envs else self.buffer.push
+        return lambda: add(*step())
+
+    def sampling(self) -> Work:
+        return lambda: self.buffer.sample(BATCH, self.next_seed())
+
+    def prioritizing(self) -> Work:
+        errors, buffer, seed = next_errors(np.float64), self.buffer, self.next_seed
+        return lambda: buffer.update_priorities(buffer.sample(BATCH, seed())["indices"], errors())
 
 
 class Cpprb:
@@ -263,6 +301,8 @@ class Flashbax:
 
 
 PEERS: dict[str, Any] = {
+    "NumPy ring": NumpyRing,
+    "rlox": Rlox,
     "cpprb": Cpprb,
     "SB3": Sb3,
     "Tianshou": Tianshou,
@@ -274,7 +314,7 @@ PEERS: dict[str, Any] = {
 def prioritized_peers(data: Steps) -> dict[str, Work]:
     works = {
         name: PEERS[name](data, prioritized=True).prioritizing()
-        for name in ("cpprb", "Tianshou", "Flashbax")
+        for name in ("rlox", "cpprb", "Tianshou", "Flashbax")
     }
     if torch.__version__.startswith("2.14.1"):
         works["TorchRL"] = TorchRl(data, prioritized=True).prioritizing()

@@ -98,7 +98,8 @@ def resident_bytes() -> int:
 
 
 def describe_machine() -> str:
-    packages = "numpy", "torch", "cpprb", "stable-baselines3", "tianshou", "torchrl", "flashbax"
+    peers = "rlox", "cpprb", "stable-baselines3", "tianshou", "torchrl", "flashbax"
+    packages = "numpy", "torch", *peers
     installed = {one.name.lower().replace("_", "-"): one.version for one in distributions()}
     return (
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n"

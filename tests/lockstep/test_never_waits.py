@@ -75,7 +75,7 @@ def assert_close(actual, expected):
 
 
 @SETUPS
-def test_jit_scan_and_vmap_agree(options):
+def test_jax_jit_scan_and_vmap_agree(options):
     buffers, results = jax.vmap(lambda seed: scanned(options, seed))(jnp.arange(2))
     assert not (results[0].id[0] == results[0].id[1]).all()
 
@@ -95,7 +95,7 @@ def test_jit_scan_and_vmap_agree(options):
     assert copy.get(copy.ids()) == buffer.to_buffer().get(copy.ids())
 
 
-def test_each_device_has_its_own_buffer_under_shard_map():
+def test_each_jax_device_has_its_own_buffer_under_shard_map():
     code = """
         import jax
         jax.config.update("jax_platforms", "cpu")
@@ -129,7 +129,7 @@ def test_each_device_has_its_own_buffer_under_shard_map():
 
 @SETUPS
 @pytest.mark.parametrize("in_a_loop", [False, True])
-def test_a_donated_buffer_is_never_copied(options, in_a_loop):
+def test_a_donated_jax_buffer_is_never_copied(options, in_a_loop):
     def run(buffer, times, keys):
         if in_a_loop:
             return jax.lax.scan(every_call_in_jax, buffer, (times, keys))

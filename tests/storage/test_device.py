@@ -62,6 +62,7 @@ def test_checkpoints_move_between_the_host_and_a_device(tmp_path):
     assert relive.Buffer.load(tmp_path / "device").sample(20) == buffer.sample(20)
 
 
+@pytest.mark.slow
 def test_threads_never_see_half_a_row():
     buffer = relive.Buffer(4, device=DEVICE)
     add_run(buffer, [0])

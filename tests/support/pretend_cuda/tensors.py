@@ -41,7 +41,11 @@ class OnCuda(torch.Tensor):
         streams.record_stream(self.held.untyped_storage(), stream)
 
     def __reduce_ex__(self, protocol):
-        return torch.Tensor.to, (self.detach().cpu(), "cuda")
+        return _unpickled, (self.detach().cpu(),)
+
+    def __getitem__(self, index):
+        # torch would move a list to the device below the dispatcher, out of our reach.
+        return super().__getitem__(torch.tensor(index) if isinstance(index, list) else index)
 
     def __repr__(self):
         return f"OnCuda({self.held})"
@@ -75,6 +79,11 @@ def run(operator, *arguments, **options):
     is_inference = on_device[0].is_inference() if operator.is_view else None
     with torch.inference_mode(torch.is_inference_mode_enabled() and is_inference is not False):
         return tree_map(lambda one: OnCuda(one) if isinstance(one, torch.Tensor) else one, result)
+
+
+def _unpickled(values):
+    """Goes back to the device, unless `map_location` has sent the values elsewhere."""
+    return values.to("cuda") if values.is_cpu else values
 
 
 def _waits(operator, arguments, options, crosses):
