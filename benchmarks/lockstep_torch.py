@@ -107,7 +107,7 @@ def compare(shape: Shape, modes: dict[str, Callable[[Work], Work]]) -> None:
 
 def main() -> None:
     eager: dict[str, Callable[[Work], Work]] = {"eager": lambda work: work}
-    compiled = {"compiled": partial(torch.compile, fullgraph=True, dynamic=False)}
+    compiled = {"compiled": partial(torch.compile, fullgraph=True)}
     if DEVICE == "cuda":
         # The ring's head is a Python number, so its graph always writes to one place.
         eager["as a CUDA graph"] = as_cuda_graph
