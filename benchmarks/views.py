@@ -1,11 +1,13 @@
 """Hindsight batches and sequences, on 200,000 steps."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import rlox
 import torch
 import torchrl.data
 from stable_baselines3 import HerReplayBuffer
@@ -14,7 +16,7 @@ from tensordict import TensorDict
 
 import relive
 from benchmarks.bare import gathering
-from benchmarks.data import make_steps
+from benchmarks.data import ACTION, OBS, Steps, make_steps
 from benchmarks.peers import BATCH, TorchRl
 from benchmarks.timing import Work, at_most, lead_over, race, show
 
@@ -67,18 +69,38 @@ def sb3_hindsight() -> Work:
     return lambda: buffer.sample(BATCH)
 
 
+def filled(buffer: Any, data: Steps) -> Any:
+    """Fills one of rlox's buffers of episodes, which take a step at a time."""
+    for obs, action, reward, next_obs, terminated, truncated in zip(*data, strict=True):
+        buffer.push(obs, next_obs, action, float(reward), bool(terminated), bool(truncated))
+    return buffer
+
+
+def rlox_hindsight() -> Work:
+    """It has less to do: its observations are flat float32, and its one reward is built in."""
+    data = Steps(*goal_steps(SIZE, 50))
+    obs, next_obs = (
+        np.hstack([*one.values()], dtype=np.float32) for one in (data.obs, data.next_obs)
+    )
+    buffer = rlox.HERBuffer(SIZE, 31, 4, 3, achieved_goal_start=25, desired_goal_start=28)
+    filled(buffer, data._replace(obs=obs, next_obs=next_obs))
+    seeds = itertools.count()
+    return lambda: buffer.sample(BATCH, seed=next(seeds))
+
+
 def hindsight() -> None:
     ours = our_hindsight()
     times = race(
         {
             "relive": ours,
             "relive, 3-step": our_hindsight(n_step=3),
+            "rlox": rlox_hindsight(),
             "SB3": sb3_hindsight(),
             "(a bare gather)": gathering(SIZE, 516, BATCH),
         }
     )
     show("a hindsight batch of 256, reward function included", times)
-    lead_over(times, ["SB3"], 15)
+    lead_over(times, ["rlox", "SB3"], 15)
 
     times = race(
         {
@@ -103,15 +125,17 @@ def sequences() -> None:
     )
     episode = torch.arange(SIZE) // 1000
     theirs.extend(TensorDict(TorchRl.prepare(data) | {"episode": episode}, [SIZE]))
+    in_rust, seeds = filled(rlox.SequenceReplayBuffer(SIZE, OBS, ACTION), data), itertools.count()
     times = race(
         {
             "relive": lambda: ours.sample_sequences(32, 64, pad=False),
+            "rlox": lambda: in_rust.sample_sequences(32, 64, next(seeds)),
             "TorchRL": theirs.sample,
             "(a bare gather)": gathering(SIZE, 166, 32, run=64),
         }
     )
     show("32 full sequences of 64 steps", times)
-    lead_over(times, ["TorchRL"], 10)
+    lead_over(times, ["rlox", "TorchRL"], 10)
 
 
 def arrival_rows() -> None:
