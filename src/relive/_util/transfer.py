@@ -62,7 +62,7 @@ def _block_of(parts: Sequence[Array], device: Any) -> Any:
 
 
 def _may_queue(device: Any) -> bool:
-    """CUDA keeps a pinned block until its copy has run. MPS would read one that is already freed."""
+    """CUDA keeps a pinned block until its copy has run. MPS would read one that was freed."""
     return bool(device.type != "mps")
 
 

@@ -24,7 +24,12 @@ def pytest_configure():
     _load_the_guard()
     # Every other way to make a tensor leads to one of these.
     arange = aten.arange.default, aten.arange.start, aten.arange.start_step
-    for maker in (aten.empty.memory_format, aten.empty_strided.default, aten.scalar_tensor.default, *arange):
+    for maker in (
+        aten.empty.memory_format,
+        aten.empty_strided.default,
+        aten.scalar_tensor.default,
+        *arange,
+    ):
         _kernels.impl(maker, functools.partial(tensors.run, maker), "CUDA")
     torch.empty = _without_pinning(torch.empty)
     torch.tensor, torch.as_tensor = map(_through_the_host, (torch.tensor, torch.as_tensor))
