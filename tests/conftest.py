@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 # The tests' arrays are tiny, so JAX spends its time compiling. This leaves XLA's own passes on.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+# This settles on the platform's default. An import of TorchRL would choose "spawn" for every test.
+multiprocessing.get_start_method()
 
 pytest.register_assert_rewrite("support")
 
