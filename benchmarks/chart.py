@@ -35,6 +35,6 @@ if __name__ == "__main__":
     axes.axvline(1, color="lightgray", zorder=0)
     axes.invert_yaxis()
     axes.margins(x=0.2)
-    axes.set_xlabel("relive's speed, as a multiple of the fastest peer's")
+    axes.set_xlabel("relive's speed, as a multiple of the named peer's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig("docs/images/performance.png", dpi=120)
