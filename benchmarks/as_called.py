@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import relive
-from benchmarks.data import Steps, make_steps
+from benchmarks.data import SHAPES, Shape, Steps, make_steps
 from benchmarks.peers import BATCH, Relive, Sb3, next_errors, step_source
 from benchmarks.timing import Work, at_most, lead_over, on_all_cores, on_one_thread, race, show
 from benchmarks.torch_ring import TorchRing
@@ -33,8 +33,10 @@ def with_float_flags(step: Steps) -> tuple[Any, ...]:
     return *step[:4], step.terminated.astype(np.float32), step.truncated.astype(np.float32)
 
 
-def calling(add: Callable[..., Any], envs: int | None, prepare: Callable[[Steps], Any]) -> Work:
-    step = step_source(envs, prepare)
+def calling(
+    add: Callable[..., Any], shape: Shape, envs: int | None, prepare: Callable[[Steps], Any]
+) -> Work:
+    step = step_source(shape, envs, prepare)
     return lambda: add(*step())
 
 
@@ -43,10 +45,10 @@ def adds(data: Steps) -> None:
     for title, envs, prepare, target in (
         ("add of tensors", None, as_tensors, 2),
         ("add of float64, with an int reward", None, as_float64, 2),
-        ("add_batch of 16 envs, float flags", 16, with_float_flags, 3),
+        ("add_batch of 16 envs, float flags", 16, with_float_flags, 5),
     ):
         buffer = Relive(data).buffer
-        ours = calling(buffer.add_batch if envs else buffer.add, envs, prepare)
+        ours = calling(buffer.add_batch if envs else buffer.add, data.shape, envs, prepare)
         times = race({"relive": ours, "SB3": Sb3(data, envs).adding()})
         show(title, times)
         lead_over(times, ["SB3"], target)
@@ -61,7 +63,7 @@ def draws(data: Steps) -> None:
         }
     )
     show("sample(256).to_torch()", times)
-    lead_over(times, ["torch ring"], 2)
+    lead_over(times, ["torch ring"], 3)
 
     ours, errors = Relive(data, prioritized=True), next_errors()
     tensors = cycle([torch.tensor(errors()) for _ in range(61)])
@@ -77,12 +79,12 @@ def draws(data: Steps) -> None:
 
 def many_envs(data: Steps) -> None:
     buffer, ring = relive.Buffer(SIZE, seed=0), TorchRing(data, MANY_ENVS)
-    add = calling(buffer.add_batch, MANY_ENVS, as_tensors)
+    add = calling(buffer.add_batch, data.shape, MANY_ENVS, as_tensors)
     while len(buffer) < SIZE:
         add()
-    times = race({"relive": add, "torch ring": calling(ring.add, MANY_ENVS, as_tensors)})
-    show("add_batch of 2,048 envs, tensors", times)
-    lead_over(times, ["torch ring"], 0.6)
+    times = race({"relive": add, "torch ring": calling(ring.add, data.shape, MANY_ENVS, as_tensors)})
+    show(f"add_batch of 2,048 envs, tensors, {data.shape}", times)
+    lead_over(times, ["torch ring"], 0.7)
 
     def ours() -> None:
         buffer.sample(LARGE_BATCH, n_step=3, gamma=0.99).to_torch()
@@ -90,7 +92,7 @@ def many_envs(data: Steps) -> None:
     theirs = partial(ring.sample_n_step, LARGE_BATCH, 3, 0.99)
     rings = {"torch ring": theirs, "torch ring, all cores": on_all_cores(theirs)}
     times = race({"relive": ours, "relive, one thread": on_one_thread(ours), **rings})
-    show("3-step sample of 16,384, to torch", times)
+    show(f"3-step sample of 16,384, to torch, {data.shape}", times)
     lead_over(times, rings, 3)
 
 
@@ -116,4 +118,5 @@ if __name__ == "__main__":
     adds(steps)
     draws(steps)
     many_envs(steps)
+    many_envs(make_steps(SIZE, shape=SHAPES[1]))
     recording()

@@ -19,6 +19,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = Shape(OBS, ACTION), Shape(40, 10), Shape(4, 1)
+ANT = Shape(105, 8)
 
 
 class Steps(NamedTuple):
@@ -31,6 +32,10 @@ class Steps(NamedTuple):
 
     def at(self, index: Any) -> "Steps":
         return Steps(*(column[index] for column in self))
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.obs.shape[-1], self.action.shape[-1])
 
 
 def make_steps(

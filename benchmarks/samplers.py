@@ -6,7 +6,7 @@ import numpy as np
 
 import relive
 from benchmarks.data import make_steps
-from benchmarks.peers import BATCH, next_errors, prioritized_peers
+from benchmarks.peers import BATCH, PEERS, PRIORITIZED, next_errors
 from benchmarks.timing import at_most, lead_over, race, show
 
 if __name__ == "__main__":
@@ -45,6 +45,7 @@ if __name__ == "__main__":
     works = {
         "relive": lambda: ranked.update_priorities(ranked.sample(BATCH, gamma=0.99).id, errors())
     }
-    times = race(works | (peers := prioritized_peers(data)))
+    peers = {name: PEERS[name](data, prioritized=True).prioritizing() for name in PRIORITIZED}
+    times = race(works | peers)
     show("rank-based sample + update, against the peers' proportional ones", times)
     lead_over(times, peers, 1)

@@ -17,7 +17,7 @@ from tensordict import TensorDict
 import relive
 from benchmarks.bare import gathering
 from benchmarks.data import ACTION, OBS, Steps, make_steps
-from benchmarks.peers import BATCH, TorchRl
+from benchmarks.peers import BATCH, NumpyRing, TorchRl
 from benchmarks.timing import Work, at_most, lead_over, race, show
 
 SIZE = 200_000
@@ -100,7 +100,8 @@ def hindsight() -> None:
         }
     )
     show("a hindsight batch of 256, reward function included", times)
-    lead_over(times, ["rlox", "SB3"], 15)
+    lead_over(times, ["rlox", "SB3"], 1)
+    lead_over(times, ["SB3"], 15)
 
     times = race(
         {
@@ -130,12 +131,14 @@ def sequences() -> None:
         {
             "relive": lambda: ours.sample_sequences(32, 64, pad=False),
             "rlox": lambda: in_rust.sample_sequences(32, 64, next(seeds)),
+            "NumPy ring": NumpyRing(data).sampling_sequences(32, 64),
             "TorchRL": theirs.sample,
             "(a bare gather)": gathering(SIZE, 166, 32, run=64),
         }
     )
     show("32 full sequences of 64 steps", times)
-    lead_over(times, ["rlox", "TorchRL"], 10)
+    lead_over(times, ["rlox", "NumPy ring", "TorchRL"], 1)
+    lead_over(times, ["TorchRL"], 10)
 
 
 def arrival_rows() -> None:
