@@ -82,7 +82,9 @@ def many_envs(data: Steps) -> None:
     add = calling(buffer.add_batch, data.shape, MANY_ENVS, as_tensors)
     while len(buffer) < SIZE:
         add()
-    times = race({"relive": add, "torch ring": calling(ring.add, data.shape, MANY_ENVS, as_tensors)})
+    times = race(
+        {"relive": add, "torch ring": calling(ring.add, data.shape, MANY_ENVS, as_tensors)}
+    )
     show(f"add_batch of 2,048 envs, tensors, {data.shape}", times)
     lead_over(times, ["torch ring"], 0.7)
 

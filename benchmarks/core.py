@@ -45,7 +45,9 @@ def memory(data: Steps) -> None:
 
 def draws(data: Steps, buffers: dict[str, Any]) -> None:
     for rows, target in ((32, 2), (BATCH, 3)):
-        times = race({name: one.sampling(rows) for name, one in buffers.items()} | gather(data, rows))
+        times = race(
+            {name: one.sampling(rows) for name, one in buffers.items()} | gather(data, rows)
+        )
         show(f"sample({rows}), {data.shape}", times)
         lead_over(times, PEERS, target)
     at_most("time against a bare gather", times["relive"] / times[BARE], 1.35)

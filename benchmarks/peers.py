@@ -222,8 +222,7 @@ class Sb3(Contender):
 
     def adding(self) -> Work:
         infos: list[dict[str, Any]] = [{}] * self.envs
-        step = self.steps(lambda s: (s.obs, s.next_obs, s.action, s.reward, s.terminated, infos)
-        )
+        step = self.steps(lambda s: (s.obs, s.next_obs, s.action, s.reward, s.terminated, infos))
         return lambda: self.buffer.add(*step())
 
     def sampling(self, rows: int = BATCH) -> Work:

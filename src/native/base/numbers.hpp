@@ -34,7 +34,7 @@ constexpr size_t size_of(Number type) {
 
 // The type that has this size and kind, or `kOther`. `kind` is NumPy's letter: b, u, i or f.
 constexpr Number number_of(char kind, size_t bytes) {
-  if (!std::has_single_bit(bytes) || bytes > 8) return Number::kOther;
+  if (bytes != 1 && bytes != 2 && bytes != 4 && bytes != 8) return Number::kOther;
   const auto wider_than = [&](Number byte_type) {
     return static_cast<Number>(static_cast<int>(byte_type) + std::countr_zero(bytes));
   };

@@ -2,6 +2,9 @@
 
 #include <numeric>
 
+// NumPy's other headers may only follow the one that python.hpp includes.
+#include <numpy/arrayscalars.h>
+
 namespace relive::binding {
 namespace {
 
@@ -26,6 +29,27 @@ ArrayType::ArrayType(nb::handle dtype_object, std::vector<npy_intp> entry_shape)
     if (elements > kMaxRowBytes) fail("a field is too large");
   }
   bytes = elements * static_cast<size_t>(PyDataType_ELSIZE(descr()));
+}
+
+const std::byte* ArrayType::bytes_in(nb::handle value, std::optional<size_t> rows) const {
+  if (PyArrayObject* array = plain_array(value)) {
+    const npy_intp* length = PyArray_SHAPE(array);
+    if (PyArray_DESCR(array) != descr() ||
+        PyArray_NDIM(array) != std::ssize(shape) + rows.has_value() ||
+        (rows && static_cast<size_t>(*length++) != *rows)) {
+      return nullptr;
+    }
+    for (const npy_intp expected : shape) {
+      if (*length++ != expected) return nullptr;
+    }
+    return static_cast<const std::byte*>(PyArray_DATA(array));
+  }
+  if (rows || !shape.empty() || number == Number::kOther) return nullptr;
+  static constexpr std::byte kBools[] = {std::byte{0}, std::byte{1}};
+  if (number == Number::kBool && PyBool_Check(value.ptr())) return &kBools[value.is(Py_True)];
+  if (Py_TYPE(value.ptr()) != descr()->typeobj) return nullptr;
+  // Every scalar of up to 8 bytes keeps its value in the same place.
+  return reinterpret_cast<const std::byte*>(&PyArrayScalar_VAL(value.ptr(), Double));
 }
 
 const std::byte* bytes_of(nb::handle value, size_t bytes) {

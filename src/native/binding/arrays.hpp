@@ -1,6 +1,7 @@
 // NumPy arrays in and out.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct ArrayType {
   ArrayType(nb::handle dtype, std::vector<npy_intp> entry_shape);
 
   PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
+  // The bytes of a plain array or a scalar that has this very dtype, and holds one entry or, with
+  // `rows`, so many. For any other value it is null.
+  const std::byte* bytes_in(nb::handle value, std::optional<size_t> rows) const;
 
   nb::object dtype;
   std::vector<npy_intp> shape;

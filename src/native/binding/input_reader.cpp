@@ -60,7 +60,8 @@ std::optional<size_t> count_rows(nb::handle value) {
   return try_cast(view.number, dense.get(), to, out, count);
 }
 
-[[gnu::flatten]] const std::byte* InputReader::read(nb::handle value, const Wanted& wanted) {
+[[gnu::flatten, gnu::noinline]] const std::byte* InputReader::read(nb::handle value,
+                                                                   const Wanted& wanted) {
   kinds_ = 0;
   if (is_list(value)) return read_list(value, wanted);
   ArrayView view(value);

@@ -37,6 +37,13 @@ class InputReader {
  public:
   // Returns the bytes of the wanted array, or null to decline. They may be the value's own bytes.
   const std::byte* read(nb::handle value, const Wanted& wanted);
+  // Like `read`, but quicker for a NumPy array or scalar that has just this type already.
+  const std::byte* read(nb::handle value, const ArrayType& type, std::optional<size_t> rows) {
+    const std::byte* bytes = type.bytes_in(value, rows);
+    if (!bytes) return read(value, wanted_for(type, rows));
+    held_.push_back(nb::borrow(value));
+    return bytes;
+  }
   // Like `read` for int64, but it declines bools and floats, which can't be meant as ids or
   // streams.
   const std::byte* read_integers(nb::handle value, std::optional<size_t> rows);

@@ -35,6 +35,11 @@ class Nesting {
     return kind_ == Kind::kLeaf ? accept(leaf_, value) : match_children(value, accept);
   }
 
+  bool has(size_t leaf) const {
+    if (kind_ == Kind::kLeaf) return leaf == leaf_;
+    return std::ranges::any_of(children_, [&](const Nesting& child) { return child.has(leaf); });
+  }
+
   nb::object build(const std::vector<nb::object>& leaves) const {
     if (kind_ == Kind::kLeaf) return leaves[leaf_];
     if (kind_ == Kind::kTuple) {

@@ -33,8 +33,14 @@ bool copy_into(std::vector<T>& target, const std::byte* values, size_t count) {
 }
 
 bool read_streams(Method method, nb::handle value, InputReader& input, NewSteps& steps) {
-  if (method != Method::kAddBatch)
+  if (method != Method::kAddBatch && PyLong_CheckExact(value.ptr())) {
+    int overflow;
+    steps.streams.assign(1, PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
+    return !overflow;
+  }
+  if (method != Method::kAddBatch) {
     return copy_into(steps.streams, input.read_integers(value, {}), 1);
+  }
   if (!value.is_none()) {
     return copy_into(steps.streams, input.read_integers(value, steps.count), steps.count);
   }
@@ -149,6 +155,11 @@ FastWriter::FastWriter(std::shared_ptr<Streams> streams, const TypeList& types, 
     step_bytes_ += bytes;
   }
   for (const nb::handle pattern : patterns) nestings_.emplace_back(pattern, types.size());
+  for (size_t leaf = 0; leaf < types.size(); ++leaf) {
+    if (std::ranges::none_of(nestings_, [&](const Nesting& one) { return one.has(leaf); })) {
+      fail("a field is missing from the nesting");
+    }
+  }
 }
 
 nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
@@ -190,13 +201,13 @@ nb::object FastWriter::try_write(Method method, PyObject* const* arguments) {
 bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> rows,
                              Scratch& scratch) const {
   auto& leaves = scratch.leaves;
-  leaves.assign(types_.size(), nullptr);
+  leaves.resize(types_.size());
   size_t argument = 0;
   const auto accept = [&](size_t leaf, nb::handle value) {
     if (forms_[leaf] != Form::kFixed) [[unlikely]]
       return accept_items(leaf, value, rows, scratch);
     const ArrayType& type = types_[leaf];
-    leaves[leaf] = scratch.input.read(value, wanted_for(type, rows));
+    leaves[leaf] = scratch.input.read(value, type, rows);
     if (!leaves[leaf] && rows && argument == kExtras && type.shape.empty()) {
       leaves[leaf] = read_repeated(scratch.input, value, type, *rows);
     }
@@ -205,7 +216,6 @@ bool FastWriter::read_values(PyObject* const* arguments, std::optional<size_t> r
   for (; argument <= kExtras; ++argument) {
     if (!nestings_[argument].match(arguments[argument], accept)) return false;
   }
-  if (std::ranges::count(leaves, nullptr) > 0) fail("a field is missing from the nesting");
   return true;
 }
 

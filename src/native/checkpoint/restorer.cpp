@@ -30,7 +30,7 @@ void Restorer::append(SavedSteps& steps) {
     if (has_usage) store_.drawable.usage(slot) = static_cast<Drawable::Usage>(steps.usage[row]);
     link_step(store_, steps, row, slot, stream);
     if (steps.priorities.empty()) {
-      store_.sampler->added(slot, nullptr);
+      if (store_.prioritized) store_.prioritized->added(slot, nullptr);
     } else {
       const auto priority = steps.priorities[row];
       if (PrioritySampler::is_explicit(priority))

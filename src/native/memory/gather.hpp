@@ -23,21 +23,25 @@ struct ChunkCopier {
     std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
   }
 
+  // How much of the field is worth prefetching. Here that is a constant, so a loop over it unrolls.
+  size_t reach(size_t) const { return kChunk * kChunks; }
+
   // Compares in the same chunks, with no branch.
   bool differ(const std::byte* a, const std::byte* b, size_t bytes) const {
-    constexpr size_t kWord = std::min(kChunk, sizeof(uint64_t));
-    uint64_t differences = 0;
+    // Two words side by side, which the compiler turns into one vector.
+    constexpr size_t kWord = std::min(kChunk, sizeof(uint64_t)), kLanes = kChunk >= 16 ? 2 : 1;
+    uint64_t differences[kLanes] = {};
     const auto compare = [&](size_t begin, size_t count) {
       for (size_t word = 0; word < count / kWord; ++word) {
         uint64_t x = 0, y = 0;
         std::memcpy(&x, a + begin + word * kWord, kWord);
         std::memcpy(&y, b + begin + word * kWord, kWord);
-        differences |= x ^ y;
+        differences[word % kLanes] |= x ^ y;
       }
     };
     compare(0, kChunk * (kChunks - 1));
     compare(bytes - kChunk, kChunk);
-    return differences != 0;
+    return (differences[0] | differences[kLanes - 1]) != 0;
   }
 };
 
@@ -45,6 +49,7 @@ struct MemcpyCopier {
   void operator()(std::byte* to, const std::byte* from, size_t bytes) const {
     std::memcpy(to, from, bytes);
   }
+  size_t reach(size_t bytes) const { return std::min(bytes, kMaxPrefetched); }
   bool differ(const std::byte* a, const std::byte* b, size_t bytes) const {
     return std::memcmp(a, b, bytes) != 0;
   }

@@ -26,6 +26,7 @@ inline constexpr size_t kMaxPrefetched = 8 * kCacheLine;
 inline void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // or GCC may take a function that only prefetches for one that does nothing
 #elif defined(_M_X64)
   _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 #endif
@@ -36,6 +37,11 @@ inline void prefetch(const std::byte* first, size_t bytes) {
   for (first -= reinterpret_cast<uintptr_t>(first) % kCacheLine; first < end; first += kCacheLine) {
     prefetch(first);
   }
+}
+
+// Prefetches at a distance, which may lie past the end of the array.
+inline void prefetch_past(const void* address, size_t distance) {
+  prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance));
 }
 
 // Keeps the compiler from moving writes across this point. If the process is killed, no write after

@@ -169,12 +169,8 @@ void EpisodeIndex::link(Id id, uint32_t stream, Stream& record, uint32_t flags) 
   }
   Episode& episode = episodes_[record.episode];
   if (before) {
-    const uint32_t distance = before->to_next = static_cast<uint32_t>(id - record.newest);
-    if (distance != episode.stride) [[unlikely]] {
-      constexpr uint32_t kMaxStride = (1u << kStrideBits) - 1;
-      const bool is_first_link = episode.stored.length() == 1 && distance <= kMaxStride;
-      episode.stride = (is_first_link ? distance : 0) & kMaxStride;
-    }
+    before->to_next = static_cast<uint32_t>(id - record.newest);
+    note_distance(episode, before->to_next);
   }
   if (flags & kNoNextObs) [[unlikely]]
     note_last_flags(episode, flags, before);
@@ -190,6 +186,68 @@ void EpisodeIndex::link(Id id, uint32_t stream, Stream& record, uint32_t flags) 
                            .position = position,
                            .next_in_bucket = newest_in_bucket};
   newest_in_bucket = slot;
+}
+
+void EpisodeIndex::note_distance(Episode& episode, uint32_t distance) {
+  if (distance == episode.stride) return;
+  constexpr uint32_t kMaxStride = (1u << kStrideBits) - 1;
+  const bool is_first_link = episode.stored.length() == 1 && distance <= kMaxStride;
+  episode.stride = (is_first_link ? distance : 0) & kMaxStride;
+}
+
+// This loop only reads, so its cache misses overlap. The writes that follow know their addresses at
+// once, and so hold up no later read.
+[[gnu::noinline]] void EpisodeIndex::find_links(std::span<const uint32_t> streams,
+                                                std::span<Link> links) const {
+  const Ring::RowLookup rows = ring_.row_lookup();
+  const uint32_t buckets = counts_->buckets;
+  const Id head = ring_.head();
+  for (uint32_t index = 0; index < links.size(); ++index) {
+    const uint32_t earlier = streams.size() == 1 ? index : 0;  // of the stream's coming steps
+    const uint32_t stream = streams[index - earlier];
+    Stream& record = streams_[stream];
+    const bool is_open = stream && record.episode;
+    const Id before = earlier ? head + earlier - 1 : is_open ? record.newest : kPadding;
+    Slot& bucket = buckets_[bucket_number({stream, record.stored.end + earlier}, buckets)];
+    prefetch(&bucket);
+    links[index] = {before, rows[before == kPadding ? head : before], &record, &bucket, stream};
+  }
+}
+
+// This is `unlink_tail` and `link` for the commonest step, in a third of their instructions.
+[[gnu::noinline]] size_t EpisodeIndex::lengthen_episodes(std::span<const Link> links) {
+  const size_t room = ring_.capacity() - ring_.size(), row_bytes = ring_.row_bytes();
+  if (room) links = links.first(std::min(links.size(), room));
+  const Id first = ring_.head();
+  Id id = first;
+  Slot slot = ring_.slot(first);
+  std::byte* row = ring_.row_in(slot);
+  for (const auto& [before, row_before, record, bucket, stream] : links) {
+    if (!stream || !record->episode || record->newest != before) break;
+    auto& step = *reinterpret_cast<Header*>(row);
+    if (!room) {
+      Episode& evicted = episodes_[step.episode];
+      if (evicted.has_start || evicted.stored.length() == 1) break;
+      ++evicted.stored.first;
+      ++streams_[step.stream].stored.first;
+    }
+    Episode& episode = episodes_[record->episode];
+    const auto distance = static_cast<uint32_t>(id - before);
+    reinterpret_cast<Header*>(row_before)->to_next = distance;
+    note_distance(episode, distance);
+    ++episode.stored.end;
+    step = {.flags = 0,
+            .to_next = 0,
+            .stream = stream,
+            .episode = record->episode,
+            .position = record->stored.end++,
+            .next_in_bucket = std::exchange(*bucket, slot++)};
+    record->newest = id++;
+    record->cut_if_ended = false;
+    row += row_bytes;
+  }
+  ring_.advance(id - first);
+  return static_cast<size_t>(id - first);
 }
 
 void EpisodeIndex::unlink_tail() {
@@ -276,13 +334,12 @@ Slot EpisodeIndex::slot_at(StreamPosition at) const {
 
 // A stream's steps take consecutive buckets, which suits the cache. Multiples of the golden ratio
 // spread the streams' starting points evenly.
-Slot& EpisodeIndex::bucket(uint32_t stream, uint32_t position) const {
-  const uint32_t count = counts_->buckets;
-  const uint32_t phase = (stream - 1) * 2654435769u;
-  const auto start = static_cast<uint32_t>((uint64_t{phase} * count) >> 32);
-  uint32_t number = start + position;
-  number -= number >= count ? count : 0;  // this usually saves the division below
-  return buckets_[number < count ? number : number % count];
+uint32_t EpisodeIndex::bucket_number(StreamPosition at, uint32_t buckets) {
+  const uint32_t phase = (at.stream - 1) * 2654435769u;
+  const auto start = static_cast<uint32_t>((uint64_t{phase} * buckets) >> 32);
+  uint32_t number = start + at.position;
+  number -= number >= buckets ? buckets : 0;  // this usually saves the division below
+  return number < buckets ? number : number % buckets;
 }
 
 size_t EpisodeIndex::nbytes() const {

@@ -26,6 +26,8 @@ struct StreamPosition {
 };
 
 class EpisodeIndex {
+  struct Stream;
+
  public:
   EpisodeIndex(Allocator& allocator, Ring& ring);
 
@@ -83,6 +85,23 @@ class EpisodeIndex {
   // Builds everything again from the stored rows' streams and flags, and the streams' owners.
   void repair();
 
+  // Where a coming step would be linked, if it went on from the step `before`.
+  struct Link {
+    Id before;  // padding if the stream has no open step
+    std::byte* row_before;
+    Stream* record;
+    Slot* bucket;
+    uint32_t stream;
+  };
+  // Finds the links of the next steps, which must not wrap around the ring. `streams` has each
+  // step's stream, or one for all, and 0 for a stream that isn't open yet. Only in the second case
+  // is a step expected to follow another of these steps.
+  void find_links(std::span<const uint32_t> streams, std::span<Link> links) const;
+  // Evicts, links and publishes a step with no flags for each link in turn, and returns how many.
+  // It stops at a link that doesn't hold, and where it would evict an episode's first or last
+  // stored step. The ring moves only at the end, so the store must not be shared.
+  size_t lengthen_episodes(std::span<const Link> links);
+
   // What is stored of a step's episode and stream.
   PositionRange episode_range(const Header& step) const { return episodes_[step.episode].stored; }
   PositionRange stream_range(const Header& step) const { return streams_[step.stream].stored; }
@@ -105,11 +124,6 @@ class EpisodeIndex {
 
   void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
   void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
-  // Prefetches what `link_head` will touch for the stream's next step.
-  void prefetch_link(uint32_t stream) const {
-    prefetch_bucket({stream, streams_[stream].stored.end});
-    prefetch(&episodes_[streams_[stream].episode]);
-  }
   // The row that `locate` will try first, which is usually the right one.
   const std::byte* likely_row(StreamPosition at) const {
     return ring_.row_in(bucket(at.stream, at.position));
@@ -167,6 +181,7 @@ class EpisodeIndex {
   };
 
   void link(Id id, uint32_t stream, Stream& record, uint32_t flags);
+  static void note_distance(Episode& episode, uint32_t distance);
   // Takes an episode out of the counts of whole ones before it changes, or puts it back after.
   void count_whole(const Episode& episode, bool is_counted);
   // Brings an episode, and the step before its last, into line with the last step's flags.
@@ -174,7 +189,10 @@ class EpisodeIndex {
   void grow_buckets(size_t steps);
   // Ends the stream's episode without counting it in `episodes_ended`, as a repair must.
   void mark_ended(Stream& record);
-  Slot& bucket(uint32_t stream, uint32_t position) const;
+  static uint32_t bucket_number(StreamPosition at, uint32_t buckets);
+  Slot& bucket(uint32_t stream, uint32_t position) const {
+    return buckets_[bucket_number({stream, position}, counts_->buckets)];
+  }
 
   Ring& ring_;
   Record<Counts> counts_;

@@ -90,11 +90,11 @@ class Ring {
   // Finds rows by id, as `row` does, for a loop that doesn't change the ring. A local copy stays in
   // registers, whereas the ring's members would be loaded again after every write of bytes.
   struct RowLookup {
-    const std::byte* data;
+    std::byte* data;
     size_t capacity, row_bytes;
     Id lap_start;
 
-    const std::byte* operator[](Id id) const {
+    std::byte* operator[](Id id) const {
       const Id offset = id - lap_start;
       const size_t slot = static_cast<size_t>(offset) + (offset < 0 ? capacity : 0);
       if (slot >= capacity) fail<std::out_of_range>("id ", Id{id}, " is outside the ring");
@@ -133,6 +133,12 @@ class Ring {
   void publish_head() {
     compiler_barrier();
     ++state_->head;
+    begin_lap_if_due();
+  }
+  // Publishes so many steps at once, up to the last slot, and evicts those that they replace.
+  void advance(Id count) {
+    state_->head += count;
+    state_->tail = std::max(tail(), head() - static_cast<Id>(capacity_));
     begin_lap_if_due();
   }
   // Wraps around once the head has passed the last slot. A repair calls this too, since a process

@@ -50,10 +50,13 @@ class PrioritySampler : public Sampler {
     return std::bit_cast<PackedPriority>(from_error(error)) | kExplicit;
   }
 
+  // Takes in a new step. `error` is the step's `priority=` argument, or null if it has none. After
+  // `reserve`, neither this nor `evicted` can fail.
+  //
   // A new step inherits the largest explicit priority. It gets an explicit 1 instead if that is 0,
   // or if the user has given no stored step a priority. Were all those steps but the first to
   // inherit their 1, a single small error on the first would starve every later step.
-  void added(Slot slot, const double* error) final {
+  void added(Slot slot, const double* error) {
     if (error) note_given(ring_.head());
     const PackedPriority largest = priorities_.root();
     const bool inherits = largest > kExplicit && *given_before_ > ring_.tail();
@@ -90,7 +93,7 @@ class PrioritySampler : public Sampler {
   }
 
   void reserve(size_t steps) override { priorities_.reserve(ring_.slots_used(steps)); }
-  void evicted(Slot slot, Status) override { priorities_.set(slot, 0); }
+  virtual void evicted(Slot slot, Status) { priorities_.set(slot, 0); }
   // Rebuilds the tree from the stored steps' priorities, which are always intact. It covers one
   // slot more than the ring has used, since an unfinished add may have written there.
   void repair() override {

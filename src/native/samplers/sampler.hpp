@@ -1,4 +1,4 @@
-// The interface of samplers: each is told of adds and evictions, and picks ids.
+// The interface of samplers: each picks ids from among the stored steps.
 #pragma once
 
 #include <functional>
@@ -33,12 +33,8 @@ class Sampler {
   // left out and drawn again, so a sampler whose rows belong together names their number.
   virtual size_t ids_at_once(size_t batch_size) const { return batch_size; }
 
-  // Commits the memory for so many more steps, after which `added` and `evicted` can't fail.
+  // Commits the memory for so many more steps.
   virtual void reserve(size_t /*steps*/) {}
-  // Takes in a new step. `error` is the step's `priority=` argument, or null if it has none. That
-  // argument is treated as a TD error.
-  virtual void added(Slot /*slot*/, const double* /*error*/) {}
-  virtual void evicted(Slot /*slot*/, Status /*status*/) {}
   // Commits the memory that absent steps need. It is called before the first of them comes.
   virtual void expect_absent_steps() {}
   // Is told that a stored step's flags or usage have changed, which may have changed its status.

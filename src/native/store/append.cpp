@@ -6,7 +6,6 @@ namespace relive {
 namespace {
 
 constexpr size_t kMinBlockRows = 4;
-constexpr size_t kMinPrefetchedWrite = size_t{32} << 10;  // a smaller input is in the cache
 
 // Whether a step's `obs` is the `next_obs` of the stored row `previous`. It compares only the
 // leaves that lie in the row, since the logs compare the others.
@@ -28,7 +27,7 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
   const bool same_frames = log_step(store, steps, row, stream);
   if (const auto previous = store.index.open_step(stream);
       previous && format.check_continuity && !steps.are_copies) {
-    const bool same_values = block && *previous < block->first_id
+    const bool same_values = block && block->has_compared(row, *previous)
                                  ? block->continues(row)
                                  : continues_from(format, store.ring.row(*previous), steps, row);
     if (!same_frames || !same_values || (steps.breaks && steps.breaks[row] != std::byte{0})) {
@@ -37,23 +36,24 @@ void write_step(Store& store, StreamTable& table, const NewSteps& steps, size_t 
     }
   }
   const Slot slot = make_room(store);
-  store.ring.prefetch_slot(slot + (block ? RowBlock::kMaxRows : kMinBlockRows));
-  if (!block) copy_values(store, steps, row, slot);
+  if (!block) {
+    store.ring.prefetch_slot(slot + kMinBlockRows);
+    copy_values(store, steps, row, slot);
+  }
   link_step(store, steps, row, slot, stream);
-  const auto& priorities = steps.priorities;
-  store.sampler->added(slot, priorities.empty() ? nullptr : &entry_for(priorities, row));
+  if (const auto& priorities = steps.priorities; store.prioritized) {
+    store.prioritized->added(slot, priorities.empty() ? nullptr : &entry_for(priorities, row));
+  }
   store.ring.publish_head();
 }
 
 // Everything has been checked and reserved, so this can't fail.
 [[gnu::flatten]] void write_steps(Store& store, StreamTable& table, const NewSteps& steps) {
-  const bool is_large = steps.count * store.format.row_bytes >= kMinPrefetchedWrite;
   size_t row = 0;
   while (!store.processes.table && row + kMinBlockRows <= steps.count) {
     const RowBlock block(store, table, steps, row);
-    for (; row < block.end; ++row) {
-      if (is_large) RowBlock::prefetch_next(store.format, steps, row);
-      write_step(store, table, steps, row, &block);
+    while ((row = block.add_plain_steps(store.index, row)) < block.end) {
+      write_step(store, table, steps, row++, &block);
     }
   }
   for (; row < steps.count; ++row) write_step(store, table, steps, row, nullptr);

@@ -38,7 +38,7 @@ void Store::evict_oldest() {
   index.unlink_tail();
   ring.evict_oldest();
   if (has_usage) drawable.usage(slot) = 0;  // only now, or a kill could bring a used step back
-  sampler->evicted(slot, status);
+  if (prioritized) prioritized->evicted(slot, status);
 }
 
 size_t Store::nbytes() const {
