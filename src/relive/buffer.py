@@ -26,6 +26,7 @@ from relive._core.core import Core
 from relive._core.settings import Settings
 from relive._core.sharing import SharedHandle
 from relive._core.stacks import FrameStack
+from relive._core.storage import NoFastPath
 from relive._local import LocalSource
 from relive._util import arguments
 from relive._util.casting import INT64, Array, to_ids
@@ -42,13 +43,14 @@ from relive.source import Traits
 from relive.stats import Stats as Stats  # released pickles look for it in this module
 from relive.views.base import Values, View
 from relive.views.episodes import Episodes
+from relive.views.options import fast_reader
 from relive.writer import Writer, Writing
 
 if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
-_OWN_ATTRIBUTES = "_core", "_writer", "_traits", "_default_beta", "load"
+_OWN_ATTRIBUTES = "_core", "_writer", "_traits", "_default_beta", "_fast_reader", "load"
 
 
 class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
@@ -350,6 +352,8 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
     # As a source
 
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
+        if self._fast_reader is None and (storage := self._core.storage):
+            self._fast_reader = fast_reader(storage) or NoFastPath()
         return self._draw_rows(view, count, self._default_beta if beta is None else beta)
 
     def _is_empty(self) -> bool:
@@ -365,12 +369,12 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
             takes_priorities=prioritized,
             gives_probability=prioritized,
             device=settings.device,
-            waits_for_steps=bool(settings.limit) or settings.when_full == "wait",
+            waits_for_steps=settings.draws_wait,
             counts_uses=counts_uses,
             gives_uses=counts_uses,
             is_queue=counts_uses and settings.when_full == "wait",
         )
-        self._default_beta = settings.sampler._exponent(None)
+        self._default_beta, self._fast_reader = settings.sampler._exponent(None), None
         vars(self)["load"] = _refuse_to_load_in_place
         reduction.register(type(self), type(self)._reduce_for_a_process)
 

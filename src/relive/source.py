@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
 
+from relive import _kernel
+from relive._core.storage import NoFastPath
 from relive._util import arguments
 from relive._util.casting import Array, same_but_for_unit_axes, to_flags, to_floats, to_ids
 from relive._util.kinds import Device, Kind
@@ -60,6 +62,10 @@ class Source(ABC, Generic[Kind]):
     annotations and `isinstance`. What a subclass must define is private, and may change.
     """
 
+    # The kernel's reader answers a plain `sample` by itself, and then the body below doesn't run.
+    _fast_reader: _kernel.FastReader | NoFastPath | None = None
+
+    @_kernel.with_fast_path
     def sample(
         self,
         batch_size: int,

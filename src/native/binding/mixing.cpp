@@ -1,6 +1,7 @@
 // Moves rows between batches, which in NumPy would cost more than drawing them.
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <numeric>
 #include <optional>
 
@@ -148,25 +149,61 @@ nb::object scale_ids(nb::handle array, int64_t scale, int64_t offset) {
   return result;
 }
 
+// The rows that a mask of `count` bools selects.
+std::vector<size_t> rows_in(nb::handle mask, size_t count) {
+  const std::byte* is_set = bytes_of(mask, count);
+  std::vector<size_t> rows(count);
+  size_t kept = 0;
+  for (size_t row = 0; row < count; ++row) {
+    rows[kept] = row;
+    kept += is_set[row] != std::byte{0};
+  }
+  rows.resize(kept);
+  return rows;
+}
+
+// Whether both are plain arrays of one type with rows of one shape, and `target` can be written.
+bool have_like_rows(nb::handle target, nb::handle source) {
+  PyArrayObject *to = plain_array(target), *from = plain_array(source);
+  return to && from && PyArray_ISWRITEABLE(to) && PyArray_ISNUMBER(to) &&
+         PyArray_TYPE(to) == PyArray_TYPE(from) && PyArray_NDIM(to) == PyArray_NDIM(from) &&
+         PyArray_NDIM(to) > 0 && PyArray_SIZE(to) > 0 &&
+         PyArray_CompareLists(PyArray_SHAPE(to) + 1, PyArray_SHAPE(from) + 1, PyArray_NDIM(to) - 1);
+}
+
+size_t length_of(nb::handle array) {
+  return static_cast<size_t>(PyArray_DIM(plain_array(array), 0));
+}
+
 // target[mask] = source[mask]. It returns false, having done nothing, unless both are plain.
 bool copy_rows(nb::handle target, nb::handle mask, nb::handle source) {
-  PyArrayObject *to = plain_array(target), *from = plain_array(source), *rows = plain_array(mask);
-  if (!to || !from || !rows || !PyArray_ISWRITEABLE(to) || !PyArray_ISNUMBER(to) ||
-      PyArray_TYPE(to) != PyArray_TYPE(from) || !PyArray_SAMESHAPE(to, from) ||
-      PyArray_NDIM(to) == 0 || PyArray_SIZE(to) == 0) {
+  if (!have_like_rows(target, source) || !plain_array(mask)) return false;
+  const size_t count = length_of(target);
+  const size_t bytes = static_cast<size_t>(PyArray_NBYTES(plain_array(target))) / count;
+  const std::byte* in = bytes_of(source, count * bytes);
+  with_copier(bytes, [&, out = data_of(target)](auto copy) {
+    for (const size_t row : rows_in(mask, count)) copy(out + row * bytes, in + row * bytes, bytes);
+  });
+  return true;
+}
+
+// rewards[mask] = values. It returns false, having done nothing, unless the values are a plain
+// array of finite float32, of just that shape.
+bool put_rewards(nb::handle rewards, nb::handle mask, nb::handle values) {
+  if (!have_like_rows(rewards, values) || PyArray_TYPE(plain_array(values)) != NPY_FLOAT) {
     return false;
   }
-  const auto count = static_cast<size_t>(PyArray_DIM(to, 0));
-  const size_t bytes = static_cast<size_t>(PyArray_NBYTES(to)) / count;
-  const std::byte *chosen = bytes_of(mask, count), *in = bytes_of(source, count * bytes);
-  auto* out = static_cast<std::byte*>(PyArray_DATA(to));
-  // Gathering every row, from one side or the other, needs no branch that the mask decides.
-  std::vector<std::byte> kept(out, out + count * bytes);
-  std::vector<const std::byte*> origins(count);
-  const std::byte* const sides[] = {kept.data(), in};
-  for (size_t row = 0; row < count; ++row)
-    origins[row] = sides[chosen[row] != std::byte{0}] + row * bytes;
-  gather(origins, {0, bytes}, out);
+  const std::vector<size_t> rows = rows_in(mask, length_of(rewards));
+  const size_t width = static_cast<size_t>(PyArray_SIZE(plain_array(rewards))) / length_of(rewards);
+  const float* in = data_of<float>(values);
+  if (length_of(values) != rows.size() ||
+      !std::all_of(in, in + rows.size() * width, [](float one) { return std::isfinite(one); })) {
+    return false;
+  }
+  float* const out = data_of<float>(rewards);
+  for (const size_t row : rows) {
+    for (size_t part = 0; part < width; ++part) out[row * width + part] = *in++;
+  }
   return true;
 }
 
@@ -177,6 +214,8 @@ void bind_mixing(nb::module_& module) {
   module.def("random_order", random_order);
   module.def("scale_ids", scale_ids);
   module.def("copy_rows", copy_rows);
+  module.def("put_rewards", put_rewards, nb::arg("rewards"), nb::arg("mask"),
+             nb::arg("values").none());
 }
 
 }  // namespace relive::binding

@@ -95,7 +95,8 @@ NB_MODULE(_kernel, module) {
   bind_streams(module);
   bind_compressor(module);
   bind_writer(module);
-  bind_add_method(module);
+  prepare_add_calls();
+  bind_fast_methods(module);
   bind_copies(module);
   bind_frames(module);
   bind_restorer(module);
@@ -104,6 +105,7 @@ NB_MODULE(_kernel, module) {
   bind_catalogue(module);
   bind_mixing(module);
   bind_reader(module);
+  bind_fast_reader(module);
   bind_picks(module);
 }
 

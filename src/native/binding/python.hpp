@@ -39,7 +39,8 @@ void bind_store(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_compressor(nb::module_& module);
 void bind_writer(nb::module_& module);
-void bind_add_method(nb::module_& module);
+void prepare_add_calls();
+void bind_fast_methods(nb::module_& module);
 void bind_copies(nb::module_& module);
 void bind_frames(nb::module_& module);
 void bind_restorer(nb::module_& module);
@@ -48,6 +49,7 @@ void bind_snapshot(nb::module_& module);
 void bind_file_pieces(nb::module_& module);
 void bind_mixing(nb::module_& module);
 void bind_reader(nb::module_& module);
+void bind_fast_reader(nb::module_& module);
 void bind_picks(nb::module_& module);
 
 inline bool is_list(nb::handle value) {

@@ -1,23 +1,17 @@
-// A prepared read, whose results come back as nested NumPy arrays.
+#include "binding/reader.hpp"
+
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding/locking.hpp"
-#include "binding/nesting.hpp"
 #include "binding/picks.hpp"
-#include "views/query.hpp"
 
 namespace relive::binding {
 namespace {
 
-// For each output: its rows, kind, column, dtype and shape, and its list of offsets.
-using OutputList =
-    std::vector<std::tuple<RowSet, OutputKind, size_t, nb::handle, std::vector<npy_intp>, size_t>>;
-using OffsetList = std::vector<std::pair<Timeline, std::vector<int64_t>>>;
-
-std::vector<Output> outputs_of(const OutputList& list) {
+std::vector<Output> outputs_of(const Reader::OutputList& list) {
   std::vector<Output> outputs;
   for (const auto& [rows, kind, column, dtype, shape, offsets] : list) {
     outputs.push_back({rows, kind, column, offsets});
@@ -25,84 +19,71 @@ std::vector<Output> outputs_of(const OutputList& list) {
   return outputs;
 }
 
-std::vector<Offsets> offsets_of(const OffsetList& list) {
+std::vector<Offsets> offsets_of(const Reader::OffsetList& list) {
   std::vector<Offsets> offsets;
   for (const auto& [timeline, values] : list) offsets.push_back({timeline, values});
   return offsets;
 }
 
-class Reader {
- public:
-  Reader(std::shared_ptr<Store> store, const OutputList& outputs, nb::handle pattern,
-         const OffsetList& offsets, bool needs_next_obs)
-      : query_(std::move(store), outputs_of(outputs), offsets_of(offsets), needs_next_obs),
-        nesting_(pattern, outputs.size()) {
-    for (const auto& [rows, kind, column, dtype, shape, list] : outputs) {
-      const Output output{rows, kind, column, list};
-      if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes(output)) {
-        fail("an output's size is off");
-      }
-      const bool is_of_rows = kind < OutputKind::kFrameData && kind != OutputKind::kSubstituteRow &&
-                              kind != OutputKind::kSubstituteStep;
-      const bool is_an_end = rows == RowSet::kFirst || rows == RowSet::kLast;
-      forms_.push_back(
-          {.is_item_data = kind == OutputKind::kItemData,
-           .per_step = is_an_end && is_of_rows,
-           .offsets = rows == RowSet::kOffset && is_of_rows ? query_.width(output) : 0});
-    }
+// `steps` is as `read_picks` takes it. `view` is a SequenceShape, a GoalRule or None.
+nb::object read_for_python(Reader& reader, nb::handle steps, size_t n_step, double gamma,
+                           double beta, nb::handle view) {
+  Request request{read_picks(steps, reader.store()), n_step, gamma, beta, {}, {}};
+  if (nb::isinstance<SequenceShape>(view)) {
+    request.sequence = nb::cast<SequenceShape>(view);
+  } else if (!view.is_none()) {
+    request.goals = nb::cast<GoalRule>(view);
   }
-
-  // `steps` is as `read_picks` takes it. `view` is a SequenceShape, a GoalRule or None.
-  nb::object read(nb::handle steps, size_t n_step, double gamma, double beta, nb::handle view) {
-    Request request{read_picks(steps, query_.store()), n_step, gamma, beta, {}, {}};
-    if (nb::isinstance<SequenceShape>(view)) {
-      request.sequence = nb::cast<SequenceShape>(view);
-    } else if (!view.is_none()) {
-      request.goals = nb::cast<GoalRule>(view);
-    }
-    const size_t width = request.sequence ? request.sequence->width() : 1;
-    const size_t count = count_of(request.steps);
-    const double work = static_cast<double>(count) * static_cast<double>(width) *
-                        (static_cast<double>(query_.row_bytes()) +
-                         static_cast<double>(n_step) * static_cast<double>(kCacheLine));
-    std::vector<Result> results =
-        with_lock(query_.store(),
-                  release_if(work > kLongCopy || std::holds_alternative<All>(request.steps) ||
-                             last_item_bytes_ > kLongCopy),
-                  [&] { return query_.run(request); });
-
-    std::vector<nb::object> arrays;
-    arrays.reserve(results.size());
-    last_item_bytes_ = 0;
-    for (auto& [memory, entries] : results) {
-      const size_t output = arrays.size();
-      const auto [is_item_data, per_step, offsets] = forms_[output];
-      if (is_item_data) last_item_bytes_ += entries;
-      const size_t time = request.sequence && per_step ? width : offsets;
-      const bool has_time = time > 0 && entries == count * time;
-      const npy_intp leading[] = {static_cast<npy_intp>(has_time ? count : entries),
-                                  static_cast<npy_intp>(time)};
-      arrays.push_back(
-          wrap_array(std::move(memory), {leading, has_time ? 2u : 1u}, types_[output]));
-    }
-    return nesting_.build(arrays);
-  }
-
- private:
-  Query query_;
-  Nesting nesting_;
-  std::vector<ArrayType> types_;
-  struct Form {
-    bool is_item_data;
-    bool per_step;   // whether it has an entry for each step of a sequence
-    size_t offsets;  // how many it has for each row, or 0
-  };
-  std::vector<Form> forms_;
-  // The size of the last read's ragged fields, which is the best guess at the next read's.
-  size_t last_item_bytes_ = 0;
-};
+  return reader.read(request);
+}
 
 }  // namespace
+
+Reader::Reader(std::shared_ptr<Store> store, const OutputList& outputs, nb::handle pattern,
+               const OffsetList& offsets, bool needs_next_obs)
+    : query_(std::move(store), outputs_of(outputs), offsets_of(offsets), needs_next_obs),
+      nesting_(pattern, outputs.size()) {
+  for (const auto& [rows, kind, column, dtype, shape, list] : outputs) {
+    const Output output{rows, kind, column, list};
+    if (types_.emplace_back(dtype, shape).bytes != query_.entry_bytes(output)) {
+      fail("an output's size is off");
+    }
+    const bool is_of_rows = kind < OutputKind::kFrameData && kind != OutputKind::kSubstituteRow &&
+                            kind != OutputKind::kSubstituteStep;
+    const bool is_an_end = rows == RowSet::kFirst || rows == RowSet::kLast;
+    forms_.push_back({.is_item_data = kind == OutputKind::kItemData,
+                      .per_step = is_an_end && is_of_rows,
+                      .offsets = rows == RowSet::kOffset && is_of_rows ? query_.width(output) : 0});
+  }
+}
+
+nb::object Reader::read(const Request& request) {
+  const size_t width = request.sequence ? request.sequence->width() : 1;
+  const size_t count = count_of(request.steps);
+  const double work = static_cast<double>(count) * static_cast<double>(width) *
+                      (static_cast<double>(query_.row_bytes()) +
+                       static_cast<double>(request.n_step) * static_cast<double>(kCacheLine));
+  std::vector<Result> results =
+      with_lock(query_.store(),
+                release_if(work > kLongCopy || std::holds_alternative<All>(request.steps) ||
+                           last_item_bytes_ > kLongCopy),
+                [&] { return query_.run(request); });
+
+  std::vector<nb::object> arrays;
+  arrays.reserve(results.size());
+  last_item_bytes_ = 0;
+  for (auto& [memory, entries] : results) {
+    const size_t output = arrays.size();
+    const auto [is_item_data, per_step, offsets] = forms_[output];
+    if (is_item_data) last_item_bytes_ += entries;
+    const size_t time = request.sequence && per_step ? width : offsets;
+    const bool has_time = time > 0 && entries == count * time;
+    const npy_intp leading[] = {static_cast<npy_intp>(has_time ? count : entries),
+                                static_cast<npy_intp>(time)};
+    arrays.push_back(wrap_array(std::move(memory), {leading, has_time ? 2u : 1u}, types_[output]));
+  }
+  return nesting_.build(arrays);
+}
 
 void bind_reader(nb::module_& module) {
   using namespace nb::literals;
@@ -167,11 +148,11 @@ void bind_reader(nb::module_& module) {
   });
 
   nb::class_<Reader>(module, "Reader")
-      .def(nb::init<std::shared_ptr<Store>, const OutputList&, nb::handle, const OffsetList&,
-                    bool>(),
+      .def(nb::init<std::shared_ptr<Store>, const Reader::OutputList&, nb::handle,
+                    const Reader::OffsetList&, bool>(),
            "store"_a, "outputs"_a, "pattern"_a, "offsets"_a = nb::tuple(),
            "needs_next_obs"_a = false)
-      .def("read", &Reader::read, "steps"_a.none(), "n_step"_a, "gamma"_a, "beta"_a,
+      .def("read", read_for_python, "steps"_a.none(), "n_step"_a, "gamma"_a, "beta"_a,
            "view"_a.none());
 }
 

@@ -82,8 +82,7 @@ nb::object stored_ids(Store& store) {
 }
 
 bool mostly_breaks(Store& store) {
-  return with_lock(store, Gil::kKeep,
-                   [&] { return 2 * store.counters->breaks > store.ring.head(); });
+  return with_lock(store, Gil::kKeep, [&] { return store.has_mostly_breaks(); });
 }
 
 // A copy, since another thread may change the array between the check and the update.

@@ -124,10 +124,6 @@ class EpisodeIndex {
 
   void prefetch_episode(const Header& step) const { prefetch(&episodes_[step.episode]); }
   void prefetch_bucket(StreamPosition at) const { prefetch(&bucket(at.stream, at.position)); }
-  // The row that `locate` will try first, which is usually the right one.
-  const std::byte* likely_row(StreamPosition at) const {
-    return ring_.row_in(bucket(at.stream, at.position));
-  }
 
   // Whether a step's episode is whole: it has ended, has lost no step to an eviction, and isn't
   // cut.

@@ -11,8 +11,10 @@ class Uniform final : public Sampler {
 
   void draw(Random& random, std::span<Id> ids, bool needs_next_obs) override {
     const size_t size = ring_.size(), drawable = drawable_.count(needs_next_obs);
-    const auto any_stored = [&, tail = ring_.tail()](std::span<Id> part) {
-      for (Id& id : part) id = tail + static_cast<Id>(random.below(size));
+    const auto any_stored = [&random, size, tail = ring_.tail()](std::span<Id> part) {
+      Random local = random;  // which stays in registers, since no id can be a part of it
+      for (Id& id : part) id = tail + static_cast<Id>(local.below(size));
+      random = local;
     };
     if (drawable == size) return any_stored(ids);
     if (2 * drawable >= size) {

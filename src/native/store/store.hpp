@@ -71,6 +71,8 @@ class Store {
     sampler->changed(slot, before);
   }
   StoredSteps stored() const { return {ring, index, drawable}; }
+  // Whether more than half of all the steps ever added were breaks.
+  bool has_mostly_breaks() const { return 2 * counters->breaks > ring.head(); }
   size_t nbytes() const;
   // Throws unless the sampler has priorities.
   PrioritySampler& require_priorities() const;

@@ -183,17 +183,11 @@ void Query::add_offsets() {
 }
 
 void Query::add_goals(const Request& request, Random& random) {
-  std::vector<StreamPosition> positions;
+  scratch_.goals.clear();
   if (request.goals) {
-    positions =
-        draw_goals(store_->stored(), *request.goals, random, scratch_.first, scratch_.windows.last);
+    draw_goals(store_->stored(), *request.goals, random, scratch_.first, scratch_.windows.last,
+               scratch_.goals);
   }
-  const RowCopier& of_goals = plans_[set_of(RowSet::kGoal)].copier;
-  for (const StreamPosition at : positions) {
-    if (at.stream) of_goals.prefetch_row(store_->index.likely_row(at));
-  }
-  scratch_.goals.resize(positions.size());
-  store_->index.locate(positions, scratch_.goals);
 
   const size_t entries = scratch_.goals.empty() ? 0 : scratch_.window_steps.size();
   scratch_.relabelled.resize(entries);

@@ -66,6 +66,11 @@ class Settings:
         self._check_placement()
         self._check_limit()
 
+    @property
+    def draws_wait(self) -> bool:
+        """Whether a draw that can't be made yet waits, rather than fail."""
+        return bool(self.limit) or self.when_full == "wait"
+
     def _check_placement(self) -> None:
         self.shared = arguments.boolean("shared", self.shared)
         if self.shared and not _kernel.CAN_SHARE:

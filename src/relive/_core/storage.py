@@ -26,7 +26,7 @@ MAX_PREPARED = 32
 
 
 class NoFastPath:
-    """Stands in for the kernel's `FastWriter`, and declines every write."""
+    """Stands in for the kernel's `FastWriter` or `FastReader`, and declines every call."""
 
     def try_add(self, *arguments: Any) -> None:
         return None

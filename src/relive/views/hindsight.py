@@ -144,9 +144,12 @@ class _Relabeller:
             if hindsight.terminated_fn is not None:
                 kept = self._end_windows(hindsight.terminated_fn, values, parts)
             result = hindsight.reward_fn(achieved, goals, parts["info"])
-            shape = (len(achieved), *rewards.shape[1:])
-            rewards[changed] = checked_rewards("reward_fn", result, shape)
-        values["reward"] = view.returns(rewards if kept is None else rewards[kept], values["steps"])
+            if not _kernel.put_rewards(rewards, changed, result):
+                shape = (len(achieved), *rewards.shape[1:])
+                rewards[changed] = checked_rewards("reward_fn", result, shape)
+        if not one_step or view.reward_transform is not None:
+            in_windows = rewards if kept is None else rewards[kept]
+            values["reward"] = view.returns(in_windows, values["steps"])
 
         if kept is not None and not kept.all():
             shortened = (values["steps"] < lengths).nonzero()[0]

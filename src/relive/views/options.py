@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Literal
 
+from relive import _kernel
+from relive._core.storage import Storage
+from relive.batch import Batch
 from relive.views.base import View
 from relive.views.hindsight import Hindsight, Relabelled
 from relive.views.sequences import Sequences
@@ -31,6 +34,17 @@ def windows_view(
     else:
         windows = Windows(n_step, gamma, reward_transform, names, pairs)
     return windows if hindsight is None else Relabelled.of(windows, hindsight)
+
+
+def fast_reader(storage: Storage) -> _kernel.FastReader | None:
+    """The kernel's own plain `sample`, or None if Python has to wait, or to finish the arrays."""
+    settings = storage.settings
+    reads = (windows_view(gamma=gamma).batch_reader(storage) for gamma in (None, 1.0))
+    plain, discounted = (getattr(read, "__self__", None) for read in reads)
+    if settings.draws_wait or not isinstance(plain, _kernel.Reader):
+        return None
+    assert isinstance(discounted, _kernel.Reader)
+    return _kernel.FastReader(Batch, plain, discounted, settings.sampler._exponent(None))
 
 
 def view_of(

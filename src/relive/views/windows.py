@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relive import _kernel
-from relive._core.outputs import Output, OutputKind, Rows, RowSet
+from relive._core.outputs import Output, OutputKind, Read, Rows, RowSet
 from relive._core.storage import Storage
 from relive._util import arguments
 from relive._util.casting import FLOAT32, FLOAT64, Array, same_but_for_unit_axes, to_array
@@ -56,12 +56,14 @@ class Windows(View):
 
     def read(self, storage: Storage, rows: Rows, beta: float) -> Values:
         if self.reward_transform is None:
-            read = storage.batch_reader(
-                batch_plan, self.wanted, needs_next_obs=self._fetches_next_obs
-            )
+            read = self.batch_reader(storage)
             values: Values = read(rows, self.n_step, self.gamma or 0.0, beta, None)
             return values
         return retry_if_evicted(storage, lambda: self._read_transformed(storage, rows, beta))
+
+    def batch_reader(self, storage: Storage) -> Read:
+        """The read that gives the whole batch, if there is no transform."""
+        return storage.batch_reader(batch_plan, self.wanted, needs_next_obs=self._fetches_next_obs)
 
     def check_size(self, count: int, field_bytes: Mapping[str, int]) -> int:
         return check_batch_size(count, self.wanted.bytes_per_step(field_bytes))
