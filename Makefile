@@ -66,11 +66,13 @@ cross-compile test-windows test-arm: install
 # Python itself isn't built with the sanitizers, so their runtime is loaded ahead of it.
 PRELOAD = LD_PRELOAD="$(shell $(CXX) -print-file-name=$(1)) $(shell $(CXX) -print-file-name=libstdc++.so)"
 KERNEL_TESTS := $(addprefix tests/,core/test_kernel.py core/test_machine.py core/test_buffer.py \
-                  core/test_fast_path.py samplers views processes storage/test_frames.py storage/test_ragged.py \
+                  core/test_fast_path.py core/test_fast_sample.py core/test_blocks.py samplers views processes \
+                  storage/test_frames.py storage/test_shared_vectors.py storage/test_ragged.py \
                   archive checkpoints/test_saves_against_the_model.py checkpoints/test_damaged_folders.py)
 
 test-memory-quick: KERNEL_TESTS := -m "not slow" $(addprefix tests/,core/test_kernel.py core/test_machine.py \
-                                     core/test_fast_path.py samplers/test_sources.py storage/test_ragged.py)
+                                     core/test_fast_path.py core/test_fast_sample.py core/test_blocks.py \
+                                     samplers/test_sources.py storage/test_ragged.py)
 test-memory test-memory-quick: .venv-address/relive.stamp
 	$(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  .venv-address/bin/python -m pytest --capture=sys $(KERNEL_TESTS) \

@@ -184,29 +184,6 @@ def test_a_masked_add_is_an_add_of_the_selected_rows(masks):
     assert outcome(len, masked) == outcome(len, picked)
 
 
-@given(
-    capacity=st.sampled_from([1, 5, 64, 100, 301]),
-    streams=st.sampled_from([1, 3, 70, 200]),
-    width=st.sampled_from([1, 3, 7, 8, 20, 68, 130, 300]),
-    sizes=st.lists(st.integers(1, 200), min_size=3, max_size=5),
-)
-def test_a_write_of_many_rows_is_so_many_adds(capacity, streams, width, sizes):
-    """The kernel compares and copies such rows in blocks, a column at a time."""
-    at_once, singly = (relive.Buffer(capacity, sampler=relive.Prioritized()) for _ in range(2))
-    rng, states = np.random.default_rng(sizes), np.zeros((streams, width), np.uint8)
-    for size in [*sizes, capacity]:
-        chosen, steps = rng.integers(streams, size=size), []
-        for stream in chosen:
-            states[stream, rng.integers(width)] ^= rng.random() < 0.2  # a reset with no flag
-            obs, states[stream] = states[stream].copy(), rng.integers(256, size=width)
-            steps.append((obs, stream, rng.random(), states[stream].copy(), *(rng.random(2) < 0.1)))
-            singly.add(*steps[-1], stream=stream)
-        at_once.add_batch(*map(np.array, zip(*steps, strict=True)), streams=chosen)
-        ids = singly.ids()
-        assert at_once.get(ids, n_step=4, gamma=0.5) == singly.get(ids, n_step=4, gamma=0.5)
-        assert at_once.stats().breaks == singly.stats().breaks
-
-
 USUAL = [
     *("array", "list", "list of arrays", "list of tensors", "memoryview", "jax", "bfloat16"),
     *("parameter", "spaced tensor", "transposed tensor", "transposed", "spaced", "backwards"),

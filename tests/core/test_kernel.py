@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from relive import _kernel
 
@@ -233,3 +235,21 @@ def test_rows_are_joined_as_if_the_parts_lay_end_to_end():
 def test_a_join_checks_its_rows_and_parts(second, rows, message):
     with pytest.raises(ValueError, match=message):
         _kernel.join_rows([np.zeros(3), second], np.int64(rows))
+
+
+@given(
+    mask=st.lists(st.booleans(), min_size=1, max_size=9), row=st.sampled_from([(), (3,), (2, 40)])
+)
+def test_rows_are_put_in_place_as_numpy_would(mask, row):
+    mask = np.array(mask)
+    old, new = np.random.default_rng(0).random((2, len(mask), *row), np.float32)
+    copied, put, expected = old.copy(), old.copy(), old.copy()
+    expected[mask] = new[mask]
+    unfit = [new[mask].astype("d"), new[mask][..., None], np.concatenate([new, new]), None]
+    for values in [*unfit, new[mask] * np.inf] if mask.any() else unfit:
+        assert not _kernel.put_rewards(put, mask, values)
+    assert (put == old).all()
+    assert _kernel.copy_rows(copied, mask, new)
+    assert _kernel.put_rewards(put, mask, new[mask])
+    assert (copied == expected).all()
+    assert (put == expected).all()

@@ -99,6 +99,7 @@ def test_hindsight_on_episodes_and_on_some_fields():
         ("slice needs a flat observation", {"achieved": slice(1)}),
         (r"reward_fn must return an array of shape \(8,\)", {"reward_fn": lambda *_: 0.0}),
         ("reward_fn must return finite", {"reward_fn": lambda a, d, i: a * np.nan}),
+        ("reward_fn must return finite", {"reward_fn": lambda a, d, i: np.float32(a * np.nan)}),
         ("terminated_fn must return an array", {"terminated_fn": lambda *_: False}),
         ("terminated_fn: expected 0 or 1", {"terminated_fn": lambda a, d, i: a + 5}),
         ("invalid literal", {"reward_fn": lambda *_: int("oops")}),

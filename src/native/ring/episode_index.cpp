@@ -306,11 +306,11 @@ void EpisodeIndex::locate(std::span<const StreamPosition> positions, std::span<I
   for (size_t links = 0; count > 0; ++links) {
     if (links > ring_.size()) fail<std::out_of_range>("a position is not in the episode index");
     for (size_t index = 0; index < std::min(count, kAhead); ++index) {
-      prefetch(ring_.row_in(searches[index].slot));
+      prefetch_header(ring_.row_in(searches[index].slot));
     }
     size_t kept = 0;
     for (size_t index = 0; index < count; ++index) {
-      if (index + kAhead < count) prefetch(ring_.row_in(searches[index + kAhead].slot));
+      if (index + kAhead < count) prefetch_header(ring_.row_in(searches[index + kAhead].slot));
       const auto [entry, slot] = searches[index];
       const Header& step = ring_.header_in(slot);
       ids[entry] = ring_.id_in(slot);

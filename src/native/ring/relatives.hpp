@@ -34,7 +34,7 @@ void find_relatives(const Ring& ring, const EpisodeIndex& index, std::span<const
   std::vector<StreamPosition> positions;  // of the steps in episodes that have no stride
   std::vector<size_t> unfound_rows;
   for (size_t row = 0; row < anchors.size(); ++row) {
-    if (const Id id = anchor_ahead(row + 2 * kAhead); id != kPadding) prefetch(ring.row(id));
+    if (const Id id = anchor_ahead(row + 2 * kAhead); id != kPadding) prefetch_header(ring.row(id));
     if (const Id id = anchor_ahead(row + kAhead); id != kPadding) {
       index.prefetch_episode(ring.header(id));
     }

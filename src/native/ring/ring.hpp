@@ -46,6 +46,12 @@ inline const Header& header_of(const std::byte* row) {
   return *reinterpret_cast<const Header*>(row);
 }
 
+// Begins to fetch a row's header and reward, which may lie across two cache lines.
+inline void prefetch_header(const std::byte* row) {
+  prefetch(row);
+  prefetch(row + sizeof(Header) + sizeof(float) - 1);
+}
+
 class Ring {
  public:
   Ring(Allocator& allocator, size_t capacity, size_t row_bytes)

@@ -25,7 +25,7 @@ std::span<Id> Sampler::draw_anchors_by_rejection(Random& random, std::span<Id> i
                                                  const FullSequences& full, size_t max_tries) {
   const auto propose = [&](std::span<Id> part) {
     draw(random, part, full.shape().needs_next_obs);
-    for (const Id id : part) prefetch(ring_.row(id));
+    for (const Id id : part) prefetch_header(ring_.row(id));
   };
   return draw_by_rejection(ids, max_tries, propose, [&](Id id) { return full.at(id); });
 }

@@ -38,6 +38,19 @@ void RowCopier::point_at(std::span<std::byte* const> targets) {
   for (Stack& stack : stacks_) stack.out = targets[stack.target];
 }
 
+// A lone frame may be as short as a row, and then its copy would mostly wait. Asking for those of a
+// whole group at once is faster than asking for each between the copies.
+void RowCopier::prefetch_frames(std::span<const std::byte* const> rows) const {
+  for (const Stack& stack : stacks_) {
+    if (stack.shape.frames > 1) continue;
+    for (const std::byte* row : rows) {
+      if (!row) continue;
+      const Bytes frame = frames_->read(format_->refs_in(row, stack.column)[0]);
+      prefetch(frame.data(), std::min(frame.size(), 2 * kMaxPrefetched));
+    }
+  }
+}
+
 // The way to copy a field is chosen once for the group.
 void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index) const {
   for (const Field field : fields_) {
@@ -60,15 +73,20 @@ void RowCopier::copy_group(std::span<const std::byte* const> rows, size_t index)
 // Copies all the stacks of one row together. They share most of their frames, so the first stack
 // brings those into the cache for the others.
 void RowCopier::copy_stacks(const std::byte* row, size_t index) const {
-  thread_local std::vector<Bytes> frames;
   for (const Stack& stack : stacks_) {
     std::byte* const out = stack.out + index * stack.shape.bytes();
     if (!row) {
       std::memset(out, 0, stack.shape.bytes());
       continue;
     }
-    frames.resize(stack.shape.frames);
-    std::ranges::transform(format_->refs_in(row, stack.column), frames.begin(),
+    const std::span<const LogRef> references = format_->refs_in(row, stack.column);
+    if (references.size() == 1) {
+      std::memcpy(out, frames_->read(references[0]).data(), stack.shape.bytes());
+      continue;
+    }
+    thread_local std::vector<Bytes> frames;
+    frames.resize(references.size());
+    std::ranges::transform(references, frames.begin(),
                            [&](LogRef frame) { return frames_->read(frame); });
     join_frames(stack.shape, frames.data(), out);
   }

@@ -31,6 +31,9 @@ class RowCopier {
     for (const auto [offset, bytes] : runs_) prefetch(row + offset, bytes);
   }
 
+  // Likewise for the frames of rows that have arrived.
+  void prefetch_frames(std::span<const std::byte* const> rows) const;
+
   // Fills each array's entries from `index` on. A null row is padding.
   void copy_group(std::span<const std::byte* const> rows, size_t index) const;
 
@@ -51,6 +54,7 @@ class RowCopier {
         if (row) prefetch_row(row);
       }
       const std::span group(&rows[(index - begin) % kRowsInFlight], std::min(kGroup, end - index));
+      if (!stacks_.empty()) prefetch_frames(group);
       copy_group(group, index);
       for (size_t member = 0; member < group.size(); ++member) visit(index + member, group[member]);
     }

@@ -16,7 +16,7 @@ inline void expand_sequences(const Ring& ring, const EpisodeIndex& index,
   if (shape.cross_episodes) {
     std::vector<StreamPosition> positions(ids.size());
     for (const Id anchor : anchors) {
-      if (anchor != kPadding) prefetch(ring.row(anchor));
+      if (anchor != kPadding) prefetch_header(ring.row(anchor));
     }
     for (size_t row = 0; row < anchors.size(); ++row) {
       if (anchors[row] == kPadding) continue;

@@ -56,6 +56,7 @@ class Walker {
         begin_return(begin + member, header_of(rows[member]));
         open |= uint64_t{go_on(begin + member, rows[member], 1, rule_.gamma)} << member;
       }
+      copiers_.first.prefetch_frames({coming, group.size()});
       copiers_.first.copy_group({coming, group.size()}, begin);
       fetch_group(begin + kWalksAtOnce);
 
@@ -68,6 +69,7 @@ class Walker {
                   << member;
         }
       }
+      copiers_.last.prefetch_frames(group);
       copiers_.last.copy_group(group, begin);
     }
   }
@@ -85,7 +87,7 @@ class Walker {
     row = rows_[last_[window]];
     // In the middle of a window, only the header and the reward are read.
     if (taken + 1 < rule_.n_step) {
-      prefetch(row);
+      prefetch_header(row);
     } else {
       copiers_.last.prefetch_row(row);
     }

@@ -14,9 +14,10 @@ from relive._checkpoint.manifest import COUNTERS
 from relive._checkpoint.members import IS_CUT
 from relive._checkpoint.reading import Checkpoint
 from relive._core.core import Core
-from relive._core.in_place import InPlaceStorage
+from relive._core.in_place import InPlaceStorage, in_place_format
 from relive._core.lineage import branched
 from relive._core.memory import new_files
+from relive._core.row_format import FrameField
 from relive._core.saved import Base, Bases, SavedSteps, pack_ends
 from relive._core.settings import Settings
 from relive._core.storage import Storage
@@ -66,30 +67,34 @@ class Loader:
             core.lineage = branched(self.manifest.lineage or core.lineage, core.storage.counts())
 
     def _storage_in_place(self, schema: Schema, settings: Settings) -> Storage:
-        readers = self.checkpoint.frame_readers()
-        frames = {reader.framed: OpenFrames(reader) for reader in readers}
-        with new_files(settings.scratch_dir, shared=False) as files:
-            storage = InPlaceStorage(schema, settings, files, frames)
-        if storage.row_format.frame_fields != self.manifest.frame_fields:
+        row_format = in_place_format(schema, settings)
+        readers = {reader.framed: reader for reader in self.checkpoint.frame_readers()}
+        if not readers.keys() >= set(row_format.frame_fields):
             raise CheckpointError("its frames are split in an older way: load it, and save it anew")
-        return storage
+        frames = {framed: OpenFrames(readers[framed]) for framed in row_format.frame_fields}
+        with new_files(settings.scratch_dir, shared=False) as files:
+            return InPlaceStorage(schema, settings, row_format, files, frames)
+
+    def _frames_as_stored(self, storage: Storage) -> list[FrameField]:
+        """The leaves whose frames go in as they are. The others are joined, and split anew."""
+        ours, compress = storage.row_format.frame_fields, storage.settings.compress
+        alike = [framed for framed in ours if framed in self.manifest.frame_fields]
+        if compress != self.manifest.options["compress"] or (compress and alike != ours):
+            return []
+        return alike
 
     def _restore_steps(self, storage: Storage, bases: Bases) -> _kernel.Streams:
         """Fills the storage, and returns the buffer's own streams."""
         manifest, settings = self.manifest, storage.settings
         readers, saved = self.checkpoint.frame_readers(), manifest.state
-        # Frames go in as they are stored, unless they are to be split or compressed differently.
-        as_stored = (
-            manifest.frame_fields == storage.row_format.frame_fields
-            and manifest.options["compress"] == settings.compress
-        )
+        as_stored = self._frames_as_stored(storage)
         skipped = max(saved.steps - settings.capacity, 0)
         # Prioritized draws go by slot, so an exact resume needs the same slots.
         same_capacity = settings.capacity == manifest.options["capacity"]
         restorer = storage.begin_restore(
             saved.first_id + skipped,
             saved.first_slot if same_capacity else 0,
-            {reader.framed: reader.dictionary for reader in readers if as_stored},
+            {reader.framed: reader.dictionary for reader in readers if reader.framed in as_stored},
         )
 
         # The number under which each of the file's streams is restored, or -1. An own stream
@@ -103,7 +108,9 @@ class Loader:
                 advance(len(steps.streams))
 
         # Later incremental saves can add to the folder, if its frames are stored as ours are.
-        if as_stored and isinstance(folder := self.checkpoint.container, FolderReader):
+        is_alike = as_stored == manifest.frame_fields == storage.row_format.frame_fields
+        is_alike &= manifest.options["compress"] == settings.compress
+        if is_alike and isinstance(folder := self.checkpoint.container, FolderReader):
             in_kernel = np.append(restorer.streams(), 0)[renumbered[:-1]]
             names = folder.streams.names_for(in_kernel)
             bases.add(folder.save, Base(storage.store.begin_epoch(), names))
@@ -132,7 +139,7 @@ class Loader:
         self,
         storage: Storage,
         readers: list[FrameReader],
-        as_stored: bool,
+        as_stored: list[FrameField],
         skipped: int,
         renumbered: Array,
     ) -> Iterator[SavedSteps]:
@@ -152,9 +159,10 @@ class Loader:
             values: dict[Field, Any] = {field: array[kept] for field, array in columns.items()}
             values |= {storage.fields[name]: links[name] for name in ("terminated", "truncated")}
             for reader in readers:
-                frames = reader.read_numbers(count) if self.in_place else reader.read(count)
+                stays = reader.framed in storage.frames_in_file
+                frames = reader.read_numbers(count) if stays else reader.read(count)
                 frames.numbers = frames.numbers[kept]
-                both = frames.separate() if as_stored else reader.as_stacks(frames)
+                both = frames.separate() if reader.framed in as_stored else reader.as_stacks(frames)
                 values[reader.framed.obs], values[reader.framed.next_obs] = both
             for item_reader in item_readers:
                 items = item_reader.read(count)

@@ -191,7 +191,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
     if with_ragged(schema, settings.ragged) != schema:
         raise ValueError("ragged names a field of fixed shape")
     obs, next_obs = schema.fields["obs"], schema.fields["next_obs"]
-    choose_stacks(obs, settings.frame_stack, settings.stack_axis)  # raises if they don't fit
+    # This raises if the options don't fit the observation.
+    choose_stacks(obs, settings.frame_stack, settings.stack_axis, settings.compress)
     pairs = {column_name(pair[0]): pair for pair in zip(leaves(obs), leaves(next_obs), strict=True)}
     frame_fields = []
     for name, sizes in document["stacks"].items():

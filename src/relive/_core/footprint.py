@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from relive._core import memory
 from relive._core.row_format import FrameField, RowFormat
 from relive._core.settings import Settings
-from relive._core.stacks import split
+from relive._core.stacks import LARGE_LEAF, split
 from relive._util.casting import Array
 from relive._util.nests import Nest
 from relive.errors import warn
@@ -36,7 +36,7 @@ def check_size(row_format: RowFormat, settings: Settings, example: Example | Non
         stack = framed.stack
         if stack.frames == 1:
             frame_bytes += stack.frame_bytes
-            hints += _stack_hint(framed, example)
+            hints += _stack_hint(framed, example) if stack.frame_bytes >= LARGE_LEAF else []
         elif not example or stack.is_shifted(example[framed.obs], example[framed.next_obs]):
             frame_bytes += stack.frame_bytes
         else:
@@ -63,9 +63,10 @@ def warn_if_too_large(
     if needed <= room:
         return
     options = list(hints)
-    if row_format.frame_fields and not settings.compress:
+    large = [framed.obs for framed in row_format.frame_fields if framed.obs.nbytes >= LARGE_LEAF]
+    if large and not settings.compress:
         options.append("pass compress=True")
-    if any(framed.obs.dtype.kind == "f" for framed in row_format.frame_fields):
+    if any(field.dtype.kind == "f" for field in large):
         options.append("store images as uint8")
     if settings.scratch_dir is None:
         options.append("pass scratch_dir= to keep it on disk")

@@ -16,16 +16,23 @@ from relive._util.nests import Nest
 from relive.schema import Schema
 
 
+def in_place_format(schema: Schema, settings: Settings) -> RowFormat:
+    """To the kernel, a number is just a frame that has been compressed very well.
+
+    A leaf that is too small to compress is also too small to leave in the file.
+    """
+    return RowFormat(schema, replace(settings, compress=True))
+
+
 class InPlaceStorage(Storage):
     def __init__(
         self,
         schema: Schema,
         settings: Settings,
+        row_format: RowFormat,
         files: Files,
         frames: Mapping[FrameField, FramesInFile],
     ) -> None:
-        # To the kernel, a number is just a frame that has been compressed very well.
-        row_format = RowFormat(schema, replace(settings, compress=True))
         super().__init__(schema, settings, row_format, files)
         self.frames_in_file = frames
 

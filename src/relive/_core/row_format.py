@@ -50,7 +50,9 @@ class RowFormat:
         pairs = dict(zip(leaves(fields["obs"]), leaves(fields["next_obs"]), strict=True))
         pairs = {obs: next_obs for obs, next_obs in pairs.items() if not obs.ragged}
         self.item_fields = item_fields_of(schema)
-        stacks = choose_stacks(fields["obs"], settings.frame_stack, settings.stack_axis)
+        stacks = choose_stacks(
+            fields["obs"], settings.frame_stack, settings.stack_axis, settings.compress
+        )
         self.frame_fields = [
             FrameField(obs, pairs.pop(obs), stack) for obs, stack in stacks.items()
         ]

@@ -12,7 +12,9 @@ from relive.schema import Field
 
 FrameStack: TypeAlias = int | Mapping[str | int, "FrameStack"] | None
 
-# From this size on, storing a leaf once saves much more than the references to it cost.
+# From this many bytes on, a leaf is stored once. A smaller one is drawn faster from its row.
+SHARED_LEAF = 256
+# From this many on, it is also worth compressing, or leaving in a file.
 LARGE_LEAF = 1024
 MAX_FRAMES = 1024
 
@@ -43,8 +45,11 @@ def checked_frame_stack(value: Any, name: str = "frame_stack") -> FrameStack:
     return None if value is None else arguments.integer(name, value, most=MAX_FRAMES)
 
 
-def choose_stacks(obs: Nest, frame_stack: FrameStack, axis: int) -> dict[Field, StackShape]:
-    stacks = {f: StackShape(1, 1, f.nbytes) for f in leaves(obs) if f.nbytes >= LARGE_LEAF}
+def choose_stacks(
+    obs: Nest, frame_stack: FrameStack, axis: int, compress: bool
+) -> dict[Field, StackShape]:
+    least = LARGE_LEAF if compress else SHARED_LEAF  # a buffer compresses all its frames or none
+    stacks = {f: StackShape(1, 1, f.nbytes) for f in leaves(obs) if f.nbytes >= least}
     for field, frames in _named_leaves(obs, frame_stack, ("obs",)):
         stacks[field] = split(field, frames, axis)
     return {field: stacks[field] for field in leaves(obs) if field in stacks}

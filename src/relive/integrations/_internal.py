@@ -64,8 +64,9 @@ def bytes_when_full(options: dict[str, Any]) -> int:
         return 0
     unbuilt: dict[str, Any] = options | {"schema": None, "compress": False}
     settings = Buffer(**unbuilt)._core.settings
+    settings.compress = bool(options.get("compress"))
     row = RowFormat(schema, settings)
-    frames = 0 if options.get("compress") else sum(f.stack.frame_bytes for f in row.frame_fields)
+    frames = 0 if settings.compress else sum(f.stack.frame_bytes for f in row.frame_fields)
     return settings.capacity * (row.row_bytes + frames + index_bytes(settings))
 
 

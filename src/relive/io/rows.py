@@ -68,8 +68,14 @@ class Rows:
 
     @property
     def lacks_next_obs(self) -> Array:
-        is_step = np.logical_not(self.ends_with_obs)
-        return np.asarray(self.ends.is_last & is_step & (not self.has_successors))
+        if self.has_successors:
+            return np.zeros(len(self.ends.is_last), bool)
+        return self.ends.is_last & ~self._is_only_an_obs
+
+    @property
+    def _is_only_an_obs(self) -> Array:
+        # NumPy joins two arrays of bools many times faster than an array and a single bool.
+        return self.ends.is_last & np.full(len(self.ends.is_last), self.ends_with_obs)
 
     @property
     def is_no_transition(self) -> Array:
@@ -80,9 +86,7 @@ class Rows:
     def is_dropped(self) -> Array:
         choice = self.columns.options.last_rows
         keeps = self.keeps_last_rows if choice is None else choice != "drop"
-        return np.asarray(
-            self.ends.is_last & self.ends_with_obs | self.is_no_transition & (not keeps)
-        )
+        return self._is_only_an_obs if keeps else self._is_only_an_obs | self.is_no_transition
 
     def shifted(self) -> "Rows | None":
         """Aligns one episode whose rows hold the action, reward and flag that led to them.
