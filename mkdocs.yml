@@ -15,43 +15,50 @@ nav:
       - concepts.md
   - Switch to it:
       - single-file.md
-      - from-a-deque.md
       - sb3.md
-      - agilerl.md
-      - ding.md
-      - torchrl.md
+      - frameworks.md
   - Put steps in:
       - gymnasium.md
       - agents.md
       - datasets.md
-      - robots.md
-      - demonstrations.md
-      - images.md
-      - varying-sizes.md
-  - Draw batches:
+      - observations.md
+  - Choose what is drawn:
       - samplers.md
       - selections.md
       - recipes.md
-      - offsets.md
+  - Train:
       - sequences.md
-      - episodes.md
+      - offsets.md
+      - goals.md
       - world-models.md
-      - hindsight.md
+      - robots.md
       - language-models.md
-      - jax.md
-  - Keep them:
+  - Run at scale:
       - checkpoints.md
-      - archive.md
-      - command-line.md
-  - Scale up:
       - scaling.md
       - ray.md
-      - devices.md
       - lockstep.md
-  - Look up:
+  - Results:
+      - performance.md
+      - learning.md
+  - Reference:
       - api.md
       - combinations.md
-      - performance.md
+      - reference/steps.md
+      - reference/views.md
+      - reference/sources.md
+      - reference/recording.md
+      - reference/storage.md
+      - reference/datasets.md
+      - reference/dataset-checks.md
+      - reference/checkpoints.md
+      - reference/processes.md
+      - reference/ray.md
+      - reference/lockstep.md
+      - reference/sb3.md
+      - reference/agilerl.md
+      - reference/ding.md
+      - reference/command-line.md
       - formats.md
       - architecture.md
 

@@ -1,4 +1,4 @@
-"""Runs the code of docs/offsets.md, and checks each recipe against its method's rule."""
+"""Runs the code of docs/offsets.md and docs/goals.md against each method's rule."""
 
 from types import SimpleNamespace
 
@@ -16,6 +16,14 @@ DRAWS = 4000
 @pytest.fixture(scope="module")
 def page():
     exec(program(ROOT / "docs/offsets.md"), names := {})
+    return SimpleNamespace(**names)
+
+
+@pytest.fixture(scope="module")
+def goals_page(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("goals"))  # the page writes a maze file
+        exec(program(ROOT / "docs/goals.md"), names := {})
     return SimpleNamespace(**names)
 
 
@@ -81,30 +89,31 @@ def test_q_chunking(page):
     ("t", "gamma", "chances"),
     [(0, 0.5, [0, 4, 2, 1, 1]), (0, None, [0, 1, 2, 2, 1]), (4, 0.5, [0, 0, 0, 0, 1])],
 )
-def test_ogbench_s_later_goals(page, rng, t, gamma, chances):
-    goals, is_random = page.draw_goals(example(), at_step(t), rng, [0, 1, 0], gamma)
+def test_ogbench_s_later_goals(goals_page, rng, t, gamma, chances):
+    goals, is_random = goals_page.draw_goals(example(), at_step(t), rng, [0, 1, 0], gamma)
     assert_frequencies(steps_of(goals), dict(enumerate(chances)))
     assert not is_random.any()
 
 
-def test_ogbench_s_mix_of_three_kinds(page, rng):
-    goals, is_random = page.draw_goals(example(), at_step(0), rng, [0.2, 0.5, 0.3], 0.5)
+def test_ogbench_s_mix_of_three_kinds(goals_page, rng):
+    goals, is_random = goals_page.draw_goals(example(), at_step(0), rng, [0.2, 0.5, 0.3], 0.5)
     others = {10: 0.2, 12: 0.25, 14: 0.125, 16: 0.0625, 18: 0.0625}
     assert_frequencies(goals, {id: 0.03 + others.get(id, 0) for id in range(10, 20)})
     assert_frequencies(goals[is_random], dict.fromkeys(range(10, 20), 1))
-    is_success = page.goal_ids == page.batch.id
-    assert set(zip(is_success, page.reward, page.mask, strict=True)) == {(1, 0, 0), (0, -1, 1)}
+    is_success = goals_page.goal_ids == goals_page.batch.id
+    rows = zip(is_success, goals_page.reward, goals_page.mask, strict=True)
+    assert set(rows) == {(1, 0, 0), (0, -1, 1)}
 
 
-def test_hiql_s_subgoals(page):
+def test_hiql_s_subgoals(goals_page):
     ids, goals = 10 + 2 * np.array([[1, 1, 1, 3, 4], [2, 4, 2, 0, 4]])
-    low, high = page.subgoals(example(), ids, goals, [False, False, True, True, False], k=2)
+    low, high = goals_page.subgoals(example(), ids, goals, [False, False, True, True, False], k=2)
     assert (steps_of(low).tolist(), steps_of(high).tolist()) == ([3, 3, 3, 4, 4], [2, 3, 3, 4, 4])
 
 
 @pytest.mark.parametrize(("t", "chances"), [(0, [0, 8, 4, 2, 1]), (4, [0, 0, 0, 0, 1])])
-def test_contrastive_rl_s_future_states(page, rng, t, chances):
-    futures = page.future_states(example(), at_step(t), rng, gamma=0.5)
+def test_contrastive_rl_s_future_states(goals_page, rng, t, chances):
+    futures = goals_page.future_states(example(), at_step(t), rng, gamma=0.5)
     assert_frequencies(steps_of(futures), dict(enumerate(chances)))
 
 
