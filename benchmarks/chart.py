@@ -9,17 +9,18 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from benchmarks.data import SHAPES
+
 SHOWN = {
-    "add of tensors": "add of tensors",
-    "add of float64, with an int reward": "add of float64",
-    "add_batch of 16 envs, float flags": "add of 16 envs, float flags",
-    "add_batch of 2,048 envs, tensors": "add of 2,048 envs, tensors",
-    "sample(256).to_torch()": "sample, to torch",
-    "3-step sample of 16,384, to torch": "3-step sample of 16,384, to torch",
-    "add one step": "add",
-    "sample": "sample",
-    "sample, 3-step": "3-step sample",
-    "prioritized sample + update": "prioritized sample + update",
+    f"add one step, {SHAPES[0]}": "add",
+    f"add a step of 16 envs, {SHAPES[0]}": "add of 16 envs",
+    f"add_batch of 2,048 envs, tensors, {SHAPES[0]}": "add of 2,048 envs, tensors",
+    f"sample(32), {SHAPES[0]}": "sample of 32",
+    f"sample(256), {SHAPES[0]}": "sample of 256",
+    "sample(256).to_torch()": "sample of 256, to torch",
+    f"3-step sample, {SHAPES[0]}": "3-step sample of 256",
+    f"3-step sample of 16,384, to torch, {SHAPES[0]}": "3-step sample of 16,384, to torch",
+    f"prioritized sample + update, {SHAPES[0]}": "prioritized sample + update",
     "a hindsight batch of 256, reward function included": "hindsight",
     "32 full sequences of 64 steps": "sequences",
 }
@@ -35,6 +36,6 @@ if __name__ == "__main__":
     axes.axvline(1, color="lightgray", zorder=0)
     axes.invert_yaxis()
     axes.margins(x=0.2)
-    axes.set_xlabel("relive's speed, as a multiple of the named peer's")
+    axes.set_xlabel("relive's speed, as a multiple of the fastest peer's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig("docs/images/performance.png", dpi=120)

@@ -1,5 +1,6 @@
 """Adds, draws and memory, on 1,000,000 steps of several shapes."""
 
+import ctypes
 from typing import Any
 
 from benchmarks.bare import Nothing, gathering
@@ -29,6 +30,7 @@ def memory(data: Steps) -> None:
     kept: list[Any] = []
 
     def bytes_per_step(kind: Any, **options: Any) -> float:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be used again unseen
         before = resident_bytes()
         kept.append(kind(data, **options))
         return (resident_bytes() - before) / SIZE

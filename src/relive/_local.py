@@ -256,8 +256,7 @@ class LocalSource(Source[Kind]):
         view, ids = current_view(), self.ids()
         order = EpochOrder(self._core.if_built(), ids, view, seed)
         parts = order.of_rank(batch_size, rank, world_size)
-        start = arguments.integer("start", start, least=0)
-        if start and self._has_used_up_steps():
+        if arguments.integer("start", start, least=0) and self._has_used_up_steps():
             raise ValueError(
                 "start: under max_uses, steps have been used up, so this epoch may have another "
                 "order than the one to resume. Leave start out, to go through all that remain"

@@ -63,6 +63,7 @@ class ReadOptions(TypedDict, total=False):
     hindsight: Hindsight | None
     reward_transform: RewardTransform | None
     fields: Iterable[str] | None
+    offsets: Offsets | None
 
 
 class DrawOptions(TypedDict, total=False):

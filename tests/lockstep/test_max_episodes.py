@@ -8,6 +8,7 @@ import pytest
 import relive
 from support.helpers import assert_frequencies
 from support.lockstep import SCALARS, both_fronts, counted_up, counting_step
+from support.paths import DATA
 
 
 @both_fronts
@@ -110,3 +111,16 @@ def test_the_offsets_of_a_row_that_does_not_exist_are_padding(front):
         "sample", 1, offsets={"obs": [-1, 0, 1]}
     )
     assert (batch.obs.tolist(), batch.is_pad["obs"].tolist()) == ([[0] * 3], [[True] * 3])
+
+
+@both_fronts
+def test_the_first_pickles_still_open(front):
+    """Each holds `with_three_breaks(front, max_episodes=9)`."""
+    file = DATA / f"lockstep-{front.__name__[2:].lower()}-max-episodes.pkl"
+    ours, twin = (with_three_breaks(front, max_episodes=9) for _ in range(2))
+    ours.buffer = pickle.loads(file.read_bytes())
+    for one in (ours, twin):
+        one.change("add_batch", **counting_step(14, 2))
+    batch = ours.read("get", np.arange(12), n_step=2, gamma=1)
+    assert batch.next_obs[::2].tolist() == [2, 2, 6, 10, 15, 15]
+    assert batch == twin.read("get", np.arange(12), n_step=2, gamma=1)
