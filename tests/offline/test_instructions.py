@@ -65,6 +65,15 @@ def test_a_time_limit_does_not_drop_a_success_that_comes_at_it(tmp_path):
     assert "2 2 0 2 X" in steps_of(read(goes_on, max_episode_steps=3)[0])
 
 
+@pytest.mark.parametrize("successes", [{}, {"next.success": [0, 0, 1, 0, 0]}])
+def test_a_refusal_names_lerobot_s_flag_as_the_file_does(tmp_path, successes):
+    folder = lerobot(tmp_path / "a", ROBOT | {"done": [0, 0, 1, 0, 1]} | successes)
+    with pytest.raises(relive.SchemaError, match=": done says that episodes ended"):
+        read(folder)
+    with pytest.raises(relive.SchemaError, match=": done: an episode has 3 steps"):
+        read(folder, max_episode_steps=2)
+
+
 def demos(folder):
     columns = {"obs/arm": OBS[:3], "next_obs/arm": OBS[:3] + 1, "actions": ACTIONS[:3]}
     columns |= {"dones": [0, 0, 1]}

@@ -121,14 +121,15 @@ def _rows(columns: Columns, cameras: list[str], place: str) -> Rows:
     elif "terminated" in found:
         terminated = found["terminated"].values
     elif "done" in found and "terminated" not in options.keys:
-        is_past_end = _follow_a_flag(found["done"].values, is_last)
-        ended = found["done"].values & ~is_past_end
+        done = found["done"]
+        is_past_end = _follow_a_flag(done.values, is_last)
+        ended = done.values & ~is_past_end
         if ended.any() and options.limit is None and "next.success" in columns.names:
             raise SchemaError(
-                f"{only_ended('next.done')}. Or, if a success is what terminates, pass "
+                f"{only_ended(done.name)}. Or, if a success is what terminates, pass "
                 "keys={'terminated': 'next.success'}, which keeps one that comes at the limit"
             )
-        terminated[ended] = ~timed_out("next.done", lengths_so_far(is_last)[ended], options)
+        terminated[ended] = ~timed_out(done.name, lengths_so_far(is_last)[ended], options)
         _refuse_late_successes(columns, ended & ~terminated, is_last | ended | is_past_end)
     ends = Ends.at(is_last | is_past_end, terminated)
     rows = Rows(columns, found, columns.extras(), ends, place, keeps_last_rows=True, roles=ROLES)
