@@ -135,7 +135,7 @@ def infer_schema(values: Mapping[str, Any], batched: bool, ragged: Collection[st
 
 
 def _is_team_of_one(fields: Mapping[str, Nest]) -> bool:
-    """Whether this is a joint step of one agent, whose reward has the agents' axis as these do."""
+    """Whether this is a joint step of one agent, whose reward then keeps the agents' axis."""
     masks = fields.get("alive"), fields.get("next_alive")
     has_masks = all(isinstance(m, Field) and (m.shape, m.dtype) == ((1,), BOOL) for m in masks)
     return has_masks and isinstance(fields["obs"], dict)

@@ -95,7 +95,9 @@ def _is_damaged_checkpoint(file: BinaryIO) -> bool:
     start = file.read(START_BYTES)
     has_name = start.startswith(NAME.encode(), LOCAL_HEADER.size)
     if (found := MANIFEST_START.match(start)) and (has_name or start.startswith(b"PK\3\4")):
-        if not offsets:  # in a whole file, a later version here has failed the checksum
+        # A file with a table of contents has its manifest's checksum. If it was sound and newer,
+        # `ZipReader` would have raised `NewerFormat`, so a later version here is damage.
+        if not offsets:
             check_format({"format": FORMAT, "version": int(found[1])}, FORMAT, VERSION)
         return True
     if has_name and OPTION_MARK in start:
@@ -114,7 +116,7 @@ def _is_damaged_checkpoint(file: BinaryIO) -> bool:
 
 
 def _member_offsets(file: BinaryIO) -> dict[str, int]:
-    """Where each member of a zip begins. It is empty if there is no table of contents."""
+    """Where each member of a zip begins, or nothing if the zip has no table of contents."""
     try:
         return {entry.filename: entry.header_offset for entry in zipfile.ZipFile(file).infolist()}
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):

@@ -71,7 +71,7 @@ class Export:
         self._fields = _Fields(storage, self.manifest.plain_fields)
         of_frames = dict(zip(frame_fields, self.logs, strict=False))  # the logs of items come last
         self._in_file = [(of_frames[f], frames) for f, frames in storage.frames_in_file.items()]
-        self._bytes_before = dict.fromkeys(self.logs, 0)  # of such a log's frames that were read
+        self._bytes_before = dict.fromkeys(self.logs, 0)  # read so far, for logs in `_in_file`
         # The kernel can't tell how large a run will be, if the frames are in a file.
         most_bytes = sum(2 * framed.obs.nbytes for framed in storage.frames_in_file)
         self._steps_in_a_run = min(self._fields.steps_in_a_run, RUN_BYTES // max(most_bytes, 1) + 1)

@@ -132,7 +132,7 @@ class LogReader:
         return starts, stops
 
     def _are_apart(self, numbers: Array) -> Array:
-        """Tells for each entry but the first whether it is too far from the last for one read."""
+        """Tells for each pair of neighbouring entries whether they need separate reads."""
         return np.diff(numbers) > MAX_GAP
 
     def _read(self, steps: int, with_older: bool) -> Entries:
@@ -234,7 +234,7 @@ class FrameReader(LogReader):
         return Codec(b"".join(self.dictionary), self.framed.stack.frame_bytes).decode
 
     def read_numbers(self, steps: int) -> Entries:
-        """As `read`, but each frame's number stands for it. This is for a single file."""
+        """As `read`, but with each frame's number in place of its bytes. Not for a folder."""
         distinct, places = np.unique(numbers := self._references.read(steps), return_inverse=True)
         sizes = np.full(len(distinct), INT64.itemsize, INT64)
         return Entries(distinct.view(UINT8), sizes, places.reshape(numbers.shape))

@@ -26,7 +26,7 @@ class OpenFrames:
         self.dictionary, self._path = reader.dictionary, piece.file.name
         self._start, self._frame_bytes = piece.start, reader.framed.stack.frame_bytes
         self._decompress = None if self._bounds is None else reader.decompress
-        # The same file, and not the same path, at which a later save may put another.
+        # Keeps the descriptor, since a later save may put another file at the path.
         self._file = FileIO(os.dup(piece.file.fileno()))
         self.close = weakref.finalize(self, self._file.close)
         self._version = self._current_version()

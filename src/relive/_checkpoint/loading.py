@@ -26,11 +26,11 @@ from relive._util.casting import INT64, Array
 from relive._util.progress import progress
 from relive._util.read_ahead import read_ahead
 from relive.errors import CheckpointError, SchemaError
-from relive.schema import Field, Schema, with_ragged
+from relive.schema import FLAG_KEYS, Field, Schema, with_ragged
 
 
 class Loader:
-    """Loads a checkpoint in two moves: build a buffer from `options`, and then `restore` it."""
+    """Loads a checkpoint in two stages: build a buffer from `options`, and then `restore` it."""
 
     def __init__(self, container: Container, overrides: dict[str, Any]) -> None:
         overrides = dict(overrides)
@@ -157,7 +157,7 @@ class Loader:
             kept = slice(max(skipped - first, 0), None)
             links = {name: array[kept] for name, array in links.items()}
             values: dict[Field, Any] = {field: array[kept] for field, array in columns.items()}
-            values |= {storage.fields[name]: links[name] for name in ("terminated", "truncated")}
+            values |= {storage.fields[name]: links[name] for name in FLAG_KEYS}
             for reader in readers:
                 stays = reader.framed in storage.frames_in_file
                 frames = reader.read_numbers(count) if stays else reader.read(count)

@@ -21,7 +21,7 @@ from relive._util.nests import Nest, Path, leaves
 from relive.errors import CheckpointError
 from relive.pacing import RateLimit
 from relive.samplers import Sampler
-from relive.schema import Field, Schema, with_ragged
+from relive.schema import FLAG_KEYS, Field, Schema, with_ragged
 
 NAME = "manifest.json"
 FORMAT, VERSION = "relive checkpoint", 3
@@ -71,8 +71,7 @@ class Manifest:
         """The fields that are columns of their own values."""
         framed = {field for framed in self.frame_fields for field in (framed.obs, framed.next_obs)}
         fields = leaves(self.schema.fields if self.schema else ())
-        flags = "terminated", "truncated"
-        return [f for f in fields if not (f in framed or f.ragged or f.path[0] in flags)]
+        return [f for f in fields if not (f in framed or f.ragged or f.path[0] in FLAG_KEYS)]
 
     @property
     def rewritable_fields(self) -> list[Field]:
@@ -160,7 +159,7 @@ def naming_inconsistencies() -> Iterator[None]:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     version = arguments.integer("version", document["version"])
-    if document["sampler"] == {"name": "Kept"}:  # up to version 2, that told an archive's ring
+    if document["sampler"] == {"name": "Kept"}:  # the mark of an archive, up to version 2
         document = document | {"sampler": {"name": "Uniform"}, "is_archive": True}
     facts = {name: bool(document.get(name)) for name in ("has_marks", "is_archive")}
     document = LATER_COUNTERS | LATER_OPTIONS | document

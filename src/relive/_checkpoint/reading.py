@@ -67,11 +67,8 @@ class Checkpoint:
         The caller reads each run's items by `read(count, with_older)`. A run ends early where
         they are large.
         """
-        link_columns, columns, size = (
-            self._link_columns(),
-            self._columns(),
-            self._steps_in_a_run(with_frames),
-        )
+        link_columns, columns = self._link_columns(), self._columns()
+        size = self._steps_in_a_run(with_frames)
         first = 0
         while first < self.steps:
             count = min(size, self.steps - first)

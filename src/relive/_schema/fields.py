@@ -94,7 +94,7 @@ class Field:
 
 
 def unit_bytes(field: Field) -> int:
-    """Of one entry along a ragged field's varying axis."""
+    """The bytes of one entry along a ragged field's varying axis."""
     return 1 if field.dtype == TEXT else math.prod(field.shape) * field.dtype.itemsize
 
 

@@ -42,7 +42,7 @@ def infer_fields(path: Path, value: Any, batched: bool, ragged: Collection[str] 
 
 
 def _infer_ragged(path: Path, items: list[Any]) -> Field:
-    """From the first item that isn't an empty list, which has neither a dtype nor other axes."""
+    """Infers a ragged field from its first item. Empty lists have no dtype, and are skipped."""
     name = format_path(path)
     for item in items:
         if not isinstance(item, list | tuple) or item:

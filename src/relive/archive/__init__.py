@@ -248,7 +248,7 @@ class Archive(Source[Any], Closing):
 
     @property
     def _lock(self) -> threading.RLock:
-        """Offers take turns with saves. A signal handler may still save during one."""
+        """Offers take turns with saves. A signal handler may still save during an offer."""
         return self._shelf.ring._core.turn
 
     def _set_up(self, shelf: Shelf, score: Any, settings: dict[str, Any]) -> None:
@@ -296,7 +296,7 @@ class Archive(Source[Any], Closing):
         return score
 
     def _offer_stored(self, buffer: Buffer, ids: Array) -> bool:
-        """Offers an episode of a buffer, and reads no more of it than that needs."""
+        """Offers an episode of a buffer, and reads only the steps that the offer needs."""
         ring = self._shelf.ring
         settings = ring._core.settings
         if self._has_score and len(ids) > self.capacity and self._piece is None:

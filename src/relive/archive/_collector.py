@@ -41,7 +41,7 @@ class Collector:
         }
 
     def offer_new(self, buffer: Buffer, offer: Callable[[Array], bool]) -> tuple[int, int]:
-        """Calls `offer` with each new episode's ids. Returns how many it kept, and were missed.
+        """Calls `offer` with each new episode's ids. Returns the counts of kept and missed.
 
         An episode stays pending until its offer has returned, so an error loses none.
         """
@@ -60,7 +60,7 @@ class Collector:
         # Before a first call nothing can have been missed, nor where nothing was ever evicted.
         missed = max(expected - len(found), 0) if is_known and store.oldest_id() else 0
         newest, kept = mark, 0
-        newest.completed -= len(found) + missed  # so that after an error they are expected again
+        newest.completed -= len(found) + missed  # after an error, these are expected again
         for last_id, mark in found:
             try:
                 kept += offer(_steps_of(store, last_id, must_be_whole=True))

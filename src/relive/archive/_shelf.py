@@ -43,13 +43,13 @@ class Shelf:
         self.ring, self.capacity = ring, ring.capacity // 2
         ring._core.settings.check_collection = False  # the source has looked the steps over
         self.catalogue = _kernel.Catalogue()
-        self._move: tuple[int, int] | None = None  # so many pieces, to this id
+        self._move: tuple[int, int] | None = None  # under way: (pieces, their new first id)
         if kept is not None:
             self.catalogue.replace_lowest(0, *kept)
             self._reconcile()
 
     def pieces(self) -> Pieces:
-        """Lowest first. It may be asked in the middle of an offer, by a signal handler."""
+        """The kept pieces, lowest first. A signal handler may call this during an offer."""
         self._record_move()
         return Pieces(*self.catalogue.list())
 
@@ -72,7 +72,10 @@ class Shelf:
         return True
 
     def _write(self, steps: Offered, lengths: Array) -> int:
-        """Each piece has a stream of its own, so no window or sequence leads to another."""
+        """Appends pieces to the ring, and returns the first one's id.
+
+        Each piece has a stream of its own, so no window or sequence leads to another piece.
+        """
         first, streams = self.ring.stats().added, np.arange(len(lengths)).repeat(lengths)
         steps.ends[offsets_of(lengths)[1:] - 1] |= _kernel.IS_LAST
         starts = streams.searchsorted(np.arange(0, len(lengths), _kernel.MAX_STREAMS)).tolist()
@@ -100,7 +103,7 @@ class Shelf:
             self._move = None
 
     def _record_move(self) -> None:
-        """The write may have evicted the old copies, so once it is made the move must count."""
+        """Tells the catalogue of a move once it is written, as that may evict the old copies."""
         if self._move and self.ring.stats().added > self._move[1]:
             self.catalogue.move_oldest(*self._move)
 
@@ -111,7 +114,7 @@ class Shelf:
         return len(self.ring)
 
     def _reconcile(self) -> None:
-        """After Ctrl-C or a failed write, only pieces that both sides know of are kept."""
+        """Keeps only the pieces in both ring and catalogue, as after Ctrl-C or a failed write."""
         pieces, whole = self.pieces(), self.ring.episodes()
         self._move = None
         length_at = np.append(whole.length, 0)[whole.first_id.searchsorted(pieces.firsts)]
@@ -119,7 +122,7 @@ class Shelf:
         catalogue = _kernel.Catalogue()
         catalogue.replace_lowest(0, *(column[is_there] for column in pieces))
         self.catalogue = catalogue
-        # Only if need be, since in another process's copy any change would raise.
+        # The ring is changed only if need be, since another process's copy refuses any change.
         drawable = self.ring.select(self.ring.ids()).ids()
         if len(strays := np.setdiff1d(drawable, Pieces(*catalogue.list()).steps(), True)):
             self.ring.retire(strays)

@@ -57,7 +57,8 @@ def _read(options: argparse.Namespace) -> Buffer:
     if options.layout == "checkpoint" or (
         not is_dataset(source, options) and kind_of(Path(source).expanduser()) == "checkpoint"
     ):
-        with opened(source) as container:  # nor may `read`, since a job may resume from the target
+        # `read` would replace these two options, which a job that resumes from the target needs.
+        with opened(source) as container:
             given |= {name: container.manifest.options[name] for name in ("when_full", "limit")}
     buffer, report = read_source(source, options, **given)
     if report.layout != "checkpoint":

@@ -159,6 +159,11 @@ class Columns:
         used = {source for column in taken for source in column.sources}.union(self.understood)
         return [name for name in self.names if name not in used]
 
+    def set_aside(self) -> set[str]:
+        """Names the columns that `keys` ignores, and those with the usual name of a role in it."""
+        overridden = [name for role in self.options.keys for name in self.usual(role)]
+        return {*self.candidates("ignore"), *overridden}
+
     def is_per_row(self, name: str) -> bool:
         """Tells whether a column has one value for each action."""
         shape, actions = self._shape_of(name), self.candidates("action")

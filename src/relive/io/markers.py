@@ -24,9 +24,8 @@ _MARKERS = {
 
 def check_markers(rows: Rows) -> None:
     """Refuses an unused column that seems to mark episodes, and disagrees with the ends found."""
-    columns, options = rows.columns, rows.columns.options
-    overridden = [name for role in options.keys for name in columns.usual(role)]
-    settled = {*options.extras, *columns.candidates("ignore"), *overridden}
+    columns = rows.columns
+    settled = {*columns.options.extras, *columns.set_aside()}
     for name in map(str, rows.unused):
         is_info = plain(name) in ("infos", "info") and isinstance(columns.tree[name], Mapping)
         for path in [f"{name}/{key}" for key in columns.tree[name]] if is_info else [name]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 from relive._util import arguments
+from relive.schema import STEP_KEYS
 
 # fmt: off
 Layout: TypeAlias = Literal[
@@ -28,7 +29,6 @@ LastRows: TypeAlias = Literal["keep", "drop", "terminate"]
 """What `last_rows=` can do with an episode's last row, where its next observation is lost."""
 
 LAYOUTS, ROLES, LAST_ROWS = get_args(Layout), get_args(Role), get_args(LastRows)
-STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Options:
         if limit is not None and limit != math.inf:
             limit = arguments.integer("max_episode_steps", limit)
         extras = (extras,) if isinstance(extras, str) else tuple(extras)
-        if taken := [name for name in extras if name in STEP_FIELDS]:
+        if taken := [name for name in extras if name in STEP_KEYS]:
             raise ValueError(f"extras: every step has its own {taken[0]!r}, so no extra can")
         if last_rows is not None:
             arguments.choice("last_rows", last_rows, LAST_ROWS)

@@ -79,7 +79,7 @@ class Rows:
 
     @property
     def is_no_transition(self) -> Array:
-        """The rows that `last_rows=` is about."""
+        """The last rows that lack a next observation and didn't terminate: see `last_rows=`."""
         return np.asarray(self.lacks_next_obs & ~self.ends.terminated)
 
     @property

@@ -30,7 +30,7 @@ class Decoder:
         with needs("av", "video"):
             from av.video.reformatter import VideoReformatter
         self._folder, self._size = folder, size
-        self._converter = VideoReformatter()  # each frame would set up one of its own
+        self._converter = VideoReformatter()  # or each frame would set up its own
         self._headers: dict[str, Header] = {}
         self._file, self._container = "", None
         self._frames: Iterator[Any] = iter(())

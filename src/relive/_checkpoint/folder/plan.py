@@ -38,10 +38,10 @@ def past_in(folder: Path, listing: FolderManifest | None, bases: Bases) -> Past:
     """What a save can build on: nothing, if a file has gone or has the wrong size."""
     if listing is None or listing.state is None or listing.save not in bases:
         return Past()
-    if listing.streams > MAX_STREAM_NAMES // 2:  # names run out, since each load wastes some
+    if listing.streams > MAX_STREAM_NAMES // 2:  # each load wastes some stream names
         return Past()
     manifest = Manifest.from_document(listing.buffer)
-    if manifest.version != VERSION:  # its patches have other members
+    if manifest.version != VERSION:  # an older version's patches have other members
         return Past()
 
     def ids_in(part: Part, members: list[str], name: str) -> Array:

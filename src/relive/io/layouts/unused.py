@@ -51,9 +51,7 @@ def refuse_unread_groups(rows: Rows) -> None:
 
 
 def _unsettled(rows: Rows) -> list[str]:
-    columns = rows.columns
-    overridden = [name for role in columns.options.keys for name in columns.usual(role)]
-    settled = {*columns.candidates("ignore"), *overridden}
+    settled = rows.columns.set_aside()
     return [name for name in rows.unused if isinstance(name, str) and name not in settled]
 
 
