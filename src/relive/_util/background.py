@@ -55,7 +55,7 @@ class BackgroundSaves:
         self._failures: dict[tuple[int, str], _Failure] = {}  # by process and path
 
     def run(self, save: Save, path: str | os.PathLike[str], turn: "threading.RLock") -> None:
-        """Saves on this thread. That comes first, since it may make good an earlier failure."""
+        """Saves on this thread, and only then raises any failure that the save hasn't made good."""
         with turn:
             save(lambda: None)
             if made_good := self._failures.pop(_key(path), None):

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def added_attributes(instance: object, own: Collection[str]) -> dict[str, Any]:
-    """Those in the instance's dict or slots, but for the library's `own`."""
+    """The attributes in the instance's dict or slots, except the library's `own`."""
     members = (pair for kind in type(instance).__mro__ for pair in vars(kind).items())
     slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
     names = (name for name in (*vars(instance), *slots) if name not in own)

@@ -55,10 +55,16 @@ def _block_of(parts: Sequence[Array], device: Any) -> Any:
     """These bytes end to end, in a new tensor on the host from which the device can read."""
     import torch
 
-    size, is_pinned = sum(map(len, parts)), device.type == "cuda"
-    block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    block = _staging((sum(map(len, parts)),), torch.uint8, device)
     np.concatenate(parts, out=block.numpy())
     return block
+
+
+def _staging(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    """An empty tensor on the host, from which to copy to the device. For CUDA it is pinned."""
+    import torch
+
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
 def _may_queue(device: Any) -> bool:
@@ -75,10 +81,8 @@ def to_device(tensor: Any, device: Any) -> Any:
 
     if not tensor.is_cpu or device.type == "cpu" or torch.compiler.is_compiling():
         return tensor.to(device)
-    pinned = torch.empty(
-        tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda"
-    )
-    return pinned.copy_(tensor).to(device, non_blocking=_may_queue(device))
+    staged = _staging(tensor.shape, tensor.dtype, device).copy_(tensor)
+    return staged.to(device, non_blocking=_may_queue(device))
 
 
 def download(values: Sequence[Any]) -> list[Any]:
@@ -137,7 +141,7 @@ def to_bytes(tensor: Any) -> Any:
 
 
 def from_bytes(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-    """The reverse, for contiguous bytes."""
+    """Views contiguous bytes as a tensor of this dtype and shape."""
     if not raw.numel():
         return raw.new_empty(shape, dtype=torch_dtype(dtype))
     return raw.view(-1).view(torch_dtype(dtype)).view(shape)

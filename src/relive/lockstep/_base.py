@@ -125,8 +125,8 @@ class LockstepBase(ABC, Generic[Kind]):
 
     def _count_early_evictions(self, count: int) -> None:
         carry, rest = divmod(count, largest_id(self._xp) + 1)
-        is_it = self._xp.from_host(np.array([name == "early_evictions" for name in COUNTED]))
-        counts, carries = self._state.counts + is_it * rest, self._state.carries + is_it * carry
+        mask = self._xp.from_host(np.array([name == "early_evictions" for name in COUNTED]))
+        counts, carries = self._state.counts + mask * rest, self._state.carries + mask * carry
         self._become(self._state._replace(counts=counts, carries=carries))
 
     @abstractmethod

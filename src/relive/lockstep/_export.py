@@ -37,10 +37,8 @@ def to_buffer(
         [state.head, state.forward, state.newest_age, state.newest_flags]
     )
     slots = (int(head) - np.arange(size, 0, -1)) % spec.capacity
-    streams, is_open = (
-        _number_streams(forward[slots] >> Forward.SHIFT),
-        flags & Forward.IS_LAST == 0,
-    )
+    streams = _number_streams(forward[slots] >> Forward.SHIFT)
+    is_open = flags & Forward.IS_LAST == 0
 
     # Draws go by slot, so a pickle's draws are the same only if its slots are.
     first_slot = (int(head) - size) % spec.capacity if buffer.capacity == spec.capacity else 0

@@ -183,7 +183,7 @@ def _read_scalar(xp: Arrays, name: str, value: Tensor) -> Tensor:
 def _convert(
     xp: Arrays, spec: Spec, field: Field, value: Any, dtype: DType
 ) -> tuple[Tensor, Tensor | None]:
-    """Casts a field's value. Also returns a mask of what the cast lost, or None if it can't."""
+    """Casts a field's value. Also returns a mask of what was lost, or None if nothing can be."""
     rows = (spec.num_envs,)
     if not xp.is_array(value):
         return xp.from_host(as_held(xp, field, field.convert(value, rows))), None

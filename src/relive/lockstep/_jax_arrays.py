@@ -13,7 +13,7 @@ from relive._util.casting import INT64, Array
 from relive.lockstep._arrays import Outline, Reduction, Run
 
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_FUSED_WIDTH = 32  # on a CPU, XLA fuses no longer reduction with what comes before it
+_FUSED_WIDTH = 32  # the longest reduction that XLA fuses with its inputs on a CPU
 
 
 class JaxArrays:

@@ -20,7 +20,7 @@ class Earlier(NamedTuple):
 
     slots: Tensor  # of each env's previous step, or the spare one
     next_obs: tuple[Tensor, ...]  # that step's, for each compared column
-    owners: Tensor | None  # those of the places that the next E final observations would take
+    owners: Tensor | None  # `Finals.owners`, at the places of the next E final observations
 
 
 class Arrival(NamedTuple):
@@ -92,10 +92,8 @@ def with_shared_next_obs(
     # The spare entry takes what was read, which tells XLA that the write follows the read.
     owners = lib.where(gets_place, ids_at(xp, state, arrival.older_age, gets_place), earlier.owners)
 
-    final_rows, env_rows = (
-        lib.where(gets_place, places + spec.first_final, spec.spare),
-        envs + spec.slots,
-    )
+    final_rows = lib.where(gets_place, places + spec.first_final, spec.spare)
+    env_rows = envs + spec.slots
     moved = lib.where(arrival.kept, lib.where(arrival.differs, final_rows, arrival.slots), env_rows)
     next_place = xp.put(xp.put(finals.next_place, earlier.slots, moved), arrival.slots, env_rows)
     columns, kept_rows = list(state.columns), lib.where(arrival.kept, env_rows, spec.spare)

@@ -22,7 +22,7 @@ class Shift(NamedTuple):
     key: str
     field: str
     values: tuple[int, ...]
-    columns: tuple[int, ...]  # those under the key that no longer key names
+    columns: tuple[int, ...]  # the key's columns, except any that a longer key names
 
 
 def read_offsets(spec: Spec, offsets: Offsets | None, has_gamma: bool) -> tuple[Shift, ...]:
@@ -112,7 +112,7 @@ def _neighbours(
 
 
 def _at(xp: Arrays, array: Tensor, center: int, offsets: list[int]) -> Tensor:
-    """Slices, since an index list would have to be sent to the device at each call."""
+    """The entries at these offsets, by slices: an index list would go to the device each call."""
     first = center + offsets[0]
     if offsets == list(range(offsets[0], offsets[0] + len(offsets))):
         return array[..., first : first + len(offsets)]

@@ -140,10 +140,8 @@ def _windows(
         goes_on = (distance > 0) & ((link & Forward.IS_LAST) == 0)
         reached = lib.where(goes_on, xp.wrap(last + distance, spec.capacity), spec.blank)
         last = lib.where(goes_on, reached, last)
-        link, returns = (
-            xp.take(state.forward, last),
-            returns + decay**step * xp.take(rewards, reached),
-        )
+        link = xp.take(state.forward, last)
+        returns = returns + decay**step * xp.take(rewards, reached)
         steps, discounts = steps + goes_on, lib.where(goes_on, decay ** (step + 1), discounts)
 
     def read(column: int, slots: Tensor) -> Tensor:

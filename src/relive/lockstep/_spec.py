@@ -47,7 +47,7 @@ class Spec:
     # The columns of each leaf of obs and next_obs, if an add has to compare those.
     compared_columns: tuple[tuple[int, int], ...] = field(compare=False)
     obs_column_of: dict[int, int] = field(compare=False)  # for each column of next_obs
-    other_side: dict[int, int] = field(compare=False)  # the same, and the reverse
+    other_side: dict[int, int] = field(compare=False)  # from next_obs to obs, and the reverse
     # For each name that `offsets=` takes: its path, and the columns under it.
     paths: dict[str, tuple[Path, tuple[int, ...]]] = field(compare=False)
 

@@ -46,7 +46,8 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
     ),
 }
 # `cuts` counts the episodes that have ended without being whole. `given_life` counts down the adds
-# of single steps until the newest step that the user gave a priority is evicted.
+# of single steps until the newest step that the user gave a priority is evicted. Saved JAX leaves
+# rely on this order, and `counts[0]` is read as `added`, the next id.
 COUNTED = (*COUNTERS, *FAULTS, "cuts", "early_evictions", "given_life")
 
 
@@ -71,7 +72,7 @@ class Finals(NamedTuple):
 
     next_place: Tensor  # for each slot, the row of `obs` that holds its `next_obs`
     owners: Tensor  # the id of each final observation's step, or -1. A spare entry follows
-    head: Tensor  # the next final observation's place among those
+    head: Tensor  # the next final observation's place in `owners`
 
 
 class State(NamedTuple):

@@ -33,6 +33,7 @@ from relive.samplers import Prioritized
 
 _TERMINATION = Forward.TERMINATED | Forward.IS_LAST
 _TRUNCATION = Forward.TRUNCATED | Forward.IS_LAST
+assert Backward.IS_FIRST == 1  # `add` uses a bool as this flag, which saves an operation
 
 
 def look_back(xp: Arrays, spec: Spec, state: State, steps: NewSteps) -> Earlier:
@@ -52,9 +53,10 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps, earlier: Earlier)
 
     # If an env's previous step is evicted before its new row is stored, only the flags decide.
     is_open = (state.newest_flags & Forward.IS_LAST) == 0
-    breaks = kept & is_open & (distances <= capacity) & differs
-    if spec.max_episodes is not None and not spec.check_continuity:
-        breaks = lib.zeros_like(breaks)
+    if spec.check_continuity:
+        breaks = kept & is_open & (distances <= capacity) & differs
+    else:
+        breaks = lib.zeros_like(kept)
     # No window may bridge a dropped row.
     ends_before = breaks | (dropped & is_open)
     older_flags = state.newest_flags | ends_before * Forward.IS_LAST
@@ -64,7 +66,7 @@ def add(xp: Arrays, spec: Spec, state: State, steps: NewSteps, earlier: Earlier)
     distances = distances * (kept & (distances < capacity))
     older_links = distances << Forward.SHIFT | older_flags & ~RESUMED
     forward = xp.put(state.forward, earlier.slots, older_links)
-    backward = distances << Backward.SHIFT | (breaks | ~is_open)  # the last bit is IS_FIRST
+    backward = distances << Backward.SHIFT | (breaks | ~is_open)
 
     masks = ends_before, kept & (flags > 0), breaks, dropped, _cut(state, ends_before)
     unflagged, flagged, broken, bad, cuts = xp.count_each(masks)
@@ -142,6 +144,7 @@ def update_priorities(xp: Arrays, spec: Spec, state: State, ids: Tensor, errors:
 
 
 def _cut(state: State, ending: Tensor) -> Tensor:
+    """The ending episodes that aren't whole, since no step has continued them after a copy."""
     return ending & (state.newest_flags == RESUMED)
 
 

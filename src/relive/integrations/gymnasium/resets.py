@@ -42,7 +42,7 @@ def _differ(old: Any, new: Any) -> bool:
 def running_after_reset(
     env: VectorEnv[Any, Any, Any], mode: AutoresetMode, running: Array | None, was_reset: Array
 ) -> Array:
-    """The envs whose next step is real. `running` says that of before the reset, if it is known.
+    """The envs whose next step is real. `running` is that mask before the reset, if known.
 
     Two of Gymnasium's classes still spend a step on the reset of an env that had finished, even
     though it was reset in between.

@@ -1,8 +1,8 @@
 """Chooses the rows of a vector env's step that are stored, and their final observations."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial, reduce
-from operator import getitem, itemgetter
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from relive import Ragged, SchemaError
 from relive._kernel import neither, replace_rows
 from relive._util.casting import Array, to_array, to_dtype
-from relive._util.nests import map_leaves
+from relive._util.nests import at_path, map_leaves
 from relive.integrations._internal import STEP_KEYS, is_text, match_fields
 from relive.integrations.gymnasium.copies import map_nest
 
@@ -73,9 +73,8 @@ def with_final_obs(fields: Any, obs: Any, info: Mapping[str, Any], goes_on: Arra
             "step must give it"
         )
     finals = info["final_observation"]
-    if not (
-        isinstance(finals, np.ndarray) and finals.dtype == object
-    ):  # ManiSkill's is nested like `obs`
+    if not (isinstance(finals, np.ndarray) and finals.dtype == object):
+        # ManiSkill nests its final observations like `obs`.
         finals = map_nest(partial(to_array, "final_observation"), finals)
         finals = {
             row: map_nest(itemgetter(row), finals) for row in np.flatnonzero(~goes_on).tolist()
@@ -96,7 +95,7 @@ def _with_finals(fields: Any, finals: Any, goes_on: Array, field: Any, rows: Any
     with np.errstate(over="raise", under="ignore"):
         for row in (~goes_on).nonzero()[0].tolist():
             # `[row]` suits both Gymnasium's array of objects and ALE's dense one.
-            _put(row, field, rows, reduce(getitem, keys, finals[row]))
+            _put(row, field, rows, at_path(finals[row], keys))
     return rows
 
 

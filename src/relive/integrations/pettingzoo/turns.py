@@ -168,7 +168,7 @@ class RecordedAECEnv(BaseWrapper):  # type: ignore[misc]
             owner.agent_selection = selected
 
     def _store_last_moves(self) -> None:
-        """Stores finished agents' open moves. Those of the others have no outcome, and go."""
+        """Stores finished agents' open moves, and drops the others', which have no outcome."""
         try:
             self._recover()
             if self._open_moves and not self._has_gap:

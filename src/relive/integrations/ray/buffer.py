@@ -76,7 +76,8 @@ class RemoteBuffer(Source[Array], RemoteWriting):
         capacity: The steps kept, divided evenly among the shards. Each shard evicts its own oldest.
         shards: How many actors hold steps. Each stream stays on one.
         name: For `find`, within Ray's namespace.
-        **buffer_options: Those of `Buffer`, except `shared`, `device`, `limit` and `when_full`.
+        **buffer_options: Those of `Buffer`, except `shared`, `device`, `limit`, `max_uses` and
+            `when_full`.
 
     Raises:
         MemoryError: With a `schema`, the nodes have no room for the shards when those are full.
@@ -110,7 +111,7 @@ class RemoteBuffer(Source[Array], RemoteWriting):
                 f"call RemoteBuffer.find({name!r})"
             ) from None
         actors: list[Any] = []
-        cluster = Cluster(directory, actors, 0, None)
+        cluster = Cluster(directory, actors, 0, None)  # to destroy, if only some shards start
         try:
             for number, own in enumerate(per_shard):
                 given = name, key, number, shards, own
@@ -315,7 +316,7 @@ def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, A
 
 
 def _sizes_of_a_shard(checkpoint: str | None, per_shard: list[dict[str, Any]]) -> list[int]:
-    """The bytes to reserve for each, and what would do if the cluster hasn't that much."""
+    """The bytes to reserve for each shard, and then any smaller size that would do."""
     options = per_shard[-1]  # the largest
     if checkpoint is None:
         return [bytes_when_full(options)]

@@ -49,7 +49,7 @@ class Cluster:
         self._process = _Process.id
         self._schema: Schema | None = None
         self._statuses = [ShardStatus(0, 0, 0, "")] * len(shards)
-        self._used: list[dict[int, int]] = [{} for _ in shards]  # what each is yet to hear of
+        self._used: list[dict[int, int]] = [{} for _ in shards]  # `note_use`s yet to be sent
         self._abandoned: list[Any] = []  # the calls of updates that nobody waited for
         self._warned: set[str] = set()
         self._lock = threading.RLock()  # a signal handler may call while its thread holds it
@@ -139,7 +139,7 @@ class Cluster:
         return reply.result
 
     def results(self, pending: dict[int, Any]) -> list[Any]:
-        """An error comes only once every shard has done its part."""
+        """The calls' results. An error is raised only once every shard has replied."""
         replies = {shard: self.wait(shard, call) for shard, call in pending.items()}
         return [self.open(*pair) for pair in replies.items()]
 
@@ -147,7 +147,7 @@ class Cluster:
         return self.results(self._send_to_all(method, *arguments))
 
     def update(self, method: str, ids: Array, values: dict[str, Any]) -> int:
-        """After Ctrl-C it is applied whole or not at all, and before any later update."""
+        """Updates every shard. After Ctrl-C, all apply it before any later update, or none does."""
         for shard, pending in list(self._abandoned):
             self.wait(shard, pending)
             with suppress(ValueError):  # another thread has removed it
@@ -166,17 +166,17 @@ class Cluster:
             self._used[shard][draw] = steps
 
     def report_use(self) -> dict[int, Any]:
-        """Starts a call for that alone, where one is due."""
+        """Starts a call to each shard that has yet to hear of a `note_use`."""
         return {shard: self.send(shard, "stats") for shard, due in enumerate(self._used) if due}
 
     def take_back(self, draw: int) -> None:
-        """It doesn't wait, since a shard that doesn't answer may be why the draw was given up."""
+        """Undoes a draw without waiting, since a silent shard may be why the draw was given up."""
         for shard in range(len(self.shards)) if self.is_usable else ():
             self.note_use(shard, draw, 0)
             self.send(shard, "take_back", draw)
 
     def never_issued(self, ids: Array) -> Array:
-        """Found out here, so that no shard applies its part of a call that another refuses."""
+        """Marks unknown ids here, so that no shard applies a call that another would refuse."""
         shard, restarts, local = split_ids(ids, len(self.shards))
 
         def unknown() -> Array:

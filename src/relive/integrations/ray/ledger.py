@@ -37,7 +37,7 @@ class Ledger:
         self._closed: list[int] = []
 
     def count_draw(self, draw: int, steps: int) -> None:
-        """It replaces any earlier count of the same draw."""
+        """Counts a draw's steps as sampled, in place of any earlier count of the same draw."""
         self.sampled += steps - self._draws.get(draw, 0)
         self._draws.note(draw, steps)
 

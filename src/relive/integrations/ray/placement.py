@@ -64,7 +64,7 @@ def choose_memory(shards: int, sizes: list[int]) -> int:
 
 
 def wait_for_start(shards: list[Any], memory: int) -> None:
-    """Another job may take the room that `choose_memory` has found."""
+    """Waits for the shards. Raises if another job has taken the room that was found for them."""
     waiting = [shard.ping.remote() for shard in shards]
     while waiting := ray.wait(waiting, num_returns=len(waiting), timeout=SECONDS_TO_START)[1]:
         choose_memory(1, [memory or 1])

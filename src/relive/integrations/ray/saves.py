@@ -48,9 +48,8 @@ def save(
 
 def _begin(cluster: Cluster, partial: Path, incremental: bool) -> None:
     previous = max(map(str, partial.parent.glob(WHOLE)), default=None)
-    for missing in filter(
-        None, cluster.call_shards("begin_save", str(partial), incremental, previous)
-    ):
+    errors = cluster.call_shards("begin_save", str(partial), incremental, previous)
+    if missing := next(filter(None, errors), None):
         raise FileNotFoundError(
             f"every node must see {partial.parent} as the same folder: {missing}"
         )

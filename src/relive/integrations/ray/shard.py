@@ -95,7 +95,7 @@ class Shard:
         return replace(stats, sampled=self._ledger.sampled, stale_updates=stale), self._restarts
 
     def begin_save(self, folder: str, incremental: bool, previous: str | None) -> str | None:
-        """Says if the folder is missing. Ray would log that as an error, after Ctrl-C too."""
+        """Starts a save. Returns a missing folder's error, since Ray logs any that is raised."""
         if folder in self._saves:
             return None
         file = shard_file(folder, self._number)
@@ -114,7 +114,7 @@ class Shard:
         return None
 
     def has_saved(self, folder: str) -> bool:
-        """It doesn't wait, so that writes and draws are served meanwhile."""
+        """Whether the save has ended. It doesn't wait, so that other calls are served meanwhile."""
         if folder not in self._saves:
             raise RuntimeError(f"shard {self._number} died during the save, which is given up")
         if has_ended := self._saves[folder].done():
@@ -122,7 +122,7 @@ class Shard:
         return has_ended
 
     def receive(self, chunks: list[Chunk]) -> None:
-        """All of a writer's chunks that await a reply, so that none can overtake another."""
+        """Adds the new chunks. A writer sends all that await a reply, so none overtakes another."""
         refusals = []
         for chunk in chunks:
             writer_id = chunk.writer_id
@@ -154,7 +154,7 @@ class Shard:
         return part
 
     def take_back(self, draw: int) -> None:
-        """After another draw the random state stays, or that one's batch would come again."""
+        """Uncounts a draw. Only the latest rewinds the random state, or a batch would repeat."""
         self._ledger.count_draw(draw, 0)
         if self._last_draw[0] == draw:
             self._last_draw[1]()
@@ -172,7 +172,7 @@ class Shard:
             self._last_draw = draw, self._buffer._mark_draws().undo
 
     def _own_ids(self, ids: Array) -> tuple[Array, int]:
-        """With padding for the other shards', and the count of those from before a restart."""
+        """The local ids, with -1 for others' and stale ones, and how many predate a restart."""
         number, restarts, local = split_ids(ids, self._shards)
         own = (number == self._number) & (ids >= 0)
         current = own & (restarts == self._restarts)
@@ -206,7 +206,7 @@ class Shard:
 
     @contextmanager
     def _keeping_warnings(self) -> Iterator[None]:
-        """The library's go to the caller with the next reply. Others go to Ray's log as usual."""
+        """Keeps relive's warnings for the next reply. Other warnings go to Ray's log as usual."""
         show = warnings.showwarning
 
         def keep(message: Warning | str, category: type[Warning], *where: Any) -> None:

@@ -158,7 +158,7 @@ class Sender:
             outbox.drafts[-1].entries.append((count, ids, streams, priority is not None))
 
     def _make_room(self, outbox: Outbox, count: int) -> None:
-        """Sending comes before the add, so that an earlier chunk's error refuses that whole."""
+        """Begins a chunk before an add, so that an earlier chunk's error refuses the whole add."""
         outbox.send()
         if outbox.staging.capacity == (rows := max(count, self._rows_per_chunk)):
             outbox.staging.clear()

@@ -25,7 +25,8 @@ class FollowsModel:
     _gamma: float | None = None
     # The attributes that the user has set, and that no model has yet been compared with.
     _chosen: frozenset[str] = frozenset()
-    _is_new = False  # then a model of one step takes its `n_steps`, even if that is a default
+    # Whether it has yet to meet a model. A one-step model then takes even a default `n_steps`.
+    _is_new = False
     # A strong reference would make a cycle, which keeps a dropped model's steps in memory.
     _weak_model: Callable[[], Any] | None = None
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 Strategy: TypeAlias = GoalSelectionStrategy | Literal["future", "final", "episode", "random"]
 
-# If a subclass overrides one of these, SB3's own three build the samples from the arrays.
+# If a subclass overrides one of these, SB3's own methods build the samples from the arrays.
 _RELABELLING = frozenset({"_get_real_samples", "_get_virtual_samples", "_sample_goals"})
 
 
@@ -193,9 +193,8 @@ class HerReplayBuffer(DictReplayBuffer, sb3.HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         """Ends each env's open episode. Its last step then reads as a time limit."""
-        if (
-            self._cut_episodes()
-        ):  # it begins as SB3's own warning does, for which users have filters
+        if self._cut_episodes():
+            # The text begins as SB3's own warning does, for which users have filters.
             warnings.warn(
                 "The last trajectory in the replay buffer will be truncated. To go on with its "
                 "episode, load the buffer with truncate_last_traj=False",

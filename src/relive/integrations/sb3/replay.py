@@ -66,7 +66,7 @@ class ReplayBuffer(FollowsModel, StockArrays):
     _further_options: tuple[str, ...] = ()
     _always_gives_discounts = False
     _hindsight: relive.Hindsight | None = None
-    # On a system with no shared memory it loads as a private buffer, whose copies refuse changes.
+    # Without shared memory, a shared buffer loads as a private one. Its copies must refuse changes.
     _is_meant_to_be_shared = False
 
     def __init_subclass__(cls, **options: Any) -> None:
