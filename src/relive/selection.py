@@ -211,11 +211,10 @@ class RuleSelection(Selection[Kind]):
             raise SchemaError(
                 f"{self._name} must return {count} weights, got the shape {weights.shape}"
             )
-        is_usable = np.abs(weights) <= np.finfo(FLOAT32).max
+        is_usable = (weights >= 0) & (weights <= np.finfo(FLOAT32).max)
         if not is_usable.all():
-            raise SchemaError(
-                f"{self._name} must return finite weights, got {weights[~is_usable][0]}"
-            )
+            bad = weights[~is_usable][0]
+            raise SchemaError(f"{self._name} must return finite weights of 0 or more, got {bad}")
         return weights.astype(FLOAT32)
 
     @property

@@ -416,4 +416,5 @@ def _require_rewritable(schema: Schema, values: dict[str, Any]) -> None:
         raise TypeError(f"update needs values for some of {', '.join(allowed)}")
     for name in values:
         if name not in allowed:
-            raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}")
+            hint = "" if name in schema.fields else ". An extra must come with the adds first"
+            raise SchemaError(f"{name}: update can rewrite only {', '.join(allowed)}{hint}")

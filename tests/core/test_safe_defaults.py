@@ -33,6 +33,12 @@ def test_when_full_is_checked_and_has_no_place_in_an_archive():
         relive.Archive(3, when_full="raise")
 
 
+def test_an_archive_is_not_opened_in_place(tmp_path):
+    relive.Archive(3).save(tmp_path / "a")
+    with pytest.raises(TypeError, match="an archive takes no in_place="):
+        relive.Archive.load(tmp_path / "a", in_place=True)
+
+
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_an_abandoned_episode_is_cut_until_an_update_ends_it(ending):
     buffer = relive.Buffer(9, seed=0)

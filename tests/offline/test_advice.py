@@ -147,3 +147,8 @@ def test_another_format_is_named_with_the_way_in_and_is_no_bad_checkpoint(
 ):
     assert main(["inspect", str(write(tmp_path))]) == 2
     assert re.search(f"{name}.*pass a dict of arrays", capsys.readouterr().err)
+
+
+def test_a_group_whose_keys_are_numbers_is_refused_for_what_the_data_lacks():
+    with pytest.raises(ValueError, match="observations: missing from the data"):
+        read({"data": {0: {"actions": [1]}}})

@@ -229,6 +229,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path):
 def test_bad_input_is_refused_at_once_or_by_flush():
     for options, message in [
         ({"shared": True}, "can't take shared"),
+        ({"device": 0}, "can't take device"),
         ({"limit": relive.RateLimit(1, 1, 1)}, "can't take limit"),
         ({"shards": 11}, "capacity must be at least 11"),
         ({"shards": 2, "sampler": relive.Recent(5)}, "orders all the steps, so it needs shards=1"),

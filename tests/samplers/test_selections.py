@@ -281,8 +281,17 @@ def test_a_rule_is_asked_again_if_its_choice_is_evicted_meanwhile():
         (lambda: [50, 70], relive.NotEnoughData, None),
         (lambda: ([50, 51], [1]), relive.SchemaError, "must return 2 weights"),
         (lambda: ([50, 51], None), relive.SchemaError, "weights"),
-        (lambda: ([50, 51], [1, np.nan]), relive.SchemaError, "finite weights, got nan"),
-        (lambda: ([50, 51], [np.inf, 1]), relive.SchemaError, "finite weights, got inf"),
+        (
+            lambda: ([50, 51], [1, np.nan]),
+            relive.SchemaError,
+            "finite weights of 0 or more, got nan",
+        ),
+        (lambda: ([50, 51], [0, -1]), relive.SchemaError, "weights of 0 or more, got -1"),
+        (
+            lambda: ([50, 51], [np.inf, 1]),
+            relive.SchemaError,
+            "finite weights of 0 or more, got inf",
+        ),
         (lambda: ([50, 51], [1e300, 1]), relive.SchemaError, "weights"),
     ],
 )

@@ -117,7 +117,8 @@ def match_fields(fields: Nest, value: Any, path: Path = ()) -> Iterator[tuple[Fi
             raise SchemaError(f"{name}: unknown field, expected {list(fields)}")
         if missing := [key for key in fields if key not in given]:
             name = format_path((*path, missing[0]))
-            raise SchemaError(f"{name}: missing field, got only {given}")
+            hint = "" if path else ". An extra must be given, or attached, for every step"
+            raise SchemaError(f"{name}: missing field, got only {given}{hint}")
     elif not isinstance(value, tuple) or len(value) != len(fields):
         raise SchemaError(
             f"{format_path(path)}: expected a tuple of {len(fields)}, got {reprlib.repr(value)}"

@@ -56,6 +56,7 @@ _WHY_NOT = {
     "timeout": "it never waits",
     "max_uses": "its scores decide what goes",
     "check_collection": "the buffer that it collects from has looked the steps over",
+    "in_place": "it could then keep no further episode",
     "shared": "its ranks live in one process. Let that one collect from a shared buffer",
 }
 

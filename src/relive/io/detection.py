@@ -74,8 +74,9 @@ def layout_of(tree: Mapping[str, Any], options: Options) -> Layout:
     """Tells a file's layout. Several layouts have all of D4RL's keys, so D4RL comes last."""
     if isinstance(tree, Table):
         return "table"
-    if isinstance(tree.get("data"), Mapping) and any(n.startswith("demo_") for n in tree["data"]):
-        return writer_of_demos(tree["data"])
+    data = tree.get("data")
+    if isinstance(data, Mapping) and any(str(name).startswith("demo_") for name in data):
+        return writer_of_demos(data)
     refuse_other_groups(tree)
     if has_episode_ends(tree):
         return "zarr"

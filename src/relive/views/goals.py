@@ -49,7 +49,7 @@ def _keyed_field(option: str, key: str | int, obs: Nest) -> Field:
     if not isinstance(obs, dict):
         raise SchemaError(
             f"hindsight: the observation isn't a dict, so it has no key {key!r}. For a flat one, "
-            f"pass slices, such as {option}=slice(0, 3)"
+            f"pass slices, such as {option}=slice(0, 3). A goal can't be an extra"
         )
     if key not in obs:
         raise SchemaError(

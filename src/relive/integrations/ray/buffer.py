@@ -302,7 +302,8 @@ class RemoteBuffer(Source[Array], RemoteWriting):
 
 def _options_of_shards(shards: int, options: dict[str, Any]) -> list[dict[str, Any]]:
     for name, reason in _REFUSED.items():
-        if options.get(name) not in (None, False, "evict"):
+        value = options.get(name)
+        if value is not None and value is not False and value != "evict":  # device=0 is a GPU
             raise ValueError(f"a RemoteBuffer can't take {name}: {reason}")
     own = [dict(options) for _ in range(shards)]
     for number in range(shards):

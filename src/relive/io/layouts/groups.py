@@ -29,7 +29,7 @@ MAY_HAVE_FAILED = (
 
 def writer_of_demos(data: Any) -> Layout:
     """Tells robomimic's files from those of two writers that align its keys otherwise."""
-    first = data[next(name for name in data if name.startswith("demo_"))]
+    first = data[next(name for name in data if str(name).startswith("demo_"))]
     if isinstance(first, Mapping) and "next_obs" not in first:
         if "problem_info" in getattr(data, "attrs", ()):
             return "libero"
