@@ -214,7 +214,7 @@ void EpisodeIndex::note_distance(Episode& episode, uint32_t distance) {
   }
 }
 
-// This is `unlink_tail` and `link` for the commonest step, in a third of their instructions.
+// This is `unlink_tail` and `link` for the commonest step, without their other cases.
 [[gnu::noinline]] size_t EpisodeIndex::lengthen_episodes(std::span<const Link> links) {
   const size_t room = ring_.capacity() - ring_.size(), row_bytes = ring_.row_bytes();
   if (room) links = links.first(std::min(links.size(), room));

@@ -94,11 +94,15 @@ class WideTree {
     size_t count = changed.size();
     if (count == 0) return;
     Slot first = slots[0], last = slots[0];
-    for (const Slot slot : slots) first = std::min(first, slot), last = std::max(last, slot);
+    for (const Slot slot : slots) {
+      first = std::min(first, slot);
+      last = std::max(last, slot);
+    }
     for (size_t level = depth(); level-- > 0;) {
       Value* const parents = at_level(level).nodes;
       const Level below = at_level(level + 1);
-      first /= Slot{kFanOut}, last /= Slot{kFanOut};
+      first /= Slot{kFanOut};
+      last /= Slot{kFanOut};
       if (last - first < count) {  // near the root, most entries share their parents
         for (Slot index = first; index <= last; ++index) {
           parents[index] = Combine::of(below.group(index));

@@ -58,8 +58,7 @@ void RowBlock::find_links(const Store& store, const StreamTable& table, const St
     std::byte* to = first_row + offset;
     with_copier(bytes, [&](auto copy) {
       for (size_t index = 0; index < count; ++index, from += bytes, to += row_bytes) {
-        // Among the copies, these keep the memory busy. All at once, they would wait for each
-        // other.
+        // Spread among the copies, the prefetches keep the memory busy all the time.
         for (size_t at = 0; at < copy.reach(bytes); at += kCacheLine) {
           prefetch_past(from, kRowsAhead * bytes + at);
           prefetch_past(to, kRowsAhead * row_bytes + at);
