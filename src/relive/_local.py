@@ -29,9 +29,8 @@ from relive.views.columns import read_column
 from relive.views.episodes import WholeEpisodes
 from relive.views.epochs import EpochOrder
 from relive.views.hindsight import Hindsight
-from relive.views.options import view_of, windows_view
+from relive.views.options import sequences_view, view_of, windows_view
 from relive.views.plans import check_batch_size
-from relive.views.sequences import Sequences
 from relive.views.wanted import Offsets
 from relive.views.windows import RewardTransform
 
@@ -103,7 +102,7 @@ class LocalSource(Source[Kind]):
             NotEnoughData: Under `pad=False`, a run needs padding.
         """
         windows = windows_view(n_step, gamma, None, reward_transform, fields)
-        return self._get(Sequences(windows, length, burn_in, cross_episodes, pad, align), ids)
+        return self._get(sequences_view(windows, length, burn_in, cross_episodes, pad, align), ids)
 
     def get_episode(self, id: int, **options: Unpack[ReadOptions]) -> Batch[Kind]:
         """The stored part of the episode that holds this step, as `get(ids, **options)` builds it.

@@ -22,9 +22,8 @@ from relive.schema import FLAG_KEYS, Schema
 from relive.views.base import Values, View
 from relive.views.episodes import WholeEpisodes
 from relive.views.hindsight import Hindsight
-from relive.views.options import windows_view
+from relive.views.options import sequences_view, windows_view
 from relive.views.padded_episodes import PaddedEpisodes
-from relive.views.sequences import Sequences
 from relive.views.wanted import Offsets
 from relive.views.windows import RewardTransform
 
@@ -150,7 +149,7 @@ class Source(ABC, Generic[Kind]):
             NotEnoughData: The source is empty, or has no full sequence under `pad=False`.
         """
         windows = windows_view(n_step, gamma, None, reward_transform, fields)
-        view = Sequences(windows, length, burn_in, cross_episodes, pad, align)
+        view = sequences_view(windows, length, burn_in, cross_episodes, pad, align)
         return self._sample(view, batch_size, beta)
 
     def sample_episodes(

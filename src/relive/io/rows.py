@@ -75,7 +75,7 @@ class Rows:
     @property
     def _is_only_an_obs(self) -> Array:
         # NumPy joins two arrays of bools many times faster than an array and a single bool.
-        return self.ends.is_last & np.full(len(self.ends.is_last), self.ends_with_obs)
+        return np.asarray(self.ends.is_last & np.full(len(self.ends.is_last), self.ends_with_obs))
 
     @property
     def is_no_transition(self) -> Array:

@@ -15,6 +15,7 @@ from relive.views.windows import RewardTransform, Windows
 
 # Checking the options would take a fifth of a small draw's time.
 _cached_windows = lru_cache(maxsize=64)(Windows)
+_cached_sequences = lru_cache(maxsize=64)(Sequences)
 
 
 def windows_view(
@@ -34,6 +35,22 @@ def windows_view(
     else:
         windows = Windows(n_step, gamma, reward_transform, names, pairs)
     return windows if hindsight is None else Relabelled.of(windows, hindsight)
+
+
+def sequences_view(
+    windows: Windows,
+    length: int,
+    burn_in: int,
+    cross_episodes: bool,
+    pad: bool,
+    align: Literal["departure", "arrival"],
+) -> Sequences:
+    """The view of runs of those windows."""
+    options = length, burn_in, cross_episodes, pad, align
+    are_plain = tuple(map(type, options)) == (int, int, bool, bool, str)
+    if are_plain and type(windows) is Windows and windows.reward_transform is None:
+        return _cached_sequences(windows, *options)
+    return Sequences(windows, *options)
 
 
 def fast_reader(storage: Storage) -> _kernel.FastReader | None:
@@ -60,4 +77,4 @@ def view_of(
     windows = windows_view(**of_windows)
     if length is None:
         return windows
-    return Sequences(windows, length, burn_in, cross_episodes, pad, align)
+    return sequences_view(windows, length, burn_in, cross_episodes, pad, align)
