@@ -8,7 +8,6 @@ in NumPy, for all envs at once.
 import statistics
 import time
 from collections import deque
-from types import SimpleNamespace
 from typing import Any
 
 import cpprb
@@ -40,10 +39,10 @@ class OnRelive:
         self.buffer.update_priorities(batch.id, agent.learn(batch))
 
 
-class Rows(SimpleNamespace):
+class Rows(dict[str, torch.Tensor]):
     """Read by key or by attribute, as the agent reads a `Batch`."""
 
-    __getitem__ = SimpleNamespace.__getattribute__
+    __getattr__ = dict.__getitem__
 
 
 class OnCpprb:
@@ -81,7 +80,7 @@ class OnCpprb:
         rows = self.buffer.sample(BATCH, beta)
         arrays = {name: rows[name][:, 0] for name in ("action", "reward", "discount")}
         arrays |= {"obs": rows["obs"], "next_obs": rows["next_obs"], "weight": rows["weights"]}
-        batch: Any = Rows(**{name: torch.from_numpy(a) for name, a in arrays.items()})
+        batch: Any = Rows({name: torch.from_numpy(a) for name, a in arrays.items()})
         self.buffer.update_priorities(rows["indexes"], agent.learn(batch).detach().abs().numpy())
 
 
