@@ -8,7 +8,7 @@ from typing import Any
 import cpprb
 
 from benchmarks.data import ACTION, OBS, Steps, make_steps
-from benchmarks.peers import ALPHA, Cpprb, Relive
+from benchmarks.peers import ALPHA, Contender, Cpprb, Relive
 from benchmarks.timing import Work, at_least, at_most, race, show
 
 SIZE, ROUNDS, SECONDS = 1_000_000, 7, 1.0
@@ -16,9 +16,10 @@ SIZE, ROUNDS, SECONDS = 1_000_000, 7, 1.0
 
 class CpprbAcrossProcesses(Cpprb):
     def __init__(self, data: Steps) -> None:
+        Contender.__init__(self, data, None)
         fields = {"obs": {"shape": OBS}, "act": {"shape": ACTION}, "next_obs": {"shape": OBS}}
         fields |= {"rew": {}, "done": {}}
-        self.buffer, self.envs = cpprb.MPPrioritizedReplayBuffer(SIZE, fields, alpha=ALPHA), None
+        self.buffer = cpprb.MPPrioritizedReplayBuffer(SIZE, fields, alpha=ALPHA)
         self.buffer.add(**self.prepare(data))
 
 
@@ -35,7 +36,7 @@ def calls_per_second(work: Work, start: Any) -> float:
 def together(buffer: Any) -> tuple[float, float]:
     """Adds and prioritized draws a second, each from a process that does nothing else."""
     context = multiprocessing.get_context("fork")
-    start, results = context.Barrier(2), context.SimpleQueue()
+    start, results = context.Barrier(2, timeout=60), context.SimpleQueue()
     writer = context.Process(target=lambda: results.put(calls_per_second(buffer.adding(), start)))
     writer.start()
     draws = calls_per_second(buffer.prioritizing(), start)
