@@ -115,7 +115,7 @@ class LocalSource(Source[Kind]):
             raise SchemaError(f"id: expected one id, got shape {ids.shape}")
         self._storage_for(ids, NotStored)
         view = WholeEpisodes(windows_view(**options))
-        return view.split(self._read(view, ids.ravel(), 0.0))[0]
+        return view.end_to_end(self._read(view, ids.ravel(), 0.0))
 
     def locate(self, ids: Any) -> tuple[Array, Array, Array]:
         """For each id: its episode's oldest stored step, and how many are stored before and after.

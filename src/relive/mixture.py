@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from relive.views.base import Values, View
 # A mixture's ids begin halfway from where its members' begin to this one, so that neither takes
 # the other's for its own. They still fit in 32 bits, which is all that JAX keeps by default.
 LARGEST_ID = 1 << 31
+
+Routes: TypeAlias = list[tuple[Source[Any], Array]]  # each member, and its own ids
 
 
 class Mixture(Source[Kind]):
@@ -188,21 +190,21 @@ class Mixture(Source[Kind]):
         return DrawMark(undo, next((mark.copy_key for mark in marks if mark.copy_key), 0))
 
     def _update(self, ids: Array, values: dict[str, Nest]) -> int:
-        self._require_issued(ids)
-        return sum(member._update(own, values) for member, own in self._route(ids))
+        return sum(member._update(own, values) for member, own in self._route_issued(ids))
 
     def _retire(self, ids: Array) -> int:
-        self._require_issued(ids)
-        return sum(member._retire(own) for member, own in self._route(ids))
+        return sum(member._retire(own) for member, own in self._route_issued(ids))
 
     def _update_priorities(self, ids: Array, errors: Array) -> int:
-        self._require_issued(ids)
-        routes = (route for route in self._route(ids) if route[0]._traits.takes_priorities)
+        routes = (route for route in self._route_issued(ids) if route[0]._traits.takes_priorities)
         return sum(member._update_priorities(own, errors) for member, own in routes)
 
     def _never_issued(self, ids: Array) -> Array:
+        return self._unknown_among(ids, self._route(ids))
+
+    def _unknown_among(self, ids: Array, routes: Routes) -> Array:
         unknown: Array = (ids != -1) & (ids < self._first_id)
-        for member, own in self._route(ids):
+        for member, own in routes:
             unknown = unknown | member._never_issued(own)
         return unknown
 
@@ -214,16 +216,19 @@ class Mixture(Source[Kind]):
         empty = (self._members[number]._is_empty() for number in self._drawn)
         return all(empty) if self._skip_empty else any(empty)
 
-    def _route(self, ids: Array) -> list[tuple[Source[Kind], Array]]:
+    def _route(self, ids: Array) -> Routes:
         routes = self._codec.route(ids, [member._traits.first_id for member in self._members])
         return list(zip(self._members, routes, strict=True))
 
-    def _require_issued(self, ids: Array) -> None:
-        if (unknown := self._never_issued(ids)).any():
+    def _route_issued(self, ids: Array) -> Routes:
+        """As `_route`, but refuses an id that this mixture never gave out."""
+        routes = self._route(ids)
+        if (unknown := self._unknown_among(ids, routes)).any():
             raise ValueError(
                 f"id {ids[unknown].flat[0]} was never issued by this mixture, which takes "
                 "batch.id. batch.local_id is for the members"
             )
+        return routes
 
     def _shares(self) -> list[float]:
         return [end - start for start, end in pairwise(self._bounds)]

@@ -61,8 +61,11 @@ class WholeEpisodes(OfWindows):
         steps = (starts - offsets_of(lengths)[:-1]).repeat(lengths) + np.arange(lengths.sum())
         return super().join([_without_lengths(part) for part in parts], steps) | {_LENGTHS: lengths}
 
+    def end_to_end(self, values: Values) -> Batch[Any]:
+        return Batch(_without_lengths(values))
+
     def split(self, values: Values) -> list[Batch[Any]]:
-        steps: Batch[Any] = Batch(_without_lengths(values))
+        steps = self.end_to_end(values)
         return [steps[start:end] for start, end in pairwise(offsets_of(values[_LENGTHS]).tolist())]
 
     def steps_in_rows(self, values: Values) -> Array:
