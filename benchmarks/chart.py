@@ -35,7 +35,7 @@ if __name__ == "__main__":
         axes.bar_label(bars, [f"{float(lead):.1f}x {peer}"], padding=4)
     axes.axvline(1, color="lightgray", zorder=0)
     axes.invert_yaxis()
-    axes.margins(x=0.2)
+    axes.margins(x=0.3)
     axes.set_xlabel("relive's speed, as a multiple of the fastest peer's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig("docs/images/performance.png", dpi=120)
