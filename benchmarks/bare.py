@@ -1,4 +1,4 @@
-"""The machine's limit for each piece of work, to race beside the libraries."""
+"""The bare copy or call behind each piece of work, to race beside the libraries."""
 
 import ctypes
 import subprocess

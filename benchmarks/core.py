@@ -92,7 +92,7 @@ def main() -> None:
         adds(data, buffers, None)
         buffers.clear()
         adds(data, {name: kind(data, envs=16) for name, kind in kinds.items()}, 16)
-        priorities(data, kinds)
+        priorities(data, kinds | {"Tianshou": PEERS["Tianshou"]})  # which is among the fastest here
 
 
 if __name__ == "__main__":
