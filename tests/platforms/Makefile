@@ -12,8 +12,8 @@ PLATFORM := src/native/platform
 # their dependencies, which are named instead.
 FOR_TORCH := filelock fsspec jinja2 networkx sympy typing-extensions importlib-metadata orjson pyvers
 OVER_TORCH := stable-baselines3 tensordict
-PACKAGES := ale-py gymnasium-robotics h5py hypothesis jax matplotlib minari mujoco==3.11.0 pandas psutil \
-            pyarrow pytest pytest-xdist scipy tqdm zstandard $(FOR_TORCH)
+PACKAGES := ale-py gymnasium-robotics h5py hypothesis jax matplotlib minari minigrid mujoco==3.11.0 \
+            pandas psutil pyarrow pytest pytest-xdist scipy tqdm zstandard $(FOR_TORCH)
 
 # The same units as in CMakeLists.txt, and one for the system's own files.
 module_SOURCES := src/native/binding/module.cpp

@@ -40,12 +40,13 @@ def write_parts(
             rest = {"writer": snapshot.kept_streams(), "open_steps": snapshot.open_steps()}
             names = StreamNames(*snapshot.names())
         sweep.state.append(rest | export.dictionaries)
-        segments = sorted(
-            [*kept, *map(PartWriter.finish, sweep.segments)], key=lambda part: part.first
-        )
-        patches = [part for part in past.patches if part.end > stored.start]
-        patches += map(PartWriter.finish, sweep.patches)
+        new_segments = list(map(PartWriter.finish, sweep.segments))
+        new_patches = list(map(PartWriter.finish, sweep.patches))
         state = sweep.state.finish()
+    # These stay outside the `with`, whose exit Python 3.12 to 3.14 skip after a Ctrl-C that comes
+    # just as a loop ends on an `if`.
+    segments = sorted([*kept, *new_segments], key=lambda part: part.first)
+    patches = [part for part in past.patches if part.end > stored.start] + new_patches
     bases.add(token, Base(snapshot.epoch, names))
     document = export.manifest.to_document()
     return FolderManifest(token, document, names.issued, segments, patches, state)

@@ -95,9 +95,8 @@ class Cluster:
         told = self._used[shard].copy()
         pending = self.shards[shard].call.remote(method, told, arguments)
         with self._lock:
-            for draw, steps in told.items():
-                if self._used[shard].get(draw) == steps:
-                    self._used[shard].pop(draw, None)
+            for draw, _ in told.items() & self._used[shard].copy().items():
+                self._used[shard].pop(draw, None)
         return pending
 
     def wait(self, shard: int, pending: Any) -> Reply | Exception:
@@ -120,15 +119,15 @@ class Cluster:
         """Gives a reply's warnings, and returns its result."""
         if isinstance(reply, Exception):
             raise reply from None
-        status, messages = reply.status, []
+        status = reply.status
+        # Each shard has figures of its own, so a warning is known by its words alone.
+        by_kind = {re.sub(r"[\d.,]+", "", message): message for message in reply.warnings}
         with self._lock:
             before = self._statuses[shard]
             self._statuses[shard] = max(before, status, key=lambda one: one[:2])
-            for message in reply.warnings:
-                kind = re.sub(r"[\d.,]+", "", message)  # each shard has figures of its own
-                if kind not in self._warned:
-                    self._warned.add(kind)
-                    messages.append(f"in shard {shard}, {message}")
+            new = by_kind.keys() - self._warned
+            self._warned |= new
+        messages = [f"in shard {shard}, {text}" for kind, text in by_kind.items() if kind in new]
         if status.restarts > before.restarts:
             warn(
                 f"shard {shard} died, losing at least {max(before.added - status.restored, 0):,} "
