@@ -353,7 +353,7 @@ class Buffer(LocalSource[Kind], Writing[int, Array], Closing):
 
     def _draw(self, view: View, count: int, beta: float | None) -> Values:
         if self._fast_reader is None and (storage := self._core.storage):
-            self._fast_reader = fast_reader(storage) or NoFastPath()
+            self._fast_reader = fast_reader(storage, self._default_beta) or NoFastPath()
         return self._draw_rows(view, count, self._default_beta if beta is None else beta)
 
     def _is_empty(self) -> bool:

@@ -53,15 +53,14 @@ def sequences_view(
     return Sequences(windows, *options)
 
 
-def fast_reader(storage: Storage) -> _kernel.FastReader | None:
+def fast_reader(storage: Storage, default_beta: float) -> _kernel.FastReader | None:
     """The kernel's own plain `sample`, or None if Python has to wait, or to finish the arrays."""
-    settings = storage.settings
     reads = (windows_view(gamma=gamma).batch_reader(storage) for gamma in (None, 1.0))
     plain, discounted = (getattr(read, "__self__", None) for read in reads)
-    if settings.draws_wait or not isinstance(plain, _kernel.Reader):
+    if storage.settings.draws_wait or not isinstance(plain, _kernel.Reader):
         return None
     assert isinstance(discounted, _kernel.Reader)
-    return _kernel.FastReader(Batch, plain, discounted, settings.sampler._exponent(None))
+    return _kernel.FastReader(Batch, plain, discounted, default_beta)
 
 
 def view_of(
